@@ -17,6 +17,7 @@ pub struct Allocation {
 /// When each buffer is needed. Task `n` runs at time `n + 1`, after the inputs arrive and before the outputs leave.
 fn lifetimes(work: &Work, schedule: &Schedule) -> Vec<Option<Range<usize>>> {
     let mut lifetimes: Vec<Option<Range<usize>>> = vec![None; work.buffers.len()];
+    work.lent().for_each(|buffer| lifetimes[buffer] = Some(0..work.tasks.len() + 2));
     let mut need = |buffer: usize, during: Range<usize>| {
         let lifetime = lifetimes[buffer].get_or_insert(during.clone());
         lifetime.end = lifetime.end.max(during.end);

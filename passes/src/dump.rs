@@ -2,7 +2,7 @@
 
 use crate::allocate::allocate;
 use crate::communicate::{LocalEntry, LocalOp, Tactics};
-use crate::fuse::{Home, Job, Region, Task, fuse};
+use crate::fuse::{Home, Job, Region, Task, Work};
 use crate::lower::{DeviceGraph, DeviceGraphs};
 use crate::schedule::{Step, schedule};
 use crate::select::select;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use tg_ir::module::Module;
 use tg_ir::plan::Peer;
 use tg_ir::text;
-use tg_ir::topology::Topology;
+use tg_ir::topology::{Processor, Topology};
 use tg_ir::units::Bytes;
 
 /// How much has been decided about tasks.
@@ -26,15 +26,16 @@ fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-fn each_entry(graphs: &DeviceGraphs<'_>, only: Option<usize>, body: impl Fn(&LocalEntry, usize) -> String) -> String {
+/// `bodies` gives the text of each of a rank's graphs.
+fn each_entry(graphs: &DeviceGraphs<'_>, only: Option<usize>, bodies: impl Fn(usize) -> Vec<String>) -> String {
     let ((members, firsts), mut text) = (graphs.members(), String::new());
     for (number, &first) in
         firsts.iter().enumerate().filter(|(number, _)| only.is_none_or(|rank| members[rank].program == *number))
     {
         let ranks = (0..members.len()).filter(|&rank| members[rank].program == number);
         text += &format!("program {number} for ranks {}\n", list(ranks));
-        for DeviceGraph { number, local, .. } in graphs.of(first) {
-            text += &format!("entry {:?}\n{}\n", graphs.module().entries[number].name, body(local, first));
+        for (DeviceGraph { number, .. }, body) in graphs.of(first).zip(bodies(first)) {
+            text += &format!("entry {:?}\n{body}\n", graphs.module().entries[number].name);
         }
     }
     text
@@ -55,7 +56,7 @@ pub fn local_op(op: &LocalOp) -> String {
 /// The graphs of a partitioned module's devices, or of `only` one rank.
 pub fn graphs(graphs: &DeviceGraphs<'_>, only: Option<usize>) -> String {
     let module = graphs.module();
-    each_entry(graphs, only, |entry, _| {
+    let body = |entry: &LocalEntry| -> String {
         let needed = entry.graph.needed_by(entry.roots());
         let lines = entry.graph.nodes().filter(|(value, _)| needed[value.index()]).map(|(value, node)| {
             let op = local_op(&node.op);
@@ -71,15 +72,14 @@ pub fn graphs(graphs: &DeviceGraphs<'_>, only: Option<usize>) -> String {
             .writes
             .iter()
             .map(|(storage, value)| format!("  write {:?} = {value}\n", module.storage[storage.index()].name));
-        lines.chain(writes).chain([format!("  outputs ({})\n", list(&entry.outputs))]).collect()
-    })
+        lines.chain(writes).chain([format!("  outputs ({})\n", list(&entry.outputs))]).collect() };
+ each_entry(graphs, only, |rank| graphs.of(rank).map(|graph| body(graph.local)).collect())
 }
 
 /// The tasks of a partitioned module's devices, or of `only` one rank.
 pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only: Option<usize>, detail: Detail) -> String {
     let module = graphs.module();
-    each_entry(graphs, only, |entry, rank| {
-        let (work, processor) = (fuse(entry), &topology.device(module.devices()[rank]).processor);
+    let body = |work: &Work, processor: &Processor| {
         let region = |region: &Region| {
             let buffer = match work.buffers[region.buffer].home {
                 Home::Call => format!("t{}", region.buffer),
@@ -125,12 +125,15 @@ pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only: Option<usize>
             Step::Wait(event) => format!("  {stream}: wait {event}\n"),
         };
         let body: String = match detail {
-            Detail::Streams => schedule(&work).steps.iter().map(step).collect(),
+            Detail::Streams => schedule(work).steps.iter().map(step).collect(),
             _ => work.tasks.iter().map(|each| format!("  {}", task(each))).collect(),
         };
         let [inputs, outputs] = [&work.inputs, &work.outputs]
             .map(|buffers| list(buffers.iter().map(|&buffer| region(&Region::whole(buffer)))));
-        format!("  inputs ({inputs})\n{body}  outputs ({outputs})\n")
+        format!("  inputs ({inputs})\n{body}  outputs ({outputs})\n") };
+    each_entry(graphs, only, |rank| {
+        let processor = &topology.device(module.devices()[rank]).processor;
+        graphs.works(rank, processor).0.iter().map(|work| body(work, processor)).collect()
     })
 }
 
@@ -142,8 +145,7 @@ pub fn times(module: &Module, topology: &Topology, tactics: Tactics) -> [Duratio
     lap(0);
     for rank in graphs.members().1 {
         let device = module.devices()[rank];
-        for DeviceGraph { local: entry, .. } in graphs.of(rank) {
-            let work = fuse(entry);
+        for work in graphs.works(rank, &topology.device(device).processor).0 {
             lap(1);
             let nests = work
                 .tasks

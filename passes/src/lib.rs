@@ -1,9 +1,11 @@
 //! The transformations of tg and its cost model. This crate is internal: its API may change in any release.
 //!
-//! A module goes through [`simplify`] and [`partition`]. [`lower`] then runs [`communicate`], [`fuse`], [`select`],
-//! [`schedule`] and [`allocate`] to make a plan. [`cost`], [`simulate`], [`placement`] and [`solve`] serve the search.
+//! A module goes through [`simplify`] and [`partition`]. [`lower`] then runs [`communicate`], [`fuse`], [`arrange`],
+//! [`select`], [`schedule`] and [`allocate`] to make a plan. [`cost`], [`simulate`], [`placement`] and [`solve`] serve
+//! the search.
 
 pub mod allocate;
+pub mod arrange;
 pub mod communicate;
 pub mod compress;
 pub mod cost;

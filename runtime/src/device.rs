@@ -26,6 +26,19 @@ pub trait Device: Send {
     fn write(&mut self, offset: u64, bytes: u64, fill: &Fill) -> Result<()>;
     fn read(&mut self, offset: u64, bytes: u64, drain: &Drain) -> Result<()>;
     fn clear(&mut self, offset: u64, bytes: u64) -> Result<()>;
+    /// Offers the host's memory in the place of an input or output at `offset`, and tells whether the device takes it.
+    ///
+    /// # Safety
+    ///
+    /// The call must be the one in progress, and the memory must stay valid until it ends. Meanwhile nothing else may write
+    /// it, nor read it if it is an output's.
+    unsafe fn lend(&mut self, _offset: u64, _memory: *mut [u8]) -> bool {
+        false
+    }
+    /// Whether the device has taken such memory in this call.
+    fn has_borrowed(&self, _offset: u64) -> bool {
+        false
+    }
     fn launch(&mut self, stream: Stream, kernel: KernelId, buffers: &[u64]) -> Result<()>;
     fn copy(&mut self, stream: Stream, from: u64, to: u64, bytes: u64) -> Result<()>;
     fn record(&mut self, stream: Stream, event: EventId) -> Result<()>;

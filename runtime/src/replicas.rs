@@ -8,7 +8,7 @@ use crate::shard::{Run, ShardMap};
 use crate::tensors::Reader;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::ptr::NonNull;
+use std::ptr::{NonNull, slice_from_raw_parts_mut};
 use std::sync::{Arc, Mutex};
 use tg_ir::layout::{IndexSet, Shard, even_piece};
 use tg_ir::plan::{Plan, Port, Program};
@@ -27,6 +27,8 @@ pub struct Replicas {
     ranks: Vec<Replica>,
     /// Taken for each chunk if different shards overlap, so that no two threads write an element at once.
     overlap: Option<Mutex<()>>,
+/// Whether no element is on two devices.
+is_disjoint: bool,
 }
 
 /// The bytes of a whole tensor, which the threads of several devices fill in at once.
@@ -39,6 +41,11 @@ unsafe impl Send for Destination {}
 
 impl Destination {
     pub fn new(bytes: &mut [u8]) -> Self {
+        Self(bytes.into())
+    }
+
+    /// Bytes that will only be read.
+    pub fn of_input(bytes: &[u8]) -> Self {
         Self(bytes.into())
     }
 }
@@ -60,8 +67,9 @@ impl Replicas {
         }
         ranks.sort_unstable_by_key(|(rank, _)| *rank);
         let overlap = holders.keys().map(Shard::elements).sum::<u64>() > port.ty.elements();
-        let ranks = ranks.into_iter().map(|(_, replica)| replica).collect();
-        Self { element_bytes: port.ty.dtype.size(), ranks, overlap: overlap.then(Mutex::default) }
+        let is_disjoint = ranks.iter().map(|own| own.1.map.elements()).sum::<u64>() == port.ty.elements();
+let ranks = ranks.into_iter().map(|(_, replica)| replica).collect();
+        Self { element_bytes: port.ty.dtype.size(), ranks, overlap: overlap.then(Mutex::default), is_disjoint }
     }
 
     fn bytes(&self, first: u64, elements: u64) -> Range<usize> {
@@ -93,12 +101,30 @@ impl Replicas {
         })
     }
 
+    /// Offers a device the part of `whole` that is its shard, if that lies in one piece; and tells whether it was taken.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::lend`], except that several devices may be offered an output, since they get disjoint parts.
+    pub unsafe fn lend(&self, rank: usize, device: &mut dyn Device, whole: &Destination, is_output: bool) -> bool {
+        let Replica { offset, map, .. } = &self.ranks[rank];
+        let Some(run) = map.runs(0..map.elements()).next().filter(|run| run.length == map.elements()) else { return false };
+        let within = self.bytes(run.whole, run.length);
+        let start = whole.0.cast::<u8>().as_ptr().wrapping_add(within.start);
+        let suits = within.end <= whole.0.len() && start.addr().is_multiple_of(self.element_bytes as usize);
+        // SAFETY: the caller vouches for `whole`, and the part is inside it.
+        suits && (self.is_disjoint || !is_output) && unsafe { device.lend(*offset, slice_from_raw_parts_mut(start, within.len())) }
+    }
+
     /// Copies a device's share of the tensor to the host.
     ///
     /// # Safety
     ///
     /// The bytes that `whole` was made from must be alive, and in use by nothing but this function for other ranks.
     pub unsafe fn collect(&self, rank: usize, device: &mut dyn Device, whole: &Destination) -> Result<()> {
+        if device.has_borrowed(self.ranks[rank].offset) {
+            return Ok(());
+        }
         // SAFETY: the caller vouches for `whole`.
         self.read_share(rank, device, &|at, chunk| unsafe { self.put(rank, at, chunk, whole) })
     }
@@ -158,8 +184,11 @@ impl Replicas {
 
     /// Checks that every device's copy of every element has the bits that it has in `whole`.
     pub fn check(&self, machine: &mut dyn Machine, plan: &Plan, port: &Port, whole: &[u8]) -> Result<()> {
-        let size = self.element_bytes as usize;
-        let first: Mutex<Option<u64>> = Mutex::default();
+        if self.is_disjoint {
+ return Ok(());
+ }
+ let size = self.element_bytes as usize;
+ let first: Mutex<Option<u64>> = Mutex::default();
         self.scan(machine, |_, run, held| {
             let expected = &whole[self.bytes(run.whole, run.length)];
             if held != expected {

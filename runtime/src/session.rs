@@ -195,8 +195,15 @@ impl Session {
         self.destinations.extend(call.outputs.iter_mut().map(|(_, tensor)| Destination::new(&mut tensor.bytes)));
         let leads = self.world.as_ref().is_none_or(|world| world.leads());
         let feed = |rank, device: &mut dyn Device| {
-            let mut inputs = ports.inputs.iter().zip(&call.inputs);
-            inputs.try_for_each(|(replicas, (name, tensor))| replicas.feed(rank, device, &Reader::plain(name, tensor)))
+            for (replicas, whole) in ports.outputs.iter().zip(&self.destinations).filter(|_| leads) {
+                // SAFETY: the destinations are the call's outputs, which nothing else touches before the machine is done.
+                unsafe { replicas.lend(rank, device, whole, true) };
+            }
+            ports.inputs.iter().zip(&call.inputs).try_for_each(|(replicas, (name, tensor))| {
+                // SAFETY: the inputs are borrowed for as long, and a device never writes one that it takes.
+                let is_lent = unsafe { replicas.lend(rank, device, &Destination::of_input(&tensor.bytes), false) };
+                if is_lent { Ok(()) } else { replicas.feed(rank, device, &Reader::plain(name, tensor)) }
+            })
         };
         let collect = |rank, device: &mut dyn Device| {
             let mut outputs = ports.outputs.iter().zip(&self.destinations).filter(|_| leads);

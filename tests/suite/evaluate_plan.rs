@@ -11,6 +11,18 @@ pub struct Machine<'a> {
     arenas: Vec<Vec<u8>>,
 }
 
+/// Where each byte of a shard is in its arena.
+type Places<'a> = Box<dyn Iterator<Item = usize> + 'a>;
+
+fn stored_places(plan: &Plan, rank: usize, number: usize) -> Places<'_> {
+    let (program, size) = (plan.program(rank), plan.storage[number].port.ty.dtype.size() as usize);
+    let start = program.storage[number] as usize;
+    match program.panels.get(&tg_ir::ids::StorageId::new(number)) {
+        Some(panels) => Box::new(panels.places().flat_map(move |at| (start + at as usize * size..).take(size))),
+        None => Box::new(start..),
+    }
+}
+
 impl<'a> Machine<'a> {
     /// Unwritten memory reads as NaN.
     pub fn new(plan: &'a Plan, storage: &[Tensor]) -> Self {
@@ -22,7 +34,7 @@ impl<'a> Machine<'a> {
         });
         let mut machine = Self { plan, arenas: arenas.collect() };
         for (number, tensor) in storage.iter().enumerate() {
-            machine.scatter(&plan.storage[number].port, tensor, |rank| plan.program(rank).storage[number]);
+            machine.scatter(&plan.storage[number].port, tensor, |rank| stored_places(plan, rank, number));
         }
         machine
     }
@@ -36,21 +48,19 @@ impl<'a> Machine<'a> {
         bytes
     }
 
-    fn scatter(&mut self, port: &Port, tensor: &Tensor, offset: impl Fn(usize) -> u64) {
+    fn scatter(&mut self, port: &Port, tensor: &Tensor, places: impl Fn(usize) -> Places<'a>) {
         for rank in 0..self.arenas.len() {
-            for (at, byte) in (offset(rank) as usize..).zip(self.held(port, rank)) {
+            for (at, byte) in places(rank).zip(self.held(port, rank)) {
                 self.arenas[rank][at] = tensor.bytes[byte];
             }
         }
     }
 
     /// For each rank, the whole tensor with that rank's own copy of what it holds.
-    fn replicas(&self, port: &Port, offset: impl Fn(usize) -> u64) -> Vec<Tensor> {
+    fn replicas(&self, port: &Port, places: impl Fn(usize) -> Places<'a>) -> Vec<Tensor> {
         let mut whole = Tensor { ty: port.ty.clone(), bytes: vec![0xff; port.ty.bytes().0 as usize] };
         let mut overlay = |rank: usize| {
-            (offset(rank) as usize..)
-                .zip(self.held(port, rank))
-                .for_each(|(at, byte)| whole.bytes[byte] = self.arenas[rank][at]);
+            places(rank).zip(self.held(port, rank)).for_each(|(at, byte)| whole.bytes[byte] = self.arenas[rank][at]);
             whole.clone()
         };
         (0..self.arenas.len()).for_each(|rank| _ = overlay(rank));
@@ -62,7 +72,7 @@ impl<'a> Machine<'a> {
         let (plan, signature) = (self.plan, &self.plan.entries[entry]);
         let procedure = |rank: usize| &plan.program(rank).procedures[entry];
         for (number, tensor) in inputs.iter().enumerate() {
-            self.scatter(&signature.inputs[number], tensor, |rank| procedure(rank).inputs[number]);
+            self.scatter(&signature.inputs[number], tensor, |rank| Box::new(procedure(rank).inputs[number] as usize..));
         }
         let mut mail: HashMap<(usize, usize), VecDeque<Vec<u8>>> = HashMap::new();
         // Each rank's next instruction, and whether it has made that exchange's sends.
@@ -81,12 +91,12 @@ impl<'a> Machine<'a> {
             .outputs
             .iter()
             .enumerate()
-            .map(|(at, port)| self.replicas(port, |rank| procedure(rank).outputs[at]));
+            .map(|(at, port)| self.replicas(port, |rank| Box::new(procedure(rank).outputs[at] as usize..)));
         let stored = plan
             .storage
             .iter()
             .enumerate()
-            .map(|(at, stored)| self.replicas(&stored.port, |rank| plan.program(rank).storage[at]));
+            .map(|(at, stored)| self.replicas(&stored.port, |rank| stored_places(plan, rank, at)));
         outputs.chain(stored).collect()
     }
 

@@ -179,8 +179,8 @@ pub enum Special {
     Task,
     /// The number of the thread in its block, as an i32.
     Thread,
-    /// Starts to bring the line at any address, valid or not, into the cache.
-    Prefetch,
+    /// Starts to bring the line at any address, valid or not, into L2, or into L1 if it is `near`.
+    Prefetch { near: bool },
     /// Waits for all threads of the block, and makes their stores to shared memory visible.
     Barrier,
     /// The i32 of the warp's thread whose number differs from this one's in the given bits.

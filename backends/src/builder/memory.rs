@@ -68,8 +68,18 @@ impl<'k> Array<'k> {
         }
     }
 
+    /// Sets the first `count` elements, or the few more that make whole vectors.
+    pub fn fill(self, count: impl Operand<'k>, lanes: u32, number: f64) {
+        let k = self.pointer.k;
+        k.for_range(0, count, lanes.into(), |at| self.at(at).store(k.constant(self.element.lanes(lanes), number)));
+    }
+
     pub fn prefetch(self) {
-        self.pointer.k.push(Op::Special(Special::Prefetch), &[self.pointer], None);
+        self.pointer.k.push(Op::Special(Special::Prefetch { near: false }), &[self.pointer], None);
+    }
+
+    pub fn prefetch_near(self) {
+        self.pointer.k.push(Op::Special(Special::Prefetch { near: true }), &[self.pointer], None);
     }
 }
 

@@ -127,9 +127,9 @@ impl<'k> Point<'k> {
         (Array::new(self.k.buffer(address.buffer), element).at(base).at(address.at.offset), spread)
     }
 
-    /// Asks for the cache line of an address without a lookup. The point may lie outside its loops.
-    pub fn prefetch(&self, address: &Address) {
-        self.start(address).0.prefetch();
+    /// The elements from the first lane's on, for an address without a lookup. The point may lie outside its loops.
+    pub fn first(&self, address: &Address) -> Array<'k> {
+        self.start(address).0.aligned(self.nest.buffers[address.buffer].dtype.size() as u32)
     }
 
     /// The bytes that the address of a contiguous vector is a multiple of.
@@ -140,6 +140,10 @@ impl<'k> Point<'k> {
         });
         let steps = strides.chain([address.at.offset, self.lanes().count.into()]).chain(address.lookup.map(|by| by.1));
         let buffer = self.nest.buffers[address.buffer];
+        if self.scope.is_cpu {
+            // The buffer may be the caller's.
+            return buffer.dtype.size() as u32;
+        }
         (buffer.dtype.size() << steps.map(i64::trailing_zeros).min().unwrap_or(0)).min(buffer.alignment) as u32
     }
 

@@ -9,11 +9,13 @@ pub struct Span<'a, 'k> {
     pub axis: &'a Axis,
     pub start: Value<'k>,
     pub count: Value<'k>,
+/// The most that the count can be.
+pub size: u64,
 }
 
 impl<'a, 'k> Span<'a, 'k> {
     pub fn whole(k: &'k Builder, axis: &'a Axis) -> Self {
-        Self { axis, start: k.index(0), count: k.index(axis.extent()) }
+        Self { axis, start: k.index(0), count: k.index(axis.extent()), size: axis.extent() }
     }
 
     /// The `size` positions from `start`, a multiple of it, or as many as the axis has left.
@@ -23,7 +25,7 @@ impl<'a, 'k> Span<'a, 'k> {
             extent if extent.is_multiple_of(size) => start.like(size),
             extent => (start.like(extent) - start).at_most(size),
         };
-        Self { axis, start, count }
+        Self { axis, start, count, size }
     }
 
     /// Calls `body` with the offset in the span and the lanes of each vector. The span starts at a multiple of `lanes`,
@@ -39,6 +41,28 @@ impl<'a, 'k> Span<'a, 'k> {
         if left > 0 {
             let ends = (self.count.known() != Some(extent as i64)).then(|| (self.start + self.count).eq(extent));
             k.when_all(ends, || body(self.count - left, Lanes::of(left)));
+        }
+    }
+
+    /// Calls `body` with each of `count` lines, and the offset and lanes of each vector of the span. If it has its full size,
+    /// a multiple of `lanes`, its vectors are written out, so that what depends on them alone is computed once for all lines.
+    pub fn for_lines(self, count: Value<'k>, lanes: u32, body: impl Fn(Value<'k>, Value<'k>, Lanes)) {
+        let k = self.start.k;
+        let any_length = || k.for_each(count, |line| self.for_vectors(lanes, |offset, lanes| body(line, offset, lanes)));
+        
+        self.for_sizes(|size| match size == self.size {
+            true => k.for_each(count, |line| {
+                (0..size).step_by(lanes as usize).for_each(|offset| body(line, k.index(offset), Lanes::of(lanes)));
+            }),
+            false => any_length(),
+        });
+    }
+
+    /// Calls `body` with the count of a piece as a constant, which is less than its size at the end of the axis.
+    pub fn for_sizes(self, body: impl Fn(u64)) {
+        let (size, extent, left) = (self.size, self.axis.extent(), self.axis.extent() % self.size);
+        for count in [size, left].into_iter().filter(|count| (1..=extent).contains(count)) {
+            self.start.k.when_all((left > 0 && extent > size).then(|| self.count.eq(count)), || body(count));
         }
     }
 

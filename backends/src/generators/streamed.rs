@@ -12,8 +12,7 @@ pub fn generate<'k>(origin: &Point<'k>, product: &Product, config: &Streamed) {
     let point = origin.at(&product.batch, batch);
     let columns = Span::piece(&right.axis, block * config.columns, config.columns);
     let sums = k.scratch(0, Element::F32);
-    let zeros = k.constant(Element::F32.lanes(config.lanes), 0.0);
-    k.for_range(0, m * config.columns, config.lanes.into(), |at| sums.at(at).store(zeros));
+    sums.fill(m * config.columns, config.lanes, 0.0);
 
     let add_lines = |first: Value<'k>, count: u64| {
         let lines: Vec<Point> = (0..count).map(|line| point.at(&product.depth, first + line)).collect();
@@ -35,7 +34,11 @@ pub fn generate<'k>(origin: &Point<'k>, product: &Product, config: &Streamed) {
     k.for_range(whole, depth, 1, |first| add_lines(first, 1));
 
     k.for_each(m, |row| {
-        let (point, sums) = (point.at(&left.axis, row), sums.at(row * config.columns));
-        super::packed::finish_row(&point, product, columns, config.lanes, sums);
+        let (point, sums) = (point.at(&left.axis, row).hoisting(&point.nest.stored()), sums.at(row * config.columns));
+        columns.for_vectors(config.lanes, |offset, lanes| {
+            let mut point = point.along(columns.axis, columns.start + offset, lanes);
+            point.define(product.dot, sums.at(offset).load(lanes.count));
+            point.store(&point.nest.stores);
+        });
     });
 }

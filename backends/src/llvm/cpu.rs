@@ -110,9 +110,8 @@ impl Target for Cpu {
         match special {
             Special::Scratch => Ok(from_last(1)),
             Special::Task => Ok(from_last(0)),
-            Special::Prefetch => {
-                let [read, into_l2, data] = [0, 2, 1].map(|number| emitter.i32(number));
-                emitter.intrinsic("prefetch", &[operands[0].get_type()], &[operands[0], read, into_l2, data])?;
+            Special::Prefetch { near } => { let [read, level, data] = [0, 2 + u32::from(near), 1].map(|number| emitter.i32(number));
+                emitter.intrinsic("prefetch", &[operands[0].get_type()], &[operands[0], read, level, data])?;
                 Ok(None)
             }
             _ => unreachable!("no CPU schedule uses {special:?}"),

@@ -112,7 +112,7 @@ impl Target for Nvptx {
                 }
                 four(emitter.call(&format!("nvvm.mma.m16n8k16.row.col.{suffix}"), &[], &arguments)?)?
             }
-            Special::Prefetch => unreachable!("no CUDA schedule prefetches"),
+            Special::Prefetch { .. } => unreachable!("no CUDA schedule prefetches"),
         }))
     }
 }

@@ -55,6 +55,13 @@ pub fn exp(x: Value<'_>) -> Value<'_> {
     extended_exp(x, None)
 }
 
+/// `exp` of an f32 that is not positive, for a term beside 1: what would be denormal is zero.
+pub fn small_exp(x: Value<'_>) -> Value<'_> {
+    let (n, fraction) = reduced_exp(x, None);
+    let scale = power_of_two(n, x);
+    fraction.fma(scale, scale).unless(x.lt(-87.0), 0.0)
+}
+
 /// tanh |x| is `t / (t + 2)` for `t = exp(2 |x|) - 1`, which cancels nowhere.
 pub fn tanh(x: Value<'_>) -> Value<'_> {
     let (n, fraction) = reduced_exp(x.abs().at_most(by_precision(x, 10.0, 20.0)) * 2.0, None);

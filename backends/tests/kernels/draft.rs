@@ -42,7 +42,7 @@ impl Draft {
         let spans = || strides.iter().zip(&self.nest.loops).map(|(stride, each)| stride * (each.extent as i64 - 1));
         let at = Affine { offset: -spans().filter(|&span| span < 0).sum::<i64>(), strides: strides.to_vec() };
         let elements = 1 + spans().map(i64::unsigned_abs).sum::<u64>();
-        self.nest.buffers.push(Buffer { dtype, elements, alignment: 64 });
+        self.nest.buffers.push(Buffer { dtype, elements, alignment: 64, panel_width: None });
         Address { buffer: self.nest.buffers.len() - 1, at, lookup: None, mask: None }
     }
 

@@ -94,13 +94,14 @@ impl Nest {
     }
 }
 
-/// Attention on a CPU. Vectors run along the rows, so a softmax never has to join lanes.
+/// Attention on a CPU. Vectors run along the terms for the scores, and along the columns for the outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Blocked {
     pub lanes: u32,
-    /// The register tile of both matmuls: its scalars, and its rows, a multiple of `lanes`.
-    pub tile: [u64; 2],
-    /// The rows of a task, a multiple of the tile's, and the terms that it takes at a time.
+    /// The register tiles: their rows, the terms of the scores' and the columns of the outputs'. The last two are `lanes`
+    /// times a power of two.
+    pub tile: [u64; 3],
+    /// The rows of a task and the terms that it takes at a time, both multiples of the tile's.
     pub block: [u64; 2],
 }
 
@@ -114,20 +115,25 @@ impl Blocked {
         axis.extent().next_multiple_of(self.lanes.into())
     }
 
+    /// The distance between the rows of a tile's scores. The padding spreads them over the cache's sets.
+    pub fn score_pitch(&self) -> u64 {
+        self.block[1] + LINE / 4
+    }
+
     /// The f32 elements of scratch for each score's rows and terms; each output's values and sums; each tile of scores or
-    /// weights; and the running maxima and totals.
+    /// weights; and the running maxima, the running totals and the terms that each tile sees.
     pub fn regions(&self, chain: &Chain) -> [Vec<u64>; 6] {
         let ([rows, terms], inner, columns) = (self.block, self.pitch(&chain.inner), self.pitch(&chain.columns));
         let (scores, outputs) = (chain.scores.len(), chain.outputs.len());
         let sizes = [
-            (scores, inner * rows),
-            (scores, terms * inner),
-            (outputs, terms * columns),
-            (outputs, columns * rows),
-            (scores.max(outputs), terms * self.tile[1]),
-            (2, rows),
+            vec![rows * inner; scores],
+            vec![terms * inner; scores],
+            vec![terms * columns; outputs],
+            vec![rows * columns; outputs],
+            vec![self.tile[0] * self.score_pitch(); scores.max(outputs)],
+            vec![rows, rows * u64::from(self.lanes), rows / self.tile[0] * 4],
         ];
-        sizes.map(|(count, size)| vec![size.next_multiple_of(LINE / 4); count])
+        sizes.map(|sizes| sizes.into_iter().map(|size| size.next_multiple_of(LINE / 4)).collect())
     }
 }
 

@@ -71,7 +71,7 @@ pub struct Sweep {
     pub wide_sums: bool,
 }
 
-/// A CPU matmul that copies blocks of its operands into scratch, and sums a tile of the result in registers.
+/// A CPU matmul that sums a tile of the result in registers, from blocks of its operands that are in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Packed {
     /// See [`Nest::product`]. Vectors run along the second side.
@@ -80,13 +80,26 @@ pub struct Packed {
     pub lanes: u32,
     /// The rows and columns of the register tile; the columns are a multiple of `lanes`.
     pub tile: [u64; 2],
-    /// The rows, columns and depth of a block: multiples of the tile's rows, the tile's columns, and `lanes`. If the
-    /// first operand is read along its side, the rows are a multiple of `lanes` too, or else all the rows.
+    /// The rows, columns and depth of a block: multiples of the tile's rows and columns, and of `segment`. A first operand
+    /// that is packed needs a multiple of `lanes` in the direction in which it is read, or else the whole of it.
     pub block: [u64; 3],
-    /// For each operand, whether it is read in vectors along the depth or along its side.
-    pub along_depth: [bool; 2],
+    pub sources: [Source; 2],
+    /// The steps of the depth that lie together in each row of the first operand.
+    pub segment: u64,
     /// The blocks of the result that one task computes.
     pub blocks: u64,
+}
+
+/// How an operand gets to a CPU's register tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Source {
+    /// It is packed into scratch, and read for that in vectors along the depth, or along its side.
+    AlongDepth,
+    AlongSide,
+    /// A first operand of f32 that is contiguous along the depth, or a second one that is stored in panels.
+    InPlace,
+    /// Stored panels are copied into scratch as f32.
+    Widened,
 }
 
 /// A CPU matmul of very few rows, which reads the second operand once, in the order in which it lies in memory.
@@ -247,8 +260,15 @@ impl Packed {
     pub fn scratch_elements(&self, product: &Product) -> [u64; 3] {
         let [rows, columns, depth] = self.block;
         let summed = if product.depth.extent() > depth { columns } else { self.tile[1] };
-        let padded = rows + u64::from(self.lanes);
-        [padded * self.pitch(), depth * self.tile[1], rows * summed].map(|count| count.next_multiple_of(LINE / 4))
+        let left = if self.sources[0] == Source::InPlace { 1 } else { rows + u64::from(self.lanes) };
+        let right = if self.sources[1] == Source::InPlace { 0 } else { depth.next_multiple_of(self.lanes.into()) };
+        [left * self.pitch(), right * self.tile[1], rows * summed].map(|count| count.next_multiple_of(LINE / 4))
+    }
+
+    /// Whether each stored panel is used by one tile, at one go, so that only the speed of memory matters.
+    pub fn streams(&self, product: &Product) -> bool {
+        let [m, _, k] = product.extents();
+        self.sources[1] == Source::InPlace && m <= self.tile[0] && k <= self.segment
     }
 }
 
@@ -293,12 +313,14 @@ impl fmt::Display for Config {
             }
             Self::Cpu { schedule: CpuSchedule::Packed(packed), .. } => {
                 let Packed { tile: [mr, nr], block: [m, n, k], .. } = packed;
-                write!(f, "packed matmul, tile {mr}x{nr}, block {m}x{n}x{k}{}", swap(packed.swapped))
+                write!(f, "packed matmul, tile {mr}x{nr}, block {m}x{n}x{k}{}", swap(packed.swapped))?;
+ let unpacked = ["rows", "panels"].into_iter().zip(packed.sources).filter(|each| each.1 == Source::InPlace);
+ unpacked.into_iter().try_for_each(|(what, _)| write!(f, ", {what} in place"))
             }
             Self::Cpu { schedule: CpuSchedule::Streamed(streamed), .. } => {
                 write!(f, "streamed matmul, {} columns a task{}", streamed.columns, swap(streamed.swapped))
             }
-            Self::Cpu { schedule: CpuSchedule::Blocked(Blocked { tile: [mr, nr], block: [m, n], .. }), .. } => {
+            Self::Cpu { schedule: CpuSchedule::Blocked(Blocked { tile: [mr, nr, _], block: [m, n], .. }), .. } => {
                 write!(f, "blocked attention, tile {mr}x{nr}, block {m}x{n}")
             }
             Self::Cuda { schedule: CudaSchedule::Flash(flash), .. } => {

@@ -56,7 +56,9 @@ impl fmt::Display for Nest {
             .buffers
             .iter()
             .enumerate()
-            .map(|(number, buffer)| format!("b{number}: {}[{}]", buffer.dtype, buffer.elements));
+            .map(|(number, buffer)| {
+ let panels = buffer.panel_width.map(|width| format!(" in panels of {width}")).unwrap_or_default();
+ format!("b{number}: {}[{}]{panels}", buffer.dtype, buffer.elements)});
         writeln!(f, "{indent}buffers {}", buffers.collect::<Vec<_>>().join(", "))?;
         let loops =
             self.loops.iter().enumerate().map(|(number, each)| format!(" i{number}: {} {}", each.extent, each.role));

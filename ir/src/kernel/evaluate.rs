@@ -1,6 +1,6 @@
 //! The meaning of a nest, in f64: the reference that generated code is tested against.
 
-use super::{Address, Affine, ExprKind, Form, Nest, Role};
+use super::{Address, Affine, ExprKind, Form, Nest, Panels, Role};
 use crate::ids::ExprId;
 use crate::interpret::{log_total, ranking, softmax};
 use crate::op::{Elementwise, Reduction};
@@ -9,6 +9,21 @@ use crate::types::{Scalar, for_each_index};
 impl Nest {
     /// Runs the nest on one vector of elements for each buffer. It panics on an access outside a buffer.
     pub fn evaluate(&self, buffers: &mut [Vec<Scalar>]) {
+        let Some((buffer, panels)) = self.panels() else { return self.evaluate_plain(buffers) };
+        let stored = std::mem::take(&mut buffers[buffer]);
+        buffers[buffer] = panels.places().map(|place| stored[place as usize]).collect();
+        self.evaluate_plain(buffers);
+        buffers[buffer] = stored;
+    }
+
+    /// The buffer that lies in panels, if one does.
+    fn panels(&self) -> Option<(usize, Panels)> {
+        let product = self.product(false)?;
+        let address = self.plain_load(product.sides[1].operand)?;
+        Some((address.buffer, Panels::of(&product, address, self.buffers[address.buffer].panel_width?)?))
+    }
+
+    fn evaluate_plain(&self, buffers: &mut [Vec<Scalar>]) {
         let extents: Vec<u64> = self.loops.iter().map(|each| each.extent).collect();
         let outer = self.loops.iter().take_while(|each| each.role < Role::Reduced).count();
         let form = self.form();

@@ -18,10 +18,12 @@ mod axis;
 mod config;
 mod display;
 mod evaluate;
+mod panels;
 
 pub use attention::{Blocked, Chain, Flash, Output, Weighing};
 pub use axis::{Axis, Product, Run, Side};
-pub use config::{Config, Cores, CpuSchedule, CudaSchedule, LINE, Packed, Streamed, Sweep, Tiled, WARP};
+pub use config::{Config, Cores, CpuSchedule, CudaSchedule, LINE, Packed, Source, Streamed, Sweep, Tiled, WARP};
+pub use panels::{Along, Dimension, Panels, Strand};
 
 use crate::ids::ExprId;
 use crate::op::{Elementwise, Reduction};
@@ -48,6 +50,8 @@ pub struct Buffer {
     pub elements: u64,
     /// A power of two, in bytes, that divides the buffer's address: at least the element's size and at most 64.
     pub alignment: u64,
+    /// If it is only a matmul's second operand, it may lie in [`Panels`]. Its load still counts in the row-major tensor.
+    pub panel_width: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -163,9 +167,25 @@ impl Address {
     pub fn operands(&self) -> impl Iterator<Item = ExprId> + use<> {
         self.lookup.map(|lookup| lookup.0).into_iter().chain(self.mask)
     }
+
+    pub fn operands_mut(&mut self) -> impl Iterator<Item = &mut ExprId> {
+        self.lookup.iter_mut().map(|lookup| &mut lookup.0).chain(&mut self.mask)
+    }
 }
 
 impl ExprKind {
+    pub fn operands_mut(&mut self) -> Vec<&mut ExprId> {
+        match self {
+            Self::Constant(_) | Self::Index(_) => vec![],
+            Self::Load(address) => address.operands_mut().collect(),
+            Self::Map(_, operands) => operands.iter_mut().collect(),
+            Self::Reduce(_, a) | Self::Scan(a) | Self::Ranked(a) | Self::LogTotal(a) => vec![a],
+            Self::Dot(a, b) | Self::Score(a, b) | Self::Seen(a, b) | Self::Average { scores: a, values: b, .. } => {
+                vec![a, b]
+            }
+        }
+    }
+
     pub fn operands(&self) -> Vec<ExprId> {
         match self {
             Self::Constant(_) | Self::Index(_) => vec![],

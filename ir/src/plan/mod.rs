@@ -18,17 +18,22 @@ pub use procedure::{Line, Position, Procedure, Reach};
 pub use verify::InvalidPlan;
 
 use crate::graph::Origin;
-use crate::ids::{AxisId, CollectiveId, KernelId};
-use crate::kernel::{Config, Nest};
+use crate::ids::{AxisId, CollectiveId, KernelId, StorageId};
+use crate::kernel::{Config, Nest, Panels};
 use crate::layout::{Layout, Mesh, Shard};
 use crate::module::StorageKind;
 use crate::types::TensorType;
 use crate::units::{Bytes, Flops, Seconds};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use traffic::Traffic;
 
 /// The arena's address is a multiple of this, as is the offset of every buffer in it.
 pub const ALIGNMENT: u64 = 256;
+
+/// On a CPU, an input or output of at least this many bytes has its range of the arena to itself, so that kernels can use
+/// the caller's memory in its place. That memory is aligned only to its elements.
+pub const LEAST_LENT: u64 = 16 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -177,7 +182,7 @@ pub struct Member {
     pub table: Vec<i64>,
 }
 
-/// All offsets are in bytes from the start of the arena. A shard lies packed at its offset.
+/// All offsets are in bytes from the start of the arena. A shard lies packed at its offset, unless it has panels.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     pub target: Target,
@@ -187,6 +192,8 @@ pub struct Program {
     pub table: u64,
     /// One for each of [`Plan::storage`]; ignored for a tensor that the device does not hold.
     pub storage: Vec<u64>,
+    /// The shards among those that lie in panels. Only a CPU has any, and no instruction writes them.
+    pub panels: BTreeMap<StorageId, Panels>,
     /// One for each of [`Plan::entries`].
     pub procedures: Vec<Procedure>,
 }

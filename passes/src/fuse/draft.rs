@@ -54,6 +54,9 @@ pub struct Draft {
     pub store: Store,
     /// Attention may store a second result, to the second argument.
     pub companion: Option<Store>,
+    /// Whether it is a matmul by a param, and whether it stores its value in another order than row-major.
+    pub has_weights: bool,
+    pub is_reordered: bool,
 }
 
 /// `offset` plus the sum of some positions, each times a step.
@@ -136,7 +139,7 @@ impl Draft {
     pub fn new(loops: Vec<Loop>, value: ValueId, at: Affine) -> Self {
         let store =
             Store { address: Address { buffer: 0, at, lookup: None, mask: None }, value: ExprId(0), add: false };
-        Self { loops, terms: vec![], arguments: vec![Argument::Value(value)], store, companion: None }
+        Self { loops, terms: vec![], arguments: vec![Argument::Value(value)], store, companion: None, has_weights: false, is_reordered: false }
     }
 
     pub fn has(&self, role: Role) -> bool {
@@ -193,6 +196,20 @@ impl Draft {
         ExprKind::Load(Address { buffer, at, lookup, mask })
     }
 
+    fn done(&self, term: ExprId) -> Option<&ExprKind> {
+        match &self.terms[term.index()].0 {
+            Term::Done(kind) => Some(kind),
+            Term::Same(other) => self.done(*other),
+            Term::Wanted(_) => None,
+        }
+    }
+
+    /// Whether a selection only puts zero where its load gives zero anyway.
+    fn is_masking(&self, operands: &[ExprId]) -> bool {
+        matches!(self.done(operands[1]), Some(ExprKind::Load(address)) if address.mask == Some(operands[0]))
+            && matches!(self.done(operands[2]), Some(ExprKind::Constant(zero)) if zero.as_f64().to_bits() == 0)
+    }
+
     fn positions(&mut self) -> impl Iterator<Item = &mut Affine> {
         let of_terms = self.terms.iter_mut().flat_map(|(term, _)| match term {
             Term::Wanted(want) => want.dims.iter_mut().flatten().chain([&mut want.flat]).collect(),
@@ -212,6 +229,18 @@ impl Draft {
         self.positions().for_each(|at| at.strides.insert(number, at.strides[number] * inner as i64));
         self.loops.insert(number, Loop { extent: self.loops[number].extent / inner, ..self.loops[number] });
         self.loops[number + 1].extent = inner;
+    }
+
+    pub fn make_innermost(&mut self, number: usize) {
+        self.positions().for_each(|at| at.strides[number..].rotate_left(1));
+        self.loops[number..].rotate_left(1);
+    }
+
+    /// Has a term that is wanted be loaded from another place.
+    pub fn move_want(&mut self, term: ExprId, flat: Affine) {
+        if let Term::Wanted(want) = &mut self.terms[term.index()].0 {
+            (want.flat, want.dims) = (flat, None);
+        }
     }
 
     /// Sorts the loops by role, drops those of one iteration that the form does not need, and joins the rest where
@@ -260,8 +289,7 @@ struct Sorter<'a> {
 impl Sorter<'_> {
     fn address(&mut self, address: &mut Address, buffer: &mut impl FnMut(Argument) -> usize) {
         address.buffer = buffer(self.draft.arguments[address.buffer]);
-        let operands = address.lookup.iter_mut().map(|lookup| &mut lookup.0).chain(&mut address.mask);
-        operands.for_each(|operand| self.expr(operand, buffer));
+        address.operands_mut().for_each(|operand| self.expr(operand, buffer));
     }
 
     /// Replaces the number of a term by that of its expression.
@@ -277,22 +305,15 @@ impl Sorter<'_> {
                 *id = other;
                 self.expr(id, buffer);
             }
-            (Term::Done(mut kind), dtype) => {
+            (Term::Done(ExprKind::Map(Elementwise::Select, operands)), _) if self.draft.is_masking(&operands) => {
+ *id = operands[1];
+ self.expr(id, buffer);
+ }
+(Term::Done(mut kind), dtype) => {
                 match &mut kind {
-                    ExprKind::Constant(_) | ExprKind::Index(_) => {}
                     ExprKind::Load(address) => self.address(address, buffer),
-                    ExprKind::Map(_, operands) => operands.iter_mut().for_each(|operand| self.expr(operand, buffer)),
-                    ExprKind::Reduce(_, operand)
-                    | ExprKind::Scan(operand)
-                    | ExprKind::Ranked(operand)
-                    | ExprKind::LogTotal(operand) => self.expr(operand, buffer),
-                    ExprKind::Dot(a, b)
-                    | ExprKind::Score(a, b)
-                    | ExprKind::Seen(a, b)
-                    | ExprKind::Average { scores: a, values: b, .. } => {
-                        [a, b].into_iter().for_each(|operand| self.expr(operand, buffer))
-                    }
-                }
+ other => other.operands_mut().into_iter().for_each(|operand| self.expr(operand, buffer)),
+ }
                 let (number, is_new) = self.known.number(Expr { kind: kind.clone(), dtype });
                 if is_new {
                     self.exprs.push(Expr { kind, dtype });

@@ -153,7 +153,9 @@ impl Fuser<'_> {
     pub(super) fn inline(&mut self, kernel: usize, want: &Want, node: &Node<LocalOp>, route: Route) -> ExprId {
         let Route { loops, mut operands, rows } = route;
         let dtype = node.ty.dtype;
+        let has_weights = rows.is_some() && node.operands.iter().any(|&operand| self.is_weight(operand));
         let draft = &mut self.kernels[kernel].1;
+        draft.has_weights |= has_weights;
         draft.extend_loops(loops);
         let op = match &node.op {
             LocalOp::Compute(op) => op,

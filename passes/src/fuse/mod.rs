@@ -8,6 +8,7 @@
 mod attention;
 mod draft;
 mod inline;
+mod order;
 mod reuse;
 mod roots;
 mod tasks;
@@ -22,6 +23,7 @@ use tg_ir::ids::{ExprId, ValueId};
 use tg_ir::kernel::{ExprKind, Role};
 use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op};
+use tg_ir::topology::Processor;
 use tg_ir::turns::Carry;
 use tg_ir::types::Scalar;
 
@@ -50,9 +52,10 @@ struct Fuser<'a> {
 }
 
 /// The kernels, copies and exchanges of one entry on one device.
-pub fn fuse(entry: &LocalEntry) -> Work {
+pub fn fuse(entry: &LocalEntry, processor: &Processor) -> Work {
     let fuser = Fuser::run(&entry.graph, entry.roots());
     let (mut work, writes) = tasks::list(entry, fuser.kernels, &fuser.stored);
+    work.lends = matches!(processor, Processor::Cpu { .. });
     reuse::reuse_buffers(&mut work, writes);
     work
 }
@@ -113,13 +116,14 @@ impl<'a> Fuser<'a> {
             return;
         }
         self.stored[value.index()] = true;
+        let last = if is_stored { None } else { self.reorder(value, &requests) };
         for (kernel, term) in requests {
             let Want { flat, lookup, mask, .. } = self.want(kernel, term).clone();
             let draft = &mut self.kernels[kernel].1;
             draft.terms[term.index()].0 = Term::Done(draft.load(Argument::Value(value), flat, lookup, mask));
         }
         if node.ty.elements() > 0 || is_exchange {
-            self.store(value);
+            self.store(value, last);
         }
     }
 

@@ -54,10 +54,8 @@ pub fn reuse_buffers(work: &mut Work, mut writes: Vec<Write>) {
     for write in &writes {
         (destined[write.value], is_replaced[write.storage]) = (Some(write.storage), true);
     }
-    work.outputs
-        .iter()
-        .chain(writes.iter().map(|write| &write.value))
-        .for_each(|&buffer| needed_until[buffer] = usize::MAX);
+    let kept = work.outputs.iter().copied().chain(writes.iter().map(|write| write.value)).chain(work.lent());
+    kept.for_each(|buffer| needed_until[buffer] = usize::MAX);
     let (mut renamed, mut is_defined): (Vec<usize>, _) = ((0..count).collect(), vec![false; count]);
     for (number, Task { job, .. }) in work.tasks.iter_mut().enumerate() {
         let defined = job.buffers().into_iter().find(|&(buffer, writes)| writes && !is_defined[buffer]);

@@ -24,8 +24,8 @@ impl Fuser<'_> {
         self.kernels.len() - 1
     }
 
-    /// Starts the kernels, if any, that put `value` in memory.
-    pub(super) fn store(&mut self, value: ValueId) {
+    /// Starts the kernels, if any, that put `value` in memory, perhaps with another dimension `last`.
+    pub(super) fn store(&mut self, value: ValueId, last: Option<usize>) {
         let node = &self.graph[value];
         match &node.op {
             LocalOp::Compute(Op::Input(_) | Op::Read(_)) => {}
@@ -40,9 +40,15 @@ impl Fuser<'_> {
                 self.store_each(value, *axis)
             }
             _ => {
-                let (loops, dims) = parallel(&node.ty.shape);
+                let (first, mut extents) = (last.unwrap_or(node.ty.rank()), node.ty.shape.clone());
+                let turn = usize::from(last.is_some());
+                extents[first..].rotate_left(turn);
+                let (loops, mut dims) = parallel(&extents);
+                let at = flatten(loops.len(), &dims, &extents);
+                dims[first..].rotate_right(turn);
                 let want = Want::at(loops.len(), dims, &node.ty.shape);
-                let kernel = self.begin(value, loops, want.flat.clone());
+                let kernel = self.begin(value, loops, at);
+                self.kernels[kernel].1.is_reordered = last.is_some();
                 let term = self.kernels[kernel].1.push(Term::Wanted(want), node.ty.dtype);
                 self.kernels[kernel].1.store.value = term;
                 let inlined = self.inline_all(node, &[(kernel, term)]);

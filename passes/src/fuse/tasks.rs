@@ -8,7 +8,7 @@ use tg_ir::graph::Origin;
 use tg_ir::ids::{AxisId, CollectiveId, SlotId, StorageId, ValueId};
 use tg_ir::kernel::{self, Nest};
 use tg_ir::op::Op;
-use tg_ir::plan::Peer;
+use tg_ir::plan::{LEAST_LENT, Peer};
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
 
@@ -18,6 +18,8 @@ pub struct Work {
     pub tasks: Vec<Task>,
     pub inputs: Vec<usize>,
     pub outputs: Vec<usize>,
+    /// Whether the device can use the caller's memory for large inputs and outputs.
+    pub lends: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -109,6 +111,12 @@ impl Job {
 }
 
 impl Work {
+    /// The inputs and outputs that are to be left alone for the whole call: see [`LEAST_LENT`].
+    pub fn lent(&self) -> impl Iterator<Item = usize> {
+        let is_lent = |&buffer: &usize| self.lends && self.buffers[buffer].bytes.0 >= LEAST_LENT;
+        self.inputs.iter().chain(&self.outputs).copied().filter(is_lent)
+    }
+
     pub(super) fn add_buffer(&mut self, bytes: Bytes, home: Home) -> usize {
         self.buffers.push(Buffer { bytes, home });
         self.buffers.len() - 1
@@ -192,7 +200,7 @@ fn launch(entry: &LocalEntry, draft: Draft, buffer_of: &[usize], table: usize) -
     let (loops, exprs, stores) = draft.finish(|argument| {
         let of_value = |value: ValueId, shift, elements: Option<u64>, alignment| {
             let ty = &entry.graph[value].ty;
-            let buffer = kernel::Buffer { dtype: ty.dtype, elements: elements.unwrap_or(ty.elements()), alignment };
+            let buffer = kernel::Buffer { dtype: ty.dtype, elements: elements.unwrap_or(ty.elements()), alignment, panel_width: None };
             (Region { shift, ..Region::whole(buffer_of[value.index()]) }, buffer)
         };
         let described = match argument {
@@ -201,7 +209,7 @@ fn launch(entry: &LocalEntry, draft: Draft, buffer_of: &[usize], table: usize) -
             Argument::Table(slot) => {
                 let size = DType::I64.size();
                 let region = Region { offset: u64::from(slot.0) * size, ..Region::whole(table) };
-                (region, kernel::Buffer { dtype: DType::I64, elements: 1, alignment: size })
+                (region, kernel::Buffer { dtype: DType::I64, elements: 1, alignment: size, panel_width: None })
             }
         };
         let (number, is_new) = numbering.number(described);

@@ -1,5 +1,9 @@
 //! The graphs that the devices of a partitioned module run: one for each entry or, with turns or stages, for each segment.
 
+use crate::arrange::arrange;
+use crate::fuse::{Work, fuse};
+use std::collections::BTreeMap;
+use tg_ir::kernel::Panels;
 use crate::communicate::{Communicated, LocalEntry, Tactics, communicate};
 use crate::compress::compress;
 use crate::numbering::Numbering;
@@ -9,7 +13,7 @@ use tg_ir::ids::StorageId;
 use tg_ir::layout::Mesh;
 use tg_ir::module::Module;
 use tg_ir::plan::{Holders, Member};
-use tg_ir::topology::Topology;
+use tg_ir::topology::{Processor, Topology};
 use tg_ir::units::Bytes;
 
 pub struct DeviceGraphs<'a> {
@@ -64,6 +68,13 @@ impl<'a> DeviceGraphs<'a> {
                 (site.device == stage).then_some(DeviceGraph { entry, number, local })
             }
         })
+    }
+
+    /// The work of each of a rank's graphs, and the stored tensors that it wants in panels.
+    pub fn works(&self, rank: usize, processor: &Processor) -> (Vec<Work>, BTreeMap<StorageId, Panels>) {
+        let mut works: Vec<Work> = self.of(rank).map(|graph| fuse(graph.local, processor)).collect();
+        let panels = arrange(&mut works, self.source.storage.len(), processor);
+        (works, panels)
     }
 
     /// Some coordinates on the pipeline axis. What none of them needs, the first holds.

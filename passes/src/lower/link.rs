@@ -128,11 +128,10 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// The procedure, and the shared space that it takes.
-    pub fn procedure(&self, host: &Host<'_>, kernels: &mut Kernels) -> (Procedure, Bytes) {
-        let (mesh, graphs) = (self.graphs.mesh(), self.graphs.of(host.rank).filter(|graph| graph.entry == self.entry));
-        let routines: Vec<(usize, Routine)> = graphs.map(|graph| (graph.number, Routine::new(graph.local))).collect();
-        let memory = self.memory(host, &routines);
+    /// The procedure that calls the routine of each segment, and the shared space that it takes.
+    pub fn procedure(&self, host: &Host<'_>, routines: &[(usize, Routine)], kernels: &mut Kernels) -> (Procedure, Bytes) {
+        let mesh = self.graphs.mesh();
+        let memory = self.memory(host, routines);
         let address = |slot: usize, turn: u64| {
             let &(parcel, offset, _) = memory.slots.get(&slot)?;
             Some(memory.frames[&(parcel, turn)].saturating_add(offset))

@@ -43,17 +43,24 @@ impl<'a> Linker<'a> {
 
     pub fn program(&mut self, rank: usize, processor: Processor, slots: usize) -> Program {
         let (graphs, mut end) = (self.graphs, (slots as u64 * DType::I64.size()).next_multiple_of(ALIGNMENT));
+        let (works, panels) = graphs.works(rank, &processor);
+        let mut routines: Vec<Vec<(usize, Routine)>> = graphs.source.entries.iter().map(|_| vec![]).collect();
+        graphs.of(rank).zip(works).for_each(|(graph, work)| routines[graph.entry].push((graph.number, Routine::new(work))));
         let place = |number: usize| {
             let (start, is_held) = (end, graphs.holders_of(number).include(graphs.mesh(), rank));
-            let bytes = if is_held { graphs.bytes(StorageId::new(number), rank).0 } else { 0 };
+            let bytes = match panels.get(&StorageId::new(number)) {
+                Some(panels) => panels.padded_elements() * graphs.source.storage[number].ty.dtype.size(),
+                None if is_held => graphs.bytes(StorageId::new(number), rank).0,
+                None => 0,
+            };
             end = end.saturating_add(bytes.next_multiple_of(ALIGNMENT));
             start
         };
         let storage: Vec<u64> = (0..graphs.source.storage.len()).map(place).collect();
         let host = Host { rank, processor, storage: &storage, shared: end };
         let (procedures, sizes): (Vec<Procedure>, Vec<Bytes>) = match graphs.segmented {
-            Some(_) => self.links.iter().map(|link| link.procedure(&host, &mut self.kernels)).unzip(),
-            None => graphs.of(rank).map(|graph| self.procedure(&Routine::new(graph.local), &host)).unzip(),
+            Some(_) => self.links.iter().zip(&routines).map(|(link, own)| link.procedure(&host, own, &mut self.kernels)).unzip(),
+            None => routines.iter().map(|own| self.procedure(&own[0].1, &host)).unzip(),
         };
         end = end.saturating_add(sizes.into_iter().max().unwrap_or_default().0);
         let target = match processor {
@@ -70,8 +77,11 @@ impl<'a> Linker<'a> {
                 target
             }
         };
-        let used = storage.iter().zip(&graphs.source.storage).filter(|(_, stored)| stored.layout.is_some());
-        Program { target, arena: Bytes(end), table: 0, storage: used.map(|(&offset, _)| offset).collect(), procedures }
+        // The plan numbers only the tensors that are used.
+        let used: Vec<usize> = (0..storage.len()).filter(|&number| graphs.source.storage[number].layout.is_some()).collect();
+        let renumber = |(id, own): (StorageId, _)| (StorageId::new(used.partition_point(|&it| it < id.index())), own);
+        let (storage, panels) = (used.iter().map(|&number| storage[number]).collect(), panels.into_iter().map(renumber).collect());
+        Program { target, arena: Bytes(end), table: 0, storage, panels, procedures }
     }
 
     /// That of an entry without segments, and the shared space that it takes.

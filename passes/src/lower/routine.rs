@@ -55,8 +55,7 @@ pub struct Addresses<'a> {
 }
 
 impl Routine {
-    pub fn new(entry: &LocalEntry) -> Self {
-        let work = fuse(entry);
+    pub fn new(work: Work) -> Self {
         let schedule = schedule(&work);
         Self { allocation: allocate(&work, &schedule), work, schedule }
     }
@@ -102,7 +101,7 @@ impl Routine {
                         if operation == Operation::AllReduce { elements.div_ceil(size as u64) } else { elements };
                     let origin = work.tasks[task].origin;
                     let adder =
-                        operation.reduces().then(|| kernels.of(&adder(dtype, size as u64, summed, origin), processor));
+                        operation.reduces().then(|| kernels.of(&adder(dtype, size as u64, summed, origin, &processor), processor));
                     let (from, to) = (place(&sends[0].1), place(&receives[0].1));
                     let (collective, axes) = (*collective, axes.clone());
                     Action::Library(LibraryCall { collective, axes, operation, dtype, elements, from, to, adder })
@@ -121,13 +120,13 @@ impl Routine {
 }
 
 /// The nest of a [`LibraryCall::adder`], for a member that sums `terms` rows of so many `elements`.
-fn adder(dtype: DType, terms: u64, elements: u64, origin: Origin) -> Nest {
+fn adder(dtype: DType, terms: u64, elements: u64, origin: Origin, processor: &Processor) -> Nest {
     let row = elements.next_power_of_two().min(1 << (TERMS_AT_A_TIME / dtype.size() / terms).max(1).ilog2());
     let mut graph = Graph::default();
     let rows = graph.push(Node::new(Op::Input(0).into(), [], TensorType::new(dtype, [terms, row]), origin));
     let sum = Op::Reduce { reduction: Reduction::Sum, axes: vec![0] };
     let outputs = vec![graph.push(Node::new(sum.into(), [rows], TensorType::new(dtype, [1, row]), origin))];
-    match fuse(&LocalEntry { graph, inputs: 1, outputs, writes: vec![] }).tasks.remove(0).job {
+    match fuse(&LocalEntry { graph, inputs: 1, outputs, writes: vec![] }, processor).tasks.remove(0).job {
         Job::Launch { nest, .. } => nest,
         _ => unreachable!("a reduction is a kernel"),
     }

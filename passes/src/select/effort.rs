@@ -2,7 +2,7 @@
 
 use super::access::Accesses;
 use super::cpu::Cpu;
-use tg_ir::kernel::{Blocked, CpuSchedule, Nest, Role, Weighing};
+use tg_ir::kernel::{Blocked, CpuSchedule, Nest, Role, Source, Weighing};
 use tg_ir::op::Elementwise;
 
 /// The work of all of a kernel's tasks together.
@@ -33,7 +33,8 @@ impl Effort {
         };
         let product = nest.product(swapped).expect("only a matmul has a matmul's schedule");
         let [m, n, k] = product.extents();
-        let [first, second] = [0, 1].map(|operand| cpu.reads_along_depth(&accesses, &product, operand).1);
+        let sources = packed.map_or([Source::AlongSide; 2], |packed| packed.sources);
+        let [first, second] = [0, 1].map(|operand| cpu.element_cycles(&accesses, &product, operand, sources[operand]));
         // For each step of the depth. An operand is packed again for each block of the other side.
         let (cycles, instructions) = match packed {
             Some(packed) => {
@@ -58,11 +59,13 @@ impl Effort {
         let (lanes, softmax) = (f64::from(blocked.lanes), f64::from(Elementwise::Exp.instructions() + 6));
         let weighing = if chain.weighing == Weighing::Given { 0.0 } else { softmax } + accesses.work() as f64;
         let packing = 2.0 * depth as f64 * (terms * (rows / blocked.block[0] as f64).ceil() + 2.0 * rows);
+        let ([height, width, wide], columns) = (blocked.tile, blocked.pitch(&chain.columns));
+        let scores = cpu.step_cycles([height, width], chain.rows.extent(), chain.terms.extent());
+        let outputs = cpu.step_cycles([height, wide.min(columns)], chain.rows.extent(), columns);
+        let steps = [chain.scores.len() as f64 * chain.inner.extent() as f64, chain.outputs.len() as f64 * terms];
         Self {
-            tile_cycles: batch
-                * terms
-                * cpu.step_cycles(blocked.tile, depth.next_multiple_of(blocked.tile[0]), chain.rows.extent()),
-            instructions: batch * (terms * (rows / lanes).ceil() * weighing + packing / lanes),
+            tile_cycles: batch * (scores * steps[0] + outputs * steps[1]),
+            instructions: batch * (rows * (terms / lanes).ceil() * weighing + packing / lanes),
         }
     }
 }

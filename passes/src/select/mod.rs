@@ -6,6 +6,7 @@ mod access;
 mod cpu;
 mod cuda;
 mod effort;
+mod packed;
 
 pub use effort::Effort;
 
@@ -16,10 +17,9 @@ use tg_ir::topology::Processor;
 /// Chooses how `processor` runs `nest`.
 pub fn select(nest: &Nest, processor: &Processor) -> (Config, Launch) {
     let config = match *processor {
-        Processor::Cpu { threads, vector_bytes, l1_bytes, l2_bytes } => {
-            let vector_bytes = 1 << vector_bytes.clamp(16, 64).ilog2();
-            let cpu = cpu::Cpu { threads: threads.max(1).into(), vector_bytes, l1: l1_bytes.0, l2: l2_bytes.0 };
-            Config::Cpu { vector_bytes, schedule: cpu.schedule(nest) }
+        Processor::Cpu { .. } => {
+            let cpu = cpu::Cpu::of(processor).expect("it is a CPU");
+            Config::Cpu { vector_bytes: cpu.vector_bytes, schedule: cpu.schedule(nest) }
         }
         Processor::Cuda { capability, multiprocessors, shared_bytes } => {
             let gpu = cuda::Gpu { capability, multiprocessors: multiprocessors.into(), shared_bytes: shared_bytes.0 };
@@ -28,4 +28,11 @@ pub fn select(nest: &Nest, processor: &Processor) -> (Config, Launch) {
     };
     let launch = config.launch(nest);
     (config, launch)
+}
+
+/// The width of the panels in which `processor` wants weights of so many columns, however many rows multiply them.
+pub fn panel_width(columns: u64, processor: &Processor) -> Option<u64> {
+    /// Every tile's height divides this.
+    const ROWS: u64 = 1680;
+    Some(cpu::Cpu::of(processor)?.tile(ROWS, columns, None)[1])
 }

@@ -5,6 +5,8 @@
 mod arena;
 pub mod code;
 mod features;
+mod loans;
+mod panels;
 mod relocate;
 mod transports;
 
@@ -14,12 +16,14 @@ use crate::hosts::{Ownership, Pending};
 use crate::pool::{Patience, Pool, cores, lock};
 use crate::rendezvous::Rendezvous;
 use crate::session::{Options, TransportKind};
-use crate::steps::{Library, Schedule, schedule};
+use crate::steps::{Library, Schedule, Step, schedule};
 use crate::substitute::memory;
 use arena::Arena;
 use code::{CpuCode, KernelFn};
+use panels::Panelled;
 use std::collections::HashMap;
 use std::ops::Range;
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use tg_ir::ids::{EventId, KernelId};
@@ -59,6 +63,9 @@ struct CpuDevice {
     arguments: Vec<usize>,
     pending: Pending,
     marks: Vec<Instant>,
+    panelled: Vec<Panelled>,
+    /// For the call in progress, the ranges of the arena that may be replaced, each with the address that replaces it.
+    loans: Vec<(Range<u64>, Option<usize>)>,
 }
 
 /// Divides `0..bytes` among threads, in chunks large enough for `memcpy` to stream and to pay for a wake-up.
@@ -68,31 +75,66 @@ fn in_chunks(threads: &mut Pool, bytes: u64, work: impl Fn(Range<u64>) + Sync) {
 }
 
 impl CpuDevice {
-    /// Copies from an arena, this device's or one whose device has offered the bytes, to this device's.
-    fn fetch(&mut self, source: Option<&Arena>, from: u64, to: u64, bytes: u64) {
-        let (source, arena) = (source.unwrap_or(&self.arena), &self.arena);
+    /// Copies from the arena of a device that has offered the bytes.
+    fn fetch(&mut self, source: &Arena, from: u64, to: u64, bytes: u64) {
+        let [from, to] = [(source, from), (&self.arena, to)].map(|(arena, at)| arena.bytes(at, &(0..bytes)).expose_provenance());
+        self.copy_between(from, to, bytes);
+    }
+
+    fn copy_between(&mut self, from: usize, to: usize, bytes: u64) {
         in_chunks(&mut self.threads, bytes, |chunk| {
+            let [from, to] = [from, to].map(|start| with_exposed_provenance_mut::<u8>(start + chunk.start as usize));
             // SAFETY: chunks are disjoint, and the verifier found that nothing else, the source included, overlaps the
             // destination or writes the source before this step ends.
-            unsafe { (*arena.bytes(to, &chunk)).copy_from_slice(&*source.bytes(from, &chunk)) };
+            unsafe { to.copy_from_nonoverlapping(from, (chunk.end - chunk.start) as usize) };
         });
+    }
+
+    /// Where an offset in the arena is during this call.
+    fn address(&self, offset: u64) -> usize {
+        match self.loans.iter().find(|loan| loan.0.contains(&offset)) {
+            Some((range, Some(start))) => start + (offset - range.start) as usize,
+            _ => self.arena.address(offset).expose_provenance(),
+        }
     }
 }
 
 impl Device for CpuDevice {
     fn write(&mut self, offset: u64, bytes: u64, fill: &Fill) -> Result<()> {
-        let failure = Failure::default();
+        let (failure, panelled) = (Failure::default(), self.panelled.iter().find(|own| own.range().contains(&offset)));
         in_chunks(&mut self.threads, bytes, |chunk| {
-            // SAFETY: chunks are disjoint, and peers read this arena only while the device is in an exchange.
-            failure.note(fill(chunk.start, unsafe { &mut *self.arena.bytes(offset, &chunk) }));
+            let Some(panelled) = panelled else {
+                // SAFETY: chunks are disjoint, and peers read this arena only while the device is in an exchange.
+                return failure.note(fill(chunk.start, unsafe { &mut *self.arena.bytes(offset, &chunk) }));
+            };
+            let mut plain = vec![0; (chunk.end - chunk.start) as usize];
+            failure.note(fill(chunk.start, &mut plain));
+            // SAFETY: as above.
+            unsafe { panelled.copy(&self.arena, offset + chunk.start, &mut plain, true) };
         });
         failure.into_result()
     }
 
     fn read(&mut self, offset: u64, bytes: u64, drain: &Drain) -> Result<()> {
-        // SAFETY: only this device writes to its arena, and it is borrowed.
-        in_chunks(&mut self.threads, bytes, |chunk| drain(chunk.start, unsafe { &*self.arena.bytes(offset, &chunk) }));
+        let panelled = self.panelled.iter().find(|own| own.range().contains(&offset));
+        in_chunks(&mut self.threads, bytes, |chunk| {
+            // SAFETY: only this device writes to its arena, and it is borrowed.
+            let Some(panelled) = panelled else { return drain(chunk.start, unsafe { &*self.arena.bytes(offset, &chunk) }) };
+            let mut plain = vec![0; (chunk.end - chunk.start) as usize];
+            // SAFETY: as above.
+            unsafe { panelled.copy(&self.arena, offset + chunk.start, &mut plain, false) };
+            drain(chunk.start, &plain);
+        });
         Ok(())
+    }
+
+    unsafe fn lend(&mut self, offset: u64, memory: *mut [u8]) -> bool {
+        let loan = self.loans.iter_mut().find(|loan| loan.0 == (offset..offset + memory.len() as u64));
+        loan.map(|loan| loan.1 = Some(memory.expose_provenance())).is_some()
+    }
+
+    fn has_borrowed(&self, offset: u64) -> bool {
+        self.loans.iter().any(|loan| loan.0.start == offset && loan.1.is_some())
     }
 
     fn clear(&mut self, offset: u64, bytes: u64) -> Result<()> {
@@ -105,7 +147,7 @@ impl Device for CpuDevice {
     fn launch(&mut self, _: Stream, kernel: KernelId, buffers: &[u64]) -> Result<()> {
         let ((function, tasks), (scratch, stride)) = (self.kernels.functions[kernel.index()], self.scratch);
         self.arguments.clear();
-        self.arguments.extend(buffers.iter().map(|&offset| self.arena.address(offset).expose_provenance()));
+        buffers.iter().for_each(|&offset| self.arguments.push(self.address(offset)));
         self.threads.run(tasks, |thread, task| {
             let scratch = self.arena.address(scratch + thread as u64 * stride);
             // SAFETY: the plan's code is trusted to keep to its nest, whose buffers the verifier found to be in the
@@ -116,7 +158,7 @@ impl Device for CpuDevice {
     }
 
     fn copy(&mut self, _: Stream, from: u64, to: u64, bytes: u64) -> Result<()> {
-        self.fetch(None, from, to, bytes);
+        self.copy_between(self.address(from), self.address(to), bytes);
         Ok(())
     }
 
@@ -143,7 +185,9 @@ pub struct CpuMachine {
     team: Team<CpuDevice>,
     link: Link,
     schedule: Schedule,
-    hardware: String,
+/// For each entry and each rank.
+lendable: Vec<Vec<Vec<Range<u64>>>>,
+ hardware: String,
 }
 
 impl CpuMachine {
@@ -167,14 +211,21 @@ impl CpuMachine {
         let threads: usize = targets.iter().map(|target| target.0).sum();
         let patience = Patience::among(threads * options.world.as_ref().map_or(1, |world| world.neighbours.len()));
 
-        let devices = arenas.iter().zip(targets).map(|(arena, (threads, scratch))| {
+        let schedule = schedule(plan, Library::Absent, local);
+        let of_entry = |(entry, all): (usize, &Vec<Vec<Step>>)| {
+            all.iter().enumerate().map(|(rank, steps)| loans::lendable(plan, entry, rank, steps)).collect()
+        };
+        let lendable: Vec<Vec<Vec<_>>> = schedule.iter().enumerate().map(of_entry).collect();
+        let most_loans = lendable.iter().flatten().map(Vec::len).max().unwrap_or(0);
+        let devices = arenas.iter().zip(targets).zip(local).map(|((arena, (threads, scratch)), &rank)| {
+ let (panelled, loans) = (Panelled::all(plan, rank), Vec::with_capacity(most_loans));
             let (arena, kernels) = (Arc::clone(arena), Arc::clone(&kernels));
             let arguments = Vec::with_capacity(kernels.most_buffers);
             let (pending, marks) = Default::default();
-            Ok(CpuDevice { arena, threads: Pool::new(threads, patience)?, kernels, scratch, arguments, pending, marks })
+            Ok(CpuDevice { arena, threads: Pool::new(threads, patience)?, kernels, scratch, arguments, pending, marks, panelled, loans })
         });
         let team = Team::new(local.iter().copied().zip(devices.collect::<Result<Vec<_>>>()?), patience)?;
-        let schedule = schedule(plan, Library::Absent, local);
+        
         let (link, hardware) = match options.world.clone() {
             Some(world) => {
                 let hardware = format!("cpu:{ranks} in {} processes with {threads} threads each", world.processes);
@@ -185,7 +236,7 @@ impl CpuMachine {
                 (Link::SharedMemory { arenas, rendezvous }, format!("cpu:{ranks} with {threads} threads"))
             }
         };
-        Ok(Self { team, link, schedule, hardware })
+        Ok(Self { team, link, schedule, lendable, hardware })
     }
 }
 
@@ -197,6 +248,8 @@ impl Machine for CpuMachine {
     fn call(&mut self, entry: usize, feed: &Visit, collect: &Visit, logs: &[Mutex<Log>]) -> Result<()> {
         self.team.each(|rank, device| {
             let log = &mut *lock(&logs[rank]);
+            device.loans.clear();
+            device.loans.extend(self.lendable[entry][rank].iter().map(|range| (range.clone(), None)));
             feed(rank, device).inspect_err(|_| self.link.abandon())?;
             log.begin(device)?;
             log.sent = interpret(&self.schedule[entry][rank], device, &self.link, log)?;

@@ -36,7 +36,7 @@ impl Transport<CpuDevice> for Link {
     fn exchange(&self, device: &mut CpuDevice, _: Stream, route: &Route) -> Result<Bytes> {
         match self {
             Self::SharedMemory { arenas, rendezvous } => rendezvous.meet(route, |leg| {
-                device.fetch(Some(&arenas[leg.from.rank]), leg.from.offset, leg.to.offset, leg.bytes);
+                device.fetch(&arenas[leg.from.rank], leg.from.offset, leg.to.offset, leg.bytes);
                 Ok(())
             }),
             Self::Mpi { world, ownership } => {

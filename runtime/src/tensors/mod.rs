@@ -246,9 +246,24 @@ fn zeroed(length: u64, what: impl FnOnce() -> String) -> Result<Vec<u8>> {
         // SAFETY: the size is not zero, and the block is initialised and has the layout that `Vec<u8>` would give it.
         unsafe {
             let start = alloc_zeroed(layout);
+ advise_huge_pages(start, layout.size());
             (!start.is_null()).then(|| Vec::from_raw_parts(start, layout.size(), layout.size()))
         }
     };
     let bytes = if length == 0 { Some(Vec::new()) } else { allocate() };
     bytes.ok_or_else(|| Error::Memory { what: what(), needed: Bytes(length), free: None })
+}
+
+/// Kernels write large outputs in place, a few bytes of each row at a time, and small pages would overflow the TLB.
+fn advise_huge_pages(start: *mut u8, length: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = start.align_offset(HUGE_PAGE);
+    let whole = length.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if !start.is_null() && whole > 0 {
+        // SAFETY: the pages are the block's own, and the advice changes none of their contents.
+        #[cfg(target_os = "linux")]
+        unsafe {
+            libc::madvise(start.wrapping_add(skipped).cast(), whole, libc::MADV_HUGEPAGE)
+        };
+    }
 }

@@ -105,7 +105,11 @@ impl<'a> Arena<'a> {
             lasting.push(("the scratch", scratch, scratch_bytes.0.saturating_mul(threads.into())));
         }
         let mut region = |(port, offset): (&'a Port, &u64)| (port.name.as_str(), *offset, bytes(port));
+        let first = lasting.len();
         lasting.extend(self.plan.storage.iter().map(|stored| &stored.port).zip(&self.program.storage).map(&mut region));
+        for (id, panels) in &self.program.panels {
+            lasting[first + id.index()].2 = panels.padded_elements() * self.plan.storage[id.index()].port.ty.dtype.size();
+        }
         self.disjoint(lasting.clone())?;
         for (entry, procedure) in self.plan.entries.iter().zip(&self.program.procedures) {
             let inputs = entry.inputs.iter().zip(&procedure.inputs).map(&mut region);

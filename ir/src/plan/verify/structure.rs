@@ -125,6 +125,12 @@ fn program(plan: &Plan, program: &Program, ranks: &[usize]) -> Check {
     require!(ranks.iter().all(|rank| slots(rank) == slots(&ranks[0])), "its members' tables differ in length");
     require!(!matches!(program.target, Target::Cpu { threads: 0, .. }), "it has no threads");
     require!(program.storage.len() == plan.storage.len(), "it does not place each param and state once");
+    for (id, panels) in &program.panels {
+        let port = &plan.storage.get(id.index()).ok_or("it has panels for a tensor that does not exist")?.port;
+        let suits = |&rank: &usize| port.shard(&plan.mesh, rank).is_some_and(|shard| panels.suits(shard.elements()));
+        let is_on_cpu = matches!(program.target, Target::Cpu { .. });
+        require!(is_on_cpu && ranks.iter().all(suits), "its panels do not suit `{}`", port.name);
+    }
     require!(program.procedures.len() == plan.entries.len(), "it does not have one procedure for each entry");
     for (procedure, entry) in program.procedures.iter().zip(&plan.entries) {
         let placed = procedure.inputs.len() == entry.inputs.len() && procedure.outputs.len() == entry.outputs.len();
