@@ -33,8 +33,10 @@ pub enum Error {
     Locked { file: String, departures: String },
     #[error("the profile, which was made on {topology:?}, does not suit this topology: {cause}")]
     Profile { topology: String, cause: String },
-    #[error("{0}")]
-    Unknown(String),
+    #[error("cannot tune: {0}")]
+Tune(String),
+#[error("{0}")]
+Unknown(String),
     #[error(transparent)]
     Backend(#[from] tg_backends::BackendError),
     #[error(transparent)]

@@ -30,12 +30,14 @@ mod report;
 #[doc(hidden)]
 pub mod topo;
 #[doc(hidden)]
+pub mod tune;
+#[doc(hidden)]
 pub mod verify;
 
 pub use error::Error;
 pub use model::{Model, ModelOptions, Planned};
 pub use tg_ir::ids::DeviceId;
-pub use tg_ir::topology::Topology;
+pub use tg_ir::topology::{InstructionSet, Topology};
 pub use tg_passes::compress::{Compression, CompressionError};
 pub use tg_passes::partition::{Options as SearchOptions, Strategy, StrategyError};
 pub use tg_runtime as runtime;

@@ -3,13 +3,15 @@
 //! A device gets two factors, one for matmuls and attention and one for all other kernels. The links get two as well, one
 //! inside machines and one between them.
 
+use crate::tune::{self, Tuning};
 use crate::{Error, Topology};
+use std::path::Path;
 use std::collections::BTreeMap;
 use tg_ir::ids::DeviceId;
 use tg_ir::kernel::Form;
 use tg_ir::plan::{Kernel, Launch};
 use tg_ir::topology::{Basis, Device, Processor};
-use tg_ir::units::Bytes;
+use tg_ir::units::{Bytes, Seconds};
 use tg_passes::cost::{Fabric, KernelCost};
 use tg_runtime::profile::{DeviceProfile, Profile};
 
@@ -22,7 +24,29 @@ const MOST_FACTOR: f64 = 100.0;
 
 type Factors = [f64; 2];
 
-fn scaled(device: &Device, [products, others]: Factors) -> Device {
+/// What `--profile` reads.
+pub enum Measured {
+    Run(Profile),
+    Kernels(Tuning),
+}
+
+impl Measured {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let refuse = |cause: String| Error::Read { path: path.into(), cause: std::io::Error::other(cause) };
+        let malformed = |cause| refuse(format!("it is not a profile that `tg run --profile` or `tg tune` wrote: {cause}"));
+        let text = crate::model::read_text(path, "a profile")?;
+        let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
+        let is_tuning = json.get("tuned").is_some();
+        let known = if is_tuning { tune::VERSION } else { tg_runtime::profile::VERSION };
+        match json["version"].as_u64() {
+            Some(other) if other != known => Err(refuse(format!("it has format version {other}, and this version of tg reads only {known}"))),
+            _ if is_tuning => serde_json::from_value(json).map(Self::Kernels).map_err(malformed),
+            _ => serde_json::from_value(json).map(Self::Run).map_err(malformed),
+        }
+    }
+}
+
+pub fn scaled(device: &Device, [products, others]: Factors) -> Device {
     let mut new = Device { basis: Basis::Profiled, ..device.clone() };
     (new.speeds.f32, new.speeds.tensor) =
         (device.speeds.f32 * products, device.speeds.tensor.map(|rate| rate * products));
@@ -32,18 +56,18 @@ fn scaled(device: &Device, [products, others]: Factors) -> Device {
     new
 }
 
-/// How much faster than `device` the profiled one is. A kind of kernel that took under a twentieth of the time follows the other.
-fn fit(device: &Device, profile: &DeviceProfile, definitions: &BTreeMap<&str, &Kernel>) -> Factors {
-    let timed = || profile.kernels.iter().filter_map(|own| Some((own, *definitions.get(&*own.name)?)));
+/// How much faster than `device` one is that ran each kernel so often in such a time. A kind of kernel that took under a
+/// twentieth of the time follows the other.
+pub fn fit(device: &Device, is_cold: bool, timed: &[(&Kernel, f64, Seconds)]) -> Factors {
     let kind = |kernel: &Kernel| usize::from(!matches!(kernel.nest.form(), Form::Matmul | Form::Attention));
-    let is_cold = profile.memory_bytes > device.speeds.cache_bytes;
+    
     let mut factors = [1.0; 2];
     for _ in 0..12 {
-        let (trial, mut predicted, mut measured) = (scaled(device, factors), [0.0; 2], [0.0; 2]);
-        for (own, kernel) in timed() {
+        let (trial, mut predicted, mut measured) = (Device { timed: Default::default(), ..scaled(device, factors) }, [0.0; 2], [0.0; 2]);
+        for &(kernel, runs, time) in timed {
             let is_weight = |buffer: usize| is_cold && kind(kernel) == 0 && buffer + 1 == kernel.nest.buffers.len();
-            predicted[kind(kernel)] += KernelCost::new(&trial, kernel).time(is_weight).0 * own.runs;
-            measured[kind(kernel)] += own.time_s.0;
+            predicted[kind(kernel)] += KernelCost::new(&trial, kernel).time(is_weight).0 * runs;
+measured[kind(kernel)] += time.0;
         }
         let telling = [0, 1].map(|own| if 20.0 * measured[own] > measured[1 - own] { own } else { 1 - own });
         let step = |own: usize| if measured[own] > 0.0 { predicted[own] / measured[own] } else { 1.0 };
@@ -106,9 +130,16 @@ pub fn profiled(topology: &Topology, profile: &Profile) -> Result<Topology, Erro
     if profile.definitions.iter().any(|kernel| matches!(kernel.launch, Launch::Cuda { .. }) != is_on_gpus) {
         return refuse(format!("it is of another kind of device than {} has", topology.name()));
     }
-    let definitions = profile.definitions.iter().map(|kernel| (kernel.name.as_str(), kernel)).collect();
-    let fitted: BTreeMap<DeviceId, Factors> =
-        profile.devices.iter().map(|own| (own.device, fit(topology.device(own.device), own, &definitions))).collect();
+    if let Some(kernel) = profile.definitions.iter().find(|kernel| !kernel.nest.is_well_formed()) {
+        return refuse(format!("its kernel {:?} is malformed", kernel.name));
+    }
+    let definitions: BTreeMap<&str, &Kernel> = profile.definitions.iter().map(|kernel| (kernel.name.as_str(), kernel)).collect();
+    let fit = |own: &DeviceProfile| {
+        let timed = own.kernels.iter().filter_map(|it| Some((*definitions.get(&*it.name)?, it.runs, it.time_s)));
+        let device = topology.device(own.device);
+        (own.device, fit(device, own.memory_bytes > device.speeds.cache_bytes, &timed.collect::<Vec<_>>()))
+    };
+    let fitted: BTreeMap<DeviceId, Factors> = profile.devices.iter().map(fit).collect();
     let mut usual: BTreeMap<&str, Option<Factors>> = BTreeMap::new();
     let links = link_factors(topology, profile);
     let (mut machines, mut first) = (Vec::<(tg_ir::topology::Machine, usize)>::new(), 0);

@@ -11,7 +11,8 @@ use tg_ir::ids::StorageId;
 use tg_ir::interpret::{self, largest};
 use tg_ir::module::{Module, StorageKind};
 use tg_ir::op::Op;
-use tg_ir::plan::Plan;
+use tg_ir::kernel::{Config, CudaSchedule};
+use tg_ir::plan::{Kernel, Plan};
 use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, Scalar};
 use tg_runtime::{Role, Session, TensorSource};
@@ -54,6 +55,12 @@ pub fn tolerance(dtype: DType) -> f64 {
         DType::F32 => 1e-4,
         _ => 1e-10,
     }
+}
+
+/// The type that has as many digits as a kernel keeps of f32, if it multiplies in tf32.
+pub fn rounding(kernel: &Kernel) -> Option<DType> {
+    let is_own = matches!(kernel.config, Config::Cuda { schedule: CudaSchedule::Pipelined(own), .. } if own.element_bytes == 4);
+    (is_own || kernel.library.is_some_and(|gemm| gemm.is_tf32)).then_some(DType::F16)
 }
 
 impl Expected {
@@ -101,7 +108,7 @@ impl<'a> Reference<'a> {
             };
             storage.insert(id, tensor);
         }
-        let dtypes = nodes().map(|node| node.ty.dtype);
+        let dtypes = nodes().map(|node| node.ty.dtype).chain(plan.kernels.iter().filter_map(rounding));
         let tolerance = tolerance.unwrap_or_else(|| dtypes.map(self::tolerance).fold(0.0, f64::max));
         Ok(Self { module, stored, storage, tolerance, clamped: BTreeSet::new() })
     }

@@ -3,7 +3,7 @@
 use crate::llvm::{self, Cpu, Nvptx, Output, Target};
 use crate::{BackendError, Listing, generators};
 use object::{Object, ObjectSymbol};
-use tg_ir::kernel::Config;
+use tg_ir::kernel::{Config, Cores, CudaSchedule};
 use tg_ir::plan::{self, Image, Kernel};
 
 /// What code is generated for.
@@ -17,8 +17,14 @@ impl Machine {
     /// The machine for a kernel of a program with this target.
     pub fn of(kernel: &Kernel, target: plan::Target) -> Result<Self, BackendError> {
         match (&kernel.config, target) {
-            (Config::Cpu { vector_bytes, .. }, plan::Target::Cpu { .. }) => Cpu::native(*vector_bytes).map(Self::Cpu),
-            (Config::Cuda { .. }, plan::Target::Cuda { capability }) => Nvptx::new(capability).map(Self::Cuda),
+            (Config::Cpu { vector_bytes, .. }, plan::Target::Cpu { .. }) => Ok(Self::Cpu(Cpu::of(*vector_bytes))),
+            (Config::Cuda { schedule, .. }, plan::Target::Cuda { capability }) => {
+ let cores = match schedule {
+ CudaSchedule::Pipelined(own) => own.cores,
+ CudaSchedule::Flash(own) => own.cores,
+ _ => Cores::Plain,
+ };
+ Nvptx::new(capability, cores == Cores::Grouped).map(Self::Cuda) }
             _ => Err(BackendError::Mismatch(kernel.name.clone())),
         }
     }
@@ -48,7 +54,8 @@ impl Machine {
             Self::Cpu(cpu) => cpu,
             Self::Cuda(gpu) => gpu,
         };
-        let generate = |&kernel| -> (&Kernel, _) { (kernel, generators::generate(kernel)) };
+        let is_ampere = matches!(self, Self::Cuda(gpu) if gpu.capability >= 80);
+let generate = |&kernel| -> (&Kernel, _) { (kernel, generators::generate(kernel, is_ampere)) };
         llvm::compile(target, &kernels.iter().map(generate).collect::<Vec<_>>(), output)
     }
 }

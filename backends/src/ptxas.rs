@@ -14,21 +14,21 @@ pub fn find() -> Option<PathBuf> {
 }
 
 /// The cubin, unless this `ptxas` is too old or too new for the GPU or for the version of PTX.
-pub fn assemble(ptxas: &Path, ptx: &str, capability: u32) -> Result<Option<Vec<u8>>, BackendError> {
+pub fn assemble(ptxas: &Path, ptx: &str, architecture: &str) -> Result<Option<Vec<u8>>, BackendError> {
     let header: Vec<&str> = ptx.split_inclusive('\n').take_while(|line| !line.starts_with(".address_size")).collect();
-    match run(ptxas, ptx, capability) {
+    match run(ptxas, ptx, architecture) {
         Ok(cubin) => Ok(Some(cubin)),
-        Err(_) if run(ptxas, &(header.concat() + ".address_size 64\n"), capability).is_err() => Ok(None),
+        Err(_) if run(ptxas, &(header.concat() + ".address_size 64\n"), architecture).is_err() => Ok(None),
         Err(message) => Err(BackendError::Ptxas { path: ptxas.to_owned(), message: message.to_string() }),
     }
 }
 
-fn run(ptxas: &Path, ptx: &str, capability: u32) -> std::io::Result<Vec<u8>> {
+fn run(ptxas: &Path, ptx: &str, architecture: &str) -> std::io::Result<Vec<u8>> {
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("kernels.ptx"), ptx)?;
     // A cubin records the command line, so the names are relative to keep it the same from run to run.
     let output = Command::new(std::path::absolute(ptxas)?)
-        .args([&format!("-arch=sm_{capability}"), "kernels.ptx", "-o", "kernels.cubin"])
+        .args([&format!("-arch={architecture}"), "kernels.ptx", "-o", "kernels.cubin"])
         .current_dir(folder.path())
         .output()?;
     if !output.status.success() {

@@ -5,13 +5,13 @@ use crate::communicate::{LocalEntry, LocalOp, Tactics};
 use crate::fuse::{Home, Job, Region, Task, Work};
 use crate::lower::{DeviceGraph, DeviceGraphs};
 use crate::schedule::{Step, schedule};
-use crate::select::select;
+use crate::select::{kernel, select};
 use rustc_hash::FxHashSet;
 use std::time::{Duration, Instant};
 use tg_ir::module::Module;
 use tg_ir::plan::Peer;
 use tg_ir::text;
-use tg_ir::topology::{Processor, Topology};
+use tg_ir::topology::{Device, Topology};
 use tg_ir::units::Bytes;
 
 /// How much has been decided about tasks.
@@ -79,7 +79,7 @@ pub fn graphs(graphs: &DeviceGraphs<'_>, only: Option<usize>) -> String {
 /// The tasks of a partitioned module's devices, or of `only` one rank.
 pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only: Option<usize>, detail: Detail) -> String {
     let module = graphs.module();
-    let body = |work: &Work, processor: &Processor| {
+    let body = |work: &Work, device: &Device| {
         let region = |region: &Region| {
             let buffer = match work.buffers[region.buffer].home {
                 Home::Call => format!("t{}", region.buffer),
@@ -103,7 +103,7 @@ pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only: Option<usize>
                     let config = if detail == Detail::Kernels {
                         String::new()
                     } else {
-                        format!(" as {}", select(nest, processor).0)
+                        format!(" as {}", kernel(String::new(), nest, device).config)
                     };
                     format!("launch ({}){config}{comment}\n{nest:6}", list(arguments.iter().map(region)))
                 }
@@ -132,8 +132,8 @@ pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only: Option<usize>
             .map(|buffers| list(buffers.iter().map(|&buffer| region(&Region::whole(buffer)))));
         format!("  inputs ({inputs})\n{body}  outputs ({outputs})\n") };
     each_entry(graphs, only, |rank| {
-        let processor = &topology.device(module.devices()[rank]).processor;
-        graphs.works(rank, processor).0.iter().map(|work| body(work, processor)).collect()
+        let device = topology.device(module.devices()[rank]);
+ graphs.works(rank, &device.processor).0.iter().map(|work| body(work, device)).collect()
     })
 }
 

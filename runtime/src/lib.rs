@@ -45,7 +45,7 @@ pub use cpu::code::CodeError;
 pub use cpu::code::{CpuCode, KernelFn};
 pub use cuda::error::CudaError;
 #[doc(hidden)]
-pub use cuda::{driver, ptx};
+pub use cuda::{driver, has_cublas, ptx};
 pub use error::{Error, Note, Role};
 #[doc(hidden)]
 pub use file::{Contents, write_atomically};

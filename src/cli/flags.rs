@@ -1,6 +1,6 @@
 //! The flags that several commands share.
 
-use crate::profiled::profiled;
+use crate::profiled::{Measured, profiled};
 use crate::{Compression, DeviceId, Error, Model, ModelOptions, Planned, SearchOptions, Strategy, Topology, topo};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use tg_ir::layout::Axis;
 use tg_ir::plan::Algorithm;
 use tg_ir::spelling::printable;
-use tg_ir::topology::PartKind;
+use tg_ir::topology::{InstructionSet, PartKind};
+use crate::tune;
 use tg_ir::units::Bytes;
 use tg_runtime::profile::Profile;
 use tg_runtime::{Role, TensorFiles};
@@ -24,6 +25,10 @@ fn define(text: &str) -> Result<(String, String), &'static str> {
 
 fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
     PossibleValuesParser::new(Algorithm::ALL.iter().map(<&str>::from)).try_map(|name| name.parse())
+}
+
+fn instruction_sets() -> impl TypedValueParser<Value = InstructionSet> {
+    PossibleValuesParser::new(InstructionSet::ALL.iter().map(<&str>::from)).try_map(|name| name.parse())
 }
 
 fn calls(text: &str) -> Result<(String, u64), &'static str> {
@@ -76,6 +81,12 @@ pub struct SearchFlags {
     /// The kind of the GPUs in the output of nvidia-smi
     #[arg(long, value_name = "KIND")]
     gpu: Option<String>,
+    /// Generate CPU code for this instruction set, instead of the topology's
+    #[arg(long, value_name = "SET", value_parser = instruction_sets())]
+    cpu: Option<InstructionSet>,
+    /// Let GPUs multiply f32 matrices on tensor cores, keeping 10 bits of each operand's fraction
+    #[arg(long)]
+    pub tf32: bool,
     /// Use every device, even where fewer would be faster
     #[arg(long)]
     spread: bool,
@@ -105,7 +116,7 @@ pub struct SearchFlags {
     pub compress: Option<Compression>,
     /// `--profile`, of the commands that read one. Those that run write one.
     #[arg(skip)]
-    pub measured: Option<PathBuf>,
+    pub measured: Vec<PathBuf>,
     /// For tests: pick a random legal plan
     #[arg(long, hide = true, value_name = "SEED")]
     scramble: Option<u64>,
@@ -113,12 +124,25 @@ pub struct SearchFlags {
 
 impl SearchFlags {
     pub fn topology(&self) -> Result<Topology, Error> {
-        let topology = topo::load(self.topology.as_deref().unwrap_or("cpu:1"), self.gpu.as_deref())?;
-        self.profile()?.map_or(Ok(topology.clone()), |profile| profiled(&topology, &profile))
+        let mut topology = self.adapted(topo::load(self.topology.as_deref().unwrap_or("cpu:1"), self.gpu.as_deref())?);
+        for path in &self.measured {
+            topology = match Measured::read(path)? {
+                Measured::Run(profile) => profiled(&topology, &profile)?,
+                Measured::Kernels(tuning) => tune::tuned(topology, &tuning)?,
+            };
+        }
+        Ok(topology)
     }
 
+    fn adapted(&self, topology: Topology) -> Topology {
+        let topology = self.cpu.into_iter().fold(topology, Topology::with_instruction_set);
+        if self.tf32 { topology.with_tf32() } else { topology }
+    }
+
+    /// The last profile of a run.
     pub fn profile(&self) -> Result<Option<Profile>, Error> {
-        Ok(self.measured.as_deref().map(Profile::read).transpose()?)
+        let all = self.measured.iter().map(|path| Measured::read(path)).collect::<Result<Vec<_>, _>>()?;
+        Ok(all.into_iter().rev().find_map(|own| if let Measured::Run(profile) = own { Some(profile) } else { None }))
     }
 
     pub fn options(&self) -> SearchOptions {
@@ -144,7 +168,7 @@ impl SearchFlags {
         let whole = self.topology()?;
         let machines = match &whole.designs().collect::<Vec<_>>()[..] {
             _ if Topology::preset(spec).is_ok() => {
-                return Ok(topo::load(&format!("{}:{count}", spec.split(':').next().unwrap_or(spec)), None)?);
+                return Ok(self.adapted(topo::load(&format!("{}:{count}", spec.split(':').next().unwrap_or(spec)), None)?));
             }
             [(machine, _)] if machine.parts().any(|(_, part)| part.kind == PartKind::Network) => {
                 vec![((*machine).clone(), count.div_ceil(machine.devices().len()))]
@@ -188,9 +212,9 @@ pub fn with_progress<T>(doing: &str, search: impl FnOnce(&mut dyn FnMut(&[Axis])
 /// `--profile`, for the commands that plan and do not run.
 #[derive(Args, Clone, Debug)]
 pub struct MeasuredSpeeds {
-    /// Plan from the speeds that `tg run --profile` measured
+    /// Plan from what `tg run --profile` or `tg tune` measured; may be repeated
     #[arg(long, value_name = "FILE.json")]
-    pub profile: Option<PathBuf>,
+    pub profile: Vec<PathBuf>,
 }
 
 /// The flags of a command that compiles a model.

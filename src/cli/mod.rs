@@ -6,6 +6,7 @@ mod inspect;
 mod opt;
 mod plan;
 mod stages;
+mod tune;
 mod verify;
 
 use crate::rebalance::Rebalancer;
@@ -65,6 +66,9 @@ enum Command {
     /// Times calls after a warm-up, with the passing of inputs and outputs
     #[command(after_help = "Example:\n  tg bench examples/mlp.tg --random")]
     Bench(Running),
+    /// Times the ways to run a model's kernels on this machine's GPU, and writes a profile for `tg compile --profile`
+    #[command(after_help = "Example:\n  tg tune examples/gpt2.tg --entry forward -D T=bf16 -t dgx-h100:1 -o tuned.json")]
+    Tune(tune::Tune),
     /// Shows a model after any pass, or a plan, or the code of its kernels
     #[command(after_help = "Examples:\n  tg inspect examples/mlp.tg -t cpu:2 --spread --after partition\n  \
                             tg inspect examples/mlp.tg -t cpu:2 --spread --all -o dumps\n  \
@@ -258,7 +262,8 @@ pub fn main() -> ExitCode {
         Command::Run { running, .. } => running.call(|plan, own, args| tg_runtime::cli::run(plan, own, args, None)),
         Command::Bench(running) => running.call(tg_runtime::cli::bench),
         Command::Verify(command) => command.run(),
-        Command::Inspect(command) => command.run(),
+        Command::Tune(command) => command.run(),
+Command::Inspect(command) => command.run(),
         Command::Explain(command) => command.run(),
         Command::Diff(command) => command.run(),
         Command::Opt(command) => command.run(),

@@ -60,7 +60,10 @@ fn accesses(plan: &Plan, action: &Action) -> [Vec<(Place, u64)>; 2] {
     match action {
         Action::Launch { kernel, buffers } => {
             let nest = &plan.kernels[kernel.index()].nest;
-            let sized = |at: usize| (buffers[at], nest.buffers[at].elements * nest.buffers[at].dtype.size());
+            let sized = |at: usize| {
+                let bytes = nest.buffers[at].elements * nest.buffers[at].dtype.size();
+                buffers.chunks(nest.buffers.len()).map(move |own| (own[at], bytes))
+            };
             let stores = || nest.stores.iter().map(|store| store.address.buffer);
             let loads = nest.exprs.iter().filter_map(|expr| match &expr.kind {
                 ExprKind::Load(load) => Some(load.buffer),
@@ -68,7 +71,7 @@ fn accesses(plan: &Plan, action: &Action) -> [Vec<(Place, u64)>; 2] {
             });
             // A scatter keeps the elements that it does not write.
             let kept = stores().filter(|_| nest.form() == Form::Scatter);
-            [loads.chain(kept).map(sized).collect(), stores().map(sized).collect()]
+            [loads.chain(kept).flat_map(sized).collect(), stores().flat_map(sized).collect()]
         }
         Action::Copy { from, to, bytes } => [vec![(*from, bytes.0)], vec![(*to, bytes.0)]],
         Action::Exchange(exchange) => [&exchange.sends, &exchange.receives]

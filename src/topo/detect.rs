@@ -61,6 +61,6 @@ fn card(report: &GpuReport, slot: Option<Link>) -> Card {
         device.basis = Basis::Stated;
     }
     device.memory = report.memory;
-    device.processor = Processor::Cuda { capability, multiprocessors, shared_bytes };
+    device.processor = Processor::Cuda { capability, multiprocessors, shared_bytes, tf32: false };
     Card { gpu, device, slot: slot.unwrap_or(usual) }
 }

@@ -30,7 +30,7 @@ pub(super) fn build(device: &mut Device) -> Settings<'_> {
             ("l1", Setting::Size(l1_bytes)),
             ("l2", Setting::Size(l2_bytes)),
         ]),
-        Processor::Cuda { capability, multiprocessors, shared_bytes } => settings.extend([
+        Processor::Cuda { capability, multiprocessors, shared_bytes, .. } => settings.extend([
             ("capability", Setting::Count(capability, 50, 999)),
             ("multiprocessors", Setting::Count(multiprocessors, 1, 4096)),
             ("shared_memory", Setting::Size(shared_bytes)),

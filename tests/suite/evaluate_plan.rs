@@ -133,19 +133,17 @@ impl<'a> Machine<'a> {
             Action::Copy { from, to, bytes } => arena.copy_within(range(from, bytes.0), range(to, 0).start),
             Action::Launch { kernel, buffers } => {
                 let nest = &plan.kernels[kernel.index()].nest;
-                let bytes = |number: usize| {
-                    range(&buffers[number], nest.buffers[number].elements * nest.buffers[number].dtype.size())
-                };
-                let read = |(number, buffer): (usize, &tg_ir::kernel::Buffer)| {
+                let all: Vec<_> = nest.arguments().collect();
+ let bytes = |number: usize| range(&buffers[number], all[number].0.elements * all[number].0.dtype.size());
+                let read = |(number, buffer): (usize, tg_ir::kernel::Buffer)| {
                     arena[bytes(number)]
                         .chunks(buffer.dtype.size() as usize)
                         .map(|element| Scalar::read(buffer.dtype, element))
                         .collect()
                 };
-                let mut elements: Vec<Vec<Scalar>> = nest.buffers.iter().enumerate().map(read).collect();
+                let mut elements: Vec<Vec<Scalar>> = all.iter().map(|it| it.0).enumerate().map(read).collect();
                 nest.evaluate(&mut elements);
-                for number in nest.stores.iter().map(|store| store.address.buffer) {
-                    let dtype = nest.buffers[number].dtype;
+                for number in (0..all.len()).filter(|&number| all[number].1) { let dtype = all[number].0.dtype;
                     let places = arena[bytes(number)].chunks_mut(dtype.size() as usize);
                     places.zip(&elements[number]).for_each(|(place, element)| element.write(dtype, place));
                 }

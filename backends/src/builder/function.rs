@@ -26,7 +26,7 @@ pub enum Space {
     Global,
     /// A CPU task's scratch, or a CUDA block's shared memory.
     Scratch,
-    /// One thread's own.
+    /// One thread's own, or a parameter.
     Local,
 }
 
@@ -157,6 +157,10 @@ pub enum Arithmetic {
     Round,
     /// `a * b + c`, rounded once.
     Fma,
+    /// The greater of two floats, or the one that is not NaN.
+    GreaterNumber,
+    /// The same, but NaN if either is.
+    Greater,
     /// Whether any lane is true.
     Any,
 }
@@ -188,8 +192,45 @@ pub enum Special {
     /// `ldmatrix.x4`: four 8×8 matrices of 16-bit elements, as four i32. Thread `t` points at row `t % 8` of the
     /// matrix `t / 8`.
     LoadMatrices { transposed: bool },
-    /// `mma.m16n8k16` on fragments of this element: four i32 times two i32, plus four f32.
+    /// `mma` of 16×8 sums on fragments of this element, with F32 for tf32: four i32 times two i32, plus four f32.
     MultiplyMatrices(Element),
+    /// `wgmma` on a vector of sums, and then a pair of operands for each step: a descriptor or four i32, and a descriptor.
+    MultiplyInGroups(Groups),
+    /// The number of the thread's warp in its block, as an i32 that the GPU knows to be the same in all its lanes.
+    Warp,
+    /// Which of the nest's copies the block belongs to, as an i32.
+    Copy,
+    /// The address of the tensor map of this number, counted over all copies.
+    TensorMap(usize),
+    /// The i32 address of a pointer into shared memory.
+    Address,
+    /// Two to the power of an f32, to about 22 bits, with zero for what would be denormal.
+    Exp2,
+    /// Starts to copy 16 bytes to shared memory from global memory: an i32 number of them, 0 or 16, and then zeros.
+    CopyChunk,
+    /// Closes a group of the thread's copies; and waits until no more than so many groups are under way.
+    CommitCopies,
+    WaitForCopies(u32),
+    /// Lets tensor maps and `wgmma` see what the thread has written to shared memory.
+    ShowToAsync,
+    /// Of an mbarrier: makes it await one arrival in each phase; arrives, and has it await these bytes too; waits for the end
+    /// of the phase that has an i32 parity.
+    StartBarrier,
+    ExpectBytes(u32),
+    WaitForPhase,
+    /// Starts to copy a box to shared memory, given a tensor map, the mbarrier that awaits it, and its i32 coordinates.
+    CopyBox,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Groups {
+    pub element: Element,
+    /// For each operand in shared memory, whether it is contiguous along its side.
+    pub transposed: [bool; 2],
+    /// Whether the products are added to the sums, or replace them.
+    pub adds: bool,
+    /// How many such batches may still be under way afterwards. The sums must not be used before none is.
+    pub pending: u32,
 }
 
 #[derive(Clone, Debug, Default)]

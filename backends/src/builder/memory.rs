@@ -75,11 +75,11 @@ impl<'k> Array<'k> {
     }
 
     pub fn prefetch(self) {
-        self.pointer.k.push(Op::Special(Special::Prefetch { near: false }), &[self.pointer], None);
+        self.pointer.k.perform(Special::Prefetch { near: false }, &[self.pointer]);
     }
 
     pub fn prefetch_near(self) {
-        self.pointer.k.push(Op::Special(Special::Prefetch { near: true }), &[self.pointer], None);
+        self.pointer.k.perform(Special::Prefetch { near: true }, &[self.pointer]);
     }
 }
 

@@ -4,7 +4,7 @@ mod function;
 mod memory;
 mod value;
 
-pub use function::{Arithmetic, Comparison, Element, Function, Id, Instruction, Op, Space, Special, Type};
+pub use function::{Arithmetic, Comparison, Element, Function, Groups, Id, Instruction, Op, Space, Special, Type};
 pub use memory::{Array, Variable};
 pub use value::{Operand, Value};
 
@@ -16,11 +16,12 @@ pub struct Builder {
     function: RefCell<Function>,
     /// The element of positions and addresses.
     index: Element,
+/// Whether the target has instructions that round to bf16 and that take a maximum with NaN, as Ampere does.
+pub is_ampere: bool,
 }
 
 impl Builder {
-    pub fn new(index: Element) -> Self {
-        Self { function: RefCell::default(), index }
+    pub fn new(index: Element, is_ampere: bool) -> Self { Self { function: RefCell::default(), index, is_ampere }
     }
 
     pub fn finish(self) -> Function {
@@ -85,8 +86,16 @@ impl Builder {
         self.index(self.special(Special::Thread, &[], Element::I32.lanes(1)))
     }
 
+    pub fn warp(&self) -> Value<'_> {
+        self.index(self.special(Special::Warp, &[], Element::I32.lanes(1)))
+    }
+
     pub fn barrier(&self) {
-        self.push(Op::Special(Special::Barrier), &[], None);
+        self.perform(Special::Barrier, &[]);
+    }
+
+    pub fn perform(&self, special: Special, operands: &[Value]) {
+        self.push(Op::Special(special), operands, None);
     }
 
     pub fn special(&self, special: Special, operands: &[Value], ty: Type) -> Value<'_> {

@@ -1,7 +1,7 @@
 //! Values and their operators. A scalar that meets a vector is copied to every lane, and a Rust number takes the
 //! element of the value that it meets.
 
-use super::{Arithmetic, Builder, Comparison, Element, Id, Op, Type};
+use super::{Arithmetic, Builder, Comparison, Element, Id, Op, Special, Type};
 use std::ops;
 use tg_ir::types::Scalar;
 
@@ -174,6 +174,15 @@ impl<'k> Value<'k> {
         self.unless(self.lt(bound), bound)
     }
 
+    pub fn greater_number(self, other: Self) -> Self {
+        self.binary(Arithmetic::GreaterNumber, other)
+    }
+
+    /// See [`Special::Exp2`]. Only a GPU has it.
+    pub fn rough_exp2(self) -> Self {
+        self.map_lanes(|lane| self.k.special(Special::Exp2, &[lane], lane.ty))
+    }
+
     /// `self * factor + term`, rounded once.
     pub fn fma(self, factor: impl Operand<'k>, term: impl Operand<'k>) -> Self {
         let [a, b] = self.pair(factor);
@@ -262,13 +271,16 @@ impl<'k> Value<'k> {
         self.shuffle(filler, (0..lanes).map(|lane| if lane < count { lane } else { self.ty.lanes }))
     }
 
+    /// The lanes of all `parts`, which have one type, in order.
+    pub fn join(parts: &[Self]) -> Self {
+        let [_, _, ..] = parts else { return parts[0] };
+        let [low, high] = [&parts[..parts.len().div_ceil(2)], &parts[parts.len().div_ceil(2)..]].map(Self::join);
+        low.shuffle(high.padded(high.ty.lanes, low.ty.lanes, 0), 0..low.ty.lanes + high.ty.lanes)
+    }
+
     /// Applies a function of scalars to each lane.
     pub fn map_lanes(self, function: impl Fn(Self) -> Self) -> Self {
-        let lanes = self.ty.lanes;
-        (0..lanes).fold(self, |vector, lane| {
-            let picks = (0..lanes).map(|other| if other == lane { lanes } else { other });
-            vector.shuffle(function(self.pick([lane])), picks)
-        })
+        Self::join(&(0..self.ty.lanes).map(|lane| function(self.pick([lane]))).collect::<Vec<_>>())
     }
 
     /// The digits of this position in a mixed radix, slowest first. The first is not limited to its range.

@@ -124,7 +124,7 @@ impl<'k> Point<'k> {
     fn start(&self, address: &Address) -> (Array<'k>, Spread<'k>) {
         let Offset { base, spread } = self.offset(&address.at, self.k.index(0).ty.element);
         let element = Element::stored(self.nest.buffers[address.buffer].dtype);
-        (Array::new(self.k.buffer(address.buffer), element).at(base).at(address.at.offset), spread)
+        (Array::new(self.scope.buffers[address.buffer], element).at(base).at(address.at.offset), spread)
     }
 
     /// The elements from the first lane's on, for an address without a lookup. The point may lie outside its loops.
@@ -132,19 +132,20 @@ impl<'k> Point<'k> {
         self.start(address).0.aligned(self.nest.buffers[address.buffer].dtype.size() as u32)
     }
 
-    /// The bytes that the address of a contiguous vector is a multiple of.
-    fn alignment(&self, address: &Address) -> u32 {
+    /// The low bits that are zero in `others`, in the count of lanes, and in the first lane of a contiguous `at`.
+    pub fn aligned_bits(&self, at: &Affine, others: impl IntoIterator<Item = i64>) -> u32 {
         let strides = self.cursors.iter().flat_map(|cursor| {
-            let runs = cursor.axis.runs(&address.at).into_iter();
-            runs.skip(usize::from(cursor.lanes.count > 1)).map(|run| run.stride)
+            cursor.axis.runs(at).into_iter().skip(usize::from(cursor.lanes.count > 1)).map(|run| run.stride)
         });
-        let steps = strides.chain([address.at.offset, self.lanes().count.into()]).chain(address.lookup.map(|by| by.1));
+        let steps = strides.chain([at.offset, self.lanes().count.into()]).chain(others);
+        steps.map(i64::trailing_zeros).min().unwrap_or(0)
+    }
+
+    /// The bytes that the address of a contiguous vector is a multiple of. A CPU's buffer may be the caller's.
+    fn alignment(&self, address: &Address) -> u32 {
         let buffer = self.nest.buffers[address.buffer];
-        if self.scope.is_cpu {
-            // The buffer may be the caller's.
-            return buffer.dtype.size() as u32;
-        }
-        (buffer.dtype.size() << steps.map(i64::trailing_zeros).min().unwrap_or(0)).min(buffer.alignment) as u32
+        let bits = if self.scope.is_cpu { 0 } else { self.aligned_bits(&address.at, address.lookup.map(|by| by.1)) };
+        (buffer.dtype.size() << bits).min(buffer.alignment) as u32
     }
 
     /// Where the lanes load or store. `guard` is a further mask.

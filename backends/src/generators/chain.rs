@@ -11,7 +11,7 @@ use tg_ir::kernel::{Chain, Weighing};
 /// The least or the greatest value of an i32 over a span.
 fn extreme<'k>(point: &Point<'k>, expr: ExprId, span: Span<'_, 'k>, greatest: bool) -> Value<'k> {
     let (k, at) = (point.k, |offset: Value<'k>| point.at(span.axis, span.start + offset).value(expr));
-    if point.nest.rises_along(expr, span.axis) {
+    if point.nest.rises_along(expr, span.axis, span.size) {
         return at(if greatest { span.count - 1 } else { k.index(0) });
     }
     let found = k.variable(k.constant(Element::I32.lanes(1), if greatest { i32::MIN } else { i32::MAX }));
@@ -31,10 +31,26 @@ impl<'k> Horizon<'k> {
         Self(chain.seen.map(|seen| extreme(point, seen[own], rows, own == 1)))
     }
 
+    /// How far all of some rows see, or from how far they are all seen.
+    pub fn nearest(point: &Point<'k>, chain: &Chain, rows: Span<'_, 'k>) -> Self {
+        let own = 1 - chain.seen_term;
+        Self(chain.seen.map(|seen| extreme(point, seen[own], rows, own == 0)))
+    }
+
+    /// Of a nearest horizon: whether all of `terms` count for all of the rows, unless they always do.
+    pub fn covers(self, point: &Point<'k>, chain: &Chain, terms: Span<'_, 'k>) -> Option<Value<'k>> {
+        self.compare(point, chain, terms, chain.seen_term == 0)
+    }
+
     /// Whether any of `terms` counts for any of the rows, unless they all do.
     pub fn reaches(self, point: &Point<'k>, chain: &Chain, terms: Span<'_, 'k>) -> Option<Value<'k>> {
+        self.compare(point, chain, terms, chain.seen_term == 1)
+    }
+
+    /// Whether the least or the greatest of `terms` is on the right side.
+    fn compare(self, point: &Point<'k>, chain: &Chain, terms: Span<'_, 'k>, greatest: bool) -> Option<Value<'k>> {
         let (rows, is_greater) = (self.0?, chain.seen_term == 1);
-        let terms = extreme(point, chain.seen?[chain.seen_term], terms, is_greater);
+        let terms = extreme(point, chain.seen?[chain.seen_term], terms, greatest);
         Some(if is_greater { rows.le(terms) } else { terms.le(rows) })
     }
 }

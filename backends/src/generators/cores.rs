@@ -12,8 +12,9 @@
 //! ...
 //! ```
 
+use super::fragments::multiplied;
 use crate::builder::{Array, Builder, Element, Special, Value, Variable};
-use tg_ir::kernel::{Cores, Tiled, WARP};
+use tg_ir::kernel::{Cores, Tiled, WARP, slab_pitch};
 use tg_ir::types::DType;
 
 /// The steps of the depth in one iteration of the plain cores' loop.
@@ -42,7 +43,7 @@ impl<'a, 'k> Sums<'a, 'k> {
         Self {
             k,
             config,
-            element: if operands == DType::F16 { Element::F16 } else { Element::Bf16 },
+            element: multiplied(operands),
             lane: k.thread() % WARP,
             corner: [0, 1].map(|side| warp[side] * size[side]),
             size,
@@ -54,7 +55,7 @@ impl<'a, 'k> Sums<'a, 'k> {
     pub fn multiply(&self, tiles: [Array<'k>; 2]) {
         match self.config.cores {
             Cores::Plain => self.on_plain_cores(tiles),
-            Cores::Tensor => (0..self.config.tile[2]).step_by(16).for_each(|step| self.on_tensor_cores(tiles, step)),
+            _ => (0..self.config.tile[2]).step_by(16).for_each(|step| self.on_tensor_cores(tiles, step)),
         }
     }
 
@@ -96,7 +97,7 @@ impl<'a, 'k> Sums<'a, 'k> {
 
     /// Stores the sums of the tile's rows from `first` on in a slab, if this warp has them.
     pub fn store_slab(&self, first: Value<'k>, slab: Array<'k>) {
-        let (pitch, bands) = (self.config.slab_pitch(), self.size[0] / Tiled::SLAB);
+        let (pitch, bands) = (slab_pitch(self.config.tile[1]), self.size[0] / Tiled::SLAB);
         let (rows, columns) = if self.config.cores == Cores::Tensor { (1, 2) } else { (4, 4) };
         let start = slab.at(self.lane / 4 * (rows * pitch) + self.corner[1] + self.lane % 4 * columns);
         for (band, fragments) in (0u32..).zip(self.fragments.chunks(self.fragments.len() / bands as usize)) {
@@ -105,7 +106,7 @@ impl<'a, 'k> Sums<'a, 'k> {
                     for (column, sum) in (0u32..).zip(sums) {
                         match self.config.cores {
                             Cores::Plain => start.at(row * pitch + column * 16).store(sum.get()),
-                            Cores::Tensor => (0..2).for_each(|half| {
+                            _ => (0..2).for_each(|half| {
                                 let pair = sum.get().pick([2 * half, 2 * half + 1]);
                                 start.at((row * 16 + half * 8) * pitch + column * 8).store(pair);
                             }),

@@ -2,16 +2,21 @@
 
 mod address;
 mod blocked;
+mod blocks;
 mod chain;
 mod cores;
 mod flash;
+mod fragments;
 mod operands;
 mod packed;
+mod pipelined;
 mod point;
 mod prefetch;
 mod registers;
 mod row;
+mod shared;
 mod span;
+mod squares;
 mod streamed;
 mod sweep;
 mod team;
@@ -22,10 +27,11 @@ use point::{Point, Scope};
 use tg_ir::kernel::{Config, CpuSchedule, CudaSchedule};
 use tg_ir::plan::Kernel;
 
-pub fn generate(Kernel { nest, config, .. }: &Kernel) -> Function {
+/// See [`Builder::is_ampere`].
+pub fn generate(kernel @ Kernel { nest, config, maps, .. }: &Kernel, is_ampere: bool) -> Function {
     let narrow = matches!(config, Config::Cuda { wide_indices: false, .. });
-    let k = Builder::new(if narrow { Element::I32 } else { Element::I64 });
-    let scope = Scope::new(&k, nest, matches!(config, Config::Cpu { .. }));
+    let k = Builder::new(if narrow { Element::I32 } else { Element::I64 }, is_ampere);
+    let scope = Scope::new(&k, kernel);
     let origin = Point::origin(&scope);
     let product = |swapped| nest.product(swapped).expect("only a matmul has a matmul's schedule");
     let chain = || nest.chain().expect("only attention has its schedule");
@@ -38,7 +44,9 @@ pub fn generate(Kernel { nest, config, .. }: &Kernel) -> Function {
         },
         Config::Cuda { schedule, .. } => match schedule {
             CudaSchedule::Sweep { sweep, threads, team } => sweep::on_gpu(&origin, sweep, *threads, *team),
-            CudaSchedule::Flash(flash) => flash::generate(&origin, &chain(), flash),
+            CudaSchedule::Squares(sweep) => squares::generate(&origin, sweep),
+CudaSchedule::Pipelined(own) => pipelined::generate(&origin, &product(own.swapped), own, maps),
+CudaSchedule::Flash(flash) => flash::generate(&origin, &chain(), flash),
             CudaSchedule::Tiled(tiled) => tiled::generate(&origin, &product(tiled.swapped), tiled),
         },
     }

@@ -21,6 +21,9 @@ pub struct Operands<'a, 'k> {
     pub right: Array<'k>,
 }
 
+/// Where a row is: some elements from an address. Rows that share the address need no register of their own.
+pub type Row<'k> = (Array<'k>, i64);
+
 /// A panel, and the type of its elements.
 #[derive(Clone, Copy)]
 pub struct Panel<'k>(pub Array<'k>, pub DType);
@@ -49,8 +52,8 @@ impl<'k> Operands<'_, 'k> {
     }
 
     /// Where `count` rows of a block are, from its row `first` and from a step of its depth on.
-    pub fn rows(&self, [rows, depth]: [Span<'_, 'k>; 2], [first, step]: [Value<'k>; 2], count: u64) -> Vec<Array<'k>> {
-        let evenly = |start: Array<'k>, pitch: i64| (0..count as i64).map(|row| start.at(row * pitch)).collect();
+    pub fn rows(&self, [rows, depth]: [Span<'_, 'k>; 2], [first, step]: [Value<'k>; 2], count: u64) -> Vec<Row<'k>> {
+        let evenly = |start: Array<'k>, pitch: i64| (0..count as i64).map(|row| (start, row * pitch)).collect();
         if self.config.sources[0] != Source::InPlace {
             return evenly(self.left.at(first * self.config.pitch() + step), self.config.pitch() as i64);
         }
@@ -62,7 +65,7 @@ impl<'k> Operands<'_, 'k> {
         };
         match rows.axis.runs(&address.at)[..] {
             [run] if address.mask.is_none() => evenly(row(0), run.stride),
-            _ => (0..count).map(row).collect(),
+            _ => (0..count).map(|number| (row(number), 0)).collect(),
         }
     }
 
@@ -70,7 +73,7 @@ impl<'k> Operands<'_, 'k> {
     pub fn stored_panel(&self, step: Value<'k>, column: Value<'k>) -> Panel<'k> {
         let ([_, n, depth], width, buffer) = (self.product.extents(), self.config.tile[1], self.address(1).buffer);
         let dtype = self.point.nest.buffers[buffer].dtype;
-        let all = Array::new(self.point.k.buffer(buffer), Element::stored(dtype));
+        let all = Array::new(self.point.scope.buffers[buffer], Element::stored(dtype));
         Panel(all.at((self.batch * n.next_multiple_of(width) + column) * depth + step * width), dtype)
     }
 

@@ -2,10 +2,11 @@
 //!
 //! A schedule only says where it is. An expression that does not depend on the vector's axis stays a scalar.
 
-use crate::builder::{Builder, Element, Operand, Value};
+use crate::builder::{Builder, Element, Operand, Space, Special, Value};
 use crate::maths;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Axis, ExprKind, Nest, Store};
+use tg_ir::kernel::{Axis, Config, ExprKind, Nest, Store};
+use tg_ir::plan::Kernel;
 use tg_ir::op::Elementwise;
 use tg_ir::types::DType;
 
@@ -16,11 +17,21 @@ pub struct Scope<'k> {
     dependence: Vec<Vec<bool>>,
     /// A CPU can mask the lanes of a contiguous access, and gains by loading more than it needs.
     pub is_cpu: bool,
+    /// The addresses of the buffers and the tensor maps of the block's copy of the nest.
+    pub buffers: Vec<Value<'k>>,
+    pub maps: Vec<Value<'k>>,
 }
 
 impl<'k> Scope<'k> {
-    pub fn new(k: &'k Builder, nest: &'k Nest, is_cpu: bool) -> Self {
-        Self { k, nest, dependence: nest.dependence(), is_cpu }
+    pub fn new(k: &'k Builder, Kernel { nest, config, maps, .. }: &'k Kernel) -> Self {
+        let own = |count: usize, parameter: &dyn Fn(usize) -> Value<'k>| {
+            let is_own = |copy: u32| k.special(Special::Copy, &[], Element::I32.lanes(1)).eq(copy);
+            let choose = |number| (1..nest.copies).fold(parameter(number), |other, copy| other.unless(is_own(copy), parameter(copy as usize * count + number)));
+            (0..count).map(choose).collect()
+        };
+        let buffers = own(nest.buffers.len(), &|number| k.buffer(number));
+        let maps = own(maps.len(), &|number| k.special(Special::TensorMap(number), &[], Element::Pointer(Space::Local).lanes(1)));
+        Self { k, nest, dependence: nest.dependence(), is_cpu: matches!(config, Config::Cpu { .. }), buffers, maps }
     }
 
     pub fn depends(&self, expr: ExprId, number: usize) -> bool {
@@ -152,6 +163,9 @@ impl<'k> Point<'k> {
                 let exact = maths::cast(self.value(operands[0]), self.dtype(operands[0]), DType::F32);
                 self.widened(expr, maths::narrow(exact, dtype))
             }
+            ExprKind::Map(Elementwise::Le, operands) if self.is_alike_in_all_lanes(operands) => {
+                self.value(operands[0]).pick([0]).le(self.value(operands[1]).pick([0]))
+            }
             ExprKind::Map(function, operands) => {
                 let arguments: Vec<Value> = operands.iter().map(|&operand| self.value(operand)).collect();
                 let shortcut = match (function, &nest.exprs[operands[operands.len() - 1].index()].kind) {
@@ -166,6 +180,19 @@ impl<'k> Point<'k> {
             kind => unreachable!("the schedule defines {kind:?}"),
         };
         self.define(expr, value);
+    }
+
+    /// Whether one of a position and a constant is at most the other either in all lanes or in none, as where a vector never
+    /// straddles the pieces of a concatenation. A mask that is a scalar keeps an access whole.
+    fn is_alike_in_all_lanes(&self, operands: &[ExprId]) -> bool {
+        let (at, edge) = match [0, 1].map(|number| &self.nest.exprs[operands[number].index()].kind) {
+            [ExprKind::Index(at), ExprKind::Constant(last)] => (at, last.as_i64().wrapping_add(1)),
+            [ExprKind::Constant(first), ExprKind::Index(at)] => (at, first.as_i64()),
+            _ => return false,
+        };
+        let lanes = self.lanes().count;
+        let rises = self.cursors.iter().any(|cursor| cursor.lanes.count > 1 && cursor.axis.stride(at, lanes) == Some(1));
+        rises && self.aligned_bits(at, [edge]) == lanes.trailing_zeros()
     }
 
     fn widened(&mut self, expr: ExprId, bits: Value<'k>) -> Value<'k> {

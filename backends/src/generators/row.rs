@@ -3,7 +3,7 @@
 use super::point::{Lanes, Point};
 use super::span::Span;
 use super::team::Team;
-use crate::builder::{Array, Element, Value, Variable};
+use crate::builder::{Arithmetic, Array, Element, Value, Variable};
 use crate::maths;
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{Affine, ExprKind, Form, Role, Store, Sweep};
@@ -31,7 +31,10 @@ struct Total<'k> {
 
 impl<'k> Total<'k> {
     fn step(&self, a: Value<'k>, b: Value<'k>) -> Value<'k> {
-        maths::apply(self.reduction.step(), &[a, b], self.dtype, self.dtype)
+        match (self.reduction, self.dtype) {
+ (Reduction::Max, DType::F32) if a.k.is_ampere => a.binary(Arithmetic::Greater, b),
+ _ => maths::apply(self.reduction.step(), &[a, b], self.dtype, self.dtype),
+ }
     }
 
     /// The active lanes of `term`, and the identity in the others.

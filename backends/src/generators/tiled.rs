@@ -1,7 +1,7 @@
-//! The GPU matmul. A block's threads evaluate the next tiles of both operands into registers while they multiply the
-//! current ones from shared memory. The result goes through shared memory too, so the epilogue's accesses coalesce
-//! however the sums lie in registers.
+//! The GPU matmul for any operands. A block's threads evaluate the next tiles of both into registers while they multiply
+//! the current ones from shared memory.
 
+use super::blocks::Block;
 use super::cores::Sums;
 use super::point::{Lanes, Point};
 use super::span::is_inside;
@@ -99,20 +99,13 @@ impl<'a, 'k> Stage<'a, 'k> {
 }
 
 pub fn generate(origin: &Point, product: &Product, config: &Tiled) {
-    let (k, [m, n, depth], [rows, columns, stretch]) = (origin.k, product.extents(), config.tile.map(u64::from));
-    // Consecutive blocks cross the shorter side, so that each tile of the larger operand is read from memory once.
-    let mut counts = [m.div_ceil(rows), n.div_ceil(columns)];
-    let turned = usize::from(counts[0] < counts[1]);
-    counts.rotate_left(turned);
-    let [batch, slow, fast] = k.task().digits([product.batch.extent(), counts[0], counts[1]]);
-    let corner = [[slow, fast][turned] * rows, [fast, slow][turned] * columns];
-    k.when(k.task().lt(product.blocks(rows, columns)), || {
-        let point = origin.at(&product.batch, batch);
-        let stages = [0, 1].map(|operand| Stage::new(&point, product, config, operand));
-        let fetch = |step| stages.iter().for_each(|stage| stage.fetch(&point, corner[stage.operand], step));
+    Block::run(origin, product, [config.tile[0], config.tile[1]], |block| {
+        let (k, point) = (origin.k, &block.point);
+        let stages = [0, 1].map(|operand| Stage::new(point, product, config, operand));
+        let fetch = |step| stages.iter().for_each(|stage| stage.fetch(point, block.corner[stage.operand], step));
         let store = |step| stages.iter().for_each(|stage| stage.store(step));
         let sums = Sums::new(k, config, point.dtype(product.sides[0].operand));
-        let steps = depth.div_ceil(stretch);
+        let steps = product.depth.extent().div_ceil(config.tile[2].into());
         fetch(k.index(0));
         store(k.index(0));
         k.barrier();
@@ -123,27 +116,12 @@ pub fn generate(origin: &Point, product: &Product, config: &Tiled) {
             k.when(more, || store(next));
             k.barrier();
         });
-        finish(&point, product, config, corner, &sums);
-    });
-}
-
-/// Runs the epilogue, a slab of rows at a time.
-fn finish<'k>(point: &Point<'k>, product: &Product, config: &Tiled, corner: [Value<'k>; 2], sums: &Sums<'_, 'k>) {
-    let (k, [left, right], lanes) = (point.k, &product.sides, config.lanes[2]);
-    let slab = k.scratch(0, Element::F32);
-    let share = Share::new(k.thread(), config.threads(), [Tiled::SLAB, config.tile[1]], lanes);
-    k.for_range(0, config.tile[0], Tiled::SLAB.into(), |first| {
-        sums.store_slab(first, slab);
-        k.barrier();
-        k.for_range(share.line, Tiled::SLAB, share.spacing.into(), |line| {
-            let (row, column) = (corner[0] + first + line, corner[1] + share.offset);
-            let guards = [is_inside(&left.axis, row, config.tile[0]), is_inside(&right.axis, column, config.tile[1])];
-            k.when_all(guards.into_iter().flatten(), || {
-                let mut point = point.at(&left.axis, row).along(&right.axis, column, Lanes::of(lanes));
-                point.define(product.dot, slab.at(line * config.slab_pitch() + share.offset).load(lanes));
-                point.store(&point.nest.stores);
-            });
+        let slab = k.scratch(0, Element::F32);
+        k.for_range(0, config.tile[0], Tiled::SLAB.into(), |first| {
+            sums.store_slab(first, slab);
+            k.barrier();
+            block.finish(slab, first, Tiled::SLAB, config.lanes[2], config.threads());
+            k.barrier();
         });
-        k.barrier();
     });
 }

@@ -1,7 +1,7 @@
 //! The CPU targets.
 
 use super::{Emitter, Target};
-use crate::BackendError;
+
 use crate::builder::{Element, Space, Special};
 use inkwell::attributes::AttributeLoc;
 use inkwell::builder::BuilderError;
@@ -19,13 +19,12 @@ pub enum Cpu {
 }
 
 impl Cpu {
-    /// The instruction set of this machine's architecture whose registers have `vector_bytes`.
-    pub fn native(vector_bytes: u32) -> Result<Self, BackendError> {
-        match (std::env::consts::ARCH, vector_bytes) {
-            ("x86_64", 64..) => Ok(Self::Avx512),
-            ("x86_64", _) => Ok(Self::Avx2),
-            ("aarch64", _) => Ok(Self::Neon),
-            (other, _) => Err(BackendError::Architecture(other)),
+    /// The instruction set whose registers have `vector_bytes`.
+    pub fn of(vector_bytes: u32) -> Self {
+        match vector_bytes {
+            64.. => Self::Avx512,
+            32.. => Self::Avx2,
+            _ => Self::Neon,
         }
     }
 

@@ -31,9 +31,9 @@ impl<'a, 'c> Emitter<'a, 'c> {
 
     pub fn define(&self, kernel: &Kernel, function: &Function) -> Result<(), BuilderError> {
         let body = self.target.declare(self, kernel)?;
-        for number in 0..kernel.nest.buffers.len() {
+        for (number, (_, is_stored)) in kernel.nest.arguments().enumerate() {
             body.add_attribute(AttributeLoc::Param(number as u32), self.attribute("noalias", 0));
-            if kernel.nest.stores.iter().all(|store| store.address.buffer != number) {
+            if !is_stored {
                 body.add_attribute(AttributeLoc::Param(number as u32), self.attribute("readonly", 0));
             }
         }
@@ -249,7 +249,9 @@ impl<'a, 'c> Emitter<'a, 'c> {
             Arithmetic::Floor => return call("floor"),
             Arithmetic::Round => return call("round"),
             Arithmetic::Fma => return call("fma"),
-            Arithmetic::Any => return call("vector.reduce.or"),
+            Arithmetic::GreaterNumber => return call("maximumnum"),
+Arithmetic::Greater => return call("maximum"),
+Arithmetic::Any => return call("vector.reduce.or"),
         };
         self.builder.build_binop(opcode, operands[0], operands[1], "")
     }
@@ -346,7 +348,7 @@ impl<'a, 'c> Emitter<'a, 'c> {
 
     /// The elements of the parameters that point at a kernel's buffers.
     pub fn buffer_parameters(kernel: &Kernel) -> Vec<Element> {
-        vec![Element::Pointer(Space::Global); kernel.nest.buffers.len()]
+        vec![Element::Pointer(Space::Global); kernel.nest.arguments().count()]
     }
 }
 

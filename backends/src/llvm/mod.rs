@@ -1,5 +1,6 @@
 //! Turns kernel IR into machine code or PTX. All use of LLVM is in this folder.
 
+mod assembly;
 mod cpu;
 mod emitter;
 mod nvptx;

@@ -1,14 +1,15 @@
 //! The target for NVIDIA GPUs.
 
-use super::{Emitter, Target};
+use super::{Emitter, Target, assembly};
+use inkwell::attributes::{Attribute, AttributeLoc};
 use crate::BackendError;
 use crate::builder::{Element, Space, Special};
 use inkwell::AddressSpace;
 use inkwell::builder::BuilderError;
 use inkwell::module::Linkage;
-use inkwell::types::BasicType;
+use inkwell::types::{AnyType, BasicType};
 use inkwell::values::{BasicValueEnum, FunctionValue};
-use tg_ir::kernel::WARP;
+use tg_ir::kernel::{SWIZZLE_BYTES, WARP};
 use tg_ir::plan::{Kernel, Launch};
 
 /// LLVM's calling convention for a kernel.
@@ -23,18 +24,25 @@ pub struct Nvptx {
     pub capability: u32,
     /// The one that the PTX names: the newest that the GPU runs and PTX 8.0 knows.
     portable: u32,
+/// Whether the PTX uses what only that very architecture has.
+is_specific: bool,
 }
 
 impl Nvptx {
-    pub fn new(capability: u32) -> Result<Self, BackendError> {
+    pub fn new(capability: u32, is_specific: bool) -> Result<Self, BackendError> {
         let portable = [90, 80, 75, 70].into_iter().find(|&known| known <= capability);
-        Ok(Self { capability, portable: portable.ok_or(BackendError::Capability(capability))? })
+        Ok(Self { capability, portable: portable.ok_or(BackendError::Capability(capability))?, is_specific })
+    }
+
+    /// The name of the GPU's own architecture, for `ptxas`.
+    pub fn architecture(self) -> String {
+        format!("sm_{}{}", self.capability, if self.is_specific { "a" } else { "" })
     }
 }
 
 impl Target for Nvptx {
     fn machine(&self) -> [String; 3] {
-        ["nvptx64-nvidia-cuda".into(), format!("sm_{}", self.portable), "+ptx80".into()]
+        ["nvptx64-nvidia-cuda".into(), Self { capability: self.portable, ..*self }.architecture(), "+ptx80".into()]
     }
 
     fn address_space(&self, space: Space) -> AddressSpace {
@@ -46,7 +54,18 @@ impl Target for Nvptx {
     }
 
     fn declare<'c>(&self, emitter: &Emitter<'_, 'c>, kernel: &Kernel) -> Result<FunctionValue<'c>, BuilderError> {
-        let function = emitter.procedure(&kernel.name, &Emitter::buffer_parameters(kernel), Linkage::External);
+        let mut parameters = Emitter::buffer_parameters(kernel);
+        let first_map = parameters.len();
+        parameters.resize(first_map + kernel.maps.len() * kernel.nest.copies as usize, Element::Pointer(Space::Local));
+        let function = emitter.procedure(&kernel.name, &parameters, Linkage::External);
+        // A tensor map is passed by value, and stays in the parameters' own memory.
+        let (context, map) = (emitter.context, emitter.context.i8_type().array_type(128).as_any_type_enum());
+        for number in first_map..parameters.len() {
+            let by_value = context.create_type_attribute(Attribute::get_named_enum_kind_id("byval"), map);
+            for attribute in [by_value, emitter.attribute("align", 64), context.create_string_attribute("nvvm.grid_constant", "")] {
+                function.add_attribute(AttributeLoc::Param(number as u32), attribute);
+            }
+        }
         function.set_call_conventions(PTX_KERNEL);
         if let Launch::Cuda { block: [threads, ..], .. } = kernel.launch {
             emitter.annotate(function, "nvvm.reqntid", &threads.to_string());
@@ -73,7 +92,8 @@ impl Target for Nvptx {
                     let bytes = emitter.element(Element::I8).array_type(0);
                     emitter.module.add_global(bytes, Some(self.address_space(Space::Scratch)), SHARED)
                 });
-                shared.set_alignment(16);
+                // A swizzle repeats after eight lines, and counts them from address zero.
+shared.set_alignment(8 * SWIZZLE_BYTES);
                 shared.as_pointer_value().into()
             }
             Special::Task => {
@@ -83,6 +103,19 @@ impl Target for Nvptx {
                 builder.build_int_add(above, wide("ctaid.x")?, "")?.into()
             }
             Special::Thread => register("tid.x")?,
+            Special::Copy => register("ctaid.z")?,
+            Special::Warp => {
+                let own = builder.build_int_unsigned_div(register("tid.x")?.into_int_value(), emitter.i32(WARP).into_int_value(), "")?;
+                let [everyone, first, last] = [u32::MAX, 0, WARP - 1].map(|number| emitter.i32(number));
+                emitter.call("nvvm.shfl.sync.idx.i32", &[], &[everyone, own.into(), first, last])?
+            }
+            Special::TensorMap(number) => {
+                let mut maps = emitter.function().get_params().into_iter().filter(|it| it.get_type() == emitter.element(Element::Pointer(Space::Local)));
+                maps.nth(number).expect("each tensor map is a parameter")
+            }
+            Special::Address => builder.build_ptr_to_int(operands[0].into_pointer_value(), emitter.context.i32_type(), "")?.into(),
+            Special::Exp2 => emitter.call("nvvm.ex2.approx.ftz", &[operands[0].get_type()], operands)?,
+            Special::MultiplyInGroups(groups) => assembly::multiply_in_groups(emitter, groups, operands)?,
             Special::Barrier => {
                 emitter.intrinsic("nvvm.barrier.cta.sync.aligned.all", &[], &[emitter.i32(0)])?;
                 return Ok(None);
@@ -96,9 +129,10 @@ impl Target for Nvptx {
                 four(emitter.call(&name, &[operands[0].get_type()], operands)?)?
             }
             Special::MultiplyMatrices(element) => {
-                let (suffix, pair) = match element {
-                    Element::F16 => ("f32.f32", Element::F16.lanes(2)),
-                    _ => ("bf16", Element::I32.lanes(1)),
+                let (depth, suffix, pair) = match element {
+                    Element::F16 => (16, "f32.f32", Element::F16.lanes(2)),
+                    Element::Bf16 => (16, "bf16", Element::I32.lanes(1)),
+                    _ => (8, "tf32", Element::I32.lanes(1)),
                 };
                 let mut arguments = Vec::new();
                 for (fragment, registers, ty) in [(0, 4, pair), (1, 2, pair), (2, 4, Element::F32.lanes(1))] {
@@ -110,9 +144,9 @@ impl Target for Nvptx {
                         )?);
                     }
                 }
-                four(emitter.call(&format!("nvvm.mma.m16n8k16.row.col.{suffix}"), &[], &arguments)?)?
+                four(emitter.call(&format!("nvvm.mma.m16n8k{depth}.row.col.{suffix}"), &[], &arguments)?)?
             }
-            Special::Prefetch { .. } => unreachable!("no CUDA schedule prefetches"),
+            _ => return assembly::perform(emitter, special, operands).map(|()| None),
         }))
     }
 }

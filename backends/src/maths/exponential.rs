@@ -62,6 +62,11 @@ pub fn small_exp(x: Value<'_>) -> Value<'_> {
     fraction.fma(scale, scale).unless(x.lt(-87.0), 0.0)
 }
 
+/// `exp` on a GPU, for a result that will be rounded to 16 bits.
+pub fn rough_exp(x: Value<'_>) -> Value<'_> {
+    (x * LOG2_E).rough_exp2()
+}
+
 /// tanh |x| is `t / (t + 2)` for `t = exp(2 |x|) - 1`, which cancels nowhere.
 pub fn tanh(x: Value<'_>) -> Value<'_> {
     let (n, fraction) = reduced_exp(x.abs().at_most(by_precision(x, 10.0, 20.0)) * 2.0, None);

@@ -10,7 +10,7 @@ mod float;
 mod trigonometric;
 
 pub use convert::{cast, narrow, widen};
-pub use exponential::{exp, log, small_exp};
+pub use exponential::{exp, log, rough_exp, small_exp};
 
 use crate::builder::{Element, Value};
 use tg_ir::op::{Elementwise, SPLIT_MIX};

@@ -12,7 +12,7 @@ pub struct Draft {
 impl Draft {
     pub fn new(loops: &[(Role, u64)]) -> Self {
         let loops = loops.iter().map(|&(role, extent)| Loop { extent, role }).collect();
-        Self { nest: Nest { buffers: Vec::new(), loops, exprs: Vec::new(), stores: Vec::new() } }
+        Self { nest: Nest { buffers: Vec::new(), loops, exprs: Vec::new(), stores: Vec::new(), copies: 1 } }
     }
 
     pub fn dtype(&self, expr: ExprId) -> DType {

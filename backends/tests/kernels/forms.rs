@@ -19,7 +19,7 @@ pub fn seeds(count: u64) -> Range<u64> {
     start.parse().unwrap()..end.parse().unwrap()
 }
 
-fn check_exactly(kernel: &Kernel, processor: Processor, buffers: &[Vec<Scalar>], label: &str) {
+pub fn check_exactly(kernel: &Kernel, processor: Processor, buffers: &[Vec<Scalar>], label: &str) {
     let mut expected = buffers.to_vec();
     kernel.nest.evaluate(&mut expected);
     let describe = || format!("{label} on {processor:?}\n{}\n{:?}", kernel.config, kernel.nest);

@@ -7,3 +7,4 @@ mod images;
 mod random;
 mod run;
 mod schedules;
+mod tensor_cores;

@@ -18,7 +18,7 @@ pub fn data(nest: &Nest, seed: u64) -> Vec<Vec<Scalar>> {
     let mut rng = Rng::with_seed(seed);
     let mut number =
         |dtype| Scalar::Int(rng.i64(if dtype == DType::Bool { 0..=1 } else { -LARGEST..=LARGEST })).cast(dtype);
-    nest.buffers.iter().map(|buffer| (0..buffer.elements).map(|_| number(buffer.dtype)).collect()).collect()
+    nest.arguments().map(|(buffer, _)| (0..buffer.elements).map(|_| number(buffer.dtype)).collect()).collect()
 }
 
 pub fn nest(form: Form, seed: u64) -> Nest {

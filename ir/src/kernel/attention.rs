@@ -10,7 +10,7 @@
 //! | by keys | keys | queries | k·q, v·g | the slope of the score | q |
 //! | by values | keys | queries | k·q | exp(score - log total) | g |
 
-use super::{Axis, Cores, ExprKind, LINE, Nest, Role, WARP};
+use super::{Axis, CHUNK_BYTES, Cores, ExprKind, LINE, Nest, Role, SWIZZLE_BYTES, WARP};
 use crate::ids::ExprId;
 use crate::op::Elementwise;
 use serde::{Deserialize, Serialize};
@@ -84,11 +84,15 @@ impl Nest {
         })
     }
 
-    /// Whether a position is known never to fall along `axis`: it is a loop's variable plus things that stay fixed.
-    pub fn rises_along(&self, expr: ExprId, axis: &Axis) -> bool {
+    /// Whether a position is known never to fall within pieces of `size` of an axis: it is a loop's variable plus things that
+    /// stay fixed.
+    pub fn rises_along(&self, expr: ExprId, axis: &Axis, size: u64) -> bool {
         match &self.exprs[expr.index()].kind {
-            ExprKind::Index(at) => matches!(axis.runs(at)[..], [run] if run.stride >= 0),
-            ExprKind::Map(Elementwise::Add, terms) => terms.iter().all(|&term| self.rises_along(term, axis)),
+            ExprKind::Index(at) => {
+                let runs = axis.runs(at);
+                runs[0].stride >= 0 && (runs.len() == 1 || runs[0].extent.is_multiple_of(size))
+            }
+            ExprKind::Map(Elementwise::Add, terms) => terms.iter().all(|&term| self.rises_along(term, axis, size)),
             _ => axis.loops().all(|number| !self.dependence()[expr.index()][number]),
         }
     }
@@ -137,27 +141,31 @@ impl Blocked {
     }
 }
 
-/// Attention on a GPU, after Dao's FlashAttention-2: each warp has 16 rows, whose scores never leave its registers.
+/// Attention on a GPU, after Dao's FlashAttention-2: each warp has some rows, whose scores never leave its registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Flash {
     pub cores: Cores,
     pub warps: u32,
+    /// The bands of [`Self::BAND`] rows that each warp has. Only tensor cores have more than one.
+    pub bands: u32,
     /// The terms and the columns of a block's tiles: multiples of 16, or of 8 on plain cores.
     pub terms: u32,
     pub columns: u32,
-    /// The lanes in which operands are read along the inner loops and along the columns, and results written.
+    /// With 2, `cp.async` brings the next terms while the present ones are used. With 1, the threads evaluate them.
+    pub stages: u32,
+    /// The lanes in which operands are evaluated along the inner loops and along the columns, and results written.
     pub lanes: [u32; 3],
 }
 
 impl Flash {
-    pub const WARP_ROWS: u32 = 16;
+    pub const BAND: u32 = 16;
 
     pub fn threads(&self) -> u32 {
         self.warps * WARP
     }
 
     pub fn rows(&self) -> u32 {
-        self.warps * Self::WARP_ROWS
+        self.warps * self.bands * Self::BAND
     }
 
     /// The range of each digit of a block's number: the batch, the rows and the columns.
@@ -177,13 +185,14 @@ impl Flash {
         ]
     }
 
-    /// The distance between lines of this length. Sixteen bytes of padding put eight of them in different banks.
-    pub fn pitch(&self, length: u32) -> u32 {
-        length + 16 / self.cores.element_bytes()
+    /// The bytes of a tile. Tensor cores have it swizzled. On plain ones, a chunk of padding after each line puts eight of
+    /// them in different banks.
+    pub fn tile_bytes(&self, [lines, length]: [u32; 2]) -> u32 {
+        lines * if self.cores == Cores::Plain { 4 * length + CHUNK_BYTES } else { (2 * length).next_multiple_of(SWIZZLE_BYTES) }
     }
 
     pub fn shared_bytes(&self, chain: &Chain) -> u32 {
-        let elements = self.tiles(chain).concat().into_iter().map(|[lines, length]| lines * self.pitch(length));
-        elements.sum::<u32>() * self.cores.element_bytes()
+        let [rows, terms, values] = self.tiles(chain).map(|all| all.into_iter().map(|tile| self.tile_bytes(tile)).sum::<u32>());
+        rows + self.stages * (terms + values)
     }
 }

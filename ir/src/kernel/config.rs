@@ -3,15 +3,14 @@
 //! The methods derive what both must agree on: the number of tasks or blocks, and the layout of scratch and shared
 //! memory. `docs/kernels.md` describes the schedules.
 
-use super::{Blocked, Flash, Nest, Product, Role};
+use super::{Blocked, Flash, Nest, Pipelined, Product, Role, Tiled, WARP};
 use crate::ids::ExprId;
 use crate::plan::Launch;
 use crate::units::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-/// The threads of a CUDA warp.
-pub const WARP: u32 = 32;
+
 
 /// The bytes of a CPU's cache line. Every region of scratch starts at one.
 pub const LINE: u64 = 64;
@@ -42,9 +41,11 @@ pub enum CudaSchedule {
     Sweep {
         sweep: Sweep,
         threads: u32,
-        team: u32,
-    },
+        team: u32, },
+    /// A map whose `transposed` loads pass through shared memory, a square of [`Sweep::SQUARE`] for each block.
+    Squares(Sweep),
     Tiled(Tiled),
+Pipelined(Pipelined),
     Flash(Flash),
 }
 
@@ -62,7 +63,7 @@ pub struct Sweep {
     pub chunk: u64,
     /// An independent loop whose iterations share cache lines.
     pub across: Option<usize>,
-    /// Loads that a CPU's map reads in vectors along `across`, and transposes in squares. If there are any, an item has
+    /// Loads that a map reads in vectors along `across`, and transposes in squares. If there are any, a CPU's item has
     /// a vector of `across` instead of one position, and there are at least four lanes.
     pub transposed: Vec<ExprId>,
     /// Expressions that one pass over the row saves for the later ones.
@@ -114,38 +115,6 @@ pub struct Streamed {
     pub depth: u64,
 }
 
-/// A CUDA matmul that stages tiles of its operands in shared memory, twice over so that loads overlap arithmetic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Tiled {
-    /// See [`Nest::product`]. The epilogue's vectors run along the second side.
-    pub swapped: bool,
-    pub cores: Cores,
-    /// The rows, columns and depth of a block's tile, all powers of two.
-    pub tile: [u32; 3],
-    /// How many warps share the tile's rows, and its columns.
-    pub warps: [u32; 2],
-    /// For each operand, whether it is read in vectors along the depth or along its side.
-    pub along_depth: [bool; 2],
-    /// The lanes of a vector of each operand and of the result. They divide the extent that they run along.
-    pub lanes: [u32; 3],
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
-#[strum(serialize_all = "lowercase")]
-pub enum Cores {
-    /// Multiply-adds in f32.
-    Plain,
-    /// `mma.sync` on bf16 or f16.
-    Tensor,
-}
-
-impl Cores {
-    /// The bytes of an operand's element in shared memory.
-    pub fn element_bytes(self) -> u32 {
-        if self == Self::Tensor { 2 } else { 4 }
-    }
-}
-
 impl Config {
     /// How the kernel for `nest` must be called.
     pub fn launch(&self, nest: &Nest) -> Launch {
@@ -182,14 +151,21 @@ impl Config {
                     CudaSchedule::Flash(flash) => {
                         (flash.digits(&chain()).iter().product(), flash.threads(), flash.shared_bytes(&chain()))
                     }
-                    CudaSchedule::Tiled(tiled) => {
-                        let blocks = product(tiled.swapped).blocks(tiled.tile[0].into(), tiled.tile[1].into());
+                    CudaSchedule::Squares(sweep) => {
+                        let tiles = sweep.transposed.len() as u32 * Sweep::SQUARE * (Sweep::SQUARE + 1);
+                        (sweep.squares(nest).iter().product(), Sweep::SQUARE_THREADS, tiles * 4)
+                    }
+                    CudaSchedule::Pipelined(own) => {
+                        let blocks = product(own.swapped).blocks(own.tile[0].into(), own.tile[1].into());
+                        (blocks, own.threads(), own.shared_bytes())
+                    }
+                    CudaSchedule::Tiled(tiled) => { let blocks = product(tiled.swapped).blocks(tiled.tile[0].into(), tiled.tile[1].into());
                         (blocks, tiled.threads(), tiled.shared_bytes())
                     }
                 };
-                // Blocks are numbered along x, and spill into y where x has too few.
+                // Blocks are numbered along x, and spill into y where x has too few. Copies go along z.
                 let rows = blocks.div_ceil(i32::MAX as u64);
-                let grid = [blocks.div_ceil(rows) as u32, rows as u32, 1];
+                let grid = [blocks.div_ceil(rows) as u32, rows as u32, nest.copies];
                 Launch::Cuda { grid, block: [threads, 1, 1], shared_bytes }
             }
         }
@@ -197,6 +173,15 @@ impl Config {
 }
 
 impl Sweep {
+    pub const SQUARE: u32 = 32;
+    pub const SQUARE_THREADS: u32 = 128;
+
+    /// The range of each digit of the number of a GPU's square: the remaining loops, `across` and `along`.
+    pub fn squares(&self, nest: &Nest) -> [u64; 3] {
+        let [across, along] = [nest.axis(self.across), nest.axis(self.along.iter().copied())];
+        [self.digits(nest)[0], across.extent().div_ceil(Self::SQUARE.into()), along.extent().div_ceil(Self::SQUARE.into())]
+    }
+
     /// Whether vectors run along reduced loops, so that their lanes are parts of one row.
     pub fn is_within_rows(&self, nest: &Nest) -> bool {
         self.along.first().is_some_and(|&number| nest.loops[number].role == Role::Reduced)
@@ -272,38 +257,6 @@ impl Packed {
     }
 }
 
-impl Tiled {
-    /// The rows of the result that pass through shared memory at a time, on their way to the epilogue.
-    pub const SLAB: u32 = 32;
-
-    pub fn threads(&self) -> u32 {
-        self.warps[0] * self.warps[1] * WARP
-    }
-
-    /// Whether an operand's tile lies in shared memory with its depth contiguous.
-    pub fn is_depth_minor(&self, operand: usize) -> bool {
-        self.cores == Cores::Tensor && self.along_depth[operand]
-    }
-
-    /// The number of lines of an operand's tile in shared memory, and the elements from one line to the next. Sixteen
-    /// bytes of padding put eight consecutive lines in different banks.
-    pub fn staged(&self, operand: usize) -> (u32, u32) {
-        let (side, depth) = (self.tile[operand], self.tile[2]);
-        let (lines, length) = if self.is_depth_minor(operand) { (side, depth) } else { (depth, side) };
-        (lines, length + 16 / self.cores.element_bytes())
-    }
-
-    /// The f32 elements from one row of a slab to the next.
-    pub fn slab_pitch(&self) -> u32 {
-        self.tile[1] + 8
-    }
-
-    pub fn shared_bytes(&self) -> u32 {
-        let stage: u32 = [0, 1].map(|operand| self.staged(operand)).iter().map(|(lines, pitch)| lines * pitch).sum();
-        (2 * stage * self.cores.element_bytes()).max(Self::SLAB * self.slab_pitch() * 4)
-    }
-}
-
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let swap = |swapped| if swapped { ", swapped" } else { "" };
@@ -326,15 +279,17 @@ impl fmt::Display for Config {
             Self::Cuda { schedule: CudaSchedule::Flash(flash), .. } => {
                 write!(
                     f,
-                    "flash attention, {} cores, tile {}x{}x{}",
-                    flash.cores,
-                    flash.rows(),
-                    flash.terms,
-                    flash.columns
+                    "flash attention, {} cores, tile {}x{}x{}, {} warps", flash.cores, flash.rows(), flash.terms, flash.columns, flash.warps
                 )
             }
             Self::Cuda { schedule: CudaSchedule::Sweep { sweep, threads, team }, .. } => {
                 write!(f, "{sweep}, {threads} threads in teams of {team}")
+            }
+            Self::Cuda { schedule: CudaSchedule::Squares(sweep), .. } => write!(f, "{sweep}"),
+            Self::Cuda { schedule: CudaSchedule::Pipelined(own), .. } => {
+                let (Pipelined { cores, tile: [m, n], stages, .. }, k) = (own, own.depth());
+                let tf32 = if own.element_bytes == 4 { " in tf32" } else { "" };
+                write!(f, "pipelined matmul, {cores} cores{tf32}, tile {m}x{n}x{k}, {stages} stages{}", swap(own.swapped))
             }
             Self::Cuda { schedule: CudaSchedule::Tiled(tiled), .. } => {
                 let Tiled { cores, tile: [m, n, k], warps: [rows, columns], .. } = tiled;

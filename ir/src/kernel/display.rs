@@ -59,7 +59,8 @@ impl fmt::Display for Nest {
             .map(|(number, buffer)| {
  let panels = buffer.panel_width.map(|width| format!(" in panels of {width}")).unwrap_or_default();
  format!("b{number}: {}[{}]{panels}", buffer.dtype, buffer.elements)});
-        writeln!(f, "{indent}buffers {}", buffers.collect::<Vec<_>>().join(", "))?;
+        let copies = if self.copies > 1 { format!("; {} copies", self.copies) } else { String::new() };
+ writeln!(f, "{indent}buffers {}{copies}", buffers.collect::<Vec<_>>().join(", "))?;
         let loops =
             self.loops.iter().enumerate().map(|(number, each)| format!(" i{number}: {} {}", each.extent, each.role));
         writeln!(f, "{indent}loops{}", loops.collect::<Vec<_>>().join(","))?;

@@ -15,14 +15,19 @@
 
 mod attention;
 mod axis;
+mod check;
 mod config;
+mod copies;
+mod cuda;
 mod display;
 mod evaluate;
 mod panels;
 
 pub use attention::{Blocked, Chain, Flash, Output, Weighing};
 pub use axis::{Axis, Product, Run, Side};
-pub use config::{Config, Cores, CpuSchedule, CudaSchedule, LINE, Packed, Source, Streamed, Sweep, Tiled, WARP};
+pub use config::{Config, CpuSchedule, CudaSchedule, LINE, Packed, Source, Streamed, Sweep};
+pub use copies::{CHUNK_BYTES, Gemm, MapDimension, Matrix, SWIZZLE_BYTES, TensorMap};
+pub use cuda::{Cores, Pipelined, Tiled, WARP, slab_pitch};
 pub use panels::{Along, Dimension, Panels, Strand};
 
 use crate::ids::ExprId;
@@ -41,6 +46,8 @@ pub struct Nest {
     /// Each refers only to earlier ones.
     pub exprs: Vec<Expr>,
     pub stores: Vec<Store>,
+    /// One launch on a GPU may run the nest several times at once, each with buffers of its own.
+    pub copies: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -162,6 +169,13 @@ pub struct Store {
     pub add: bool,
 }
 
+impl Buffer {
+    /// One that has its place in the arena to itself.
+    pub fn whole(dtype: DType, elements: u64) -> Self {
+        Self { dtype, elements, alignment: 64, panel_width: None }
+    }
+}
+
 impl Address {
     /// The expressions that the address is computed from.
     pub fn operands(&self) -> impl Iterator<Item = ExprId> + use<> {
@@ -202,6 +216,21 @@ impl ExprKind {
 }
 
 impl Nest {
+    /// The buffers of all copies, in the order in which a launch gives them, and whether each is stored to.
+    pub fn arguments(&self) -> impl Iterator<Item = (Buffer, bool)> {
+        let each = |(number, &buffer)| (buffer, self.stores.iter().any(|store| store.address.buffer == number));
+        (0..self.copies).flat_map(move |_| self.buffers.iter().enumerate().map(each))
+    }
+
+    /// Every function of the loops.
+    pub fn affines_mut(&mut self) -> impl Iterator<Item = &mut Affine> {
+        let of_exprs = self.exprs.iter_mut().filter_map(|expr| match &mut expr.kind {
+            ExprKind::Index(at) | ExprKind::Load(Address { at, .. }) => Some(at),
+            _ => None,
+        });
+        of_exprs.chain(self.stores.iter_mut().map(|store| &mut store.address.at))
+    }
+
     pub fn form(&self) -> Form {
         let has = |role| self.loops.iter().any(|each| each.role == role);
         match (has(Role::Row), has(Role::Serial), has(Role::Reduced)) {
@@ -237,7 +266,8 @@ impl Nest {
             ExprKind::Map(..) if expr.dtype != DType::Bool => iterations(&|number| depends[number]),
             _ => 0.0,
         });
-        Flops(counts.sum::<f64>() + if self.stores.iter().any(|store| store.add) { iterations(&|_| true) } else { 0.0 })
+        let added = if self.stores.iter().any(|store| store.add) { iterations(&|_| true) } else { 0.0 };
+ Flops((counts.sum::<f64>() + added) * f64::from(self.copies))
     }
 
     /// For each expression, whether its value depends on each loop.

@@ -24,7 +24,7 @@ pub enum Stream {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
-    /// One place for each buffer of the kernel's nest.
+    /// One place for each argument of the kernel's nest.
     Launch {
         kernel: KernelId,
         buffers: Vec<Place>,

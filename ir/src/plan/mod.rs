@@ -19,7 +19,7 @@ pub use verify::InvalidPlan;
 
 use crate::graph::Origin;
 use crate::ids::{AxisId, CollectiveId, KernelId, StorageId};
-use crate::kernel::{Config, Nest, Panels};
+use crate::kernel::{Config, CudaSchedule, Gemm, Nest, Panels, TensorMap};
 use crate::layout::{Layout, Mesh, Shard};
 use crate::module::StorageKind;
 use crate::types::TensorType;
@@ -213,9 +213,25 @@ pub struct Kernel {
     pub nest: Nest,
     pub config: Config,
     pub launch: Launch,
+    /// The parameters that follow its buffers, for each copy.
+    pub maps: Vec<TensorMap>,
+    /// If it was timed as faster, the call of cuBLAS that takes the kernel's place where that is installed.
+    pub library: Option<Gemm>,
 }
 
-/// How a kernel is called. It takes one pointer for each buffer of its nest.
+impl Kernel {
+    pub fn new(name: String, nest: Nest, config: Config) -> Self {
+        let maps = match &config {
+            Config::Cuda { schedule: CudaSchedule::Pipelined(own), .. } => {
+                nest.product(own.swapped).and_then(|product| own.tensor_maps(&nest, &product))
+            }
+            _ => None,
+        };
+        Self { name, launch: config.launch(&nest), maps: maps.into_iter().flatten().collect(), library: None, nest, config }
+    }
+}
+
+/// How a kernel is called. It takes one pointer for each argument of its nest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Launch {
     /// `extern "C" fn(buffers: *const *mut u8, scratch: *mut u8, task: u64)`, called once for each task in `0..tasks`,

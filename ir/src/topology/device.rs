@@ -1,5 +1,8 @@
 //! One device: what code it runs, how much it holds and how fast it is.
 
+use crate::kernel::{Config, Nest};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
 use crate::units::{Bandwidth, Bytes, FlopRate, Seconds};
 use serde::{Deserialize, Serialize};
 
@@ -17,15 +20,51 @@ pub struct Device {
     pub basis: Basis,
     /// Whether it can reach the memory of its like over PCIe. GeForce cards cannot.
     pub pcie_peer_access: bool,
+    /// The kernels that `tg tune` has timed on its like.
+    pub timed: Arc<FxHashMap<Nest, Timed>>,
+}
+
+/// The fastest way to run a nest.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Timed {
+    /// The fastest of tg's own.
+    pub config: Config,
+    /// Whether cuBLAS was faster still.
+    pub uses_library: bool,
+    pub time: Seconds,
+}
+
+/// What CPU code is generated for. Each has a fused multiply-add, which the maths depend on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum InstructionSet {
+    Avx2,
+    Avx512,
+    Neon,
+}
+
+impl InstructionSet {
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
+
+    /// The size of a register.
+    pub fn vector_bytes(self) -> u32 {
+        match self {
+            Self::Neon => 16,
+            Self::Avx2 => 32,
+            Self::Avx512 => 64,
+        }
+    }
 }
 
 /// What a code generator needs to know about a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Processor {
-    /// The cache sizes are those of one core.
+    /// `vector_bytes` names the [`InstructionSet`]. The cache sizes are those of one core.
     Cpu { threads: u32, vector_bytes: u32, l1_bytes: Bytes, l2_bytes: Bytes },
-    /// `capability` is 80 for compute capability 8.0. `shared_bytes` is the most that one block can opt in to.
-    Cuda { capability: u32, multiprocessors: u32, shared_bytes: Bytes },
+    /// `capability` is 80 for compute capability 8.0. `shared_bytes` is the most that one block can opt in to. With
+    /// `tf32`, matmuls of f32 may drop all but 10 bits of their operands' fractions.
+    Cuda { capability: u32, multiprocessors: u32, shared_bytes: Bytes, tf32: bool },
 }
 
 /// Peak rates of a whole device.

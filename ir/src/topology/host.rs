@@ -90,6 +90,7 @@ impl Host {
             tuning: TUNING,
             basis: Basis::Nominal,
             pcie_peer_access: false,
+timed: Default::default(),
         }
     }
 
@@ -107,13 +108,10 @@ impl Host {
 }
 
 fn vector_bytes() -> u32 {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx512f") {
-        return 64;
-    } else if is_x86_feature_detected!("avx2") {
-        return 32;
+    std::cfg_select! {
+        target_arch = "x86_64" => { if is_x86_feature_detected!("avx512bw") { 64 } else { 32 } }
+        _ => { 16 }
     }
-    16
 }
 
 /// The installed memory, or the limit of this process's container if that is less.

@@ -24,7 +24,7 @@ mod server;
 #[cfg(test)]
 mod tests;
 
-pub use device::{Basis, Device, Processor, Speeds, Tuning};
+pub use device::{Basis, Device, InstructionSet, Processor, Speeds, Timed, Tuning};
 pub use gpus::Gpu;
 pub use host::Host;
 pub use link::{Link, LinkKind};
@@ -128,6 +128,36 @@ impl Topology {
     /// The first `count` devices alone. The last machine keeps all its switches and NICs.
     pub fn first(self, count: usize) -> Result<Self, TopologyError> {
         Ok(Self { device_count: check_count(count, self.device_count)?, ..self })
+    }
+
+    /// The same topology, with `change` made to every device.
+    #[doc(hidden)]
+    pub fn with_devices(self, change: impl Fn(&mut Device)) -> Self {
+        let changed = |design: &Design| {
+            let mut machine = design.machine.clone();
+            machine.devices_mut().iter_mut().for_each(&change);
+            Design { routes: Routes::new(&machine), machine, ..*design }
+        };
+        Self { designs: self.designs.iter().map(changed).collect(), ..self }
+    }
+
+    /// The same topology, with CPUs that have another instruction set and as many multiply-add units.
+    pub fn with_instruction_set(self, set: InstructionSet) -> Self {
+        self.with_devices(|device| {
+            if let Processor::Cpu { vector_bytes, .. } = &mut device.processor {
+                device.speeds.f32.0 *= f64::from(set.vector_bytes()) / f64::from(*vector_bytes);
+                *vector_bytes = set.vector_bytes();
+            }
+        })
+    }
+
+    /// The same topology, with GPUs that may multiply f32 matrices in tf32.
+    pub fn with_tf32(self) -> Self {
+        self.with_devices(|device| {
+            if let Processor::Cuda { tf32, .. } = &mut device.processor {
+                *tf32 = true;
+            }
+        })
     }
 
     pub fn name(&self) -> &str {

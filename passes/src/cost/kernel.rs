@@ -76,14 +76,16 @@ pub fn kernel_time(device: &Device, work: &Work) -> Seconds {
                     SCORE_INSTRUCTIONS[1],
                 ),
             };
-            let (scores, rate) = (
+            // Attention never uses tf32.
+let peak = if dtype == DType::F32 { device.speeds.f32 } else { matmul_rate(device, dtype) };
+let (scores, rate) = (
                 scores * terms as f64 * share,
-                matmul_rate(device, dtype) * device.tuning.matmul_efficiency * device.tuning.attention_efficiency,
+                peak * device.tuning.matmul_efficiency * device.tuning.attention_efficiency,
             );
             let multiplying = Flops(scores * 2.0 * width as f64 * f64::from(products)) / rate;
             let weighing = elementwise_time(device, Flops(scores * instructions));
             // Some warps weigh their scores while others keep the tensor cores busy.
-            let is_apart = matmul_rate(device, dtype) > device.speeds.f32;
+            let is_apart = peak > device.speeds.f32;
             let arithmetic =
                 if is_apart { overlapped(device, multiplying.0, weighing.0) } else { multiplying + weighing };
             let bytes = batch as f64 * (rows + terms) as f64 * (width * dtype.size()) as f64 * f64::from(products);
@@ -156,7 +158,8 @@ pub(super) fn matmul_rate(device: &Device, dtype: DType) -> FlopRate {
         (DType::Bf16 | DType::F16, _) => device.speeds.tensor.unwrap_or(plain),
         // Graphics chips have two f64 units to a multiprocessor's 128 f32 ones.
         (DType::F64, Processor::Cuda { capability: 86..=89 | 120.., .. }) => plain * (1.0 / 64.0),
-        (DType::F32, _) => plain,
+        (DType::F32, Processor::Cuda { capability: 80.., tf32: true, .. }) => device.speeds.tensor.map_or(plain, |rate| rate * 0.5),
+(DType::F32, _) => plain,
         _ => plain * 0.5,
     }
 }

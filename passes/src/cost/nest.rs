@@ -1,7 +1,7 @@
 //! The time of a kernel of a plan.
 //!
-//! A CPU kernel is priced by the instructions of the schedule that it was given. A GPU kernel is priced by its nest
-//! alone, as a tuned library would run it, since no timings of tg's own GPU kernels have been fitted.
+//! A CPU kernel is priced by the instructions of the schedule that it was given. A GPU kernel has the time that
+//! `tg tune` measured. Without one it is priced by its nest alone, as a tuned library would run it, since no timings of tg's own GPU kernels have been fitted.
 
 use super::kernel::{
     Product, Work, causal_share, elementwise_time, kernel_time, launch_time, matmul_rate, memory_time, overlapped,
@@ -51,7 +51,10 @@ impl<'a> KernelCost<'a> {
                     imbalance: tasks.max(1).next_multiple_of(threads.max(1).into()) as f64 / tasks.max(1) as f64,
                 }
             }
-            _ => Price::Fixed(library_time(device, nest, &counts)),
+            _ => match device.timed.get(nest).filter(|timed| timed.config == kernel.config) {
+                Some(timed) => Price::Fixed(timed.time),
+                None => Price::Fixed(library_time(device, nest, &counts)),
+            },
         };
         Self { device, price }
     }
@@ -109,12 +112,13 @@ fn library_time(device: &Device, nest: &Nest, counts: &Counts) -> Seconds {
             &Work::Attention { dtype, batch, rows, terms, width, products, share: seen_share(nest, &chain) },
         );
     }
-    let (bytes, flops) = (counts.moved.iter().sum::<f64>(), counts.flops);
+    let copies = f64::from(nest.copies);
+let (bytes, flops) = (counts.moved.iter().sum::<f64>() * copies, counts.flops * copies);
     let Some(dtype) = counts.dot else {
         return kernel_time(device, &Work::Stream { bytes: Bytes(bytes as u64), flops });
     };
     let [batch, m, n, k] = [Role::Parallel, Role::Row, Role::Column, Role::Reduced].map(|role| nest.extent(role));
-    Product { dtype, batch, m, n, k }.time(device, bytes) + elementwise_time(device, flops)
+    Product { dtype, batch: batch * u64::from(nest.copies), m, n, k }.time(device, bytes) + elementwise_time(device, flops)
 }
 
 fn count(nest: &Nest) -> Counts {

@@ -146,6 +146,12 @@ impl Draft {
         self.loops.iter().any(|each| each.role == role)
     }
 
+    /// Whether the kernel reads what it wants many times. Attention reads the rows of its scores once.
+    pub fn reads_often(&self, want: &Want) -> bool {
+        let moves = |role| self.loops.iter().zip(&want.flat.strides).any(|(each, &stride)| each.role == role && stride != 0);
+        want.for_dot && (!moves(Role::Inner) || moves(Role::Reduced))
+    }
+
     pub fn push(&mut self, term: Term, dtype: DType) -> ExprId {
         self.terms.push((term, dtype));
         ExprId::new(self.terms.len() - 1)

@@ -167,7 +167,7 @@ impl<'a> Fuser<'a> {
             LocalOp::Compute(op) => op,
         };
         let (draft, want) = (&self.kernels[requests[0].0].1, self.want(requests[0].0, requests[0].1));
-        let is_single = has_room && requests.len() == 1 && !want.for_dot;
+        let is_single = has_room && requests.len() == 1 && !draft.reads_often(want);
         let widens = || self.graph[node.operands[0]].ty.dtype.size() < node.ty.dtype.size();
         let is_repeated = || evaluations(draft, want) > 2 * node.ty.elements();
         let is_hoarding = || {
@@ -176,6 +176,9 @@ impl<'a> Fuser<'a> {
         };
         match op {
             _ if op.is_view() => true,
+            // Computed pieces would each need a kernel, and their reader could not simply copy them.
+            Op::Concat { .. } if drafts().zip(requests).any(|(draft, own)| draft.reads_often(self.want(own.0, own.1)))
+                && node.operands.iter().any(|&it| matches!(self.graph[it].op, LocalOp::Compute(Op::Map(_)))) => false,
             Op::Pad { .. } | Op::Concat { .. } => has_room && node.operands.len() <= roots::MOST_CHOICES,
             Op::Map(_) if self.generated[value.index()].is_some_and(|cost| cost <= CHEAP_TO_GENERATE) => has_room,
             Op::Map(Elementwise::Cast) if widens() => has_room,
@@ -198,7 +201,8 @@ fn evaluations(draft: &Draft, want: &Want) -> u64 {
     order.sort_by_key(|&number| draft.loops[number].role);
     let is_hoisted = |number: &&usize| {
         let each = draft.loops[**number];
-        each.extent == 1 || want.flat.strides[**number] == 0 && (want.lookup.is_none() || each.role == Role::Reduced)
-    };
+        each.extent == 1 || want.flat.strides[**number] == 0 && (want.lookup.is_none() || each.role == Role::Reduced) };
+    // Attention evaluates its rows before it runs over the terms and the columns.
+    order.retain(|&number| !want.for_dot || !matches!(draft.loops[number].role, Role::Reduced | Role::Column));
     order.iter().rev().skip_while(is_hoisted).fold(1, |count, &number| count.saturating_mul(draft.loops[number].extent))
 }

@@ -54,7 +54,7 @@ pub struct Task {
 
 #[derive(Clone, Debug)]
 pub enum Job {
-    /// The first arguments are stored to, one by each store.
+    /// The first arguments of each copy are stored to, one by each store.
     Launch {
         nest: Nest,
         arguments: Vec<Region>,
@@ -84,7 +84,7 @@ impl Job {
     pub fn regions_mut(&mut self) -> Vec<(&mut Region, bool)> {
         match self {
             Self::Launch { nest, arguments } => {
-                arguments.iter_mut().zip(0..).map(|(region, at)| (region, at < nest.stores.len())).collect()
+                arguments.iter_mut().zip(0..).map(|(region, at)| (region, at % nest.buffers.len() < nest.stores.len())).collect()
             }
             Self::Copy { from, to, .. } => vec![(to, true), (from, false)],
             Self::Exchange { sends, receives, .. } => receives
@@ -99,7 +99,7 @@ impl Job {
     pub fn buffers(&self) -> Vec<(usize, bool)> {
         match self {
             Self::Launch { nest, arguments } => {
-                arguments.iter().zip(0..).map(|(region, at)| (region.buffer, at < nest.stores.len())).collect()
+                arguments.iter().zip(0..).map(|(region, at)| (region.buffer, at % nest.buffers.len() < nest.stores.len())).collect()
             }
             Self::Copy { from, to, .. } => vec![(to.buffer, true), (from.buffer, false)],
             Self::Exchange { sends, receives, .. } => {
@@ -117,7 +117,7 @@ impl Work {
         self.inputs.iter().chain(&self.outputs).copied().filter(is_lent)
     }
 
-    pub(super) fn add_buffer(&mut self, bytes: Bytes, home: Home) -> usize {
+    pub(crate) fn add_buffer(&mut self, bytes: Bytes, home: Home) -> usize {
         self.buffers.push(Buffer { bytes, home });
         self.buffers.len() - 1
     }
@@ -130,8 +130,7 @@ pub struct Write {
     pub origin: Origin,
 }
 
-/// The alignment that kernels may count on for a whole buffer.
-const KERNEL_ALIGNMENT: u64 = 64;
+
 
 /// Gives each stored value a buffer of its own, and lists the tasks in the order of the graph.
 pub fn list(entry: &LocalEntry, mut kernels: Vec<(ValueId, Draft)>, stored: &[bool]) -> (Work, Vec<Write>) {
@@ -198,18 +197,19 @@ pub fn list(entry: &LocalEntry, mut kernels: Vec<(ValueId, Draft)>, stored: &[bo
 fn launch(entry: &LocalEntry, draft: Draft, buffer_of: &[usize], table: usize) -> Job {
     let (mut numbering, mut arguments, mut buffers) = (Numbering::new(), Vec::new(), Vec::new());
     let (loops, exprs, stores) = draft.finish(|argument| {
-        let of_value = |value: ValueId, shift, elements: Option<u64>, alignment| {
-            let ty = &entry.graph[value].ty;
-            let buffer = kernel::Buffer { dtype: ty.dtype, elements: elements.unwrap_or(ty.elements()), alignment, panel_width: None };
-            (Region { shift, ..Region::whole(buffer_of[value.index()]) }, buffer)
-        };
         let described = match argument {
-            Argument::Value(value) => of_value(value, None, None, KERNEL_ALIGNMENT),
-            Argument::Shifted(value, shift, span) => of_value(value, Some(shift.slot), Some(span), shift.alignment),
+            Argument::Value(value) => {
+                let ty = &entry.graph[value].ty;
+                (Region::whole(buffer_of[value.index()]), kernel::Buffer::whole(ty.dtype, ty.elements()))
+            }
+            Argument::Shifted(value, shift, span) => (
+                Region { shift: Some(shift.slot), ..Region::whole(buffer_of[value.index()]) },
+                kernel::Buffer { alignment: shift.alignment, ..kernel::Buffer::whole(entry.graph[value].ty.dtype, span) },
+            ),
             Argument::Table(slot) => {
                 let size = DType::I64.size();
                 let region = Region { offset: u64::from(slot.0) * size, ..Region::whole(table) };
-                (region, kernel::Buffer { dtype: DType::I64, elements: 1, alignment: size, panel_width: None })
+                (region, kernel::Buffer { alignment: size, ..kernel::Buffer::whole(DType::I64, 1) })
             }
         };
         let (number, is_new) = numbering.number(described);
@@ -219,5 +219,5 @@ fn launch(entry: &LocalEntry, draft: Draft, buffer_of: &[usize], table: usize) -
         }
         number
     });
-    Job::Launch { nest: Nest { buffers, loops, exprs, stores }, arguments }
+    Job::Launch { nest: Nest { buffers, loops, exprs, stores, copies: 1 }, arguments }
 }

@@ -148,7 +148,7 @@ impl<'a> Link<'a> {
                     None => Place::at(memory.frames[&(parcel, 0)].saturating_add(offset)),
                 }
             };
-            let list = routine.instructions(&Addresses { own, stored: &stored }, mesh, host.processor, kernels);
+            let list = routine.instructions(&Addresses { own, stored: &stored }, mesh, host.device, kernels);
             let nodes = self.whole.module.entries[*segment].graph.nodes();
             let origin = nodes.rev().map(|(_, node)| node.origin).next().expect("a segment has a node");
             callees.insert(*segment, (RoutineId::new(procedure.routines.len()), based, origin));

@@ -66,9 +66,9 @@ pub fn lower_within(
 fn untimed(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
     let graphs = DeviceGraphs::new(module, topology, tactics);
     let (mut linker, (members, firsts)) = (Linker::new(&graphs), graphs.members());
-    let processor = |rank: usize| topology.device(module.devices()[rank]).processor;
+    let device = |rank: usize| topology.device(module.devices()[rank]);
     let programs =
-        firsts.into_iter().map(|rank| linker.program(rank, processor(rank), members[rank].table.len())).collect();
+        firsts.into_iter().map(|rank| linker.program(rank, device(rank), members[rank].table.len())).collect();
     let (storage, entries) = ports::ports(&graphs);
     let unused = module.storage.iter().filter(|storage| storage.layout.is_none());
     Plan {

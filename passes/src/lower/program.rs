@@ -8,7 +8,7 @@ use super::routine::{Addresses, Kernels, Routine};
 use crate::fuse::Region;
 use tg_ir::ids::{KernelId, StorageId};
 use tg_ir::plan::{ALIGNMENT, Collective, Launch, Place, Procedure, Program, Target};
-use tg_ir::topology::Processor;
+use tg_ir::topology::{Device, Processor};
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
 
@@ -23,7 +23,7 @@ pub struct Linker<'a> {
 /// The device that a procedure is for.
 pub struct Host<'a> {
     pub rank: usize,
-    pub processor: Processor,
+    pub device: &'a Device,
     /// The offset of each stored tensor, and that of the space that calls share.
     pub storage: &'a [u64],
     pub shared: u64,
@@ -41,9 +41,9 @@ impl<'a> Linker<'a> {
         Self { graphs, links, collectives, kernels: Kernels::new() }
     }
 
-    pub fn program(&mut self, rank: usize, processor: Processor, slots: usize) -> Program {
+    pub fn program(&mut self, rank: usize, device: &Device, slots: usize) -> Program {
         let (graphs, mut end) = (self.graphs, (slots as u64 * DType::I64.size()).next_multiple_of(ALIGNMENT));
-        let (works, panels) = graphs.works(rank, &processor);
+        let (works, panels) = graphs.works(rank, &device.processor);
         let mut routines: Vec<Vec<(usize, Routine)>> = graphs.source.entries.iter().map(|_| vec![]).collect();
         graphs.of(rank).zip(works).for_each(|(graph, work)| routines[graph.entry].push((graph.number, Routine::new(work))));
         let place = |number: usize| {
@@ -57,13 +57,13 @@ impl<'a> Linker<'a> {
             start
         };
         let storage: Vec<u64> = (0..graphs.source.storage.len()).map(place).collect();
-        let host = Host { rank, processor, storage: &storage, shared: end };
+        let host = Host { rank, device, storage: &storage, shared: end };
         let (procedures, sizes): (Vec<Procedure>, Vec<Bytes>) = match graphs.segmented {
             Some(_) => self.links.iter().zip(&routines).map(|(link, own)| link.procedure(&host, own, &mut self.kernels)).unzip(),
             None => routines.iter().map(|own| self.procedure(&own[0].1, &host)).unzip(),
         };
         end = end.saturating_add(sizes.into_iter().max().unwrap_or_default().0);
-        let target = match processor {
+        let target = match device.processor {
             Processor::Cuda { capability, .. } => Target::Cuda { capability },
             Processor::Cpu { threads, .. } => {
                 let counted = procedures.iter().flat_map(Procedure::counted);
@@ -90,7 +90,7 @@ impl<'a> Linker<'a> {
         let [inputs, outputs] = [&routine.work.inputs, &routine.work.outputs].map(|buffers| {
             buffers.iter().map(|&buffer| routine.place(&Region::whole(buffer), &addresses).offset).collect()
         });
-        let instructions = routine.instructions(&addresses, self.graphs.mesh(), host.processor, &mut self.kernels);
+        let instructions = routine.instructions(&addresses, self.graphs.mesh(), host.device, &mut self.kernels);
         (Procedure { inputs, outputs, instructions, ..Procedure::default() }, routine.allocation.size)
     }
 }

@@ -5,14 +5,14 @@ use crate::communicate::{LocalEntry, Manner};
 use crate::fuse::{Home, Job, Region, Work, fuse};
 use crate::numbering::Numbering;
 use crate::schedule::{Schedule, Step, schedule};
-use crate::select::select;
+use crate::select::kernel;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{KernelId, StorageId};
 use tg_ir::kernel::Nest;
 use tg_ir::layout::Mesh;
 use tg_ir::op::{Op, Reduction};
 use tg_ir::plan::{Action, Exchange, Instruction, Kernel, LibraryCall, Operation, Peer, Place, Transfer};
-use tg_ir::topology::Processor;
+use tg_ir::topology::{Device, Processor};
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::Bytes;
 
@@ -30,12 +30,10 @@ impl Kernels {
         Self { numbering: Numbering::new(), all: vec![] }
     }
 
-    fn of(&mut self, nest: &Nest, processor: Processor) -> KernelId {
-        let (number, is_new) = self.numbering.number((nest.clone(), processor));
+    fn of(&mut self, nest: &Nest, device: &Device) -> KernelId {
+        let (number, is_new) = self.numbering.number((nest.clone(), device.processor));
         if is_new {
-            let (config, launch) = select(nest, &processor);
-            let name = format!("k{number}_{:?}", nest.form()).to_lowercase();
-            self.all.push(Kernel { name, nest: nest.clone(), config, launch });
+            self.all.push(kernel(format!("k{number}_{:?}", nest.form()).to_lowercase(), nest, device));
         }
         KernelId::new(number)
     }
@@ -73,8 +71,7 @@ impl Routine {
         &self,
         addresses: &Addresses<'_>,
         mesh: &Mesh,
-        processor: Processor,
-        kernels: &mut Kernels,
+        device: &Device, kernels: &mut Kernels,
     ) -> Vec<Instruction> {
         let (work, place) = (&self.work, |region: &Region| self.place(region, addresses));
         let transfers = |list: &[(Peer, Region, Bytes)]| {
@@ -85,7 +82,7 @@ impl Routine {
                 (Step::Record(event), _) => Action::Record(event),
                 (Step::Wait(event), _) => Action::Wait(event),
                 (Step::Run, Job::Launch { nest, arguments }) => Action::Launch {
-                    kernel: kernels.of(nest, processor),
+                    kernel: kernels.of(nest, device),
                     buffers: arguments.iter().map(place).collect(),
                 },
                 (Step::Run, Job::Copy { from, to, bytes }) => {
@@ -101,7 +98,7 @@ impl Routine {
                         if operation == Operation::AllReduce { elements.div_ceil(size as u64) } else { elements };
                     let origin = work.tasks[task].origin;
                     let adder =
-                        operation.reduces().then(|| kernels.of(&adder(dtype, size as u64, summed, origin, &processor), processor));
+                        operation.reduces().then(|| kernels.of(&adder(dtype, size as u64, summed, origin, &device.processor), device));
                     let (from, to) = (place(&sends[0].1), place(&receives[0].1));
                     let (collective, axes) = (*collective, axes.clone());
                     Action::Library(LibraryCall { collective, axes, operation, dtype, elements, from, to, adder })

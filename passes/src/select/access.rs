@@ -166,3 +166,9 @@ impl<'a> Accesses<'a> {
         self.cost(&exprs, &stores, &product.sides[1].axis, lanes)
     }
 }
+
+/// The loop of a thin matmul's few rows, which should take turns at each line of the large operand.
+pub fn thin_loop(nest: &Nest) -> Option<usize> {
+    let thin = if nest.extent(Role::Row) <= nest.extent(Role::Column) { Role::Row } else { Role::Column };
+    nest.loops_of(&[thin]).pop().filter(|&number| nest.loops[number].extent > 1)
+}

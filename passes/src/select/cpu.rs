@@ -1,6 +1,6 @@
 //! Schedules for CPUs.
 
-use super::access::{Accesses, LONG_SUM};
+use super::access::{Accesses, LONG_SUM, thin_loop};
 use tg_ir::kernel::{Blocked, Chain, CpuSchedule, Form, Nest, Product, Role, Streamed, Sweep};
 use tg_ir::topology::Processor;
 
@@ -25,6 +25,9 @@ const FEW_ROWS: [u64; 2] = [8, 4];
 
 /// The rows of attention's register tiles.
 const ATTENTION_ROWS: u64 = 6;
+
+/// Longer stretches of terms save nothing that matters.
+const ATTENTION_TERMS: u64 = 512;
 
 pub struct Cpu {
     pub threads: u64,
@@ -110,9 +113,7 @@ impl Cpu {
                 None => vectors.div_ceil(tasks.div_ceil(remaining)),
             };
         } else if nest.form() == Form::Matmul {
-            // The few rows of a thin matmul take turns at each line of the large operand.
-            let thin = if nest.extent(Role::Row) <= nest.extent(Role::Column) { Role::Row } else { Role::Column };
-            sweep.across = nest.loops_of(&[thin]).pop().filter(|&number| nest.loops[number].extent > 1);
+            sweep.across = thin_loop(nest);
         }
         CpuSchedule::Sweep { items: sweep.items(nest).div_ceil(tasks), sweep }
     }
@@ -127,7 +128,8 @@ impl Cpu {
         // Causal blocks differ in work, so several threads need several blocks each. Each block packs the terms again.
         let tasks = if self.threads == 1 { 1 } else { self.threads * TASKS_PER_THREAD * 2 };
         let most = rows.div_ceil(tasks.div_ceil(chain.batch.extent())).max(8 * tile[0]).min(lines);
-        Blocked { lanes, tile, block: [even_piece(rows, most, tile[0]), even_piece(terms, lines.min(scores), tile[1])] }
+        let stretch = terms.div_ceil(tile[1]).min(lines.min(scores).min(ATTENTION_TERMS) / tile[1]).max(1) * tile[1];
+Blocked { lanes, tile, block: [even_piece(rows, most, tile[0]), stretch] }
     }
 
     fn streamed(&self, product: &Product, swapped: bool) -> Streamed {

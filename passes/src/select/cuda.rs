@@ -1,10 +1,9 @@
-//! Schedules for NVIDIA GPUs. Only attention may need more than the 48 KiB of shared memory that every block may have.
+//! Schedules for NVIDIA GPUs. 
 
-use super::access::{Accesses, LONG_SUM};
+use super::access::{Accesses, LONG_SUM, thin_loop};
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{
-    Address, Affine, Axis, Chain, Cores, CudaSchedule, ExprKind, Flash, Nest, Product, Role, Sweep, Tiled, WARP,
-};
+use tg_ir::kernel::{Address, Affine, Axis, Cores, CudaSchedule, ExprKind, Form, Nest, Role, Sweep, WARP};
+use tg_ir::topology::Processor;
 use tg_ir::types::DType;
 
 /// The widest load or store of one thread.
@@ -22,6 +21,9 @@ const RESIDENT_THREADS: u64 = 1024;
 /// The elements of a row that one thread may hold in registers from one pass to the next.
 const KEPT_ELEMENTS: u64 = 64;
 
+/// The vectors of a row that a thread should have, likeliest first.
+const SHARES: [u64; 3] = [4, 2, 8];
+
 /// With no more rows than this, a matmul takes as long as reading its other operand.
 const FEW_ROWS: u64 = 4;
 
@@ -29,6 +31,7 @@ pub struct Gpu {
     pub capability: u32,
     pub multiprocessors: u64,
     pub shared_bytes: u64,
+pub tf32: bool,
 }
 
 /// Whether a position, a thread's number or an address could overflow 32 bits, the overhang of the last tile included.
@@ -45,7 +48,7 @@ pub fn needs_wide_indices(nest: &Nest) -> bool {
 }
 
 /// The most lanes that divide `axis` and let each of `addresses` that is contiguous along it be one access.
-fn lanes(nest: &Nest, addresses: &[&Address], axis: &Axis) -> u32 {
+pub fn lanes(nest: &Nest, addresses: &[&Address], axis: &Axis) -> u32 {
     let contiguous = addresses.iter().filter(|address| axis.runs(&address.at)[0].stride == 1);
     let widest = contiguous.map(|address| nest.buffers[address.buffer].dtype.size()).max();
     let most = widest.map_or(1, |size| (ACCESS_BYTES / size).min(8));
@@ -54,21 +57,33 @@ fn lanes(nest: &Nest, addresses: &[&Address], axis: &Axis) -> u32 {
 }
 
 impl Gpu {
-    pub fn schedule(&self, nest: &Nest) -> CudaSchedule {
+    pub fn of(processor: &Processor) -> Option<Self> {
+        let Processor::Cuda { capability, multiprocessors, shared_bytes, tf32 } = *processor else { return None };
+        Some(Self { capability, multiprocessors: multiprocessors.into(), shared_bytes: shared_bytes.0, tf32 })
+    }
+
+    /// The schedules for a nest, likeliest first.
+    pub fn schedules(&self, nest: &Nest) -> Vec<CudaSchedule> {
         if let Some(chain) = nest.chain() {
-            return CudaSchedule::Flash(self.flash(nest, &chain));
+            return self.flashes(nest, &chain).into_iter().map(CudaSchedule::Flash).collect();
         }
         let accesses = Accesses::new(nest);
         match (nest.product(false), nest.product(true)) {
             (Some(straight), Some(swapped)) if straight.extents()[..2].iter().all(|&extent| extent > FEW_ROWS) => {
                 let swap = accesses.epilogue_cost(&swapped, WARP) * 2.0 < accesses.epilogue_cost(&straight, WARP);
-                CudaSchedule::Tiled(self.tiled(nest, &accesses, if swap { &swapped } else { &straight }, swap))
+                self.matmuls(nest, &accesses, if swap { &swapped } else { &straight }, swap)
             }
-            _ => self.sweep(nest, &accesses),
+            _ => {
+                let mut all: Vec<CudaSchedule> = Vec::new();
+                for schedule in SHARES.map(|share| self.sweep(nest, &accesses, share)) {
+                    all.extend(Some(schedule).filter(|schedule| !all.contains(schedule)));
+                }
+                all
+            }
         }
     }
 
-    fn sweep(&self, nest: &Nest, accesses: &Accesses) -> CudaSchedule {
+    fn sweep(&self, nest: &Nest, accesses: &Accesses, wanted: u64) -> CudaSchedule {
         let along = accesses.along(WARP);
         let across = accesses.across(&along);
         let addresses = accesses.addresses();
@@ -76,10 +91,20 @@ impl Gpu {
         let lanes = lanes(nest, &addresses, &axis);
         let mut sweep =
             Sweep { along, lanes, chunk: 1, across, transposed: Vec::new(), kept: Vec::new(), wide_sums: false };
+        if let Some(across) = across.filter(|&number| nest.form() == Form::Map && nest.loops[number].extent.min(axis.extent()) >= 16) {
+            let is_narrow = |expr: &ExprId| nest.exprs[expr.index()].dtype.size() <= 4;
+            let transposed: Vec<ExprId> = accesses.transposable(&axis, across).into_iter().filter(is_narrow).take(8).collect();
+            if !transposed.is_empty() {
+                let lanes = lanes.min(self::lanes(nest, &nest.loads(&transposed), &nest.axis([across]))).min(4);
+                return CudaSchedule::Squares(Sweep { transposed, lanes, ..sweep });
+            }
+        }
         let within_rows = sweep.is_within_rows(nest);
         if !within_rows {
             let vectors = sweep.vectors(nest);
             sweep.chunk = if across.is_some() { u64::from(16 / lanes).min(vectors) } else { vectors };
+        } else if nest.form() == Form::Matmul {
+            sweep.across = thin_loop(nest);
         }
         let (vectors, steps) = (sweep.items(nest) * sweep.chunk, sweep.steps(nest));
         let scans = nest.exprs.iter().any(|expr| matches!(expr.kind, ExprKind::Scan(_)));
@@ -91,8 +116,8 @@ impl Gpu {
         let mut team = 1;
         while !scans && !row_loops.is_empty() && team < most && u64::from(team) * 2 <= steps {
             let share = steps.div_ceil(team.into());
-            let idle = vectors * u64::from(team) < self.multiprocessors * RESIDENT_THREADS && share > 4;
-            if !(idle || within_rows && (team < WARP || team < BLOCK_THREADS && share > 4)) {
+            let idle = vectors * u64::from(team) < self.multiprocessors * RESIDENT_THREADS && share > wanted;
+            if !(idle || within_rows && (team < WARP || team < BLOCK_THREADS && share > wanted)) {
                 break;
             }
             team *= 2;
@@ -107,71 +132,9 @@ impl Gpu {
         CudaSchedule::Sweep { sweep, threads: team.max(needed as u32), team }
     }
 
-    fn cores(&self, nest: &Nest, operand: ExprId) -> Cores {
+    pub fn cores(&self, nest: &Nest, operand: ExprId) -> Cores {
         let narrow = matches!(nest.exprs[operand.index()].dtype, DType::Bf16 | DType::F16);
         if narrow && self.capability >= 80 { Cores::Tensor } else { Cores::Plain }
     }
 
-    fn flash(&self, nest: &Nest, chain: &Chain) -> Flash {
-        let cores = self.cores(nest, chain.scores[0][1]);
-        let (unit, most_lanes) = if cores == Cores::Tensor { (16, 8) } else { (8, 4) };
-        let lanes_of = |operands: Vec<ExprId>, axis| {
-            let of_one = |&operand: &ExprId| lanes(nest, &nest.loads(&nest.needed(&[operand], |_| false)), axis);
-            operands.iter().map(of_one).fold(most_lanes, u32::min)
-        };
-        let lanes = [
-            lanes_of(chain.scores.iter().flat_map(|score| [score[1], score[2]]).collect(), &chain.inner),
-            lanes_of(chain.outputs.iter().map(|output| output.values).collect(), &chain.columns),
-            if chain.columns.extent().is_multiple_of(2) { 2 } else { 1 },
-        ];
-        // The tiles are the largest whose fragments leave a thread registers to spare.
-        let terms = if cores == Cores::Tensor { 64 / chain.scores.len() as u64 } else { 16 };
-        let columns = chain.columns.extent().div_ceil(chain.columns.extent().div_ceil(128));
-        let mut flash = Flash {
-            cores,
-            warps: chain.rows.extent().div_ceil(Flash::WARP_ROWS.into()).min(4) as u32,
-            terms: terms.min(chain.terms.extent().next_power_of_two()).max(unit) as u32,
-            columns: columns.next_multiple_of(unit) as u32,
-            lanes,
-        };
-        while u64::from(flash.shared_bytes(chain)) > self.shared_bytes {
-            if flash.warps > 1 {
-                flash.warps /= 2;
-            } else if u64::from(flash.terms) > unit {
-                flash.terms /= 2;
-            } else if u64::from(flash.columns) > unit {
-                flash.columns = (flash.columns / 2).next_multiple_of(unit as u32);
-            } else {
-                break;
-            }
-        }
-        flash
-    }
-
-    fn tiled(&self, nest: &Nest, accesses: &Accesses, product: &Product, swapped: bool) -> Tiled {
-        let cores = self.cores(nest, product.sides[0].operand);
-        let [m, n, _] = product.extents();
-        // Large tiles load the least, but there must be enough of them to go round.
-        let mut sides = [m, n].map(|extent| extent.next_power_of_two().clamp(32, 128) as u32);
-        while product.blocks(sides[0].into(), sides[1].into()) < self.multiprocessors && sides[0] * sides[1] > 2048 {
-            sides[usize::from(sides[1] > sides[0])] /= 2;
-        }
-        let warps = [if sides[0] == 32 { 1 } else { 2 }, if sides[1] == 128 { 4 } else { 2 }];
-        let reads = [0, 1].map(|operand| {
-            let side = &product.sides[operand];
-            let [depth, own] = [&product.depth, &side.axis].map(|axis| accesses.operand_cost(side.operand, axis, WARP));
-            let axis = if depth < own { &product.depth } else { &side.axis };
-            let lanes = lanes(nest, &nest.loads(&nest.needed(&[side.operand], |_| false)), axis);
-            (depth < own, if cores == Cores::Tensor { lanes } else { lanes.min(4) })
-        });
-        let epilogue = nest.epilogue_addresses(product);
-        Tiled {
-            swapped,
-            cores,
-            tile: [sides[0], sides[1], if cores == Cores::Tensor { 32 } else { 16 }],
-            warps,
-            along_depth: reads.map(|read| read.0),
-            lanes: [reads[0].1, reads[1].1, lanes(nest, &epilogue, &product.sides[1].axis)],
-        }
-    }
 }

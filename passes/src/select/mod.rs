@@ -1,33 +1,44 @@
 //! Gives each kernel its configuration: the schedule, its tiles and its vectors.
 //!
-//! The choice depends only on the nest and the processor, and is made by counting, not by timing.
+//! The choice depends only on the nest and the processor, and is made by counting. Only `tg tune` times the candidates.
 
 mod access;
 mod cpu;
 mod cuda;
 mod effort;
+mod flash;
+mod matmul;
 mod packed;
 
+pub(crate) use cuda::Gpu;
 pub use effort::Effort;
 
-use tg_ir::kernel::{Config, Nest};
-use tg_ir::plan::Launch;
-use tg_ir::topology::Processor;
+use tg_ir::kernel::{Config, Gemm, Nest};
+use tg_ir::plan::Kernel;
+use tg_ir::topology::{Device, Processor};
+
+/// The configurations in which `processor` could run `nest`, likeliest first.
+pub fn candidates(nest: &Nest, processor: &Processor) -> Vec<Config> {
+    let on_cpu = cpu::Cpu::of(processor).map(|cpu| Config::Cpu { vector_bytes: cpu.vector_bytes, schedule: cpu.schedule(nest) });
+    let on_gpu = Gpu::of(processor).into_iter().flat_map(|gpu| {
+        let wide_indices = cuda::needs_wide_indices(nest);
+        gpu.schedules(nest).into_iter().map(move |schedule| Config::Cuda { wide_indices, schedule })
+    });
+    on_cpu.into_iter().chain(on_gpu).collect()
+}
 
 /// Chooses how `processor` runs `nest`.
-pub fn select(nest: &Nest, processor: &Processor) -> (Config, Launch) {
-    let config = match *processor {
-        Processor::Cpu { .. } => {
-            let cpu = cpu::Cpu::of(processor).expect("it is a CPU");
-            Config::Cpu { vector_bytes: cpu.vector_bytes, schedule: cpu.schedule(nest) }
-        }
-        Processor::Cuda { capability, multiprocessors, shared_bytes } => {
-            let gpu = cuda::Gpu { capability, multiprocessors: multiprocessors.into(), shared_bytes: shared_bytes.0 };
-            Config::Cuda { wide_indices: cuda::needs_wide_indices(nest), schedule: gpu.schedule(nest) }
-        }
-    };
-    let launch = config.launch(nest);
-    (config, launch)
+pub fn select(nest: &Nest, processor: &Processor) -> Config {
+    candidates(nest, processor).swap_remove(0)
+}
+
+/// The kernel that runs `nest` on `device`: the fastest that was timed there, if it is still a candidate.
+pub fn kernel(name: String, nest: &Nest, device: &Device) -> Kernel {
+    let mut all = candidates(nest, &device.processor);
+    let timed = device.timed.get(nest).and_then(|timed| Some((all.iter().position(|own| *own == timed.config)?, timed)));
+    let kernel = Kernel::new(name, nest.clone(), all.swap_remove(timed.map_or(0, |timed| timed.0)));
+    let is_tf32 = matches!(device.processor, Processor::Cuda { tf32: true, .. });
+    Kernel { library: timed.filter(|timed| timed.1.uses_library).and_then(|_| Gemm::of(nest, is_tf32)), ..kernel }
 }
 
 /// The width of the panels in which `processor` wants weights of so many columns, however many rows multiply them.

@@ -1,7 +1,9 @@
 //! One device of a plan on a GPU: its arena, its streams, and the pinned buffers through which the host reaches it.
 
 use super::driver::{Event, Memory, Pinned, Queue};
-use super::placement::Site;
+use super::cublas::Cublas;
+use super::placement::{Loaded, Site};
+use super::tensor_map::{Encoded, encode};
 use crate::device::{Device, Drain, Fill};
 use crate::error::Result;
 use std::sync::Arc;
@@ -50,6 +52,8 @@ impl Slot {
 pub struct CudaDevice {
     pub site: Arc<Site>,
     pub rank: usize,
+/// For the compute stream, if the plan has a use for it.
+cublas: Option<Cublas>,
     pub queues: Arc<PerStream<Queue>>,
     arena: Memory,
     events: Vec<Event>,
@@ -59,8 +63,8 @@ pub struct CudaDevice {
     slot_bytes: u64,
     /// The slot that the next write uses, so that successive small writes do not wait for one another.
     next_slot: usize,
-    /// The arguments of the launch in progress, and their addresses.
-    arguments: (Vec<u64>, Vec<usize>),
+    /// The buffers and the tensor maps of the launch in progress, and their addresses.
+arguments: (Vec<u64>, Vec<Encoded>, Vec<usize>),
 }
 
 impl CudaDevice {
@@ -76,7 +80,9 @@ impl CudaDevice {
         let slot = |_| Ok(Slot { memory: context.allocate_pinned(slot_bytes)?, copied: context.event()? });
         let slots = (0..SLOTS).map(slot).collect::<Result<_>>()?;
         let (marks, arguments) = Default::default();
-        Ok(Self { site, rank, queues, arena, events, marks, slots, slot_bytes, next_slot: 0, arguments })
+        let has_use = site.functions.iter().flatten().any(|loaded| loaded.library.is_some());
+ let cublas = if has_use { Cublas::new(context, &queues[Stream::Compute])? } else { None };
+ Ok(Self { site, rank, cublas, queues, arena, events, marks, slots, slot_bytes, next_slot: 0, arguments })
     }
 
     pub fn address(&self, offset: u64) -> u64 {
@@ -127,13 +133,21 @@ impl Device for CudaDevice {
     }
 
     fn launch(&mut self, stream: Stream, kernel: KernelId, buffers: &[u64]) -> Result<()> {
-        let function = self.site.functions[kernel.index()].as_ref().expect("a site loads what its devices launch");
-        let (values, addresses) = &mut self.arguments;
+        let loaded = self.site.functions[kernel.index()].as_ref().expect("a site loads what its devices launch");
+        let (Loaded { function, buffers: count, maps, library }, (values, encoded, addresses)) = (loaded, &mut self.arguments);
         values.clear();
         values.extend(buffers.iter().map(|offset| self.arena.handle.wrapping_add(*offset)));
+        if let (Some(gemm), Some(cublas), Stream::Compute) = (library, &self.cublas, stream) {
+            return Ok(values.chunks(*count).try_for_each(|copy| cublas.multiply(gemm, copy))?);
+        }
+        encoded.clear();
+        for (copy, map) in values.chunks(*count).flat_map(|copy| maps.iter().map(move |map| (copy, map))) {
+            encoded.push(encode(map, copy[map.buffer])?);
+        }
         addresses.clear();
         addresses.extend(values.iter().map(|value| std::ptr::from_ref(value).expose_provenance()));
-        // SAFETY: the site keeps the module loaded, and the verifier counted one buffer for each parameter.
+        addresses.extend(encoded.iter().map(|map| std::ptr::from_ref(map).expose_provenance()));
+        // SAFETY: the site keeps the module loaded, and the verifier counted one buffer for each parameter before the maps.
         Ok(unsafe { self.queues[stream].launch(function, addresses) }?)
     }
 

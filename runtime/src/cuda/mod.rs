@@ -4,6 +4,7 @@
 //! full, and would then block for ever if that GPU were in an NCCL kernel whose partner the thread had yet to launch.
 
 mod copies;
+mod cublas;
 mod device;
 pub mod driver;
 pub mod error;
@@ -12,6 +13,9 @@ mod nccl_api;
 mod placement;
 pub mod ptx;
 mod replay;
+mod tensor_map;
+
+pub use cublas::has_cublas;
 
 use crate::device::{Device, Log, Machine, Team, Transport, Visit, interpret};
 use crate::error::{Error, Result};

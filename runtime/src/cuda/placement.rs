@@ -11,6 +11,7 @@ use crate::substitute::memory;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use tg_ir::ids::KernelId;
+use tg_ir::kernel::{Gemm, TensorMap};
 use tg_ir::plan::{Image, Launch, Plan, Target};
 use tg_ir::units::Bytes;
 
@@ -18,10 +19,19 @@ use tg_ir::units::Bytes;
 pub struct Site {
     pub context: Arc<Context>,
     /// For each kernel of the plan that is launched here.
-    pub functions: Vec<Option<Function>>,
+    pub functions: Vec<Option<Loaded>>,
     _modules: Vec<Module>,
     /// The sum of the arenas.
     needed: Bytes,
+}
+
+#[derive(Clone)]
+pub struct Loaded {
+    pub function: Function,
+    /// The buffers of one copy of its nest.
+    pub buffers: usize,
+    pub maps: Vec<TensorMap>,
+    pub library: Option<Gemm>,
 }
 
 impl Site {
@@ -131,7 +141,7 @@ fn load(
     kernels: &BTreeSet<KernelId>,
     context: &Arc<Context>,
     driver: Driver,
-) -> Result<(Vec<Option<Function>>, Vec<Module>)> {
+) -> Result<(Vec<Option<Loaded>>, Vec<Module>)> {
     let _entered = context.enter()?;
     let (mut functions, mut modules) = (vec![None; plan.kernels.len()], Vec::new());
     for code in plan.code.iter().filter(|code| code.kernels.iter().any(|kernel| kernels.contains(kernel))) {
@@ -149,7 +159,8 @@ fn load(
         for id in code.kernels.iter().filter(|id| kernels.contains(id)) {
             let kernel = &plan.kernels[id.index()];
             let Launch::Cuda { grid, block, shared_bytes } = kernel.launch else { return Err(Error::MixedTargets) };
-            functions[id.index()] = Some(module.function(&kernel.name, grid, block, shared_bytes)?);
+            let (function, buffers) = (module.function(&kernel.name, grid, block, shared_bytes)?, kernel.nest.buffers.len());
+ functions[id.index()] = Some(Loaded { function, buffers, maps: kernel.maps.clone(), library: kernel.library });
         }
         modules.push(module);
     }

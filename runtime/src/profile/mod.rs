@@ -5,7 +5,7 @@ mod trace;
 
 pub(crate) use recorder::Recorder;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use tg_ir::ids::{AxisId, DeviceId};
@@ -13,7 +13,7 @@ use tg_ir::layout::Mesh;
 use tg_ir::plan::Kernel;
 use tg_ir::units::{Bytes, Seconds};
 
-const VERSION: u64 = 1;
+pub const VERSION: u64 = 1;
 
 /// Times and counts are means for one step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -83,23 +83,7 @@ impl DeviceProfile {
 }
 
 impl Profile {
-    pub fn read(path: &Path) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u64,
-        }
-        let bytes = std::fs::read(path).map_err(|cause| Error::read(path, cause))?;
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let malformed =
-            |cause| Error::read(path, format!("it is not a profile that `tg run --profile` wrote: {cause}"));
-        match serde_json::from_slice::<Versioned>(text).map_err(malformed)?.version {
-            VERSION => serde_json::from_slice(text).map_err(malformed),
-            other => Err(Error::read(
-                path,
-                format!("it has format version {other}, and this version of tg reads only {VERSION}"),
-            )),
-        }
-    }
+    
 
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
         crate::write_atomically(path, |file| Ok(serde_json::to_writer(file, self)?))

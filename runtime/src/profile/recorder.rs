@@ -70,7 +70,7 @@ impl Recorder {
                 let (subject, bytes) = match (&instruction.action, instruction.action.collective()) {
                     (_, Some((id, _))) => (Subject::Collective(id), timed.sent.0),
                     (&Action::Launch { kernel, .. }, _) => {
-                        let buffers = plan.kernels[kernel.index()].nest.buffers.iter();
+                        let buffers = plan.kernels[kernel.index()].nest.arguments().map(|it| it.0);
                         (
                             Subject::Kernel(kernel, instruction.origin),
                             buffers.map(|it| it.elements * it.dtype.size()).sum(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::isa::{self, Instruction};
 use crate::machine::{self, GlobalMemory};
 use crate::symbols::{Frame, Symbols};
-use crate::{Architecture, Check, Error, Fault, Target, ptx};
+use crate::{Architecture, Check, Counts, Error, Fault, Target, ptx};
 
 /// The size of the parameter space.
 const MAX_PARAM_BYTES: usize = 4096;
@@ -140,7 +140,12 @@ impl Kernel {
 
     /// Runs the whole grid. `params` holds the bytes of each parameter.
     pub fn launch(&self, launch: &Launch, params: &[Vec<u8>], memory: &mut GlobalMemory) -> Result<(), Fault> {
-        self.check_limits(launch)?;
+ self.launch_counting(launch, params, memory, None)
+ }
+
+ /// Like [`Self::launch`], but slower if it is given `counts` to add to.
+ pub fn launch_counting(&self, launch: &Launch, params: &[Vec<u8>], memory: &mut GlobalMemory, counts: Option<&mut Counts>) -> Result<(), Fault> {
+ self.check_limits(launch)?;
         let (given, declared): (Vec<_>, Vec<_>) = (params.iter().map(Vec::len).collect(), self.param_sizes().collect());
         if given != declared {
             let problem = format!("the arguments have sizes {given:?} but the parameters have {declared:?}");
@@ -150,7 +155,7 @@ impl Kernel {
         for (range, bytes) in self.frame.params.iter().zip(params) {
             packed[range.clone()].copy_from_slice(bytes);
         }
-        machine::run_grid(self, launch, &packed, memory).map_err(|fault| self.located(fault))
+        machine::run_grid(self, launch, &packed, memory, counts).map_err(|fault| self.located(fault))
     }
 
     fn located(&self, fault: Fault) -> Fault {

@@ -8,6 +8,7 @@
 //! launches.
 
 pub mod conformance;
+mod counters;
 mod error;
 mod footprint;
 mod host;
@@ -20,6 +21,7 @@ mod symbols;
 mod target;
 mod tensor_map;
 
+pub use counters::{Count, Counts};
 pub use error::{Check, Error, Fault};
 pub use footprint::Footprint;
 pub use host::{Argument, run};

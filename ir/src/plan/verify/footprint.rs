@@ -16,11 +16,11 @@ pub fn accesses(plan: &Plan, action: &Action) -> Vec<Access> {
     let mut all: Vec<Access> = match action {
         Action::Launch { kernel, buffers } => {
             let nest = &plan.kernels[kernel.index()].nest;
-            let each = nest.buffers.iter().zip(buffers).enumerate().map(|(number, (buffer, &place))| Access {
+            let each = nest.arguments().zip(buffers).map(|((buffer, writes), &place)| Access {
                 place,
                 bytes: buffer.elements * buffer.dtype.size(),
                 alignment: buffer.alignment,
-                writes: nest.stores.iter().any(|store| store.address.buffer == number),
+                writes,
             });
             each.collect()
         }

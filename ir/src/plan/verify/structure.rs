@@ -2,6 +2,7 @@
 
 use super::{Check, InvalidPlan, at, require};
 use crate::ids::{AxisId, EventId, RoutineId};
+
 use crate::layout::{Layout, Mesh, Part};
 use crate::plan::{
     Action, Exchange, Holders, Image, Instruction, Kernel, Launch, LibraryCall, Peer, Place, Plan, Port,
@@ -91,7 +92,13 @@ fn kernel(kernel: &Kernel) -> Check {
         require!(sensible, "buffer {number} of {} cannot have an alignment of {alignment}", buffer.dtype);
         require!(buffer.elements <= TensorType::MAX_ELEMENTS, "buffer {number} is too large");
     }
-    require!(kernel.nest.stores.iter().all(|store| store.address.buffer < buffers.len()), "a store has no buffer");
+    require!(kernel.nest.is_well_formed(), "its nest is malformed");
+    let matrices = kernel.library.iter().flat_map(|gemm| gemm.matrices.map(|matrix| matrix.buffer));
+    let mut named = kernel.maps.iter().map(|map| map.buffer).chain(matrices);
+    require!(named.all(|buffer| buffer < buffers.len()), "it reads a buffer that it lacks");
+    require!(kernel.maps.iter().all(|map| (1..=5).contains(&map.dimensions.len())), "a tensor map has a bad rank");
+    let copies = if let Launch::Cuda { grid, .. } = kernel.launch { grid[2] } else { 1 };
+    require!(kernel.nest.copies == copies, "it has {} copies, and its launch {copies}", kernel.nest.copies);
     if let Launch::Cuda { grid, block, .. } = kernel.launch {
         // These limits are the same for every compute capability.
         let within = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|dim| (1..=most[dim]).contains(&sizes[dim]));
@@ -190,7 +197,7 @@ impl Context<'_> {
     }
 
     fn launch(&self, kernel: &Kernel, buffers: &[Place]) -> Check {
-        let (name, wanted) = (&kernel.name, kernel.nest.buffers.len());
+        let (name, wanted) = (&kernel.name, kernel.nest.buffers.len() * kernel.nest.copies as usize);
         require!(buffers.len() == wanted, "kernel `{name}` takes {wanted} buffers and is given {}", buffers.len());
         match (kernel.launch, self.program.target) {
             (Launch::Cpu { scratch_bytes: needed, .. }, Target::Cpu { scratch_bytes, .. }) => {

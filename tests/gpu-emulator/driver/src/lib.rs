@@ -1,6 +1,6 @@
-//! Stand-ins for `libcuda` and `libnccl` with any number of virtual GPUs, on which an unchanged program runs.
+//! Stand-ins for `libcuda`, `libcublas` and `libnccl` with any number of virtual GPUs, on which an unchanged program runs.
 //!
-//! One shared library plays both parts. [`VirtualGpus`] makes a command load it.
+//! One shared library plays all parts. [`VirtualGpus`] makes a command load it.
 //!
 //! Calls only queue work (`tasks`). It runs when the host waits, in a seeded order that keeps nothing but what streams
 //! and events promise; `races` checks that those promises were enough.

@@ -20,6 +20,7 @@ pub struct Decoder<'a, 's> {
     members: Option<Members>,
     sources: Vec<Register>,
     destinations: Vec<Register>,
+ pub accesses: Vec<(Address, usize)>,
 }
 
 impl<'a, 's> Decoder<'a, 's> {
@@ -34,7 +35,7 @@ impl<'a, 's> Decoder<'a, 's> {
             target,
             members: None,
             sources: Vec::new(),
-            destinations: Vec::new(),
+            destinations: Vec::new(), accesses: Vec::new(),
         }
     }
 
@@ -48,9 +49,9 @@ impl<'a, 's> Decoder<'a, 's> {
             return Err("too many operands".into());
         }
         let guard = self.statement.guard.as_ref().map(|guard| self.predicate_from(guard)).transpose()?;
-        let Decoder { statement, members, sources, destinations, .. } = self;
+        let Decoder { statement, members, sources, destinations, accesses, .. } = self;
         let (line, mnemonic) = (statement.line, statement.mnemonic.into());
-        Ok(Instruction { guard, members, action, line, mnemonic, sources, destinations })
+        Ok(Instruction { guard, members, action, line, mnemonic, sources, destinations, accesses })
     }
 
     /// Takes the first modifier that `read` makes something of.
@@ -331,7 +332,7 @@ impl<'a, 's> Decoder<'a, 's> {
             self.touches_shared(unit);
         }
         match self.operand()? {
-            Operand::Address(parts) if parts.len() == 1 => self.address_from(&parts[0], space),
+            Operand::Address(parts) if parts.len() == 1 => self.address_from(&parts[0], space).inspect(|&at| self.accesses.push((at, unit))),
             _ => Err("expected an address".into()),
         }
     }

@@ -23,7 +23,7 @@ mod wgmma;
 use decoder::{Decoded, Decoder};
 pub use transfer::from_bytes;
 
-use crate::machine::{Arrival, Mask, Memories, Predicate, Register, WARP_SIZE, Warp};
+use crate::machine::{Address, Arrival, Mask, Memories, Predicate, Register, WARP_SIZE, Warp};
 use crate::ptx::{Statement, Type};
 use crate::symbols::Symbols;
 use crate::{Check, Error, Fault, Target};
@@ -63,7 +63,9 @@ pub struct Instruction {
     pub members: Option<Members>,
     pub action: Action,
     pub line: u32,
-    mnemonic: Box<str>,
+    pub mnemonic: Box<str>,
+/// Where each lane accesses memory, and how many bytes.
+pub accesses: Vec<(Address, usize)>,
     /// The registers that the instruction reads and writes, apart from the accumulators of `wgmma`.
     sources: Vec<Register>,
     destinations: Vec<Register>,

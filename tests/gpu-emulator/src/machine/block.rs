@@ -3,12 +3,13 @@
 use super::barriers::Barriers;
 use super::paths::{Path, State};
 use super::{ALL_LANES, GlobalMemory, Mask, Memories, WARP_SIZE, Warp, lanes};
+use crate::counters::{Counts, count};
 use crate::isa::{Action, Instruction, Members};
 use crate::kernel::volume;
 use crate::symbols::Preset;
 use crate::{Check, Fault, Kernel, Launch};
 
-pub fn run_grid(kernel: &Kernel, launch: &Launch, params: &[u8], global: &mut GlobalMemory) -> Result<(), Fault> {
+pub fn run_grid(kernel: &Kernel, launch: &Launch, params: &[u8], global: &mut GlobalMemory, mut counts: Option<&mut Counts>) -> Result<(), Fault> {
     let (frame, threads) = (&kernel.frame, volume(launch.block) as usize);
     let count = threads.div_ceil(WARP_SIZE);
     let mut warps: Vec<_> = (0..count).map(|index| Warp::new(index, threads, frame.registers)).collect();
@@ -31,7 +32,7 @@ pub fn run_grid(kernel: &Kernel, launch: &Launch, params: &[u8], global: &mut Gl
         memories.reset();
         random.shuffle(&mut warps);
         let barriers = Barriers::new(count);
-        let mut block = Block { code: &kernel.code, memories: &mut memories, barriers, steps_left: launch.step_limit };
+        let mut block = Block { code: &kernel.code, memories: &mut memories, barriers, steps_left: launch.step_limit, counts: counts.as_deref_mut() };
         block.run(&mut warps).map_err(|fault| fault.within(format_args!("block {index:?}")))?;
     }
     Ok(())
@@ -71,6 +72,7 @@ struct Block<'a, 'm> {
     memories: &'a mut Memories<'m>,
     barriers: Barriers,
     steps_left: u64,
+counts: Option<&'a mut Counts>,
 }
 
 impl Block<'_, '_> {
@@ -152,7 +154,10 @@ impl Block<'_, '_> {
             warp.paths.add(at, mask, State::Parked);
             return Ok(Then::Reschedule);
         }
-        let (onward, state) = match &instruction.action {
+        if let Some(counts) = &mut self.counts {
+count(counts, instruction, warp, active);
+}
+let (onward, state) = match &instruction.action {
             Action::Run(step) => return step(warp, self.memories, active).map(|()| Then::Continue),
             Action::Poll(test) => {
                 if test(warp, self.memories, active)? {

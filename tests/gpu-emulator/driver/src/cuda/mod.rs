@@ -1,6 +1,7 @@
 //! The exported functions of `libcuda`, with the names, signatures and constants of `cuda.h`.
 
 mod context;
+mod cublas;
 mod device;
 mod graph;
 mod memory;

@@ -65,7 +65,7 @@ fn load(system: &mut System, out: Out<Handle<LoadedModule>>, image: &[u8]) -> Ou
 /// # Safety
 /// `image` must be PTX with a terminating zero, or a binary, whose header always has a zero byte.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuModuleLoadData(module: Out<Handle<LoadedModule>>, image: *const c_void) -> Code {
+pub(super) unsafe extern "C" fn cuModuleLoadData(module: Out<Handle<LoadedModule>>, image: *const c_void) -> Code {
     // SAFETY: either kind of image has a zero byte.
     call("cuModuleLoadData", |system| load(system, module, unsafe { c_string(image.cast()) }?))
 }
@@ -99,7 +99,7 @@ extern "C" fn cuModuleUnload(module: Handle<LoadedModule>) -> Code {
 /// # Safety
 /// `name` must end with a zero byte.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuModuleGetFunction(
+pub(super) unsafe extern "C" fn cuModuleGetFunction(
     out: Out<Handle<Function>>,
     module: Handle<LoadedModule>,
     name: *const c_char,
@@ -168,7 +168,7 @@ unsafe fn copy_arguments(kernel: &Kernel, arguments: *const *const u8) -> Outcom
 /// # Safety
 /// See [`copy_arguments`].
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuLaunchKernel(
+pub(super) unsafe extern "C" fn cuLaunchKernel(
     function: Handle<Function>,
     grid_x: c_uint,
     grid_y: c_uint,

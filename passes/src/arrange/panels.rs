@@ -1,4 +1,4 @@
-//! The **arrange** pass: stores the weights of a CPU's matmuls in [`Panels`], so that they are packed once, at load.
+//! Stores the weights of a CPU's matmuls in [`Panels`], so that they are packed once, at load.
 //!
 //! There is still only one copy of a tensor. So it is arranged only if nothing writes it, and if everything that reads it
 //! is a matmul that wants the same panels, or looks up whole columns, as a tied embedding does.
@@ -84,11 +84,8 @@ fn look_up_in_panels(nest: &mut Nest, buffer: usize, panels: &Panels) {
     nest.exprs.splice(at..at, start.map(|kind| Expr { kind, dtype: DType::I64 }));
 }
 
-/// Arranges what it can of the first `stored` tensors, given all that one device does, and tells how.
-pub fn arrange(works: &mut [Work], stored: usize, processor: &Processor) -> BTreeMap<StorageId, Panels> {
-    if !matches!(processor, Processor::Cpu { .. }) {
-        return BTreeMap::new();
-    }
+/// Puts what it can of the first `stored` tensors in panels, given all that one device does.
+pub fn choose(works: &mut [Work], stored: usize, processor: &Processor) -> BTreeMap<StorageId, Panels> {
     let (mut uses, mut known) = (BTreeMap::<StorageId, Vec<Use>>::new(), FxHashMap::default());
     for work in works.iter() {
         let mut note = |buffer: usize, each: &mut dyn FnMut() -> Use| match work.buffers[buffer].home {

@@ -1,0 +1,122 @@
+//! Turns a band's scores into weights, in the registers where they lie.
+
+use super::Block;
+use crate::builder::{Element, Special, Value, Variable};
+use crate::generators::chain::{shift, weights};
+use crate::generators::fragments::Band;
+use crate::generators::point::Point;
+use crate::generators::span::is_inside;
+use crate::maths::{rough_exp, small_exp};
+use std::f64::consts::LOG2_E;
+use tg_ir::ids::ExprId;
+use tg_ir::kernel::{Axis, Cores, ExprKind, Weighing};
+use tg_ir::op::Elementwise;
+
+/// What a thread has of a band: parts of two rows.
+pub struct Rows<'k> {
+    pub own: [Value<'k>; 2],
+    points: [Point<'k>; 2],
+    /// One for each output.
+    pub sums: Vec<Band<'k>>,
+    /// The greatest score of each row so far, and the lane's own part of its total.
+    pub tops: Variable<'k>,
+    pub totals: Variable<'k>,
+}
+
+/// The value that the lane whose number differs in the bits of `distance` has.
+pub fn exchanged(value: Value<'_>, distance: u32) -> Value<'_> {
+    let exchange = |word| value.k.special(Special::Exchange(distance), &[word], Element::I32.lanes(1));
+    if distance == 0 { value } else { value.reinterpret(Element::I32).map_lanes(exchange).reinterpret(Element::F32) }
+}
+
+/// Joins what the four lanes of a row have.
+pub fn joined<'k>(own: Value<'k>, step: impl Fn(Value<'k>, Value<'k>) -> Value<'k>) -> Value<'k> {
+    [1, 2].into_iter().fold(own, |total, distance| step(total, exchanged(total, distance)))
+}
+
+/// The nearest position on the axis.
+fn clamped<'k>(axis: &Axis, position: Value<'k>, size: u32) -> Value<'k> {
+    is_inside(axis, position, size).map_or(position, |inside| inside.select(position, axis.extent() - 1))
+}
+
+impl<'k> Block<'_, 'k> {
+    /// The band that starts at a row.
+    pub(super) fn rows(&self, first: Value<'k>) -> Rows<'k> {
+        let (k, chain, own) = (self.k, self.chain, [0, 8].map(|half| first + self.lane / 4 + half));
+        let point = |row| self.point.at(&chain.rows, clamped(&chain.rows, row, self.config.rows())).hoisting(&weights(chain));
+        let [tops, totals] = [f64::NEG_INFINITY, 0.0].map(|initial| k.variable(k.constant(Element::F32.lanes(2), initial)));
+        let sums = chain.outputs.iter().map(|_| Band::zeros(k, self.config.columns)).collect();
+        Rows { own, points: own.map(point), sums, tops, totals }
+    }
+
+    /// The positive number that a product is multiplied by, if that is all that happens to a score that is seen.
+    fn only_scale(&self, scores: ExprId) -> Option<f64> {
+        let kind = |expr: ExprId| &self.point.nest.exprs[expr.index()].kind;
+        match kind(scores) {
+            ExprKind::Map(Elementwise::Select, of) if matches!(kind(of[0]), ExprKind::Seen(..)) => self.only_scale(of[1]),
+            ExprKind::Map(Elementwise::Mul, of) => match [kind(of[0]), kind(of[1])] {
+                [ExprKind::Score(..), ExprKind::Constant(scale)] => Some(scale.as_f64()).filter(|scale| (1e-6..=1.0).contains(scale)),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    /// The fragments of each weight, from those of each score for the terms from `first` on. Unless they are `whole`, some
+    /// may be unseen, or past the end.
+    pub(super) fn weigh(&self, rows: &Rows<'k>, first: Value<'k>, mut scores: Vec<Vec<Value<'k>>>, is_whole: bool) -> Vec<Vec<Value<'k>>> {
+        let (chain, size, roots) = (self.chain, self.config.terms, weights(self.chain));
+        let (is_given, is_rough) = (chain.weighing == Weighing::Given, self.config.cores != Cores::Plain);
+        if let Some(scale) = self.only_scale(roots[0]).filter(|_| is_whole && is_rough && !is_given) {
+            self.soften(rows, &mut scores[0], Some(scale));
+            return scores;
+        }
+        let mut all = vec![vec![]; roots.len()];
+        for fragment in 0..size / 8 {
+            let elements = [0, 1, 2, 3].map(|element: u32| {
+                let term = first + self.lane % 4 * 2 + (fragment * 8 + element % 2);
+                let inside = is_inside(&chain.terms, term, size).filter(|_| !is_whole);
+                let mut point = rows.points[element as usize / 2].at(&chain.terms, if is_whole { term } else { clamped(&chain.terms, term, size) });
+                chain.scores.iter().zip(&scores).for_each(|(own, all)| point.define(own[0], all[fragment as usize].pick([element])));
+                for expr in point.missing(&roots) {
+                    match &point.nest.exprs[expr.index()].kind {
+                        ExprKind::Seen(..) if is_whole => point.define(expr, self.k.constant(Element::Bool.lanes(1), 1)),
+                        // The weights are about to be rounded to 16 bits.
+                        ExprKind::Map(Elementwise::Exp, of) if is_rough => {
+                            let power = rough_exp(point.value(of[0]));
+                            point.define(expr, power);
+                        }
+                        _ => {}
+                    }
+                }
+                let nothing = if is_given { 0.0 } else { f64::NEG_INFINITY };
+                let weights = roots.iter().map(|&root| point.value(root));
+                weights.map(|weight| inside.map_or(weight, |inside| inside.select(weight, nothing))).collect::<Vec<_>>()
+            });
+            all.iter_mut().enumerate().for_each(|(root, all)| all.push(Value::join(&elements.each_ref().map(|own| own[root]))));
+        }
+        if !is_given {
+            self.soften(rows, &mut all[0], None);
+        }
+        all
+    }
+
+    /// Turns scores into exponentials, and brings the earlier totals and sums to their scale. If the scores are yet to be
+    /// scaled, that costs no instruction of its own.
+    fn soften(&self, Rows { sums, tops, totals, .. }: &Rows<'k>, scores: &mut [Value<'k>], scale: Option<f64>) {
+        let exp = if self.config.cores == Cores::Plain { small_exp } else { rough_exp };
+        let by_row = |fragment: &Value<'k>| [fragment.pick([0, 2]), fragment.pick([1, 3])];
+        let own = scores.iter().flat_map(by_row).reduce(Value::greater_number).expect("a tile has scores");
+        let top = tops.get().greater_number(joined(own, Value::greater_number) * scale.unwrap_or(1.0));
+        let (factor, lowered) = (exp(tops.get() - shift(top)), shift(top).pick([0, 0, 1, 1]));
+        for score in scores.iter_mut() {
+            *score = match scale {
+                Some(scale) => score.fma(scale * LOG2_E, lowered * -LOG2_E).rough_exp2(),
+                None => exp(*score - lowered),
+            };
+        }
+        tops.set(top);
+        totals.set(scores.iter().flat_map(by_row).fold(totals.get() * factor, |total, term| total + term));
+        sums.iter().flat_map(|band| &band.0).for_each(|sum| sum.set(sum.get() * factor.pick([0, 0, 1, 1])));
+    }
+}

@@ -1,0 +1,145 @@
+//! Every configuration of a matmul that a GPU can be given, and how well its accesses suit the hardware.
+
+use crate::draft::{self, Draft};
+use crate::forms::check_exactly;
+use crate::random;
+use crate::run::{self, gpu};
+use std::collections::BTreeSet;
+use tg_gpu_emulator::{Check, Counts};
+use tg_ir::kernel::{ExprKind, Nest, Role};
+use tg_ir::plan::{Image, Kernel};
+use tg_ir::topology::Processor;
+use tg_ir::types::DType;
+use tg_passes::select::candidates;
+
+fn with_tf32(mut processor: Processor) -> Processor {
+    if let Processor::Cuda { tf32, .. } = &mut processor {
+        *tf32 = true;
+    }
+    processor
+}
+
+fn kernels(nest: &Nest, processor: Processor) -> impl Iterator<Item = Kernel> {
+    candidates(nest, &processor).into_iter().map(|config| Kernel::new("kernel".into(), nest.clone(), config))
+}
+
+/// Each orientation takes its own share of the candidates, unless `TG_SEEDS` asks for a long run.
+fn check_candidates(dtype: DType, processor: Processor, expected: &str) {
+    let (mut seen, step) = (BTreeSet::new(), if std::env::var_os("TG_SEEDS").is_some() { 1 } else { 3 });
+    for bits in 0..4 {
+        // No size is whole tiles, and the depth goes round the ring more than once.
+        let sizes = [if bits & 1 == 0 { 131 } else { 136 }, if bits & 2 == 0 { 72 } else { 67 }, 5 * 128 / dtype.size() + 8];
+        let nest = draft::matmul(dtype, sizes, [bits & 1 != 0, bits & 2 != 0]);
+        let buffers = random::data(&nest, bits);
+        let mut wanted = buffers.clone();
+        nest.evaluate(&mut wanted);
+        for kernel in kernels(&nest, processor).skip(bits as usize % step).step_by(step) {
+            let got = run::launch(&kernel, &run::compile(&kernel, processor), &buffers);
+            let got = got.unwrap_or_else(|error| panic!("{error}\n{} in orientation {bits}", kernel.config));
+            assert!(got[2].iter().zip(&wanted[2]).all(|(a, b)| a.as_f64() == b.as_f64()), "{} in orientation {bits}", kernel.config);
+            seen.insert(kernel.config.to_string());
+        }
+    }
+    assert!(seen.len() >= 10 && seen.iter().any(|config| config.contains(expected)), "{seen:#?}");
+}
+
+#[test]
+fn every_tile_of_ampere() {
+    check_candidates(DType::Bf16, gpu(80, 4), "tensor cores, tile 128x256x64");
+}
+
+#[test]
+fn every_tile_in_tf32() {
+    check_candidates(DType::F32, with_tf32(gpu(80, 4)), "in tf32, tile 128x256x32");
+}
+
+#[test]
+fn every_tile_of_hopper() {
+    check_candidates(DType::F16, gpu(90, 4), "grouped cores, tile 128x256x64");
+}
+
+#[test]
+fn batches_copies_and_axes_of_several_loops() {
+    let loops = [(Role::Parallel, 2), (Role::Parallel, 2), (Role::Row, 70), (Role::Column, 2), (Role::Column, 128), (Role::Reduced, 2), (Role::Reduced, 64)];
+    let mut draft = Draft::new(&loops);
+    let a = draft.load(DType::Bf16, &[0, 8960, 64, 0, 0, 4480, 1]);
+    let b = draft.load(DType::Bf16, &[32768, 0, 0, 16384, 1, 8192, 128]);
+    let product = draft.push(ExprKind::Dot(a, b), DType::F32);
+    draft.store(product, &[35840, 17920, 256, 128, 1, 0, 0]);
+    let nest = Nest { copies: 2, ..draft.nest };
+    for (capability, cores) in [(80, "tensor"), (90, "grouped"), (100, "tensor")] {
+        let kernel = run::kernel(&nest, gpu(capability, 4));
+        assert!(kernel.config.to_string().starts_with(&format!("pipelined matmul, {cores}")), "{}", kernel.config);
+        check_exactly(&kernel, gpu(capability, 4), &random::data(&nest, 0), "a batch");
+    }
+}
+
+#[test]
+fn what_cannot_be_copied_is_evaluated() {
+    let cases = [(DType::Bf16, 90, 67, "tensor"), (DType::F16, 75, 64, "plain"), (DType::F32, 80, 64, "plain")];
+    for (dtype, capability, depth, cores) in cases {
+        let nest = draft::matmul(dtype, [70, 72, depth], [false; 2]);
+        for kernel in kernels(&nest, gpu(capability, 4)) {
+            assert!(kernel.config.to_string().starts_with(&format!("tiled matmul, {cores}")), "{}", kernel.config);
+            check_exactly(&kernel, gpu(capability, 4), &random::data(&nest, 0), "an odd depth");
+        }
+    }
+}
+
+/// The bank conflicts and the wasted bytes of global memory in a whole launch.
+fn waste(kernel: &Kernel, processor: Processor) -> [u64; 2] {
+    let (image, mut counts) = (run::compile(kernel, processor), Counts::new());
+    run::launch_counting(kernel, &image, &random::data(&kernel.nest, 0), Some(&mut counts)).unwrap();
+    // An mbarrier is one word, and a tensor map's box is not moved by the lanes.
+    counts.retain(|_, count| !count.mnemonic.starts_with("mbarrier") && !count.mnemonic.contains("bulk"));
+    assert!(counts.len() > 1);
+    counts.values().fold([0, 0], |sums, count| [sums[0] + count.bank_conflicts, sums[1] + count.wasted_bytes])
+}
+
+#[test]
+fn no_bank_conflicts_and_whole_sectors() {
+    let matmuls = [(DType::Bf16, gpu(80, 1)), (DType::F32, with_tf32(gpu(80, 1))), (DType::Bf16, gpu(90, 1))];
+    for ((dtype, processor), transposed) in matmuls.into_iter().flat_map(|case| [(case, [false; 2]), (case, [true; 2])]) {
+        let kernel = run::kernel(&draft::matmul(dtype, [128, 256, 64], transposed), processor);
+        assert_eq!(waste(&kernel, processor), [0, 0], "{} transposed as {transposed:?}", kernel.config);
+    }
+    let mut transpose = Draft::new(&[(Role::Parallel, 64), (Role::Parallel, 96)]);
+    let value = transpose.load(DType::F32, &[1, 64]);
+    transpose.store(value, &[96, 1]);
+    for nest in [transpose.nest, draft::softmax(2, 4096)] {
+        assert_eq!(waste(&run::kernel(&nest, gpu(80, 1)), gpu(80, 1)), [0, 0], "{nest}");
+    }
+}
+
+#[test]
+fn the_counters_notice_a_stride_and_a_missing_swizzle() {
+    let mut draft = Draft::new(&[(Role::Parallel, 32)]);
+    let value = draft.load(DType::F32, &[8]);
+    draft.store(value, &[1]);
+    assert_eq!(waste(&run::kernel(&draft.nest, gpu(80, 1)), gpu(80, 1)), [0, 32 * 28]);
+
+    let ptx = ".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry column() {
+        .shared .align 16 .b8 tile[4096]; .reg .b32 %r<2>;
+        mov.u32 %r0, %tid.x; mov.u32 %r1, tile; mad.lo.s32 %r1, %r0, 128, %r1;
+        st.shared.b32 [%r1], %r0; ret; }";
+    let (module, mut counts) = (tg_gpu_emulator::Module::parse(ptx).unwrap(), Counts::new());
+    let (launch, mut memory) = (tg_gpu_emulator::Launch::new([1; 3], [32, 1, 1]), tg_gpu_emulator::GlobalMemory::new(0));
+    module.kernel("column").unwrap().launch_counting(&launch, &[], &mut memory, Some(&mut counts)).unwrap();
+    assert_eq!(counts.values().map(|count| count.bank_conflicts).sum::<u64>(), 31);
+}
+
+#[test]
+fn the_emulator_misses_no_wait_of_a_pipeline() {
+    let nest = draft::matmul(DType::Bf16, [64, 64, 512], [false; 2]);
+    for (capability, wait) in [(80, "cp.async.wait_group"), (80, "bar.sync"), (90, "wgmma.wait_group"), (90, "bar.sync")] {
+        let kernel = run::kernel(&nest, gpu(capability, 1));
+        let Image::Cuda { ptx, .. } = run::compile(&kernel, gpu(capability, 1)) else { panic!("not PTX") };
+        assert!(ptx.matches(wait).count() >= 2, "{ptx}");
+        for (at, _) in ptx.match_indices(wait) {
+            let broken = Image::Cuda { capability, ptx: format!("{}// {}", &ptx[..at], &ptx[at..]), cubin: None };
+            let check = run::launch(&kernel, &broken, &random::data(&nest, 0)).err().and_then(|error| error.check());
+            let is_noticed = matches!(check, Some(Check::DataRace | Check::UnwrittenRead | Check::AsyncNotWaited));
+            assert!(is_noticed, "{check:?} without the {wait} at {at} in {}", kernel.config);
+        }
+    }
+}

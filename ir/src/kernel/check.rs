@@ -1,0 +1,37 @@
+//! Whether a nest that was read from a file can be examined without a panic.
+
+use super::{Address, Affine, ExprKind, Form, Nest, Role};
+use crate::types::TensorType;
+
+impl Nest {
+    /// Its numbers refer to things that exist, its sizes do not overflow, and it has the sums that its form needs.
+    pub fn is_well_formed(&self) -> bool {
+        let points = self.loops.iter().try_fold(1u64, |points, each| points.checked_mul(each.extent));
+        let is_affine = |at: &Affine| {
+            at.strides.len() == self.loops.len()
+                && at.strides.iter().zip(&self.loops).all(|(stride, each)| stride.unsigned_abs().saturating_mul(each.extent) < 1 << 56)
+        };
+        let is_address = |address: &Address| address.buffer < self.buffers.len() && is_affine(&address.at);
+        let is_expr = |(number, expr): (usize, &super::Expr)| {
+            expr.kind.operands().iter().all(|operand| operand.index() < number)
+                && match &expr.kind {
+                    ExprKind::Index(at) => is_affine(at),
+                    ExprKind::Load(address) => is_address(address),
+                    ExprKind::Map(_, operands) => !operands.is_empty(),
+                    _ => true,
+                }
+        };
+        points.is_some_and(|points| points > 0)
+            && self.loops.is_sorted_by_key(|each| each.role)
+            && (1..=u16::MAX.into()).contains(&self.copies)
+            && self.buffers.iter().all(|buffer| buffer.elements <= TensorType::MAX_ELEMENTS)
+            && self.exprs.iter().enumerate().all(is_expr)
+            && self.stores.iter().all(|store| is_address(&store.address))
+            && self.stored().iter().all(|expr| expr.index() < self.exprs.len())
+            && match self.form() {
+                Form::Attention => self.chain().is_some(),
+                Form::Matmul => self.product(false).is_some() && self.chain().is_none() && !self.loops_of(&[Role::Reduced]).is_empty(),
+                _ => self.product(false).is_none() && self.chain().is_none(),
+            }
+    }
+}

@@ -1,0 +1,116 @@
+//! Runs kernels that all compute one nest, in a plan of their own and on random data.
+
+use crate::Error;
+use crate::verify::{Comparison, Expected, rounding, tolerance};
+use std::time::Instant;
+use tg_ir::graph::Origin;
+use tg_ir::ids::{DeviceId, FileId, KernelId};
+use tg_ir::interpret::largest;
+use tg_ir::kernel::{Buffer, Role};
+use tg_ir::layout::{Layout, Mesh};
+use tg_ir::module::StorageKind;
+use tg_ir::plan::{
+    ALIGNMENT, Action, Holders, Instruction, Kernel, Member, Place, Plan, Port, Procedure, Program, Signature, Stored, Stream,
+    Target,
+};
+use tg_ir::topology::{Device, Processor};
+use tg_ir::types::TensorType;
+use tg_ir::units::{Bytes, Seconds};
+use tg_runtime::{Random, Session, Tensor};
+
+/// A timed call launches a kernel this often, and the quickest of so many calls counts. The first two warm up.
+const LAUNCHES: usize = 10;
+const CALLS: usize = 5;
+
+/// Each kernel has two entries. One launches it once, after resetting what it stores to. The other launches it many times,
+/// going round enough sets of buffers to leave the cache as cold as a model would.
+fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
+    let Processor::Cuda { capability, .. } = device.processor else { unreachable!("only GPUs are tuned") };
+    let (nest, mesh) = (&kernels[0].nest, Mesh { axes: vec![], devices: vec![DeviceId(0)] });
+    let (arguments, size): (Vec<(Buffer, bool)>, _) = (nest.arguments().collect(), |it: Buffer| it.elements * it.dtype.size());
+    let bytes: u64 = arguments.iter().map(|own| size(own.0)).sum();
+    let sets = ((2 * device.speeds.cache_bytes.0).div_ceil(bytes) as usize).min(LAUNCHES);
+    let (mut storage, mut offsets, mut end) = (Vec::new(), Vec::new(), 0);
+    let mut add = |buffer: Buffer| {
+        // Attention's integers are positions among its terms.
+        let index_bound = nest.chain().map(|_| nest.extent(Role::Reduced));
+        let (name, ty) = (storage.len().to_string(), TensorType::new(buffer.dtype, [buffer.elements]));
+        let port = Port { name, ty, layout: Layout::replicated(&mesh), holders: Holders::All, index_bound };
+        storage.push(Stored { kind: StorageKind::Param, port });
+        offsets.push(end);
+        end += size(buffer).next_multiple_of(ALIGNMENT);
+        Place::at(offsets[offsets.len() - 1])
+    };
+    let places: Vec<Vec<Place>> = (0..sets).map(|_| arguments.iter().map(|own| add(own.0)).collect()).collect();
+    let stored = arguments.iter().zip(&places[0]).filter(|(own, _)| own.1);
+    let resets: Vec<Action> = stored.map(|(own, &to)| Action::Copy { from: add(own.0), to, bytes: Bytes(size(own.0)) }).collect();
+    let procedure = |actions: Vec<Action>| {
+        let instruction = |action| Instruction { stream: Stream::Compute, action, origin: Origin { file: FileId(0), line: 0 } };
+        Procedure { instructions: actions.into_iter().map(instruction).collect(), ..Procedure::default() }
+    };
+    let procedures: Vec<Procedure> = (0..kernels.len())
+        .flat_map(|number| {
+            let launch = |turn: usize| Action::Launch { kernel: KernelId::new(number), buffers: places[turn % sets].clone() };
+            [resets.iter().cloned().chain([launch(0)]).collect(), (0..LAUNCHES).map(launch).collect()].map(procedure)
+        })
+        .collect();
+    let signature = |number: usize| Signature { name: number.to_string(), inputs: vec![], outputs: vec![], predicted: Seconds(0.0) };
+    Plan {
+        topology: device.kind.clone(),
+        basis: String::new(),
+        files: vec!["tg tune".into()],
+        mesh,
+        storage,
+        unused: vec![],
+        entries: (0..procedures.len()).map(signature).collect(),
+        collectives: vec![],
+        members: vec![Member { program: 0, table: vec![] }],
+        programs: vec![Program {
+            target: Target::Cuda { capability },
+            arena: Bytes(end),
+            table: 0,
+            storage: offsets,
+            panels: Default::default(),
+            procedures,
+        }],
+        kernels,
+        code: vec![],
+    }
+}
+
+/// The time of each kernel. It fails if one's results differ from the first's by more than rounding explains.
+pub fn times(kernels: Vec<Kernel>, device: &Device) -> Result<Vec<Seconds>, Error> {
+    let mut plan = plan(kernels.clone(), device);
+    tg_backends::generate(&mut plan)?;
+    let (mut session, nest) = (Session::load(plan, &Random::inputs(0), &Default::default())?, &kernels[0].nest);
+    
+    let allowed = nest.exprs.iter().map(|expr| expr.dtype).chain(kernels.iter().filter_map(rounding)).map(tolerance).fold(0.0, f64::max);
+    let mut first: Vec<Tensor> = Vec::new();
+    for (number, kernel) in kernels.iter().enumerate() {
+        session.call(&(2 * number).to_string(), &Random::inputs(0))?;
+        let stored = nest.arguments().enumerate().filter(|(_, own)| own.1);
+        let results: Vec<Tensor> = stored.map(|(at, _)| session.stored(&at.to_string())).collect::<Result<_, _>>()?;
+        for (tensor, got) in first.iter().zip(&results).filter(|(tensor, got)| tensor.bytes != got.bytes) {
+            let size = largest(&tensor.scalars().collect::<Vec<_>>());
+            let expected = Expected { role: "result".into(), name: kernel.name.clone(), tensor: tensor.clone(), allowed: allowed * size };
+            if let comparison @ Comparison { wrong: Some(_), .. } = expected.compare(got) {
+                let other = if kernel.library.is_some() { "cuBLAS".into() } else { kernel.config.to_string() };
+                return Err(Error::Internal { pass: "select", fault: format!("{other} disagrees with {}: {comparison}", kernels[0].config) });
+            }
+        }
+        if number == 0 {
+            first = results;
+        }
+    }
+    let time = |number: usize| {
+        let mut call = session.prepare(&(2 * number + 1).to_string(), &Random::inputs(0))?;
+        let mut least = f64::INFINITY;
+        for _ in 0..CALLS {
+            let start = Instant::now();
+            session.run(&mut call)?;
+            least = least.min(start.elapsed().as_secs_f64());
+        }
+        Ok(Seconds(least / LAUNCHES as f64))
+    };
+    (0..kernels.len()).map(time).collect()
+}
