@@ -185,6 +185,10 @@ pub enum Special {
     Thread,
     /// Starts to bring the line at any address, valid or not, into L2, or into L1 if it is `near`.
     Prefetch { near: bool },
+    /// A pointer itself, which LLVM then knows nothing about.
+    Opaque,
+    /// Whether this is the one lane of its warp that the GPU picks, as an i32. All lanes must ask.
+    Elect,
     /// Waits for all threads of the block, and makes their stores to shared memory visible.
     Barrier,
     /// The i32 of the warp's thread whose number differs from this one's in the given bits.

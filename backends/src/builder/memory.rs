@@ -36,6 +36,12 @@ impl<'k> Array<'k> {
         Self { pointer: k.value(Op::Offset(self.element), &[self.pointer, index], ty), ..self }
     }
 
+    /// The same elements on a CPU. A loop that reads at many constant distances from them then keeps one pointer, where LLVM's
+    /// strength reduction may make one for each distance.
+    pub fn anchored(self) -> Self {
+        Self { pointer: self.pointer.k.special(Special::Opaque, &[self.pointer], self.pointer.ty), ..self }
+    }
+
     fn alignment(self, lanes: u32) -> u32 {
         let contiguous = if self.pointer.ty.lanes == 1 && lanes.is_power_of_two() { lanes } else { 1 };
         (self.element.bytes() * contiguous).min(self.alignment.unwrap_or(16))

@@ -203,7 +203,7 @@ impl<'a, 'k> Block<'a, 'k> {
         let ([(left, across), (right, down)], lanes) = (operands, self.config.lanes);
         let tile = Tile::zeros(self.point.k, rows, columns, lanes);
         tile.for_steps(depth, unit, |first, steps| {
-            let (left, right) = (left.at(first), right.at(first * down));
+            let (left, right) = (left.at(first).anchored(), right.at(first * down));
             for step in 0..steps {
                 tile.add(|row| left.at(row as u64 * across + step).load(1), |at| right.at(step * down + at).load(lanes));
             }

@@ -74,11 +74,12 @@ impl<'a, 'k> Sums<'a, 'k> {
     }
 
     fn on_tensor_cores(&self, tiles: [Array<'k>; 2], step: u32) {
-        // Either operand is loaded in squares of 16, whose quarters are in the order that `mma` takes the first one's.
+        // Either operand is loaded in squares of 16, whose quarters are in the order in which `mma` takes them.
         let [left, right] = [0, 1].map(|side| {
             let (pitch, depth_minor) = (self.config.staged(side).1, self.config.is_depth_minor(side));
             let [along_side, along_depth] = if depth_minor { [pitch, 1] } else { [1, pitch] };
-            let [deep, far, line] = self.lane.digits([2, 2, 8]);
+            let [high, low, line] = self.lane.digits([2, 2, 8]);
+let (deep, far) = if side == 0 { (high, low) } else { (low, high) };
             let start =
                 tiles[side].at((self.corner[side] + far * 8) * along_side + deep * 8 * along_depth + line * pitch);
             let load = |first: u32| {
@@ -87,7 +88,7 @@ impl<'a, 'k> Sums<'a, 'k> {
             };
             (0..self.size[side]).step_by(16).map(load).collect::<Vec<_>>()
         });
-        let right: Vec<Value> = right.iter().flat_map(|square| [square.pick([0, 2]), square.pick([1, 3])]).collect();
+        let right: Vec<Value> = right.iter().flat_map(|square| [square.pick([0, 1]), square.pick([2, 3])]).collect();
         for (&a, sums) in left.iter().zip(&self.fragments) {
             for (&b, sum) in right.iter().zip(sums) {
                 sum.set(self.k.special(Special::MultiplyMatrices(self.element), &[a, b, sum.get()], sum.ty));

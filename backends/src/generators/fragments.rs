@@ -36,7 +36,7 @@ impl<'k> Band<'k> {
     /// Adds the product of two squares to the 16 columns of this `number`.
     pub fn add_squares(&self, element: Element, left: Value<'k>, right: Value<'k>, number: usize) {
         for (half, sum) in (0..).zip(&self.0[2 * number..][..2]) {
-            let operands = [left, right.pick([half, half + 2]), sum.get()];
+            let operands = [left, right.pick([2 * half, 2 * half + 1]), sum.get()];
             sum.set(left.k.special(Special::MultiplyMatrices(element), &operands, sum.ty));
         }
     }

@@ -21,8 +21,28 @@ pub struct Operands<'a, 'k> {
     pub right: Array<'k>,
 }
 
-/// Where a row is: some elements from an address. Rows that share the address need no register of their own.
-pub type Row<'k> = (Array<'k>, i64);
+/// Where a tile's rows are.
+pub enum Rows<'k> {
+    /// The first, and the distance to the next.
+    Even(Array<'k>, i64),
+    Each(Vec<Array<'k>>),
+}
+
+impl<'k> Rows<'k> {
+    /// The element of each row at a constant distance from `step`.
+    pub fn from(&self, step: Value<'k>) -> Box<dyn Fn(usize, u64) -> Value<'k> + 'k> {
+        match *self {
+            Self::Even(first, pitch) => {
+                let first = first.at(step).anchored();
+                Box::new(move |row, offset| first.at(row as i64 * pitch + offset as i64).load(1))
+            }
+            Self::Each(ref rows) => {
+                let rows: Vec<Array> = rows.iter().map(|row| row.at(step)).collect();
+                Box::new(move |row, offset| rows[row].at(offset).load(1))
+            }
+        }
+    }
+}
 
 /// A panel, and the type of its elements.
 #[derive(Clone, Copy)]
@@ -52,10 +72,10 @@ impl<'k> Operands<'_, 'k> {
     }
 
     /// Where `count` rows of a block are, from its row `first` and from a step of its depth on.
-    pub fn rows(&self, [rows, depth]: [Span<'_, 'k>; 2], [first, step]: [Value<'k>; 2], count: u64) -> Vec<Row<'k>> {
-        let evenly = |start: Array<'k>, pitch: i64| (0..count as i64).map(|row| (start, row * pitch)).collect();
+    pub fn rows(&self, [rows, depth]: [Span<'_, 'k>; 2], [first, step]: [Value<'k>; 2], count: u64) -> Rows<'k> {
+        
         if self.config.sources[0] != Source::InPlace {
-            return evenly(self.left.at(first * self.config.pitch() + step), self.config.pitch() as i64);
+            return Rows::Even(self.left.at(first * self.config.pitch() + step), self.config.pitch() as i64);
         }
         let address = self.address(0);
         let row = |row: u64| {
@@ -64,8 +84,8 @@ impl<'k> Operands<'_, 'k> {
             address.mask.map_or(own, |mask| Array::new(point.value(mask).select(own.pointer(), zeros), Element::F32))
         };
         match rows.axis.runs(&address.at)[..] {
-            [run] if address.mask.is_none() => evenly(row(0), run.stride),
-            _ => (0..count).map(|number| (row(number), 0)).collect(),
+            [run] if address.mask.is_none() => Rows::Even(row(0), run.stride),
+            _ => Rows::Each((0..count).map(row).collect()),
         }
     }
 

@@ -12,7 +12,7 @@
 //!                 after the last stretch, run the epilogue
 //! ```
 
-use super::operands::{Operands, Panel, Row};
+use super::operands::{Operands, Panel, Rows};
 use super::point::Point;
 use super::prefetch::BEAT;
 use super::registers::Tile;
@@ -90,13 +90,13 @@ fn block<'k>(operands: &Operands<'_, 'k>, rows: Span<'_, 'k>, columns: Span<'_, 
 /// Adds the steps from `first` on that are at `offsets` from it.
 fn add<'k>(
     (tile, config): (&Tile<'k>, &Packed),
-    (left, right): (&[Row<'k>], Panel<'k>),
+    (left, right): (&Rows<'k>, Panel<'k>),
     first: Value<'k>,
     offsets: impl Iterator<Item = u64>,
 ) {
-    let (left, right): (Vec<Array>, _) = (left.iter().map(|row| row.0.at(first).at(row.1)).collect(), right.at(first * config.tile[1]));
+    let (left, right) = (left.from(first), right.at(first * config.tile[1]));
     for step in offsets {
-        tile.add(|row| left[row].at(step).load(1), |column| right.vector(step * config.tile[1] + column, config.lanes));
+        tile.add(|row| left(row, step), |column| right.vector(step * config.tile[1] + column, config.lanes));
     }
 }
 
@@ -105,7 +105,7 @@ fn in_beats<'k>(
     tile: &Tile<'k>,
     config: &Packed,
     segment: Span<'_, 'k>,
-    left: &[Row<'k>],
+    left: &Rows<'k>,
     right: Panel<'k>,
     prefetch: impl Fn(Value<'k>),
 ) {
@@ -118,7 +118,7 @@ fn in_beats<'k>(
 }
 
 /// The segment is the whole depth.
-fn in_streams<'k>(tile: &Tile<'k>, config: &Packed, segment: Span<'_, 'k>, left: &[Row<'k>], right: Panel<'k>) {
+fn in_streams<'k>(tile: &Tile<'k>, config: &Packed, segment: Span<'_, 'k>, left: &Rows<'k>, right: Panel<'k>) {
     let (k, length, width) = (segment.start.k, segment.axis.extent() / STREAMS, config.tile[1]);
     let (lead, line) = (STREAM_LEAD / right.1.size(), LINE / right.1.size());
     k.for_each(length, |step| {

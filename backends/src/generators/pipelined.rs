@@ -95,7 +95,7 @@ impl<'k> Matmul<'_, 'k> {
         let squares = |stage: Value<'k>, quarter: u32| -> Vec<Value<'k>> {
             let of = |operand: usize| {
                 let (tile, sides) = (self.tile(operand, stage), (0..config.tile[operand] / config.warps[operand]).step_by(16));
-                sides.map(move |side| tile.square(self.corner[operand], side, quarter, config.along_depth[operand]))
+                sides.map(move |side| tile.square(operand, self.corner[operand], [side, quarter], config.along_depth[operand]))
             };
             of(0).chain(of(1)).collect()
         };
@@ -131,7 +131,11 @@ impl<'k> Matmul<'_, 'k> {
             k.perform(Special::ExpectBytes(config.stage_bytes()), &[barrier(stage)]);
             maps.iter().enumerate().for_each(|(operand, map)| self.copy_boxes(operand, map, step, stage, barrier(stage)));
         };
-        k.when(k.thread().eq(0), || {
+        // The assembler knows that an elected lane is alone, and so needs no loop over the lanes' operands.
+ let in_one_thread = |also: Option<Value<'k>>, body: &dyn Fn()| {
+ k.when_all(also.into_iter().chain([self.corner[0].eq(0)]), || k.when(k.special(Special::Elect, &[], Element::I32.lanes(1)).ne(0), body));
+ };
+ in_one_thread(None, &|| {
             (0..config.stages).for_each(|stage| k.perform(Special::StartBarrier, &[barrier(k.index(stage))]));
             k.perform(Special::ShowToAsync, &[]);
             (0..self.steps.min((config.stages - 1).into())).for_each(|step| ask(k.index(step), k.index(step)));
@@ -147,7 +151,7 @@ impl<'k> Matmul<'_, 'k> {
             self.bands[0].add_in_groups(groups, &(0..QUARTERS).map(pair).collect::<Vec<_>>());
             k.barrier();
             let later = step + (config.stages - 1);
-            k.when(k.thread().eq(0) & later.lt(self.steps), || ask(later, free.get()));
+            in_one_thread(Some(later.lt(self.steps)), &|| ask(later, free.get()));
             free.set(stage.get());
             stage.set(self.after(stage.get()));
             parity.set(parity.get().unless(stage.get().eq(0), parity.get() ^ 1));

@@ -110,18 +110,22 @@ impl<'k> Shared<'k> {
         });
     }
 
-    /// The four registers that `mma` takes as its first operand: 16 positions of a side, from `corner` plus `side` on, by
-    /// two chunks of the depth, from number `step` of such pairs on.
-    pub fn square(self, corner: Value<'k>, side: u32, step: u32, along_depth: bool) -> Value<'k> {
+    /// A **square** of four registers: 16 positions of a side, from `corner` plus `side` on, by two chunks of the depth, from
+    /// number `step` of such pairs on. It is the first operand of one `mma`, or the second operands of two.
+    pub fn square(self, operand: usize, corner: Value<'k>, [side, step]: [u32; 2], along_depth: bool) -> Value<'k> {
         let (k, lanes) = (corner.k, CHUNK_BYTES / self.element.bytes());
         let (lane, ty) = (k.thread() % WARP, Element::I32.lanes(4));
-        let [deep, far, within] = lane.digits([2, 2, 8]);
+        // The registers of one operand must be neighbours, or the assembler has to move them.
+        let [high, low, within] = lane.digits([2, 2, 8]);
+        let (deep, far) = if operand == 0 { (high, low) } else { (low, high) };
         let row = match (along_depth, self.element) {
             (true, _) => self.at([corner + far * 8 + within, deep * lanes], [side, 2 * step * lanes]),
             (false, Element::I16) => self.at([deep * 8 + within, corner + far * 8], [16 * step, side]),
             // `ldmatrix` transposes only elements of 16 bits.
             (false, _) => {
-                let word = |number: u32| self.at([lane % 4, corner + lane / 4], [8 * step + number / 2 * 4, side + number % 2 * 8]).load(1);
+                let word = |number: u32| {
+ let (deep, far) = if operand == 0 { (number / 2, number % 2) } else { (number % 2, number / 2) };
+ self.at([lane % 4, corner + lane / 4], [8 * step + deep * 4, side + far * 8]).load(1) };
                 return Value::join(&[0, 1, 2, 3].map(word)).reinterpret(Element::I32);
             }
         };

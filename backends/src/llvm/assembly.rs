@@ -82,7 +82,7 @@ pub fn multiply_in_groups<'c>(emitter: &Emitter<'_, 'c>, groups: Groups, operand
     let mut lines = vec!["{".into(), ".reg .pred yes, no;".into(), "mov.pred yes, -1;".into(), "mov.pred no, 0;".to_string()];
     lines.extend((operands.len() > 1).then(|| "wgmma.fence.sync.aligned;".into()));
     for (step, pair) in operands[1..].chunks(2).enumerate() {
-        let (first, [across, down]) = (count + arguments.len() - updated, groups.transposed.map(u8::from));
+        let (first, [across, down]) = (count + arguments.len(), groups.transposed.map(u8::from));
         let (left, flags) = if pair[0].is_vector_value() {
             arguments.extend(lanes(pair[0])?);
             (list(first..first + 4), down.to_string())
@@ -90,7 +90,7 @@ pub fn multiply_in_groups<'c>(emitter: &Emitter<'_, 'c>, groups: Groups, operand
             arguments.push(pair[0]);
             (format!("${first}"), format!("{across}, {down}"))
         };
-        let (right, adds) = (count + arguments.len() - updated, if groups.adds || step > 0 { "yes" } else { "no" });
+        let (right, adds) = (count + arguments.len(), if groups.adds || step > 0 { "yes" } else { "no" });
         arguments.push(pair[1]);
         let shape = format!("m64n{}k16.f32.{name}.{name}", 2 * count);
         lines.push(format!("wgmma.mma_async.sync.aligned.{shape} {}, {left}, ${right}, {adds}, 1, 1, {flags};", list(0..count)));

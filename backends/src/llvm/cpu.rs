@@ -6,6 +6,7 @@ use crate::builder::{Element, Space, Special};
 use inkwell::attributes::AttributeLoc;
 use inkwell::builder::BuilderError;
 use inkwell::module::Linkage;
+use inkwell::types::BasicType;
 use inkwell::values::{BasicMetadataValueEnum, BasicValueEnum, FunctionValue, VectorValue};
 use inkwell::{AddressSpace, IntPredicate};
 use tg_ir::plan::Kernel;
@@ -109,6 +110,13 @@ impl Target for Cpu {
         match special {
             Special::Scratch => Ok(from_last(1)),
             Special::Task => Ok(from_last(0)),
+            Special::Opaque => {
+                let ty = operands[0].get_type().fn_type(&[operands[0].get_type().into()], false);
+                let nothing = emitter.context.create_inline_asm(ty, String::new(), "=r,0".into(), false, false, None, false);
+                let call = emitter.builder.build_indirect_call(ty, nothing, &[operands[0].into()], "")?;
+                call.add_attribute(AttributeLoc::Function, emitter.attribute("memory", 0));
+                Ok(call.try_as_basic_value().basic())
+            }
             Special::Prefetch { near } => { let [read, level, data] = [0, 2 + u32::from(near), 1].map(|number| emitter.i32(number));
                 emitter.intrinsic("prefetch", &[operands[0].get_type()], &[operands[0], read, level, data])?;
                 Ok(None)

@@ -103,6 +103,10 @@ shared.set_alignment(8 * SWIZZLE_BYTES);
                 builder.build_int_add(above, wide("ctaid.x")?, "")?.into()
             }
             Special::Thread => register("tid.x")?,
+            Special::Elect => {
+                let both = emitter.call("nvvm.elect.sync", &[], &[emitter.i32(u32::MAX)])?.into_struct_value();
+                builder.build_int_z_extend(builder.build_extract_value(both, 1, "")?.into_int_value(), emitter.context.i32_type(), "")?.into()
+            }
             Special::Copy => register("ctaid.z")?,
             Special::Warp => {
                 let own = builder.build_int_unsigned_div(register("tid.x")?.into_int_value(), emitter.i32(WARP).into_int_value(), "")?;

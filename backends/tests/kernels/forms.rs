@@ -193,7 +193,7 @@ fn softmax_keeps_its_exponentials() {
 
 #[test]
 fn the_emulator_misses_no_barrier() {
-    let matmuls = [DType::F32, DType::Bf16].map(|dtype| draft::matmul(dtype, [64, 64, 128], [false; 2]));
+    let matmuls = [DType::F32, DType::Bf16].map(|dtype| draft::matmul(dtype, [64, 64, 127], [false; 2]));
     for nest in matmuls.into_iter().chain([draft::softmax(2, 2048)]) {
         let (kernel, buffers) = (run::kernel(&nest, gpu(80, 1)), random::data(&nest, 0));
         let Image::Cuda { capability, ptx, cubin } = run::compile(&kernel, GPU) else { panic!("not PTX") };

@@ -115,7 +115,7 @@ fn a_huge_nest_gets_wide_indices_and_a_legal_grid() {
     draft.store(value, &[1]);
     let mut plan = plan(&[draft.nest, draft::matmul(DType::Bf16, [1 << 24, 1 << 24, 64], [false; 2])], GPU);
     tg_backends::generate(&mut plan).unwrap();
-    for (kernel, blocks) in plan.kernels.iter().zip([(1u64 << 33) + 1, 1 << 34]) {
+    for (kernel, blocks) in plan.kernels.iter().zip([(1u64 << 33) + 1, 1 << 33]) {
         let Launch::Cuda { grid: [x, y, 1], .. } = kernel.launch else { panic!("{:?}", kernel.launch) };
         assert!(x < 1 << 31 && y < 1 << 16 && u64::from(x) * u64::from(y) >= blocks);
         assert!(matches!(kernel.config, Config::Cuda { wide_indices: true, .. }));

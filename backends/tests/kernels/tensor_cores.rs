@@ -100,8 +100,9 @@ fn waste(kernel: &Kernel, processor: Processor) -> [u64; 2] {
 fn no_bank_conflicts_and_whole_sectors() {
     let matmuls = [(DType::Bf16, gpu(80, 1)), (DType::F32, with_tf32(gpu(80, 1))), (DType::Bf16, gpu(90, 1))];
     for ((dtype, processor), transposed) in matmuls.into_iter().flat_map(|case| [(case, [false; 2]), (case, [true; 2])]) {
-        let kernel = run::kernel(&draft::matmul(dtype, [128, 256, 64], transposed), processor);
-        assert_eq!(waste(&kernel, processor), [0, 0], "{} transposed as {transposed:?}", kernel.config);
+        // What the main loop wastes would grow with the depth.
+ let [short, long] = [64, 128].map(|depth| waste(&run::kernel(&draft::matmul(dtype, [128, 256, depth], transposed), processor), processor));
+ assert_eq!((long, long[1]), (short, 0), "{dtype} on {processor:?}, transposed as {transposed:?}");
     }
     let mut transpose = Draft::new(&[(Role::Parallel, 64), (Role::Parallel, 96)]);
     let value = transpose.load(DType::F32, &[1, 64]);

@@ -1,6 +1,6 @@
 //! The text of a plan, for people to read. Names from the user are quoted and escaped.
 
-use super::{
+use super::{Launch, 
     Action, Collective, Exchange, Holders, Instruction, LibraryCall, Place, Plan, Port, Procedure, Program, Transfer,
 };
 use crate::ids::KernelId;
@@ -122,12 +122,25 @@ impl Plan {
             self.write_program(f, number, &self.programs[number])?;
         }
         let mut kernels = self.kernels_of(only).into_iter().map(|number| &self.kernels[number]);
-        kernels.try_for_each(|kernel| write!(f, "\nkernel {}: {}\n{:2}", kernel.name, kernel.config, kernel.nest))
+        kernels.try_for_each(|kernel| {
+ let library = if kernel.library.is_some() { "cuBLAS, or else " } else { "" };
+ write!(f, "\nkernel {}: {library}{}\n  {}\n{:2}", kernel.name, kernel.config, kernel.launch, kernel.nest) })
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write(f, None)
+    }
+}
+
+impl fmt::Display for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu { tasks, scratch_bytes } => write!(f, "tasks {tasks}, each with {} B of scratch", scratch_bytes.0),
+            Self::Cuda { grid, block, shared_bytes } => {
+                write!(f, "blocks {grid:?}, each with {} threads and {shared_bytes} B of shared memory", block[0])
+            }
+        }
     }
 }

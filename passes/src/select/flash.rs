@@ -34,7 +34,9 @@ impl Gpu {
             (Cores::Grouped, 8, 1, 32),
             (Cores::Grouped, 4, 1, 64),
             (Cores::Grouped, 4, 1, 32),
-            (Cores::Tensor, 4, 2, 64),
+            (Cores::Tensor, 4, 2, 96),
+(Cores::Tensor, 4, 2, 64),
+(Cores::Tensor, 8, 2, 64),
             (Cores::Tensor, 8, 1, 64),
             (Cores::Tensor, 4, 1, 64),
             (Cores::Tensor, 4, 1, 32),
@@ -54,8 +56,12 @@ impl Gpu {
                 all.extend(Some(self.shrunk(flash, chain, unit as u32)).filter(|flash| !all.contains(flash)));
             }
         }
-        // Blocks of more rows read the terms less often, but there must be enough of them to go round.
-        all.sort_by_key(|flash| flash.rows() > 64 && flash.digits(chain).iter().product::<u64>() < self.multiprocessors);
+        // Blocks of more rows read the terms less often, but there must be enough of them to go round. And a multiprocessor
+        // needs two warps for each scheduler, so that one can multiply while the other weighs.
+        all.sort_by_key(|flash| {
+            let is_scarce = flash.rows() > 64 && flash.digits(chain).iter().product::<u64>() < self.multiprocessors;
+            (is_scarce, u64::from(flash.warps) * (self.shared_bytes / u64::from(flash.shared_bytes(chain))) < 8)
+        });
         all
     }
 

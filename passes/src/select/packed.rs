@@ -74,7 +74,7 @@ impl Cpu {
         let lanes = u64::from(self.lanes());
         let tiles: &[[u64; 2]] = match self.vector_bytes {
             32 => &[[6, 2], [5, 2], [8, 1]],
-            _ => &[[8, 3], [6, 4], [7, 3], [12, 2], [8, 2], [16, 1]],
+            _ => &[[8, 3], [6, 4], [7, 3], [12, 2], [8, 2], [8, 1]],
         };
         tiles.iter().map(move |&[rows, vectors]| [rows, vectors * lanes])
     }

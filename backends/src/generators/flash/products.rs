@@ -21,10 +21,10 @@ impl<'k> Block<'_, 'k> {
             }
             Cores::Tensor => {
                 for step in steps {
-                    let left = |band| rows.square(self.warp_row, band * Flash::BAND, step, true);
+                    let left = |band| rows.square(0, self.warp_row, [band * Flash::BAND, step], true);
                     let lefts: Vec<Value> = (0..self.config.bands).map(left).collect();
                     for number in 0..terms.lines / 16 {
-                        let right = terms.square(k.index(0), 16 * number, step, true);
+                        let right = terms.square(1, k.index(0), [16 * number, step], true);
                         bands.iter().zip(&lefts).for_each(|(band, &left)| band.add_squares(element, left, right, number as usize));
                     }
                 }
@@ -60,7 +60,7 @@ impl<'k> Block<'_, 'k> {
                 for step in steps {
                     let lefts: Vec<Value> = bands.iter().map(|band| square(band.0, step)).collect();
                     for number in 0..values.length / 16 {
-                        let right = values.square(k.index(0), 16 * number, step, false);
+                        let right = values.square(1, k.index(0), [16 * number, step], false);
                         bands.iter().zip(&lefts).for_each(|(band, &left)| band.1.add_squares(element, left, right, number as usize));
                     }
                 }
