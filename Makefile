@@ -1,7 +1,7 @@
 PYTHON := .tools/python/bin/python
 TG := cargo run --quiet --locked --bin tg --
 
-.PHONY: build demo test test-models lint bench gpu-check
+.PHONY: build demo test test-models lint bench bench-sass gpu-check
 
 # target/release/tg and target/release/tg-run.
 build:
@@ -43,10 +43,15 @@ lint:
 	$(PYTHON) -m mypy
 	cd web && npm run --silent lint
 
-# distilgpt2 with its real weights, checked against PyTorch and timed beside ONNX Runtime. It downloads the model.
+# The CPU beside ONNX Runtime, PyTorch, XLA, OpenBLAS and llama.cpp. It downloads four models.
 bench: build
-	@scripts/setup peers
-	$(PYTHON) benches/gpt2.py
+	@scripts/setup bench
+	$(PYTHON) benches/cpu/main.py
+
+# The machine code of GPU kernels beside Triton's. It needs no GPU.
+bench-sass: build
+	@scripts/setup triton
+	$(PYTHON) benches/sass/compare.py
 
 # target/gpu-check.tar.gz, which checks tg on a machine that has an NVIDIA driver and nothing else.
 gpu-check:

@@ -34,9 +34,9 @@ pub enum Error {
     #[error("the profile, which was made on {topology:?}, does not suit this topology: {cause}")]
     Profile { topology: String, cause: String },
     #[error("cannot tune: {0}")]
-Tune(String),
-#[error("{0}")]
-Unknown(String),
+    Tune(String),
+    #[error("{0}")]
+    Unknown(String),
     #[error(transparent)]
     Backend(#[from] tg_backends::BackendError),
     #[error(transparent)]

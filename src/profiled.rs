@@ -5,8 +5,8 @@
 
 use crate::tune::{self, Tuning};
 use crate::{Error, Topology};
-use std::path::Path;
 use std::collections::BTreeMap;
+use std::path::Path;
 use tg_ir::ids::DeviceId;
 use tg_ir::kernel::Form;
 use tg_ir::plan::{Kernel, Launch};
@@ -33,13 +33,16 @@ pub enum Measured {
 impl Measured {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let refuse = |cause: String| Error::Read { path: path.into(), cause: std::io::Error::other(cause) };
-        let malformed = |cause| refuse(format!("it is not a profile that `tg run --profile` or `tg tune` wrote: {cause}"));
+        let malformed =
+            |cause| refuse(format!("it is not a profile that `tg run --profile` or `tg tune` wrote: {cause}"));
         let text = crate::model::read_text(path, "a profile")?;
         let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
         let is_tuning = json.get("tuned").is_some();
         let known = if is_tuning { tune::VERSION } else { tg_runtime::profile::VERSION };
         match json["version"].as_u64() {
-            Some(other) if other != known => Err(refuse(format!("it has format version {other}, and this version of tg reads only {known}"))),
+            Some(other) if other != known => {
+                Err(refuse(format!("it has format version {other}, and this version of tg reads only {known}")))
+            }
             _ if is_tuning => serde_json::from_value(json).map(Self::Kernels).map_err(malformed),
             _ => serde_json::from_value(json).map(Self::Run).map_err(malformed),
         }
@@ -60,14 +63,15 @@ pub fn scaled(device: &Device, [products, others]: Factors) -> Device {
 /// twentieth of the time follows the other.
 pub fn fit(device: &Device, is_cold: bool, timed: &[(&Kernel, f64, Seconds)]) -> Factors {
     let kind = |kernel: &Kernel| usize::from(!matches!(kernel.nest.form(), Form::Matmul | Form::Attention));
-    
+
     let mut factors = [1.0; 2];
     for _ in 0..12 {
-        let (trial, mut predicted, mut measured) = (Device { timed: Default::default(), ..scaled(device, factors) }, [0.0; 2], [0.0; 2]);
+        let (trial, mut predicted, mut measured) =
+            (Device { timed: Default::default(), ..scaled(device, factors) }, [0.0; 2], [0.0; 2]);
         for &(kernel, runs, time) in timed {
             let is_weight = |buffer: usize| is_cold && kind(kernel) == 0 && buffer + 1 == kernel.nest.buffers.len();
             predicted[kind(kernel)] += KernelCost::new(&trial, kernel).time(is_weight).0 * runs;
-measured[kind(kernel)] += time.0;
+            measured[kind(kernel)] += time.0;
         }
         let telling = [0, 1].map(|own| if 20.0 * measured[own] > measured[1 - own] { own } else { 1 - own });
         let step = |own: usize| if measured[own] > 0.0 { predicted[own] / measured[own] } else { 1.0 };
@@ -133,7 +137,8 @@ pub fn profiled(topology: &Topology, profile: &Profile) -> Result<Topology, Erro
     if let Some(kernel) = profile.definitions.iter().find(|kernel| !kernel.nest.is_well_formed()) {
         return refuse(format!("its kernel {:?} is malformed", kernel.name));
     }
-    let definitions: BTreeMap<&str, &Kernel> = profile.definitions.iter().map(|kernel| (kernel.name.as_str(), kernel)).collect();
+    let definitions: BTreeMap<&str, &Kernel> =
+        profile.definitions.iter().map(|kernel| (kernel.name.as_str(), kernel)).collect();
     let fit = |own: &DeviceProfile| {
         let timed = own.kernels.iter().filter_map(|it| Some((*definitions.get(&*it.name)?, it.runs, it.time_s)));
         let device = topology.device(own.device);

@@ -28,7 +28,6 @@ const KERNELS_PER_IMAGE: usize = 4;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum BackendError {
-    
     #[error("cannot generate code for compute capability {}.{}, only for 7.0 and later", .0 / 10, .0 % 10)]
     Capability(u32),
     #[error("the plan has no kernel {0}")]
@@ -65,7 +64,8 @@ pub fn generate(plan: &mut Plan) -> Result<(), BackendError> {
     let compile = |(machine, ids): (Machine, Vec<KernelId>)| {
         let kernels: Vec<&Kernel> = ids.iter().map(|id| &plan.kernels[id.index()]).collect();
         let mut image = machine.compile(&kernels)?;
-        if let (Image::Cuda { ptx, cubin, .. }, Machine::Cuda(gpu), Some(assembler)) = (&mut image, machine, &assembler) {
+        if let (Image::Cuda { ptx, cubin, .. }, Machine::Cuda(gpu), Some(assembler)) = (&mut image, machine, &assembler)
+        {
             *cubin = ptxas::assemble(assembler, ptx, &gpu.architecture())?;
         }
         Ok(Code { kernels: ids, image })

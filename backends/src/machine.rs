@@ -19,12 +19,13 @@ impl Machine {
         match (&kernel.config, target) {
             (Config::Cpu { vector_bytes, .. }, plan::Target::Cpu { .. }) => Ok(Self::Cpu(Cpu::of(*vector_bytes))),
             (Config::Cuda { schedule, .. }, plan::Target::Cuda { capability }) => {
- let cores = match schedule {
- CudaSchedule::Pipelined(own) => own.cores,
- CudaSchedule::Flash(own) => own.cores,
- _ => Cores::Plain,
- };
- Nvptx::new(capability, cores == Cores::Grouped).map(Self::Cuda) }
+                let cores = match schedule {
+                    CudaSchedule::Pipelined(own) => own.cores,
+                    CudaSchedule::Flash(own) => own.cores,
+                    _ => Cores::Plain,
+                };
+                Nvptx::new(capability, cores == Cores::Grouped).map(Self::Cuda)
+            }
             _ => Err(BackendError::Mismatch(kernel.name.clone())),
         }
     }
@@ -55,7 +56,7 @@ impl Machine {
             Self::Cuda(gpu) => gpu,
         };
         let is_ampere = matches!(self, Self::Cuda(gpu) if gpu.capability >= 80);
-let generate = |&kernel| -> (&Kernel, _) { (kernel, generators::generate(kernel, is_ampere)) };
+        let generate = |&kernel| -> (&Kernel, _) { (kernel, generators::generate(kernel, is_ampere)) };
         llvm::compile(target, &kernels.iter().map(generate).collect::<Vec<_>>(), output)
     }
 }

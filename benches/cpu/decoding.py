@@ -1,6 +1,7 @@
 """SmolLM2-135M decodes with its 16-bit weights, beside llama.cpp."""
 
 import json
+import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -84,7 +85,7 @@ def contest() -> Contest:
     config, checkpoint = (Path(hf_hub_download(SOURCE, name)) for name in ("config.json", "model.safetensors"))
     weights, ids = safetensors.torch.load_file(checkpoint), WORK / "ids.npy"
     np.save(ids, np.full((1, 1), TOKEN, np.int32))
-    llama_cpp.set_verbose(False) if hasattr(llama_cpp, "set_verbose") else llama_cpp._logger.set_verbose(False)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     llama_cpp.llama_backend_init()
     peers = [llama(converted(weights, json.loads(config.read_text()), kind), kind) for kind in ("f16", "bf16")]
     model = [ROOT / "examples" / "llama.tg", "--entry", "decode", "-D", f"CONTEXT={CONTEXT}"]

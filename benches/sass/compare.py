@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import peers
+import kernels
 import triton
 from assembled import Assembled, assemble
 from triton.backends.compiler import GPUTarget
@@ -40,9 +40,9 @@ def matmul(capability: int, dtype: str, transposed: bool) -> Case:
     constants, element = {"SIZE": SIZE, "TRANSPOSED": transposed}, dtype.replace("f32", "fp32")
     if capability == 90:
         shapes = [[128, 64], [256, 64] if transposed else [64, 256], [128, 256]]
-        own = (peers.mapped_matmul, [f"tensordesc<{element}{shape}>" for shape in shapes], constants)
+        own = (kernels.mapped_matmul, [f"tensordesc<{element}{shape}>" for shape in shapes], constants)
     else:
-        own = (peers.matmul, [f"*{element}"] * 3, constants | {"DEPTH": 32 if dtype == "f32" else 64})
+        own = (kernels.matmul, [f"*{element}"] * 3, constants | {"DEPTH": 32 if dtype == "f32" else 64})
     name = f"matmul {dtype.replace('f32', 'tf32')} a @ b{'.T' * transposed}"
     return Case(name, f"entry main(a: {square}, b: {square}) {{ output c = {product}; }}", [(*own, 8, 3)], ("--tf32",))
 
@@ -50,7 +50,7 @@ def matmul(capability: int, dtype: str, transposed: bool) -> Case:
 def attention(width: int) -> Case:
     ports = ", ".join(f"{name}: bf16[1, 32, {SIZE}, {width}]" for name in "qkv")
     settings = [({"SIZE": SIZE, "WIDTH": width, "TERMS": terms}, warps) for terms in (64, 128) for warps in (4, 8)]
-    own = [(peers.attention, ["*bf16"] * 4, constants, warps, 2) for constants, warps in settings]
+    own = [(kernels.attention, ["*bf16"] * 4, constants, warps, 2) for constants, warps in settings]
     return Case(f"causal attention {width}", f"entry main({ports}) {{ output y = attention(q, k, v, causal: true); }}", own)
 
 
@@ -58,7 +58,7 @@ def gradients(width: int) -> Iterator[Case]:
     
     ports = ", ".join(f"{name}: bf16[1, 32, {SIZE}, {width}]" for name in "qkvg")
     source = f"entry main({ports}) {{ output d = grad(sum(attention(q, k, v, causal: true) * g), [q, k, v]); }}"
-    for results, function in enumerate((peers.by_queries, peers.by_keys), 1):
+    for results, function in enumerate((kernels.by_queries, kernels.by_keys), 1):
         types = ["*bf16"] * 4 + ["*fp32"] * 2 + ["*bf16"] * results
         own = [(function, types, {"SIZE": SIZE, "WIDTH": width, "TERMS": terms}, 8, 2) for terms in (32, 64)]
         yield Case(f"gradient {function.__name__.replace('_', ' ')} {width}", source, own, kernel=results)
@@ -70,9 +70,9 @@ def cases(capability: int) -> Iterator[Case]:
     yield from map(attention, (64, 128))
     yield from gradients(128)
     source = f"entry main(x: f32[{SIZE}, {SIZE}]) {{ output y = softmax(x, axis: 1); }}"
-    yield Case("softmax f32", source, [(peers.softmax, ["*fp32"] * 2, {"SIZE": SIZE}, 8, 1)])
+    yield Case("softmax f32", source, [(kernels.softmax, ["*fp32"] * 2, {"SIZE": SIZE}, 8, 1)])
     source = f"entry main(x: bf16[{SIZE}, {SIZE}], w: bf16[{SIZE}]) {{ output y = rms_norm(x, w); }}"
-    yield Case("RMS norm bf16", source, [(peers.rms_norm, ["*bf16"] * 3, {"SIZE": SIZE}, 4, 1)])
+    yield Case("RMS norm bf16", source, [(kernels.rms_norm, ["*bf16"] * 3, {"SIZE": SIZE}, 4, 1)])
 
 
 def ours(binary: Path, case: Case, capability: int) -> Assembled:

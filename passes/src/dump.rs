@@ -72,8 +72,9 @@ pub fn graphs(graphs: &DeviceGraphs<'_>, only: Option<usize>) -> String {
             .writes
             .iter()
             .map(|(storage, value)| format!("  write {:?} = {value}\n", module.storage[storage.index()].name));
-        lines.chain(writes).chain([format!("  outputs ({})\n", list(&entry.outputs))]).collect() };
- each_entry(graphs, only, |rank| graphs.of(rank).map(|graph| body(graph.local)).collect())
+        lines.chain(writes).chain([format!("  outputs ({})\n", list(&entry.outputs))]).collect()
+    };
+    each_entry(graphs, only, |rank| graphs.of(rank).map(|graph| body(graph.local)).collect())
 }
 
 /// The tasks of a partitioned module's devices, or of `only` one rank.
@@ -130,10 +131,11 @@ pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only: Option<usize>
         };
         let [inputs, outputs] = [&work.inputs, &work.outputs]
             .map(|buffers| list(buffers.iter().map(|&buffer| region(&Region::whole(buffer)))));
-        format!("  inputs ({inputs})\n{body}  outputs ({outputs})\n") };
+        format!("  inputs ({inputs})\n{body}  outputs ({outputs})\n")
+    };
     each_entry(graphs, only, |rank| {
         let device = topology.device(module.devices()[rank]);
- graphs.works(rank, &device.processor).0.iter().map(|work| body(work, device)).collect()
+        graphs.works(rank, &device.processor).0.iter().map(|work| body(work, device)).collect()
     })
 }
 

@@ -27,8 +27,8 @@ pub struct Replicas {
     ranks: Vec<Replica>,
     /// Taken for each chunk if different shards overlap, so that no two threads write an element at once.
     overlap: Option<Mutex<()>>,
-/// Whether no element is on two devices.
-is_disjoint: bool,
+    /// Whether no element is on two devices.
+    is_disjoint: bool,
 }
 
 /// The bytes of a whole tensor, which the threads of several devices fill in at once.
@@ -68,7 +68,7 @@ impl Replicas {
         ranks.sort_unstable_by_key(|(rank, _)| *rank);
         let overlap = holders.keys().map(Shard::elements).sum::<u64>() > port.ty.elements();
         let is_disjoint = ranks.iter().map(|own| own.1.map.elements()).sum::<u64>() == port.ty.elements();
-let ranks = ranks.into_iter().map(|(_, replica)| replica).collect();
+        let ranks = ranks.into_iter().map(|(_, replica)| replica).collect();
         Self { element_bytes: port.ty.dtype.size(), ranks, overlap: overlap.then(Mutex::default), is_disjoint }
     }
 
@@ -108,12 +108,16 @@ let ranks = ranks.into_iter().map(|(_, replica)| replica).collect();
     /// As for [`Device::lend`], except that several devices may be offered an output, since they get disjoint parts.
     pub unsafe fn lend(&self, rank: usize, device: &mut dyn Device, whole: &Destination, is_output: bool) -> bool {
         let Replica { offset, map, .. } = &self.ranks[rank];
-        let Some(run) = map.runs(0..map.elements()).next().filter(|run| run.length == map.elements()) else { return false };
+        let Some(run) = map.runs(0..map.elements()).next().filter(|run| run.length == map.elements()) else {
+            return false;
+        };
         let within = self.bytes(run.whole, run.length);
         let start = whole.0.cast::<u8>().as_ptr().wrapping_add(within.start);
         let suits = within.end <= whole.0.len() && start.addr().is_multiple_of(self.element_bytes as usize);
         // SAFETY: the caller vouches for `whole`, and the part is inside it.
-        suits && (self.is_disjoint || !is_output) && unsafe { device.lend(*offset, slice_from_raw_parts_mut(start, within.len())) }
+        suits
+            && (self.is_disjoint || !is_output)
+            && unsafe { device.lend(*offset, slice_from_raw_parts_mut(start, within.len())) }
     }
 
     /// Copies a device's share of the tensor to the host.
@@ -185,10 +189,10 @@ let ranks = ranks.into_iter().map(|(_, replica)| replica).collect();
     /// Checks that every device's copy of every element has the bits that it has in `whole`.
     pub fn check(&self, machine: &mut dyn Machine, plan: &Plan, port: &Port, whole: &[u8]) -> Result<()> {
         if self.is_disjoint {
- return Ok(());
- }
- let size = self.element_bytes as usize;
- let first: Mutex<Option<u64>> = Mutex::default();
+            return Ok(());
+        }
+        let size = self.element_bytes as usize;
+        let first: Mutex<Option<u64>> = Mutex::default();
         self.scan(machine, |_, run, held| {
             let expected = &whole[self.bytes(run.whole, run.length)];
             if held != expected {

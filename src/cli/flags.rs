@@ -1,6 +1,7 @@
 //! The flags that several commands share.
 
 use crate::profiled::{Measured, profiled};
+use crate::tune;
 use crate::{Compression, DeviceId, Error, Model, ModelOptions, Planned, SearchOptions, Strategy, Topology, topo};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -11,7 +12,6 @@ use tg_ir::layout::Axis;
 use tg_ir::plan::Algorithm;
 use tg_ir::spelling::printable;
 use tg_ir::topology::{InstructionSet, PartKind};
-use crate::tune;
 use tg_ir::units::Bytes;
 use tg_runtime::profile::Profile;
 use tg_runtime::{Role, TensorFiles};
@@ -168,7 +168,9 @@ impl SearchFlags {
         let whole = self.topology()?;
         let machines = match &whole.designs().collect::<Vec<_>>()[..] {
             _ if Topology::preset(spec).is_ok() => {
-                return Ok(self.adapted(topo::load(&format!("{}:{count}", spec.split(':').next().unwrap_or(spec)), None)?));
+                return Ok(
+                    self.adapted(topo::load(&format!("{}:{count}", spec.split(':').next().unwrap_or(spec)), None)?)
+                );
             }
             [(machine, _)] if machine.parts().any(|(_, part)| part.kind == PartKind::Network) => {
                 vec![((*machine).clone(), count.div_ceil(machine.devices().len()))]

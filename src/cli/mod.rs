@@ -67,7 +67,9 @@ enum Command {
     #[command(after_help = "Example:\n  tg bench examples/mlp.tg --random")]
     Bench(Running),
     /// Times the ways to run a model's kernels on this machine's GPU, and writes a profile for `tg compile --profile`
-    #[command(after_help = "Example:\n  tg tune examples/gpt2.tg --entry forward -D T=bf16 -t dgx-h100:1 -o tuned.json")]
+    #[command(
+        after_help = "Example:\n  tg tune examples/gpt2.tg --entry forward -D T=bf16 -t dgx-h100:1 -o tuned.json"
+    )]
     Tune(tune::Tune),
     /// Shows a model after any pass, or a plan, or the code of its kernels
     #[command(after_help = "Examples:\n  tg inspect examples/mlp.tg -t cpu:2 --spread --after partition\n  \
@@ -263,7 +265,7 @@ pub fn main() -> ExitCode {
         Command::Bench(running) => running.call(tg_runtime::cli::bench),
         Command::Verify(command) => command.run(),
         Command::Tune(command) => command.run(),
-Command::Inspect(command) => command.run(),
+        Command::Inspect(command) => command.run(),
         Command::Explain(command) => command.run(),
         Command::Diff(command) => command.run(),
         Command::Opt(command) => command.run(),

@@ -25,7 +25,13 @@ fn line(tuned: &Tuned) -> String {
     let (first, best) = (&tuned.candidates[0], tuned.best().expect("a kernel has a candidate"));
     let winner = if best.uses_library { "cuBLAS".into() } else { best.config.to_string() };
     let library = tuned.cublas_s.map(|time| format!(", cuBLAS {time}")).unwrap_or_default();
-    format!("{}: {} with {winner} ({} tried; untuned {}{library})\n", tuned.name, best.time, tuned.candidates.len(), first.time_s)
+    format!(
+        "{}: {} with {winner} ({} tried; untuned {}{library})\n",
+        tuned.name,
+        best.time,
+        tuned.candidates.len(),
+        first.time_s
+    )
 }
 
 impl Tune {
@@ -43,6 +49,10 @@ impl Tune {
         }
         let json = serde_json::to_value(&tuning).expect("a profile is plain data");
         write(&self.output, json.to_string().as_bytes(), path)?;
-        answer(self.json, || json, || format!("measured on {}\n{}", tuning.hardware, tuning.tuned.iter().map(line).collect::<String>()))
+        answer(
+            self.json,
+            || json,
+            || format!("measured on {}\n{}", tuning.hardware, tuning.tuned.iter().map(line).collect::<String>()),
+        )
     }
 }

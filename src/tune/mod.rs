@@ -66,7 +66,8 @@ pub fn tune(planned: &Planned, progress: &mut dyn FnMut(&Tuned)) -> Result<Tunin
     let mut tuned: Vec<Tuned> = Vec::new();
     for Kernel { name, nest, .. } in &plan.kernels {
         let configs = candidates(nest, &device.processor);
-        let kernel = |(number, config): (usize, &Config)| Kernel::new(format!("{name}_{number}"), nest.clone(), config.clone());
+        let kernel =
+            |(number, config): (usize, &Config)| Kernel::new(format!("{name}_{number}"), nest.clone(), config.clone());
         let mut kernels: Vec<Kernel> = configs.iter().enumerate().map(kernel).collect();
         let gemm = Gemm::of(nest, tf32).filter(|_| tg_runtime::has_cublas());
         kernels.extend(gemm.map(|gemm| Kernel { library: Some(gemm), ..kernel((configs.len(), &configs[0])) }));
@@ -82,11 +83,10 @@ pub fn tune(planned: &Planned, progress: &mut dyn FnMut(&Tuned)) -> Result<Tunin
 /// The topology whose GPUs of the tuned kind know the tuned kernels. Their speeds are fitted to those too, so that a kernel
 /// that was not timed has no unfair edge.
 pub fn tuned(topology: Topology, tuning: &Tuning) -> Result<Topology, Error> {
-    let suits = |processor: &Processor| {
-        matches!(*processor, Processor::Cuda { capability, tf32, .. } if (capability, tf32) == (tuning.capability, tuning.tf32))
-    };
+    let suits = |processor: &Processor| matches!(*processor, Processor::Cuda { capability, tf32, .. } if (capability, tf32) == (tuning.capability, tuning.tf32));
     let refuse = |cause: String| Err(Error::Profile { topology: tuning.hardware.clone(), cause });
-    let Some(device) = topology.designs().flat_map(|design| design.0.devices()).find(|device| suits(&device.processor)) else {
+    let Some(device) = topology.designs().flat_map(|design| design.0.devices()).find(|device| suits(&device.processor))
+    else {
         let with = if tuning.tf32 { "with" } else { "without" };
         return refuse(format!("it is for sm_{} {with} --tf32", tuning.capability));
     };
@@ -97,7 +97,8 @@ pub fn tuned(topology: Topology, tuning: &Tuning) -> Result<Topology, Error> {
             None => return refuse(format!("its kernel {:?} is malformed", own.name)),
         }
     }
-    let kernels: Vec<Kernel> = tuning.tuned.iter().map(|own| tg_passes::select::kernel(String::new(), &own.nest, device)).collect();
+    let kernels: Vec<Kernel> =
+        tuning.tuned.iter().map(|own| tg_passes::select::kernel(String::new(), &own.nest, device)).collect();
     let runs: Vec<_> = kernels.iter().map(|kernel| (kernel, 1.0, timed[&kernel.nest].time)).collect();
     let (factors, timed) = (fit(device, true, &runs), Arc::new(timed));
     Ok(topology.with_devices(|device| {

@@ -10,8 +10,8 @@ use tg_ir::kernel::{Buffer, Role};
 use tg_ir::layout::{Layout, Mesh};
 use tg_ir::module::StorageKind;
 use tg_ir::plan::{
-    ALIGNMENT, Action, Holders, Instruction, Kernel, Member, Place, Plan, Port, Procedure, Program, Signature, Stored, Stream,
-    Target,
+    ALIGNMENT, Action, Holders, Instruction, Kernel, Member, Place, Plan, Port, Procedure, Program, Signature, Stored,
+    Stream, Target,
 };
 use tg_ir::topology::{Device, Processor};
 use tg_ir::types::TensorType;
@@ -27,7 +27,8 @@ const CALLS: usize = 5;
 fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
     let Processor::Cuda { capability, .. } = device.processor else { unreachable!("only GPUs are tuned") };
     let (nest, mesh) = (&kernels[0].nest, Mesh { axes: vec![], devices: vec![DeviceId(0)] });
-    let (arguments, size): (Vec<(Buffer, bool)>, _) = (nest.arguments().collect(), |it: Buffer| it.elements * it.dtype.size());
+    let (arguments, size): (Vec<(Buffer, bool)>, _) =
+        (nest.arguments().collect(), |it: Buffer| it.elements * it.dtype.size());
     let bytes: u64 = arguments.iter().map(|own| size(own.0)).sum();
     let sets = ((2 * device.speeds.cache_bytes.0).div_ceil(bytes) as usize).min(LAUNCHES);
     let (mut storage, mut offsets, mut end) = (Vec::new(), Vec::new(), 0);
@@ -43,18 +44,26 @@ fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
     };
     let places: Vec<Vec<Place>> = (0..sets).map(|_| arguments.iter().map(|own| add(own.0)).collect()).collect();
     let stored = arguments.iter().zip(&places[0]).filter(|(own, _)| own.1);
-    let resets: Vec<Action> = stored.map(|(own, &to)| Action::Copy { from: add(own.0), to, bytes: Bytes(size(own.0)) }).collect();
+    let resets: Vec<Action> =
+        stored.map(|(own, &to)| Action::Copy { from: add(own.0), to, bytes: Bytes(size(own.0)) }).collect();
     let procedure = |actions: Vec<Action>| {
-        let instruction = |action| Instruction { stream: Stream::Compute, action, origin: Origin { file: FileId(0), line: 0 } };
+        let instruction =
+            |action| Instruction { stream: Stream::Compute, action, origin: Origin { file: FileId(0), line: 0 } };
         Procedure { instructions: actions.into_iter().map(instruction).collect(), ..Procedure::default() }
     };
     let procedures: Vec<Procedure> = (0..kernels.len())
         .flat_map(|number| {
-            let launch = |turn: usize| Action::Launch { kernel: KernelId::new(number), buffers: places[turn % sets].clone() };
+            let launch =
+                |turn: usize| Action::Launch { kernel: KernelId::new(number), buffers: places[turn % sets].clone() };
             [resets.iter().cloned().chain([launch(0)]).collect(), (0..LAUNCHES).map(launch).collect()].map(procedure)
         })
         .collect();
-    let signature = |number: usize| Signature { name: number.to_string(), inputs: vec![], outputs: vec![], predicted: Seconds(0.0) };
+    let signature = |number: usize| Signature {
+        name: number.to_string(),
+        inputs: vec![],
+        outputs: vec![],
+        predicted: Seconds(0.0),
+    };
     Plan {
         topology: device.kind.clone(),
         basis: String::new(),
@@ -83,8 +92,14 @@ pub fn times(kernels: Vec<Kernel>, device: &Device) -> Result<Vec<Seconds>, Erro
     let mut plan = plan(kernels.clone(), device);
     tg_backends::generate(&mut plan)?;
     let (mut session, nest) = (Session::load(plan, &Random::inputs(0), &Default::default())?, &kernels[0].nest);
-    
-    let allowed = nest.exprs.iter().map(|expr| expr.dtype).chain(kernels.iter().filter_map(rounding)).map(tolerance).fold(0.0, f64::max);
+
+    let allowed = nest
+        .exprs
+        .iter()
+        .map(|expr| expr.dtype)
+        .chain(kernels.iter().filter_map(rounding))
+        .map(tolerance)
+        .fold(0.0, f64::max);
     let mut first: Vec<Tensor> = Vec::new();
     for (number, kernel) in kernels.iter().enumerate() {
         session.call(&(2 * number).to_string(), &Random::inputs(0))?;
@@ -92,10 +107,18 @@ pub fn times(kernels: Vec<Kernel>, device: &Device) -> Result<Vec<Seconds>, Erro
         let results: Vec<Tensor> = stored.map(|(at, _)| session.stored(&at.to_string())).collect::<Result<_, _>>()?;
         for (tensor, got) in first.iter().zip(&results).filter(|(tensor, got)| tensor.bytes != got.bytes) {
             let size = largest(&tensor.scalars().collect::<Vec<_>>());
-            let expected = Expected { role: "result".into(), name: kernel.name.clone(), tensor: tensor.clone(), allowed: allowed * size };
+            let expected = Expected {
+                role: "result".into(),
+                name: kernel.name.clone(),
+                tensor: tensor.clone(),
+                allowed: allowed * size,
+            };
             if let comparison @ Comparison { wrong: Some(_), .. } = expected.compare(got) {
                 let other = if kernel.library.is_some() { "cuBLAS".into() } else { kernel.config.to_string() };
-                return Err(Error::Internal { pass: "select", fault: format!("{other} disagrees with {}: {comparison}", kernels[0].config) });
+                return Err(Error::Internal {
+                    pass: "select",
+                    fault: format!("{other} disagrees with {}: {comparison}", kernels[0].config),
+                });
             }
         }
         if number == 0 {

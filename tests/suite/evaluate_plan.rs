@@ -134,7 +134,8 @@ impl<'a> Machine<'a> {
             Action::Launch { kernel, buffers } => {
                 let nest = &plan.kernels[kernel.index()].nest;
                 let all: Vec<_> = nest.arguments().collect();
- let bytes = |number: usize| range(&buffers[number], all[number].0.elements * all[number].0.dtype.size());
+                let bytes =
+                    |number: usize| range(&buffers[number], all[number].0.elements * all[number].0.dtype.size());
                 let read = |(number, buffer): (usize, tg_ir::kernel::Buffer)| {
                     arena[bytes(number)]
                         .chunks(buffer.dtype.size() as usize)
@@ -143,7 +144,8 @@ impl<'a> Machine<'a> {
                 };
                 let mut elements: Vec<Vec<Scalar>> = all.iter().map(|it| it.0).enumerate().map(read).collect();
                 nest.evaluate(&mut elements);
-                for number in (0..all.len()).filter(|&number| all[number].1) { let dtype = all[number].0.dtype;
+                for number in (0..all.len()).filter(|&number| all[number].1) {
+                    let dtype = all[number].0.dtype;
                     let places = arena[bytes(number)].chunks_mut(dtype.size() as usize);
                     places.zip(&elements[number]).for_each(|(place, element)| element.write(dtype, place));
                 }

@@ -4,11 +4,15 @@ use crate::attention;
 use crate::differential::seeds;
 use crate::harness::{example, failure, plan, source, spread};
 use crate::random_program::generate;
+use std::collections::BTreeSet;
 use std::process::{Command, Output};
 use tg::runtime::{Options, Plan, Random, Session, TransportKind, Unverified};
+use tg::runtime::{Role, Tensor, TensorSource};
 use tg::verify::Reference;
 use tg::{Model, SearchOptions};
-use tg_ir::plan::{Action, Algorithm, Image, Launch};
+use tg_ir::kernel::Config;
+use tg_ir::plan::{Action, Algorithm, Image, Kernel, Launch};
+use tg_passes::select::candidates;
 use tg_virtual_gpus::{Architecture, FAULT_STATUS, VirtualGpus, call_counts};
 
 const MLP: &str = "B=1 D=32";
@@ -30,6 +34,13 @@ fn on_each_count(scenario: impl Fn(usize)) {
     }
 }
 
+/// Runs a scenario on one GPU of a compute capability.
+pub fn on_virtual_gpu(capability: u32, scenario: impl FnOnce()) {
+    let machine = VirtualGpus { architecture: Architecture(capability), ..VirtualGpus::new(1) };
+    let output = machine.run_test(scenario).unwrap();
+    assert!(output.status.success(), "{}", stderr(&output));
+}
+
 fn compile(model: &Model, gpus: usize, options: &SearchOptions) -> Plan {
     let plan = plan(model, &format!("dgx-a100:{gpus}"), options).compile().unwrap();
     assert_eq!(plan.members.len(), gpus);
@@ -38,7 +49,7 @@ fn compile(model: &Model, gpus: usize, options: &SearchOptions) -> Plan {
 
 /// Calls every entry twice, first step by step and then from graphs, and compares every replica with the interpreter.
 /// Gives the transport that was used, if any bytes were sent.
-fn check(model: &Model, plan: &Plan, weights: Random, options: Options) -> Option<&'static str> {
+pub fn check(model: &Model, plan: &Plan, weights: Random, options: Options) -> Option<&'static str> {
     let mut reference = Reference::new(model, plan, &weights, None).unwrap();
     let mut session = Session::load(plan.clone(), &weights, &Options { check_replicas: true, ..options }).unwrap();
     let mut sent = 0;
@@ -86,13 +97,64 @@ fn gpt2_is_right_over_each_transport() {
 
 #[test]
 fn attention_and_its_gradients_are_right_on_both_kinds_of_core() {
-    let output = VirtualGpus::new(1).run_test(|| {
+    on_virtual_gpu(80, || {
         let programs = ["f32", "bf16", "f16"].map(attention::programs);
         for model in programs[0].iter().chain(&programs[1]).chain(&programs[2][..1]) {
             check(model, &compile(model, 1, &spread()), Random::weights(1), Options::default());
         }
     });
-    assert_eq!(stderr(&output.unwrap()), "");
+}
+
+/// Runs attention and its gradients with the first candidate of each kernel, then with the second, and so on.
+fn check_every_flash(preset: &str, expected: &[&str]) {
+    let topology = tg::Topology::preset(preset).unwrap();
+    let (processor, mut seen) = (topology.device(tg::DeviceId(0)).processor, BTreeSet::new());
+    for (width, settings) in [(64, "causal: true, offset: 9"), (128, "mask: keep")] {
+        let model = source(&format!(
+            "entry main(q: bf16[1, 2, 259, {width}], k: bf16[1, 1, 261, {width}], v: bf16[1, 1, 261, {width}], keep: bool[261]) {{
+                let y = attention(q[:, :128 / {width}], k, v, {settings});
+                output y = y;
+                output gradients = grad(sum(cast(y, f32) * cast(k[:, :, 2:], f32)), [q, k, v]);
+            }}"
+        ));
+        let mut plan = crate::harness::plan(&model, preset, &spread()).outline().clone();
+        let attends = |kernel: &Kernel| kernel.nest.chain().map(|_| candidates(&kernel.nest, &processor));
+        let all: Vec<Vec<Config>> = plan.kernels.iter().map(|kernel| attends(kernel).unwrap_or_default()).collect();
+        let weights = Random::weights(1);
+        let expected = Reference::new(&model, &plan, &weights, None).unwrap().call(0, &inputs(&plan));
+        for number in 0..all.iter().map(Vec::len).max().unwrap() {
+            for (kernel, config) in
+                plan.kernels.iter_mut().zip(&all).filter_map(|(own, all)| Some((own, all.get(number)?)))
+            {
+                *kernel = Kernel::new(kernel.name.clone(), kernel.nest.clone(), config.clone());
+                seen.insert(config.to_string());
+            }
+            let mut plan = plan.clone();
+            tg_backends::generate(&mut plan).unwrap();
+            let outputs = Session::load(plan, &weights, &Options::default()).unwrap().call("main", &Random::inputs(0));
+            for (expected, (_, got)) in expected.iter().zip(outputs.unwrap()) {
+                let comparison = expected.clone().compare(&got);
+                assert!(comparison.wrong.is_none(), "candidate {number} at width {width}: {comparison}");
+            }
+        }
+    }
+    assert!(expected.iter().all(|part| seen.iter().any(|config| config.contains(part))), "{seen:#?}");
+}
+
+fn inputs(plan: &Plan) -> Vec<Tensor> {
+    plan.entries[0].inputs.iter().map(|port| Random::inputs(0).tensor(Role::Inputs, port).unwrap()).collect()
+}
+
+#[test]
+fn every_flash_of_ampere() {
+    on_virtual_gpu(80, || check_every_flash("dgx-a100:1", &["tile 256x64x64", "tile 128x64x128", "tile 64x16x128"]));
+}
+
+#[test]
+fn every_flash_of_hopper() {
+    on_virtual_gpu(90, || {
+        check_every_flash("dgx-h100:1", &["grouped cores, tile 128x128x128", "grouped cores, tile 64x32x64"])
+    });
 }
 
 #[test]

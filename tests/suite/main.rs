@@ -1,6 +1,7 @@
 //! Tests of the whole compiler, in one binary so that it is linked once.
 
 mod algebra;
+mod arrangement;
 mod attention;
 mod cases;
 mod checkpoints;
@@ -28,3 +29,4 @@ mod random_program;
 mod search;
 mod traffic;
 mod training;
+mod tuning;

@@ -60,7 +60,8 @@ fn a_profile_and_a_trace_account_for_every_kernel_and_byte() {
 fn staged(folder: &Path, slowness: [f64; 2]) -> Value {
     stdout(mlp(folder, "run", "-t cpu:2 --random --steps 2 --profile p.json"));
     let mut profile = read(folder.join("p.json"));
-    let definitions = serde_json::from_slice::<Profile>(&std::fs::read(folder.join("p.json")).unwrap()).unwrap().definitions;
+    let definitions =
+        serde_json::from_slice::<Profile>(&std::fs::read(folder.join("p.json")).unwrap()).unwrap().definitions;
     let seconds =
         |name: &Value| definitions.iter().find(|own| *name == own.name).map_or(0.0, |own| own.nest.flops().0 / 1e10);
     for (device, slowness) in profile["devices"].as_array_mut().unwrap().iter_mut().zip(slowness) {

@@ -184,7 +184,9 @@ pub enum Special {
     /// The number of the thread in its block, as an i32.
     Thread,
     /// Starts to bring the line at any address, valid or not, into L2, or into L1 if it is `near`.
-    Prefetch { near: bool },
+    Prefetch {
+        near: bool,
+    },
     /// A pointer itself, which LLVM then knows nothing about.
     Opaque,
     /// Whether this is the one lane of its warp that the GPU picks, as an i32. All lanes must ask.
@@ -195,7 +197,9 @@ pub enum Special {
     Exchange(u32),
     /// `ldmatrix.x4`: four 8×8 matrices of 16-bit elements, as four i32. Thread `t` points at row `t % 8` of the
     /// matrix `t / 8`.
-    LoadMatrices { transposed: bool },
+    LoadMatrices {
+        transposed: bool,
+    },
     /// `mma` of 16×8 sums on fragments of this element, with F32 for tf32: four i32 times two i32, plus four f32.
     MultiplyMatrices(Element),
     /// `wgmma` on a vector of sums, and then a pair of operands for each step: a descriptor or four i32, and a descriptor.

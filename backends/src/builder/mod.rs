@@ -16,12 +16,13 @@ pub struct Builder {
     function: RefCell<Function>,
     /// The element of positions and addresses.
     index: Element,
-/// Whether the target has instructions that round to bf16 and that take a maximum with NaN, as Ampere does.
-pub is_ampere: bool,
+    /// Whether the target has instructions that round to bf16 and that take a maximum with NaN, as Ampere does.
+    pub is_ampere: bool,
 }
 
 impl Builder {
-    pub fn new(index: Element, is_ampere: bool) -> Self { Self { function: RefCell::default(), index, is_ampere }
+    pub fn new(index: Element, is_ampere: bool) -> Self {
+        Self { function: RefCell::default(), index, is_ampere }
     }
 
     pub fn finish(self) -> Function {

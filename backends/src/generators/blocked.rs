@@ -164,14 +164,20 @@ impl<'a, 'k> Block<'a, 'k> {
             pack(&self.point, score[2], [inner, terms], lanes, true, &|step, term| panel.at(step * width + term));
         }
         for (output, packed) in chain.outputs.iter().zip(&self.values) {
-            self.pack_lines(output.values, terms, &chain.columns, packed.at(offset * self.config.pitch(&chain.columns)));
+            self.pack_lines(
+                output.values,
+                terms,
+                &chain.columns,
+                packed.at(offset * self.config.pitch(&chain.columns)),
+            );
         }
     }
 
     /// Adds some terms, which are at `offset` in their stretch, to the sums of some rows, which are at `row` in the block.
     fn add(&self, rows: Span<'_, 'k>, row: Value<'k>, terms: Span<'_, 'k>, offset: Value<'k>) {
         let (k, chain, Blocked { tile: [_, width, wide], .. }) = (self.point.k, self.chain, *self.config);
-        let ([inner, columns], pitch) = ([&chain.inner, &chain.columns].map(|axis| self.config.pitch(axis)), self.config.score_pitch());
+        let ([inner, columns], pitch) =
+            ([&chain.inner, &chain.columns].map(|axis| self.config.pitch(axis)), self.config.score_pitch());
         let depth = chain.inner.extent();
         rows.for_sizes(|count| {
             for ((scalars, panels), scores) in self.rows.iter().zip(&self.terms).zip(&self.tiles) {
@@ -181,7 +187,9 @@ impl<'a, 'k> Block<'a, 'k> {
                 });
             }
         });
-        k.for_each(rows.count, |line| self.weigh(&self.point.at(rows.axis, rows.start + line), row + line, line, terms));
+        k.for_each(rows.count, |line| {
+            self.weigh(&self.point.at(rows.axis, rows.start + line), row + line, line, terms)
+        });
         rows.for_sizes(|count| {
             for ((sums, values), &weights) in self.sums.iter().zip(&self.values).zip(&self.tiles) {
                 let add = |column: Value<'k>, size: u64| {
@@ -199,13 +207,22 @@ impl<'a, 'k> Block<'a, 'k> {
     }
 
     /// The product of two matrices, each with its pitch, over a `depth` that is a multiple of `unit`.
-    fn product(&self, [rows, columns]: [u64; 2], operands: [(Array<'k>, u64); 2], depth: Value<'k>, unit: u64) -> Tile<'k> {
+    fn product(
+        &self,
+        [rows, columns]: [u64; 2],
+        operands: [(Array<'k>, u64); 2],
+        depth: Value<'k>,
+        unit: u64,
+    ) -> Tile<'k> {
         let ([(left, across), (right, down)], lanes) = (operands, self.config.lanes);
         let tile = Tile::zeros(self.point.k, rows, columns, lanes);
         tile.for_steps(depth, unit, |first, steps| {
             let (left, right) = (left.at(first).anchored(), right.at(first * down));
             for step in 0..steps {
-                tile.add(|row| left.at(row as u64 * across + step).load(1), |at| right.at(step * down + at).load(lanes));
+                tile.add(
+                    |row| left.at(row as u64 * across + step).load(1),
+                    |at| right.at(step * down + at).load(lanes),
+                );
             }
         });
         tile
@@ -219,7 +236,11 @@ impl<'a, 'k> Block<'a, 'k> {
         let (point, tops) = (point.hoisting(&roots), k.variable(old.splat(width)));
         terms.for_vectors(width, |offset, vector| {
             let mut point = point.along(terms.axis, terms.start + offset, vector);
-            chain.scores.iter().zip(&tiles).for_each(|(own, tile)| point.define(own[0], tile.at(offset).load(vector.count)));
+            chain
+                .scores
+                .iter()
+                .zip(&tiles)
+                .for_each(|(own, tile)| point.define(own[0], tile.at(offset).load(vector.count)));
             for (&root, tile) in roots.iter().zip(&tiles) {
                 tile.at(offset).store(point.vector(root));
                 tops.set(tops.get().at_least(point.vector(root).padded(vector.active, width, f64::NEG_INFINITY)));
@@ -233,13 +254,17 @@ impl<'a, 'k> Block<'a, 'k> {
             let (factor, columns) = (decay(old, top), self.config.pitch(&chain.columns));
             let scale = |sums: Array<'k>| sums.store(sums.load(lanes) * factor);
             scale(totals);
-            self.sums.iter().for_each(|sums| k.for_range(0, columns, lanes.into(), |at| scale(sums.at(row * columns + at))));
+            self.sums
+                .iter()
+                .for_each(|sums| k.for_range(0, columns, lanes.into(), |at| scale(sums.at(row * columns + at))));
         }
         let (lowered, total) = (shift(top), k.variable(totals.load(lanes)));
         terms.for_vectors(width, |offset, vector| {
             let weight = small_exp(tiles[0].at(offset).load(vector.count) - lowered);
             tiles[0].at(offset).store(weight);
-            total.set(total.get() + fold(weight.padded(vector.active, vector.count.max(lanes), 0.0), lanes, |a, b| a + b));
+            total.set(
+                total.get() + fold(weight.padded(vector.active, vector.count.max(lanes), 0.0), lanes, |a, b| a + b),
+            );
         });
         self.tops.at(row).store(top);
         totals.store(total.get());

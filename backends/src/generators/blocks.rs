@@ -29,7 +29,8 @@ impl<'a, 'k> Block<'a, 'k> {
         let [batch, number] = k.task().digits([product.batch.extent(), rows * columns]);
         let most = GROUP.min(rows);
         let (first, within) = (number / (most * columns) * most, number % (most * columns));
-        let height = if rows.is_multiple_of(most) { first.like(most) } else { (first.like(rows) - first).at_most(most) };
+        let height =
+            if rows.is_multiple_of(most) { first.like(most) } else { (first.like(rows) - first).at_most(most) };
         let corner = [(first + within % height) * tile[0], within / height * tile[1]];
         k.when(k.task().lt(product.blocks(tile[0].into(), tile[1].into())), || {
             body(&Self { point: origin.at(&product.batch, batch), batch, product, tile, corner });
@@ -47,11 +48,18 @@ impl<'a, 'k> Block<'a, 'k> {
             k.for_unrolled(count.div_ceil(spacing).into(), ROWS_IN_FLIGHT, |turn| {
                 let line = turn * spacing + k.thread() / vectors;
                 let row = self.corner[0] + first + line;
-                k.when_all((spacing > count).then(|| line.lt(count)).into_iter().chain(is_inside(&left.axis, row, self.tile[0])), || {
-                    let mut point = point.at(&left.axis, row);
-                    point.define(self.product.dot, slab.at(line * slab_pitch(self.tile[1]) + offset).load(lanes));
-                    point.store(&point.nest.stores);
-                });
+                k.when_all(
+                    (spacing > count).then(|| line.lt(count)).into_iter().chain(is_inside(
+                        &left.axis,
+                        row,
+                        self.tile[0],
+                    )),
+                    || {
+                        let mut point = point.at(&left.axis, row);
+                        point.define(self.product.dot, slab.at(line * slab_pitch(self.tile[1]) + offset).load(lanes));
+                        point.store(&point.nest.stores);
+                    },
+                );
             });
         });
     }

@@ -79,7 +79,7 @@ impl<'a, 'k> Sums<'a, 'k> {
             let (pitch, depth_minor) = (self.config.staged(side).1, self.config.is_depth_minor(side));
             let [along_side, along_depth] = if depth_minor { [pitch, 1] } else { [1, pitch] };
             let [high, low, line] = self.lane.digits([2, 2, 8]);
-let (deep, far) = if side == 0 { (high, low) } else { (low, high) };
+            let (deep, far) = if side == 0 { (high, low) } else { (low, high) };
             let start =
                 tiles[side].at((self.corner[side] + far * 8) * along_side + deep * 8 * along_depth + line * pitch);
             let load = |first: u32| {

@@ -44,7 +44,8 @@ impl<'k> Band<'k> {
     /// Has the warp's group multiply pairs of operands into its bands.
     pub fn add_in_groups(&self, groups: Groups, pairs: &[[Value<'k>; 2]]) {
         let sums = Value::join(&self.values());
-        let sums = sums.k.special(Special::MultiplyInGroups(groups), &[&[sums], pairs.as_flattened()].concat(), sums.ty);
+        let sums =
+            sums.k.special(Special::MultiplyInGroups(groups), &[&[sums], pairs.as_flattened()].concat(), sums.ty);
         (0u32..).zip(&self.0).for_each(|(number, sum)| sum.set(sums.pick(4 * number..4 * number + 4)));
     }
 
@@ -53,7 +54,9 @@ impl<'k> Band<'k> {
         let lane = matrix.pointer().k.thread() % WARP;
         let start = matrix.at(lane / 4 * pitch + lane % 4 * 2);
         for (number, sum) in (0u32..).zip(&self.0) {
-            (0..2).for_each(|half| start.at(half * 8 * pitch + number * 8).store(sum.get().pick([2 * half, 2 * half + 1])));
+            (0..2).for_each(|half| {
+                start.at(half * 8 * pitch + number * 8).store(sum.get().pick([2 * half, 2 * half + 1]))
+            });
         }
     }
 }

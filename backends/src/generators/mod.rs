@@ -45,8 +45,8 @@ pub fn generate(kernel @ Kernel { nest, config, maps, .. }: &Kernel, is_ampere: 
         Config::Cuda { schedule, .. } => match schedule {
             CudaSchedule::Sweep { sweep, threads, team } => sweep::on_gpu(&origin, sweep, *threads, *team),
             CudaSchedule::Squares(sweep) => squares::generate(&origin, sweep),
-CudaSchedule::Pipelined(own) => pipelined::generate(&origin, &product(own.swapped), own, maps),
-CudaSchedule::Flash(flash) => flash::generate(&origin, &chain(), flash),
+            CudaSchedule::Pipelined(own) => pipelined::generate(&origin, &product(own.swapped), own, maps),
+            CudaSchedule::Flash(flash) => flash::generate(&origin, &chain(), flash),
             CudaSchedule::Tiled(tiled) => tiled::generate(&origin, &product(tiled.swapped), tiled),
         },
     }

@@ -73,7 +73,6 @@ impl<'k> Operands<'_, 'k> {
 
     /// Where `count` rows of a block are, from its row `first` and from a step of its depth on.
     pub fn rows(&self, [rows, depth]: [Span<'_, 'k>; 2], [first, step]: [Value<'k>; 2], count: u64) -> Rows<'k> {
-        
         if self.config.sources[0] != Source::InPlace {
             return Rows::Even(self.left.at(first * self.config.pitch() + step), self.config.pitch() as i64);
         }
@@ -153,6 +152,8 @@ pub fn pack<'k>(
     let copy = |line, offset, vector| place(line, offset).store(read(major, line, minor, offset, vector));
     match is_short {
         true => minor.for_lines(major.count, lanes, copy),
-        false => point.k.for_each(major.count, |line| minor.for_vectors(lanes, |offset, vector| copy(line, offset, vector))),
+        false => {
+            point.k.for_each(major.count, |line| minor.for_vectors(lanes, |offset, vector| copy(line, offset, vector)))
+        }
     }
 }

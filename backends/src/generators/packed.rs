@@ -68,7 +68,9 @@ fn block<'k>(operands: &Operands<'_, 'k>, rows: Span<'_, 'k>, columns: Span<'_, 
                         let (left, right) = (operands.rows([rows, depth], [row, step], count), panel.at(step * width));
                         match config.streams(product) {
                             true => in_streams(&registers, config, segment, &left, right),
-                            false => in_beats(&registers, config, segment, &left, right, |at| prefetch((step + at) / BEAT)),
+                            false => {
+                                in_beats(&registers, config, segment, &left, right, |at| prefetch((step + at) / BEAT))
+                            }
                         }
                     });
                     k.when(start.gt(0), || registers.add_matrix(sums, width));

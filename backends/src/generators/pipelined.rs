@@ -58,7 +58,11 @@ pub fn generate(origin: &Point, product: &Product, config: &Pipelined, maps: &[T
             bands: (0..size[0] / 16).map(|_| Band::zeros(k, size[1])).collect(),
             steps: product.depth.extent().div_ceil(config.depth().into()),
         };
-        if config.cores == Cores::Grouped { matmul.in_groups(maps) } else { matmul.in_warps() }
+        if config.cores == Cores::Grouped {
+            matmul.in_groups(maps)
+        } else {
+            matmul.in_warps()
+        }
         k.barrier();
         let (slab, pitch) = (k.scratch(0, Element::F32), slab_pitch(config.tile[1]));
         let own = slab.at(matmul.corner[0] * pitch + matmul.corner[1]);
@@ -82,9 +86,18 @@ impl<'k> Matmul<'_, 'k> {
         // Past the end of the depth it copies zeros, which is cheaper than a branch.
         let copy = |step: Value<'k>, stage: Value<'k>| {
             for (operand, side) in product.sides.iter().enumerate() {
-                let (mut edges, along_depth) = ([(&product.depth, step * config.depth()), (&side.axis, corner[operand])], config.along_depth[operand]);
+                let (mut edges, along_depth) = (
+                    [(&product.depth, step * config.depth()), (&side.axis, corner[operand])],
+                    config.along_depth[operand],
+                );
                 edges.rotate_left(along_depth.into());
-                self.tile(operand, stage).copy(point, side.operand, edges, [!along_depth, along_depth], config.threads());
+                self.tile(operand, stage).copy(
+                    point,
+                    side.operand,
+                    edges,
+                    [!along_depth, along_depth],
+                    config.threads(),
+                );
             }
             k.perform(Special::CommitCopies, &[]);
         };
@@ -94,8 +107,11 @@ impl<'k> Matmul<'_, 'k> {
         };
         let squares = |stage: Value<'k>, quarter: u32| -> Vec<Value<'k>> {
             let of = |operand: usize| {
-                let (tile, sides) = (self.tile(operand, stage), (0..config.tile[operand] / config.warps[operand]).step_by(16));
-                sides.map(move |side| tile.square(operand, self.corner[operand], [side, quarter], config.along_depth[operand]))
+                let (tile, sides) =
+                    (self.tile(operand, stage), (0..config.tile[operand] / config.warps[operand]).step_by(16));
+                sides.map(move |side| {
+                    tile.square(operand, self.corner[operand], [side, quarter], config.along_depth[operand])
+                })
             };
             of(0).chain(of(1)).collect()
         };
@@ -111,13 +127,19 @@ impl<'k> Matmul<'_, 'k> {
                     free.set(stage.get());
                     stage.set(self.after(stage.get()));
                 }
-                ready.iter().zip(squares(stage.get(), (quarter + 1) % QUARTERS)).for_each(|(to, square)| to.set(square));
+                ready
+                    .iter()
+                    .zip(squares(stage.get(), (quarter + 1) % QUARTERS))
+                    .for_each(|(to, square)| to.set(square));
                 if quarter == 0 {
                     copy(step + (config.stages - 1), free.get());
                 }
                 let (left, right) = present.split_at(self.bands.len());
                 for (band, &left) in self.bands.iter().zip(left) {
-                    right.iter().enumerate().for_each(|(number, &right)| band.add_squares(self.element, left, right, number));
+                    right
+                        .iter()
+                        .enumerate()
+                        .for_each(|(number, &right)| band.add_squares(self.element, left, right, number));
                 }
             }
         });
@@ -129,25 +151,32 @@ impl<'k> Matmul<'_, 'k> {
         let barrier = |stage: Value<'k>| k.scratch(config.barriers().into(), Element::I64).at(stage).pointer();
         let ask = |step: Value<'k>, stage: Value<'k>| {
             k.perform(Special::ExpectBytes(config.stage_bytes()), &[barrier(stage)]);
-            maps.iter().enumerate().for_each(|(operand, map)| self.copy_boxes(operand, map, step, stage, barrier(stage)));
+            maps.iter()
+                .enumerate()
+                .for_each(|(operand, map)| self.copy_boxes(operand, map, step, stage, barrier(stage)));
         };
         // The assembler knows that an elected lane is alone, and so needs no loop over the lanes' operands.
- let in_one_thread = |also: Option<Value<'k>>, body: &dyn Fn()| {
- k.when_all(also.into_iter().chain([self.corner[0].eq(0)]), || k.when(k.special(Special::Elect, &[], Element::I32.lanes(1)).ne(0), body));
- };
- in_one_thread(None, &|| {
+        let in_one_thread = |also: Option<Value<'k>>, body: &dyn Fn()| {
+            k.when_all(also.into_iter().chain([self.corner[0].eq(0)]), || {
+                k.when(k.special(Special::Elect, &[], Element::I32.lanes(1)).ne(0), body)
+            });
+        };
+        in_one_thread(None, &|| {
             (0..config.stages).for_each(|stage| k.perform(Special::StartBarrier, &[barrier(k.index(stage))]));
             k.perform(Special::ShowToAsync, &[]);
             (0..self.steps.min((config.stages - 1).into())).for_each(|step| ask(k.index(step), k.index(step)));
         });
         k.barrier();
-        let groups = Groups { element: self.element, transposed: config.along_depth.map(|it| !it), adds: true, pending: 1 };
+        let groups =
+            Groups { element: self.element, transposed: config.along_depth.map(|it| !it), adds: true, pending: 1 };
         let [stage, free] = [0, config.stages - 1].map(|number| k.variable(k.index(number)));
         let parity = k.variable(k.constant(Element::I32.lanes(1), 0));
         k.for_each(self.steps, |step| {
             k.perform(Special::WaitForPhase, &[barrier(stage.get()), parity.get()]);
             let corners = [self.corner[0] / 64 * 64, k.index(0)];
-            let pair = |quarter| [0, 1].map(|own| self.tile(own, stage.get()).descriptor(corners[own], quarter, config.along_depth[own]));
+            let pair = |quarter| {
+                [0, 1].map(|own| self.tile(own, stage.get()).descriptor(corners[own], quarter, config.along_depth[own]))
+            };
             self.bands[0].add_in_groups(groups, &(0..QUARTERS).map(pair).collect::<Vec<_>>());
             k.barrier();
             let later = step + (config.stages - 1);
@@ -175,7 +204,8 @@ impl<'k> Matmul<'_, 'k> {
                 (if is_outermost { position } else { position % dimension.extent }).to(Element::I32)
             });
             let to = tile.start.at(along * tile.element.bytes() * tile.lines).pointer();
-            let operands: Vec<Value> = [to, block.point.scope.maps[operand], barrier].into_iter().chain(coordinates).collect();
+            let operands: Vec<Value> =
+                [to, block.point.scope.maps[operand], barrier].into_iter().chain(coordinates).collect();
             step.k.perform(Special::CopyBox, &operands);
         }
     }

@@ -6,8 +6,8 @@ use crate::builder::{Builder, Element, Operand, Space, Special, Value};
 use crate::maths;
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{Axis, Config, ExprKind, Nest, Store};
-use tg_ir::plan::Kernel;
 use tg_ir::op::Elementwise;
+use tg_ir::plan::Kernel;
 use tg_ir::types::DType;
 
 /// What all points of one kernel share.
@@ -26,11 +26,17 @@ impl<'k> Scope<'k> {
     pub fn new(k: &'k Builder, Kernel { nest, config, maps, .. }: &'k Kernel) -> Self {
         let own = |count: usize, parameter: &dyn Fn(usize) -> Value<'k>| {
             let is_own = |copy: u32| k.special(Special::Copy, &[], Element::I32.lanes(1)).eq(copy);
-            let choose = |number| (1..nest.copies).fold(parameter(number), |other, copy| other.unless(is_own(copy), parameter(copy as usize * count + number)));
+            let choose = |number| {
+                (1..nest.copies).fold(parameter(number), |other, copy| {
+                    other.unless(is_own(copy), parameter(copy as usize * count + number))
+                })
+            };
             (0..count).map(choose).collect()
         };
         let buffers = own(nest.buffers.len(), &|number| k.buffer(number));
-        let maps = own(maps.len(), &|number| k.special(Special::TensorMap(number), &[], Element::Pointer(Space::Local).lanes(1)));
+        let maps = own(maps.len(), &|number| {
+            k.special(Special::TensorMap(number), &[], Element::Pointer(Space::Local).lanes(1))
+        });
         Self { k, nest, dependence: nest.dependence(), is_cpu: matches!(config, Config::Cpu { .. }), buffers, maps }
     }
 
@@ -191,7 +197,8 @@ impl<'k> Point<'k> {
             _ => return false,
         };
         let lanes = self.lanes().count;
-        let rises = self.cursors.iter().any(|cursor| cursor.lanes.count > 1 && cursor.axis.stride(at, lanes) == Some(1));
+        let rises =
+            self.cursors.iter().any(|cursor| cursor.lanes.count > 1 && cursor.axis.stride(at, lanes) == Some(1));
         rises && self.aligned_bits(at, [edge]) == lanes.trailing_zeros()
     }
 

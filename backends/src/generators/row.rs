@@ -32,9 +32,9 @@ struct Total<'k> {
 impl<'k> Total<'k> {
     fn step(&self, a: Value<'k>, b: Value<'k>) -> Value<'k> {
         match (self.reduction, self.dtype) {
- (Reduction::Max, DType::F32) if a.k.is_ampere => a.binary(Arithmetic::Greater, b),
- _ => maths::apply(self.reduction.step(), &[a, b], self.dtype, self.dtype),
- }
+            (Reduction::Max, DType::F32) if a.k.is_ampere => a.binary(Arithmetic::Greater, b),
+            _ => maths::apply(self.reduction.step(), &[a, b], self.dtype, self.dtype),
+        }
     }
 
     /// The active lanes of `term`, and the identity in the others.

@@ -56,7 +56,10 @@ impl<'k> Shared<'k> {
         } else {
             let turn = if self.layout == Layout::Swizzled { line % 8 } else { line % 4 * 2 };
             let within = (byte % SWIZZLE_BYTES) ^ (turn * CHUNK_BYTES) ^ (more % SWIZZLE_BYTES);
-            ((byte / SWIZZLE_BYTES * self.lines + line) * SWIZZLE_BYTES + within, (more / SWIZZLE_BYTES * self.lines + down) * SWIZZLE_BYTES)
+            (
+                (byte / SWIZZLE_BYTES * self.lines + line) * SWIZZLE_BYTES + within,
+                (more / SWIZZLE_BYTES * self.lines + down) * SWIZZLE_BYTES,
+            )
         };
         Array::new(self.start.at(own).at(fixed).pointer(), self.element)
     }
@@ -66,24 +69,35 @@ impl<'k> Shared<'k> {
     pub fn copy(self, point: &Point<'k>, expr: ExprId, edges: [Edge<'_, 'k>; 2], is_open: [bool; 2], threads: u32) {
         let (k, lanes, per_line) = (point.k, CHUNK_BYTES / self.element.bytes(), SWIZZLE_BYTES / CHUNK_BYTES);
         let address = point.nest.copyable(expr, edges[1].0).expect("the operand is copyable");
-        let (own, sizes, spacing) = ([k.thread() / per_line, k.thread() % per_line * lanes], [self.lines, self.length], threads / per_line);
-        let strides = edges.map(|(axis, _)| if let [run] = axis.runs(&address.at)[..] { Some(run.stride) } else { None });
+        let (own, sizes, spacing) =
+            ([k.thread() / per_line, k.thread() % per_line * lanes], [self.lines, self.length], threads / per_line);
+        let strides =
+            edges.map(|(axis, _)| if let [run] = axis.runs(&address.at)[..] { Some(run.stride) } else { None });
         for down in (0..self.lines).step_by(spacing as usize) {
             for along in (0..self.length).step_by((per_line * lanes) as usize) {
                 let (more, reach) = ([down, along], [spacing, per_line * lanes]);
                 let places = [0, 1].map(|side| edges[side].1 + own[side] + more[side]);
                 let at = |places: [Value<'k>; 2]| point.at(edges[0].0, places[0]).at(edges[1].0, places[1]);
                 // Along an even stride, all of a thread's chunks are at constant distances from its first.
-                let firsts = [0, 1].map(|side| if strides[side].is_some() { edges[side].1 + own[side] } else { places[side] });
-                let from = at(firsts).first(address).at((0..2).map(|side| strides[side].unwrap_or(0) * i64::from(more[side])).sum::<i64>());
+                let firsts =
+                    [0, 1].map(|side| if strides[side].is_some() { edges[side].1 + own[side] } else { places[side] });
+                let from = at(firsts)
+                    .first(address)
+                    .at((0..2).map(|side| strides[side].unwrap_or(0) * i64::from(more[side])).sum::<i64>());
                 let inside = (0..2).filter_map(|side| match is_open[side] {
                     true => Some(places[side].lt(edges[side].0.extent())),
                     false => is_inside(edges[side].0, places[side], sizes[side]),
                 });
                 let present = inside.chain(address.mask.map(|mask| at(places).value(mask))).reduce(|a, b| a & b);
                 let whole = k.constant(Element::I32.lanes(1), CHUNK_BYTES);
-                let to = if down.is_multiple_of(8) { self.at(own, more) } else { self.at([own[0] + down, own[1]], [0, along]) };
-                let has_chunk = (0..2).filter(|&side| more[side] + reach[side] > sizes[side]).map(|side| own[side].lt(sizes[side] - more[side]));
+                let to = if down.is_multiple_of(8) {
+                    self.at(own, more)
+                } else {
+                    self.at([own[0] + down, own[1]], [0, along])
+                };
+                let has_chunk = (0..2)
+                    .filter(|&side| more[side] + reach[side] > sizes[side])
+                    .map(|side| own[side].lt(sizes[side] - more[side]));
                 k.when_all(has_chunk, || {
                     let bytes = present.map_or(whole, |present| present.select(whole, 0));
                     k.perform(Special::CopyChunk, &[to.pointer(), from.pointer(), bytes]);
@@ -93,18 +107,30 @@ impl<'k> Shared<'k> {
     }
 
     /// Evaluates an operand into the tile, in vectors of `lanes`, with zeros outside it.
-    pub fn evaluate(self, point: &Point<'k>, expr: ExprId, [across, along]: [Edge<'_, 'k>; 2], lanes: u32, threads: u32) {
+    pub fn evaluate(
+        self,
+        point: &Point<'k>,
+        expr: ExprId,
+        [across, along]: [Edge<'_, 'k>; 2],
+        lanes: u32,
+        threads: u32,
+    ) {
         let (k, vectors) = (point.k, self.length / lanes);
         let count = self.lines * vectors;
         k.for_unrolled(count.div_ceil(threads).into(), if lanes >= 4 { 4 } else { 1 }, |turn| {
             let number = turn * threads + k.thread();
             k.when_all((!count.is_multiple_of(threads)).then(|| number.lt(count)), || {
                 let (line, offset) = (number / vectors, number % vectors * lanes);
-                let guards = [is_inside(across.0, across.1 + line, self.lines), is_inside(along.0, along.1 + offset, self.length)];
-                let value = k.computed_if(guards.into_iter().flatten(), k.constant(self.element.lanes(lanes), 0), || {
-                    let mut point = point.at(across.0, across.1 + line).along(along.0, along.1 + offset, Lanes::of(lanes));
-                    if self.element == Element::F32 { point.value(expr) } else { point.bits(expr) }
-                });
+                let guards = [
+                    is_inside(across.0, across.1 + line, self.lines),
+                    is_inside(along.0, along.1 + offset, self.length),
+                ];
+                let value =
+                    k.computed_if(guards.into_iter().flatten(), k.constant(self.element.lanes(lanes), 0), || {
+                        let mut point =
+                            point.at(across.0, across.1 + line).along(along.0, along.1 + offset, Lanes::of(lanes));
+                        if self.element == Element::F32 { point.value(expr) } else { point.bits(expr) }
+                    });
                 self.at([line, offset], [0, 0]).store(value);
             });
         });
@@ -124,8 +150,9 @@ impl<'k> Shared<'k> {
             // `ldmatrix` transposes only elements of 16 bits.
             (false, _) => {
                 let word = |number: u32| {
- let (deep, far) = if operand == 0 { (number / 2, number % 2) } else { (number % 2, number / 2) };
- self.at([lane % 4, corner + lane / 4], [8 * step + deep * 4, side + far * 8]).load(1) };
+                    let (deep, far) = if operand == 0 { (number / 2, number % 2) } else { (number % 2, number / 2) };
+                    self.at([lane % 4, corner + lane / 4], [8 * step + deep * 4, side + far * 8]).load(1)
+                };
                 return Value::join(&[0, 1, 2, 3].map(word)).reinterpret(Element::I32);
             }
         };

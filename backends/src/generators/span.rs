@@ -9,8 +9,8 @@ pub struct Span<'a, 'k> {
     pub axis: &'a Axis,
     pub start: Value<'k>,
     pub count: Value<'k>,
-/// The most that the count can be.
-pub size: u64,
+    /// The most that the count can be.
+    pub size: u64,
 }
 
 impl<'a, 'k> Span<'a, 'k> {
@@ -48,8 +48,9 @@ impl<'a, 'k> Span<'a, 'k> {
     /// a multiple of `lanes`, its vectors are written out, so that what depends on them alone is computed once for all lines.
     pub fn for_lines(self, count: Value<'k>, lanes: u32, body: impl Fn(Value<'k>, Value<'k>, Lanes)) {
         let k = self.start.k;
-        let any_length = || k.for_each(count, |line| self.for_vectors(lanes, |offset, lanes| body(line, offset, lanes)));
-        
+        let any_length =
+            || k.for_each(count, |line| self.for_vectors(lanes, |offset, lanes| body(line, offset, lanes)));
+
         self.for_sizes(|size| match size == self.size {
             true => k.for_each(count, |line| {
                 (0..size).step_by(lanes as usize).for_each(|offset| body(line, k.index(offset), Lanes::of(lanes)));

@@ -18,16 +18,25 @@ pub fn generate<'k>(origin: &Point<'k>, sweep: &Sweep) {
     });
     let squares: Vec<_> = squares.collect();
     // Calls `body` with each of the thread's vectors, its line and its offset there.
-    let visit = |lines: (&Axis, Value<'k>), within: (&Axis, Value<'k>), body: &dyn Fn(Point<'k>, Value<'k>, Value<'k>)| {
-        let (vectors, is_present) = (side / lanes, k.task().lt(digits.iter().product::<u64>()));
-        for first in (0..side).step_by((Sweep::SQUARE_THREADS / vectors) as usize) {
-            let (line, offset) = (k.thread() / vectors + first, k.thread() % vectors * lanes);
-            let guards = [Some(is_present), is_inside(lines.0, lines.1 + line, side), is_inside(within.0, within.1 + offset, side)];
-            k.when_all(guards.into_iter().flatten(), || {
-                body(point.at(lines.0, lines.1 + line).along(within.0, within.1 + offset, Lanes::of(lanes)), line, offset);
-            });
-        }
-    };
+    let visit =
+        |lines: (&Axis, Value<'k>), within: (&Axis, Value<'k>), body: &dyn Fn(Point<'k>, Value<'k>, Value<'k>)| {
+            let (vectors, is_present) = (side / lanes, k.task().lt(digits.iter().product::<u64>()));
+            for first in (0..side).step_by((Sweep::SQUARE_THREADS / vectors) as usize) {
+                let (line, offset) = (k.thread() / vectors + first, k.thread() % vectors * lanes);
+                let guards = [
+                    Some(is_present),
+                    is_inside(lines.0, lines.1 + line, side),
+                    is_inside(within.0, within.1 + offset, side),
+                ];
+                k.when_all(guards.into_iter().flatten(), || {
+                    body(
+                        point.at(lines.0, lines.1 + line).along(within.0, within.1 + offset, Lanes::of(lanes)),
+                        line,
+                        offset,
+                    );
+                });
+            }
+        };
     visit(along, across, &|mut point, line, offset| {
         for &(expr, square) in &squares {
             let vector = point.vector(expr);
@@ -37,7 +46,8 @@ pub fn generate<'k>(origin: &Point<'k>, sweep: &Sweep) {
     k.barrier();
     visit(across, along, &|mut point, line, offset| {
         for &(expr, square) in &squares {
-            let column: Vec<Value> = (0..lanes).map(|lane| square.at(offset * pitch + line).at(lane * pitch).load(1)).collect();
+            let column: Vec<Value> =
+                (0..lanes).map(|lane| square.at(offset * pitch + line).at(lane * pitch).load(1)).collect();
             point.define(expr, Value::join(&column));
         }
         point.store(&nest.stores);

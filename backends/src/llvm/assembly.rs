@@ -40,7 +40,8 @@ fn statement<'c>(
     let arguments: Vec<BasicMetadataValueEnum> = arguments.into_iter().map(Into::into).collect();
     let call = builder.build_indirect_call(ty, code, &arguments, "")?;
     call.add_attribute(inkwell::attributes::AttributeLoc::Function, emitter.attribute("convergent", 0));
-    let field = |field| builder.build_extract_value(call.try_as_basic_value().unwrap_basic().into_struct_value(), field, "");
+    let field =
+        |field| builder.build_extract_value(call.try_as_basic_value().unwrap_basic().into_struct_value(), field, "");
     (0..results as u32).map(field).collect()
 }
 
@@ -71,7 +72,11 @@ pub fn perform<'c>(emitter: &Emitter<'_, 'c>, special: Special, operands: &[Basi
 }
 
 /// All of a batch is one statement, so that LLVM puts nothing that touches its registers between the fence and the wait.
-pub fn multiply_in_groups<'c>(emitter: &Emitter<'_, 'c>, groups: Groups, operands: &[BasicValueEnum<'c>]) -> Emitted<BasicValueEnum<'c>> {
+pub fn multiply_in_groups<'c>(
+    emitter: &Emitter<'_, 'c>,
+    groups: Groups,
+    operands: &[BasicValueEnum<'c>],
+) -> Emitted<BasicValueEnum<'c>> {
     let lanes = |vector: BasicValueEnum<'c>| -> Emitted<Vec<_>> {
         (0..vector.into_vector_value().get_type().get_size()).map(|lane| emitter.lane(vector, lane)).collect()
     };
@@ -79,7 +84,8 @@ pub fn multiply_in_groups<'c>(emitter: &Emitter<'_, 'c>, groups: Groups, operand
     let (count, name) = (arguments.len(), if groups.element == Element::F16 { "f16" } else { "bf16" });
     let updated = if groups.adds { count } else { 0 };
     arguments.truncate(updated);
-    let mut lines = vec!["{".into(), ".reg .pred yes, no;".into(), "mov.pred yes, -1;".into(), "mov.pred no, 0;".to_string()];
+    let mut lines =
+        vec!["{".into(), ".reg .pred yes, no;".into(), "mov.pred yes, -1;".into(), "mov.pred no, 0;".to_string()];
     lines.extend((operands.len() > 1).then(|| "wgmma.fence.sync.aligned;".into()));
     for (step, pair) in operands[1..].chunks(2).enumerate() {
         let (first, [across, down]) = (count + arguments.len(), groups.transposed.map(u8::from));
@@ -93,7 +99,10 @@ pub fn multiply_in_groups<'c>(emitter: &Emitter<'_, 'c>, groups: Groups, operand
         let (right, adds) = (count + arguments.len(), if groups.adds || step > 0 { "yes" } else { "no" });
         arguments.push(pair[1]);
         let shape = format!("m64n{}k16.f32.{name}.{name}", 2 * count);
-        lines.push(format!("wgmma.mma_async.sync.aligned.{shape} {}, {left}, ${right}, {adds}, 1, 1, {flags};", list(0..count)));
+        lines.push(format!(
+            "wgmma.mma_async.sync.aligned.{shape} {}, {left}, ${right}, {adds}, 1, 1, {flags};",
+            list(0..count)
+        ));
     }
     lines.extend((operands.len() > 1).then(|| "wgmma.commit_group.sync.aligned;".into()));
     lines.extend([format!("wgmma.wait_group.sync.aligned {};", groups.pending), "}".into()]);

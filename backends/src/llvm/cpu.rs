@@ -112,12 +112,14 @@ impl Target for Cpu {
             Special::Task => Ok(from_last(0)),
             Special::Opaque => {
                 let ty = operands[0].get_type().fn_type(&[operands[0].get_type().into()], false);
-                let nothing = emitter.context.create_inline_asm(ty, String::new(), "=r,0".into(), false, false, None, false);
+                let nothing =
+                    emitter.context.create_inline_asm(ty, String::new(), "=r,0".into(), false, false, None, false);
                 let call = emitter.builder.build_indirect_call(ty, nothing, &[operands[0].into()], "")?;
                 call.add_attribute(AttributeLoc::Function, emitter.attribute("memory", 0));
                 Ok(call.try_as_basic_value().basic())
             }
-            Special::Prefetch { near } => { let [read, level, data] = [0, 2 + u32::from(near), 1].map(|number| emitter.i32(number));
+            Special::Prefetch { near } => {
+                let [read, level, data] = [0, 2 + u32::from(near), 1].map(|number| emitter.i32(number));
                 emitter.intrinsic("prefetch", &[operands[0].get_type()], &[operands[0], read, level, data])?;
                 Ok(None)
             }

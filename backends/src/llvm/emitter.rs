@@ -250,8 +250,8 @@ impl<'a, 'c> Emitter<'a, 'c> {
             Arithmetic::Round => return call("round"),
             Arithmetic::Fma => return call("fma"),
             Arithmetic::GreaterNumber => return call("maximumnum"),
-Arithmetic::Greater => return call("maximum"),
-Arithmetic::Any => return call("vector.reduce.or"),
+            Arithmetic::Greater => return call("maximum"),
+            Arithmetic::Any => return call("vector.reduce.or"),
         };
         self.builder.build_binop(opcode, operands[0], operands[1], "")
     }

@@ -1,10 +1,10 @@
 //! The target for NVIDIA GPUs.
 
 use super::{Emitter, Target, assembly};
-use inkwell::attributes::{Attribute, AttributeLoc};
 use crate::BackendError;
 use crate::builder::{Element, Space, Special};
 use inkwell::AddressSpace;
+use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::builder::BuilderError;
 use inkwell::module::Linkage;
 use inkwell::types::{AnyType, BasicType};
@@ -24,8 +24,8 @@ pub struct Nvptx {
     pub capability: u32,
     /// The one that the PTX names: the newest that the GPU runs and PTX 8.0 knows.
     portable: u32,
-/// Whether the PTX uses what only that very architecture has.
-is_specific: bool,
+    /// Whether the PTX uses what only that very architecture has.
+    is_specific: bool,
 }
 
 impl Nvptx {
@@ -62,7 +62,9 @@ impl Target for Nvptx {
         let (context, map) = (emitter.context, emitter.context.i8_type().array_type(128).as_any_type_enum());
         for number in first_map..parameters.len() {
             let by_value = context.create_type_attribute(Attribute::get_named_enum_kind_id("byval"), map);
-            for attribute in [by_value, emitter.attribute("align", 64), context.create_string_attribute("nvvm.grid_constant", "")] {
+            for attribute in
+                [by_value, emitter.attribute("align", 64), context.create_string_attribute("nvvm.grid_constant", "")]
+            {
                 function.add_attribute(AttributeLoc::Param(number as u32), attribute);
             }
         }
@@ -93,7 +95,7 @@ impl Target for Nvptx {
                     emitter.module.add_global(bytes, Some(self.address_space(Space::Scratch)), SHARED)
                 });
                 // A swizzle repeats after eight lines, and counts them from address zero.
-shared.set_alignment(8 * SWIZZLE_BYTES);
+                shared.set_alignment(8 * SWIZZLE_BYTES);
                 shared.as_pointer_value().into()
             }
             Special::Task => {
@@ -105,19 +107,35 @@ shared.set_alignment(8 * SWIZZLE_BYTES);
             Special::Thread => register("tid.x")?,
             Special::Elect => {
                 let both = emitter.call("nvvm.elect.sync", &[], &[emitter.i32(u32::MAX)])?.into_struct_value();
-                builder.build_int_z_extend(builder.build_extract_value(both, 1, "")?.into_int_value(), emitter.context.i32_type(), "")?.into()
+                builder
+                    .build_int_z_extend(
+                        builder.build_extract_value(both, 1, "")?.into_int_value(),
+                        emitter.context.i32_type(),
+                        "",
+                    )?
+                    .into()
             }
             Special::Copy => register("ctaid.z")?,
             Special::Warp => {
-                let own = builder.build_int_unsigned_div(register("tid.x")?.into_int_value(), emitter.i32(WARP).into_int_value(), "")?;
+                let own = builder.build_int_unsigned_div(
+                    register("tid.x")?.into_int_value(),
+                    emitter.i32(WARP).into_int_value(),
+                    "",
+                )?;
                 let [everyone, first, last] = [u32::MAX, 0, WARP - 1].map(|number| emitter.i32(number));
                 emitter.call("nvvm.shfl.sync.idx.i32", &[], &[everyone, own.into(), first, last])?
             }
             Special::TensorMap(number) => {
-                let mut maps = emitter.function().get_params().into_iter().filter(|it| it.get_type() == emitter.element(Element::Pointer(Space::Local)));
+                let mut maps = emitter
+                    .function()
+                    .get_params()
+                    .into_iter()
+                    .filter(|it| it.get_type() == emitter.element(Element::Pointer(Space::Local)));
                 maps.nth(number).expect("each tensor map is a parameter")
             }
-            Special::Address => builder.build_ptr_to_int(operands[0].into_pointer_value(), emitter.context.i32_type(), "")?.into(),
+            Special::Address => {
+                builder.build_ptr_to_int(operands[0].into_pointer_value(), emitter.context.i32_type(), "")?.into()
+            }
             Special::Exp2 => emitter.call("nvvm.ex2.approx.ftz", &[operands[0].get_type()], operands)?,
             Special::MultiplyInGroups(groups) => assembly::multiply_in_groups(emitter, groups, operands)?,
             Special::Barrier => {

@@ -19,8 +19,8 @@ pub fn widen(bits: Value<'_>, dtype: DType) -> Value<'_> {
 pub fn narrow(value: Value<'_>, dtype: DType) -> Value<'_> {
     match dtype {
         DType::Bf16 if value.k.is_ampere => value.to(Element::Bf16).reinterpret(Element::I16),
-DType::Bf16 => {
-// LLVM would call a library for this.
+        DType::Bf16 => {
+            // LLVM would call a library for this.
             let bits = value.reinterpret(Element::I32);
             let rounded = bits + 0x7fff + ((bits >> 16) & 1);
             (rounded.unless(value.is_nan(), 0x7fc0_0000) >> 16).to(Element::I16)

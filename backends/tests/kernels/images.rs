@@ -31,7 +31,14 @@ fn plan(nests: &[Nest], processor: Processor) -> Plan {
         entries: Vec::new(),
         collectives: Vec::new(),
         members: Vec::new(),
-        programs: vec![Program { target, panels: Default::default(), arena: Bytes(0), table: 0, storage: Vec::new(), procedures: Vec::new() }],
+        programs: vec![Program {
+            target,
+            panels: Default::default(),
+            arena: Bytes(0),
+            table: 0,
+            storage: Vec::new(),
+            procedures: Vec::new(),
+        }],
         kernels: nests.iter().enumerate().map(kernel).collect(),
         code: Vec::new(),
     }

@@ -19,7 +19,12 @@ pub const fn cpu(vector_bytes: u32, l1_bytes: u64) -> Processor {
 }
 
 pub const fn gpu(capability: u32, multiprocessors: u32) -> Processor {
-let shared_kib = match capability { 80 => 163, 90 | 100 => 227, 75 => 64, _ => 96 };
+    let shared_kib = match capability {
+        80 => 163,
+        90 | 100 => 227,
+        75 => 64,
+        _ => 96,
+    };
     Processor::Cuda { capability, multiprocessors, shared_bytes: Bytes(shared_kib << 10), tf32: false }
 }
 
@@ -32,8 +37,12 @@ pub fn compile(kernel: &Kernel, processor: Processor) -> Image {
     let machine = match processor {
         Processor::Cuda { capability, .. } => Machine::of(kernel, Target::Cuda { capability }).unwrap(),
         Processor::Cpu { vector_bytes, .. } => {
-            let own = if cfg!(target_arch = "aarch64") { 16 } else { vector_bytes.clamp(32, if has_avx512() { 64 } else { 32 }) };
- Machine::Cpu(tg_backends::Cpu::of(own))
+            let own = if cfg!(target_arch = "aarch64") {
+                16
+            } else {
+                vector_bytes.clamp(32, if has_avx512() { 64 } else { 32 })
+            };
+            Machine::Cpu(tg_backends::Cpu::of(own))
         }
     };
     machine.compile(&[kernel]).unwrap_or_else(|error| panic!("{error}\n{}\n{:?}", kernel.config, kernel.nest))
@@ -55,11 +64,17 @@ pub fn run(nest: &Nest, processor: Processor, buffers: &[Vec<Scalar>]) -> Vec<Ve
 pub fn launch(
     kernel: &Kernel,
     image: &Image,
-    buffers: &[Vec<Scalar>]) -> Result<Vec<Vec<Scalar>>, tg_gpu_emulator::Error> {
- launch_counting(kernel, image, buffers, None)
+    buffers: &[Vec<Scalar>],
+) -> Result<Vec<Vec<Scalar>>, tg_gpu_emulator::Error> {
+    launch_counting(kernel, image, buffers, None)
 }
 
-pub fn launch_counting(kernel: &Kernel, image: &Image, buffers: &[Vec<Scalar>], counts: Option<&mut Counts>) -> Result<Vec<Vec<Scalar>>, tg_gpu_emulator::Error> {
+pub fn launch_counting(
+    kernel: &Kernel,
+    image: &Image,
+    buffers: &[Vec<Scalar>],
+    counts: Option<&mut Counts>,
+) -> Result<Vec<Vec<Scalar>>, tg_gpu_emulator::Error> {
     let tensor = |((buffer, _), elements): ((Buffer, bool), &Vec<Scalar>)| {
         Tensor::from_scalars(TensorType::new(buffer.dtype, [buffer.elements]), elements.iter().copied())
     };
@@ -124,7 +139,12 @@ fn on_cpu(kernel: &Kernel, image: &Image, tensors: &mut [Tensor], at_end: bool) 
     tensors.iter_mut().zip(&mut buffers).for_each(|(tensor, buffer)| tensor.bytes.copy_from_slice(buffer.bytes()));
 }
 
-fn on_gpu(kernel: &Kernel, image: &Image, tensors: &mut [Tensor], counts: Option<&mut Counts>) -> Result<(), tg_gpu_emulator::Error> {
+fn on_gpu(
+    kernel: &Kernel,
+    image: &Image,
+    tensors: &mut [Tensor],
+    counts: Option<&mut Counts>,
+) -> Result<(), tg_gpu_emulator::Error> {
     let (Launch::Cuda { grid, block, shared_bytes }, Image::Cuda { ptx, .. }) = (kernel.launch, image) else {
         panic!("not a GPU's launch")
     };
@@ -136,11 +156,15 @@ fn on_gpu(kernel: &Kernel, image: &Image, tensors: &mut [Tensor], counts: Option
     };
     let addresses: Vec<u64> = tensors.iter().zip(kernel.nest.arguments()).map(upload).collect::<Result<_, _>>()?;
     let mut parameters: Vec<Vec<u8>> = addresses.iter().map(|address| address.to_le_bytes().to_vec()).collect();
-    for (own, map) in addresses.chunks(kernel.nest.buffers.len()).flat_map(|own| kernel.maps.iter().map(move |map| (own, map))) {
+    for (own, map) in
+        addresses.chunks(kernel.nest.buffers.len()).flat_map(|own| kernel.maps.iter().map(move |map| (own, map)))
+    {
         let each = |of: fn(&MapDimension) -> u64| map.dimensions.iter().map(of).collect::<Vec<_>>();
-        let (extents, strides, box_extents) = (each(|it| it.extent), each(|it| it.stride)[1..].into(), each(|it| it.size.into()));
+        let (extents, strides, box_extents) =
+            (each(|it| it.extent), each(|it| it.stride)[1..].into(), each(|it| it.size.into()));
         let address = own[map.buffer] + map.offset;
-        parameters.push(TensorMap { address, element_bytes: 2, extents, strides, box_extents, swizzle: Some(128) }.encode()?);
+        parameters
+            .push(TensorMap { address, element_bytes: 2, extents, strides, box_extents, swizzle: Some(128) }.encode()?);
     }
     let launch = tg_gpu_emulator::Launch::new(grid, block).with_dynamic_shared(shared_bytes as usize);
     Module::parse(ptx)?.kernel(&kernel.name)?.launch_counting(&launch, &parameters, &mut memory, counts)?;

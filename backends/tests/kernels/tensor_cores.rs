@@ -28,7 +28,8 @@ fn check_candidates(dtype: DType, processor: Processor, expected: &str) {
     let (mut seen, step) = (BTreeSet::new(), if std::env::var_os("TG_SEEDS").is_some() { 1 } else { 3 });
     for bits in 0..4 {
         // No size is whole tiles, and the depth goes round the ring more than once.
-        let sizes = [if bits & 1 == 0 { 131 } else { 136 }, if bits & 2 == 0 { 72 } else { 67 }, 5 * 128 / dtype.size() + 8];
+        let sizes =
+            [if bits & 1 == 0 { 131 } else { 136 }, if bits & 2 == 0 { 72 } else { 67 }, 5 * 128 / dtype.size() + 8];
         let nest = draft::matmul(dtype, sizes, [bits & 1 != 0, bits & 2 != 0]);
         let buffers = random::data(&nest, bits);
         let mut wanted = buffers.clone();
@@ -36,7 +37,11 @@ fn check_candidates(dtype: DType, processor: Processor, expected: &str) {
         for kernel in kernels(&nest, processor).skip(bits as usize % step).step_by(step) {
             let got = run::launch(&kernel, &run::compile(&kernel, processor), &buffers);
             let got = got.unwrap_or_else(|error| panic!("{error}\n{} in orientation {bits}", kernel.config));
-            assert!(got[2].iter().zip(&wanted[2]).all(|(a, b)| a.as_f64() == b.as_f64()), "{} in orientation {bits}", kernel.config);
+            assert!(
+                got[2].iter().zip(&wanted[2]).all(|(a, b)| a.as_f64() == b.as_f64()),
+                "{} in orientation {bits}",
+                kernel.config
+            );
             seen.insert(kernel.config.to_string());
         }
     }
@@ -60,7 +65,15 @@ fn every_tile_of_hopper() {
 
 #[test]
 fn batches_copies_and_axes_of_several_loops() {
-    let loops = [(Role::Parallel, 2), (Role::Parallel, 2), (Role::Row, 70), (Role::Column, 2), (Role::Column, 128), (Role::Reduced, 2), (Role::Reduced, 64)];
+    let loops = [
+        (Role::Parallel, 2),
+        (Role::Parallel, 2),
+        (Role::Row, 70),
+        (Role::Column, 2),
+        (Role::Column, 128),
+        (Role::Reduced, 2),
+        (Role::Reduced, 64),
+    ];
     let mut draft = Draft::new(&loops);
     let a = draft.load(DType::Bf16, &[0, 8960, 64, 0, 0, 4480, 1]);
     let b = draft.load(DType::Bf16, &[32768, 0, 0, 16384, 1, 8192, 128]);
@@ -99,10 +112,13 @@ fn waste(kernel: &Kernel, processor: Processor) -> [u64; 2] {
 #[test]
 fn no_bank_conflicts_and_whole_sectors() {
     let matmuls = [(DType::Bf16, gpu(80, 1)), (DType::F32, with_tf32(gpu(80, 1))), (DType::Bf16, gpu(90, 1))];
-    for ((dtype, processor), transposed) in matmuls.into_iter().flat_map(|case| [(case, [false; 2]), (case, [true; 2])]) {
+    for ((dtype, processor), transposed) in matmuls.into_iter().flat_map(|case| [(case, [false; 2]), (case, [true; 2])])
+    {
         // What the main loop wastes would grow with the depth.
- let [short, long] = [64, 128].map(|depth| waste(&run::kernel(&draft::matmul(dtype, [128, 256, depth], transposed), processor), processor));
- assert_eq!((long, long[1]), (short, 0), "{dtype} on {processor:?}, transposed as {transposed:?}");
+        let [short, long] = [64, 128].map(|depth| {
+            waste(&run::kernel(&draft::matmul(dtype, [128, 256, depth], transposed), processor), processor)
+        });
+        assert_eq!((long, long[1]), (short, 0), "{dtype} on {processor:?}, transposed as {transposed:?}");
     }
     let mut transpose = Draft::new(&[(Role::Parallel, 64), (Role::Parallel, 96)]);
     let value = transpose.load(DType::F32, &[1, 64]);
@@ -124,7 +140,8 @@ fn the_counters_notice_a_stride_and_a_missing_swizzle() {
         mov.u32 %r0, %tid.x; mov.u32 %r1, tile; mad.lo.s32 %r1, %r0, 128, %r1;
         st.shared.b32 [%r1], %r0; ret; }";
     let (module, mut counts) = (tg_gpu_emulator::Module::parse(ptx).unwrap(), Counts::new());
-    let (launch, mut memory) = (tg_gpu_emulator::Launch::new([1; 3], [32, 1, 1]), tg_gpu_emulator::GlobalMemory::new(0));
+    let (launch, mut memory) =
+        (tg_gpu_emulator::Launch::new([1; 3], [32, 1, 1]), tg_gpu_emulator::GlobalMemory::new(0));
     module.kernel("column").unwrap().launch_counting(&launch, &[], &mut memory, Some(&mut counts)).unwrap();
     assert_eq!(counts.values().map(|count| count.bank_conflicts).sum::<u64>(), 31);
 }
@@ -132,7 +149,9 @@ fn the_counters_notice_a_stride_and_a_missing_swizzle() {
 #[test]
 fn the_emulator_misses_no_wait_of_a_pipeline() {
     let nest = draft::matmul(DType::Bf16, [64, 64, 512], [false; 2]);
-    for (capability, wait) in [(80, "cp.async.wait_group"), (80, "bar.sync"), (90, "wgmma.wait_group"), (90, "bar.sync")] {
+    for (capability, wait) in
+        [(80, "cp.async.wait_group"), (80, "bar.sync"), (90, "wgmma.wait_group"), (90, "bar.sync")]
+    {
         let kernel = run::kernel(&nest, gpu(capability, 1));
         let Image::Cuda { ptx, .. } = run::compile(&kernel, gpu(capability, 1)) else { panic!("not PTX") };
         assert!(ptx.matches(wait).count() >= 2, "{ptx}");

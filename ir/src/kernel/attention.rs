@@ -188,11 +188,17 @@ impl Flash {
     /// The bytes of a tile. Tensor cores have it swizzled. On plain ones, a chunk of padding after each line puts eight of
     /// them in different banks.
     pub fn tile_bytes(&self, [lines, length]: [u32; 2]) -> u32 {
-        lines * if self.cores == Cores::Plain { 4 * length + CHUNK_BYTES } else { (2 * length).next_multiple_of(SWIZZLE_BYTES) }
+        lines
+            * if self.cores == Cores::Plain {
+                4 * length + CHUNK_BYTES
+            } else {
+                (2 * length).next_multiple_of(SWIZZLE_BYTES)
+            }
     }
 
     pub fn shared_bytes(&self, chain: &Chain) -> u32 {
-        let [rows, terms, values] = self.tiles(chain).map(|all| all.into_iter().map(|tile| self.tile_bytes(tile)).sum::<u32>());
+        let [rows, terms, values] =
+            self.tiles(chain).map(|all| all.into_iter().map(|tile| self.tile_bytes(tile)).sum::<u32>());
         rows + self.stages * (terms + values)
     }
 }

@@ -9,7 +9,11 @@ impl Nest {
         let points = self.loops.iter().try_fold(1u64, |points, each| points.checked_mul(each.extent));
         let is_affine = |at: &Affine| {
             at.strides.len() == self.loops.len()
-                && at.strides.iter().zip(&self.loops).all(|(stride, each)| stride.unsigned_abs().saturating_mul(each.extent) < 1 << 56)
+                && at
+                    .strides
+                    .iter()
+                    .zip(&self.loops)
+                    .all(|(stride, each)| stride.unsigned_abs().saturating_mul(each.extent) < 1 << 56)
         };
         let is_address = |address: &Address| address.buffer < self.buffers.len() && is_affine(&address.at);
         let is_expr = |(number, expr): (usize, &super::Expr)| {
@@ -30,7 +34,11 @@ impl Nest {
             && self.stored().iter().all(|expr| expr.index() < self.exprs.len())
             && match self.form() {
                 Form::Attention => self.chain().is_some(),
-                Form::Matmul => self.product(false).is_some() && self.chain().is_none() && !self.loops_of(&[Role::Reduced]).is_empty(),
+                Form::Matmul => {
+                    self.product(false).is_some()
+                        && self.chain().is_none()
+                        && !self.loops_of(&[Role::Reduced]).is_empty()
+                }
                 _ => self.product(false).is_none() && self.chain().is_none(),
             }
     }

@@ -10,8 +10,6 @@ use crate::units::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-
-
 /// The bytes of a CPU's cache line. Every region of scratch starts at one.
 pub const LINE: u64 = 64;
 
@@ -41,11 +39,12 @@ pub enum CudaSchedule {
     Sweep {
         sweep: Sweep,
         threads: u32,
-        team: u32, },
+        team: u32,
+    },
     /// A map whose `transposed` loads pass through shared memory, a square of [`Sweep::SQUARE`] for each block.
     Squares(Sweep),
     Tiled(Tiled),
-Pipelined(Pipelined),
+    Pipelined(Pipelined),
     Flash(Flash),
 }
 
@@ -159,7 +158,8 @@ impl Config {
                         let blocks = product(own.swapped).blocks(own.tile[0].into(), own.tile[1].into());
                         (blocks, own.threads(), own.shared_bytes())
                     }
-                    CudaSchedule::Tiled(tiled) => { let blocks = product(tiled.swapped).blocks(tiled.tile[0].into(), tiled.tile[1].into());
+                    CudaSchedule::Tiled(tiled) => {
+                        let blocks = product(tiled.swapped).blocks(tiled.tile[0].into(), tiled.tile[1].into());
                         (blocks, tiled.threads(), tiled.shared_bytes())
                     }
                 };
@@ -179,7 +179,11 @@ impl Sweep {
     /// The range of each digit of the number of a GPU's square: the remaining loops, `across` and `along`.
     pub fn squares(&self, nest: &Nest) -> [u64; 3] {
         let [across, along] = [nest.axis(self.across), nest.axis(self.along.iter().copied())];
-        [self.digits(nest)[0], across.extent().div_ceil(Self::SQUARE.into()), along.extent().div_ceil(Self::SQUARE.into())]
+        [
+            self.digits(nest)[0],
+            across.extent().div_ceil(Self::SQUARE.into()),
+            along.extent().div_ceil(Self::SQUARE.into()),
+        ]
     }
 
     /// Whether vectors run along reduced loops, so that their lanes are parts of one row.
@@ -267,8 +271,9 @@ impl fmt::Display for Config {
             Self::Cpu { schedule: CpuSchedule::Packed(packed), .. } => {
                 let Packed { tile: [mr, nr], block: [m, n, k], .. } = packed;
                 write!(f, "packed matmul, tile {mr}x{nr}, block {m}x{n}x{k}{}", swap(packed.swapped))?;
- let unpacked = ["rows", "panels"].into_iter().zip(packed.sources).filter(|each| each.1 == Source::InPlace);
- unpacked.into_iter().try_for_each(|(what, _)| write!(f, ", {what} in place"))
+                let unpacked =
+                    ["rows", "panels"].into_iter().zip(packed.sources).filter(|each| each.1 == Source::InPlace);
+                unpacked.into_iter().try_for_each(|(what, _)| write!(f, ", {what} in place"))
             }
             Self::Cpu { schedule: CpuSchedule::Streamed(streamed), .. } => {
                 write!(f, "streamed matmul, {} columns a task{}", streamed.columns, swap(streamed.swapped))
@@ -279,7 +284,12 @@ impl fmt::Display for Config {
             Self::Cuda { schedule: CudaSchedule::Flash(flash), .. } => {
                 write!(
                     f,
-                    "flash attention, {} cores, tile {}x{}x{}, {} warps", flash.cores, flash.rows(), flash.terms, flash.columns, flash.warps
+                    "flash attention, {} cores, tile {}x{}x{}, {} warps",
+                    flash.cores,
+                    flash.rows(),
+                    flash.terms,
+                    flash.columns,
+                    flash.warps
                 )
             }
             Self::Cuda { schedule: CudaSchedule::Sweep { sweep, threads, team }, .. } => {
@@ -289,7 +299,11 @@ impl fmt::Display for Config {
             Self::Cuda { schedule: CudaSchedule::Pipelined(own), .. } => {
                 let (Pipelined { cores, tile: [m, n], stages, .. }, k) = (own, own.depth());
                 let tf32 = if own.element_bytes == 4 { " in tf32" } else { "" };
-                write!(f, "pipelined matmul, {cores} cores{tf32}, tile {m}x{n}x{k}, {stages} stages{}", swap(own.swapped))
+                write!(
+                    f,
+                    "pipelined matmul, {cores} cores{tf32}, tile {m}x{n}x{k}, {stages} stages{}",
+                    swap(own.swapped)
+                )
             }
             Self::Cuda { schedule: CudaSchedule::Tiled(tiled), .. } => {
                 let Tiled { cores, tile: [m, n, k], warps: [rows, columns], .. } = tiled;

@@ -58,11 +58,20 @@ pub struct Matrix {
 impl Nest {
     /// The load that is all there is to an operand, if each of its chunks `along` an axis is aligned, and masked as a whole.
     pub fn copyable(&self, operand: ExprId, along: &Axis) -> Option<&Address> {
-        let ExprKind::Load(address @ Address { lookup: None, .. }) = &self.exprs[operand.index()].kind else { return None };
+        let ExprKind::Load(address @ Address { lookup: None, .. }) = &self.exprs[operand.index()].kind else {
+            return None;
+        };
         let (buffer, inner) = (self.buffers[address.buffer], along.loops().last()?);
         let lanes = u64::from(CHUNK_BYTES) / buffer.dtype.size();
-        let others = address.at.strides.iter().enumerate().filter(|&(number, _)| number != inner && self.loops[number].extent > 1);
-        let mut steps = others.map(|(_, stride)| stride.unsigned_abs()).chain([address.at.offset.unsigned_abs(), self.loops[inner].extent]);
+        let others = address
+            .at
+            .strides
+            .iter()
+            .enumerate()
+            .filter(|&(number, _)| number != inner && self.loops[number].extent > 1);
+        let mut steps = others
+            .map(|(_, stride)| stride.unsigned_abs())
+            .chain([address.at.offset.unsigned_abs(), self.loops[inner].extent]);
         let is_aligned = buffer.alignment >= CHUNK_BYTES.into() && steps.all(|step| step.is_multiple_of(lanes));
         let is_masked_alike = address.mask.is_none_or(|mask| !self.dependence()[mask.index()][inner]);
         (address.at.strides[inner] == 1 && is_aligned && is_masked_alike).then_some(address)
@@ -71,15 +80,19 @@ impl Nest {
     /// If a matmul's operand is copyable, whether that is along the depth or along its side.
     pub fn copied_along_depth(&self, product: &Product, operand: usize) -> Option<bool> {
         let side = &product.sides[operand];
-        [(true, &product.depth), (false, &side.axis)].into_iter().find_map(|(is_depth, axis)| self.copyable(side.operand, axis).map(|_| is_depth))
+        [(true, &product.depth), (false, &side.axis)]
+            .into_iter()
+            .find_map(|(is_depth, axis)| self.copyable(side.operand, axis).map(|_| is_depth))
     }
 }
 
 impl TensorMap {
     /// The map whose boxes make up tiles of an operand that are `size` along its side, and one swizzled line deep.
     pub fn of(nest: &Nest, product: &Product, operand: usize, size: u32) -> Option<Self> {
-        let (side, line, along_depth) = (&product.sides[operand], SWIZZLE_BYTES / 2, nest.copied_along_depth(product, operand)?);
-        let address = nest.plain_load(side.operand).filter(|address| address.mask.is_none() && address.at.offset >= 0)?;
+        let (side, line, along_depth) =
+            (&product.sides[operand], SWIZZLE_BYTES / 2, nest.copied_along_depth(product, operand)?);
+        let address =
+            nest.plain_load(side.operand).filter(|address| address.mask.is_none() && address.at.offset >= 0)?;
         let axes = [
             (&product.depth, Along::Depth, line),
             (&side.axis, Along::Columns, if along_depth { size } else { line }),
@@ -100,13 +113,19 @@ impl TensorMap {
             (step < 1 << 30).then_some(())?;
         }
         dimensions.sort_by_key(|dimension| dimension.stride);
-        (dimensions.len() <= 5).then_some(Self { buffer: address.buffer, offset: address.at.offset as u64 * 2, dimensions })
+        (dimensions.len() <= 5).then_some(Self {
+            buffer: address.buffer,
+            offset: address.at.offset as u64 * 2,
+            dimensions,
+        })
     }
 }
 
 impl Gemm {
     pub fn of(nest: &Nest, is_tf32: bool) -> Option<Self> {
-        let (product, [store]) = (nest.product(false).filter(|_| nest.chain().is_none())?, &nest.stores[..]) else { return None };
+        let (product, [store]) = (nest.product(false).filter(|_| nest.chain().is_none())?, &nest.stores[..]) else {
+            return None;
+        };
         let ([rows, columns], depth) = (&product.sides, &product.depth);
         let matrix = |address: &Address, [down, across]: [&Axis; 2]| {
             let stride = |axis: &Axis| match axis.runs(&address.at)[..] {
@@ -115,11 +134,21 @@ impl Gemm {
             };
             let pitch = |[down, across]: [&Axis; 2]| {
                 let pitch = if across.extent() == 1 { down.extent() } else { stride(across)? };
-                ((down.extent() == 1 || stride(down)? == 1) && pitch >= down.extent()).then_some(i32::try_from(pitch).ok()? as u32)
+                ((down.extent() == 1 || stride(down)? == 1) && pitch >= down.extent())
+                    .then_some(i32::try_from(pitch).ok()? as u32)
             };
-            let (is_transposed, pitch) = pitch([down, across]).map(|it| (false, it)).or_else(|| Some((true, pitch([across, down])?)))?;
-            let (buffer, offset) = (address.buffer, u64::try_from(address.at.offset).ok().filter(|_| address.mask.is_none())?);
-            Some(Matrix { buffer, dtype: nest.buffers[buffer].dtype, is_transposed, offset, pitch, spacing: stride(&product.batch)? })
+            let (is_transposed, pitch) =
+                pitch([down, across]).map(|it| (false, it)).or_else(|| Some((true, pitch([across, down])?)))?;
+            let (buffer, offset) =
+                (address.buffer, u64::try_from(address.at.offset).ok().filter(|_| address.mask.is_none())?);
+            Some(Matrix {
+                buffer,
+                dtype: nest.buffers[buffer].dtype,
+                is_transposed,
+                offset,
+                pitch,
+                spacing: stride(&product.batch)?,
+            })
         };
         let [a, b, c] = [
             matrix(nest.plain_load(columns.operand)?, [&columns.axis, depth])?,
@@ -127,7 +156,9 @@ impl Gemm {
             matrix(&store.address, [&columns.axis, &rows.axis])?,
         ];
         let is_plain = match &nest.exprs[store.value.index()].kind {
-            ExprKind::Map(crate::op::Elementwise::Cast, from) => from[0] == product.dot && nest.exprs[from[0].index()].dtype == DType::F32,
+            ExprKind::Map(crate::op::Elementwise::Cast, from) => {
+                from[0] == product.dot && nest.exprs[from[0].index()].dtype == DType::F32
+            }
             _ => store.value == product.dot,
         };
         let suits = a.dtype == b.dtype && [a.dtype, DType::F32].contains(&c.dtype) && !c.is_transposed;

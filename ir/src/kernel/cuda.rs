@@ -117,11 +117,8 @@ impl Tiled {
         (lines, length + 16 / self.cores.element_bytes())
     }
 
-    
-
     pub fn shared_bytes(&self) -> u32 {
         let stage: u32 = [0, 1].map(|operand| self.staged(operand)).iter().map(|(lines, pitch)| lines * pitch).sum();
         (2 * stage * self.cores.element_bytes()).max(Self::SLAB * slab_pitch(self.tile[1]) * 4)
     }
 }
-

@@ -52,15 +52,12 @@ impl fmt::Display for ExprKind {
 impl fmt::Display for Nest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let indent = " ".repeat(f.width().unwrap_or(0));
-        let buffers = self
-            .buffers
-            .iter()
-            .enumerate()
-            .map(|(number, buffer)| {
- let panels = buffer.panel_width.map(|width| format!(" in panels of {width}")).unwrap_or_default();
- format!("b{number}: {}[{}]{panels}", buffer.dtype, buffer.elements)});
+        let buffers = self.buffers.iter().enumerate().map(|(number, buffer)| {
+            let panels = buffer.panel_width.map(|width| format!(" in panels of {width}")).unwrap_or_default();
+            format!("b{number}: {}[{}]{panels}", buffer.dtype, buffer.elements)
+        });
         let copies = if self.copies > 1 { format!("; {} copies", self.copies) } else { String::new() };
- writeln!(f, "{indent}buffers {}{copies}", buffers.collect::<Vec<_>>().join(", "))?;
+        writeln!(f, "{indent}buffers {}{copies}", buffers.collect::<Vec<_>>().join(", "))?;
         let loops =
             self.loops.iter().enumerate().map(|(number, each)| format!(" i{number}: {} {}", each.extent, each.role));
         writeln!(f, "{indent}loops{}", loops.collect::<Vec<_>>().join(","))?;

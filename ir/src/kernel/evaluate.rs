@@ -9,7 +9,9 @@ use crate::types::{Scalar, for_each_index};
 impl Nest {
     /// Runs the nest on one vector of elements for each argument. It panics on an access outside a buffer.
     pub fn evaluate(&self, buffers: &mut [Vec<Scalar>]) {
-        let Some((buffer, panels)) = self.panels() else { return buffers.chunks_mut(self.buffers.len()).for_each(|own| self.evaluate_plain(own)) };
+        let Some((buffer, panels)) = self.panels() else {
+            return buffers.chunks_mut(self.buffers.len()).for_each(|own| self.evaluate_plain(own));
+        };
         let stored = std::mem::take(&mut buffers[buffer]);
         buffers[buffer] = panels.places().map(|place| stored[place as usize]).collect();
         self.evaluate_plain(buffers);

@@ -267,7 +267,7 @@ impl Nest {
             _ => 0.0,
         });
         let added = if self.stores.iter().any(|store| store.add) { iterations(&|_| true) } else { 0.0 };
- Flops((counts.sum::<f64>() + added) * f64::from(self.copies))
+        Flops((counts.sum::<f64>() + added) * f64::from(self.copies))
     }
 
     /// For each expression, whether its value depends on each loop.

@@ -1,7 +1,8 @@
 //! The text of a plan, for people to read. Names from the user are quoted and escaped.
 
-use super::{Launch, 
-    Action, Collective, Exchange, Holders, Instruction, LibraryCall, Place, Plan, Port, Procedure, Program, Transfer,
+use super::{
+    Action, Collective, Exchange, Holders, Instruction, Launch, LibraryCall, Place, Plan, Port, Procedure, Program,
+    Transfer,
 };
 use crate::ids::KernelId;
 use crate::text;
@@ -123,8 +124,9 @@ impl Plan {
         }
         let mut kernels = self.kernels_of(only).into_iter().map(|number| &self.kernels[number]);
         kernels.try_for_each(|kernel| {
- let library = if kernel.library.is_some() { "cuBLAS, or else " } else { "" };
- write!(f, "\nkernel {}: {library}{}\n  {}\n{:2}", kernel.name, kernel.config, kernel.launch, kernel.nest) })
+            let library = if kernel.library.is_some() { "cuBLAS, or else " } else { "" };
+            write!(f, "\nkernel {}: {library}{}\n  {}\n{:2}", kernel.name, kernel.config, kernel.launch, kernel.nest)
+        })
     }
 }
 
@@ -137,7 +139,9 @@ impl fmt::Display for Plan {
 impl fmt::Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Cpu { tasks, scratch_bytes } => write!(f, "tasks {tasks}, each with {} B of scratch", scratch_bytes.0),
+            Self::Cpu { tasks, scratch_bytes } => {
+                write!(f, "tasks {tasks}, each with {} B of scratch", scratch_bytes.0)
+            }
             Self::Cuda { grid, block, shared_bytes } => {
                 write!(f, "blocks {grid:?}, each with {} threads and {shared_bytes} B of shared memory", block[0])
             }

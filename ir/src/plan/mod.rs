@@ -227,7 +227,14 @@ impl Kernel {
             }
             _ => None,
         };
-        Self { name, launch: config.launch(&nest), maps: maps.into_iter().flatten().collect(), library: None, nest, config }
+        Self {
+            name,
+            launch: config.launch(&nest),
+            maps: maps.into_iter().flatten().collect(),
+            library: None,
+            nest,
+            config,
+        }
     }
 }
 

@@ -1,10 +1,10 @@
 //! One device: what code it runs, how much it holds and how fast it is.
 
 use crate::kernel::{Config, Nest};
-use rustc_hash::FxHashMap;
-use std::sync::Arc;
 use crate::units::{Bandwidth, Bytes, FlopRate, Seconds};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 /// A GPU, or a share of a host's cores and memory.
 #[derive(Clone, Debug, PartialEq)]

@@ -143,8 +143,10 @@ impl Gpu {
             processor: Processor::Cuda {
                 capability: self.capability,
                 multiprocessors: self.multiprocessors,
-                shared_bytes: Bytes(shared_kib << 10), tf32: false },
-timed: Default::default(),
+                shared_bytes: Bytes(shared_kib << 10),
+                tf32: false,
+            },
+            timed: Default::default(),
             weight: None,
             speeds: Speeds {
                 f32: FlopRate(self.f32_tflops * 1e12),

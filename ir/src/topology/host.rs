@@ -90,7 +90,7 @@ impl Host {
             tuning: TUNING,
             basis: Basis::Nominal,
             pcie_peer_access: false,
-timed: Default::default(),
+            timed: Default::default(),
         }
     }
 

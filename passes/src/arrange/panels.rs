@@ -40,7 +40,8 @@ fn use_of(nest: &Nest, buffer: usize, processor: &Processor) -> Option<Use> {
         return (is_forward && address.at.offset + reach.sum::<i64>() < length).then_some(Use::LooksUp(length as u64));
     }
     let product = nest.product(false).filter(|_| nest.chain().is_none())?;
-    let others = [nest.needed(&nest.stored(), |expr| expr == product.dot), nest.needed(&[product.sides[0].operand], |_| false)];
+    let others =
+        [nest.needed(&nest.stored(), |expr| expr == product.dot), nest.needed(&[product.sides[0].operand], |_| false)];
     (nest.plain_load(product.sides[1].operand) == Some(address) && !others.concat().contains(&load)).then_some(())?;
     let panels = Panels::of(&product, address, panel_width(product.extents()[1], processor)?)?;
     let elements = nest.buffers[buffer].elements;
@@ -53,7 +54,9 @@ fn agreed(uses: &[Use]) -> Option<&Panels> {
     let panels = uses.iter().find_map(|each| if let Use::Multiplies(panels) = each { Some(panels) } else { None })?;
     let suits = |each: &Use| match (each, &panels.dimensions[..]) {
         (Use::Multiplies(other), _) => other == panels,
-        (Use::LooksUp(length), [row, rows]) => (row.extent, row.along, rows.along) == (*length, Along::Depth, Along::Columns),
+        (Use::LooksUp(length), [row, rows]) => {
+            (row.extent, row.along, rows.along) == (*length, Along::Depth, Along::Columns)
+        }
         _ => false,
     };
     uses.iter().all(suits).then_some(panels)
@@ -63,7 +66,8 @@ fn agreed(uses: &[Use]) -> Option<&Panels> {
 fn look_up_in_panels(nest: &mut Nest, buffer: usize, panels: &Panels) {
     let Some((load, &Address { lookup: Some((row, length)), .. })) = loads(nest, buffer).next() else { return };
     let (at, width) = (load.index(), panels.width as i64);
-    let (new, map) = (|number| ExprId::new(at + number), |function, operands: &[ExprId]| ExprKind::Map(function, operands.into()));
+    let (new, map) =
+        (|number| ExprId::new(at + number), |function, operands: &[ExprId]| ExprKind::Map(function, operands.into()));
     // The column starts at `row / width * width * length + row % width`.
     let start = [
         map(Elementwise::Cast, &[row]),

@@ -22,7 +22,9 @@ fn wanted_parts(nest: &Nest, processor: &Processor) -> Option<u64> {
     let (terms, results) = (nest.extent(Role::Reduced), nest.axis(nest.independent_loops()).extent());
     let (units, waves) = match (*processor, nest.form()) {
         (Processor::Cpu { threads, .. }, Form::Rows) => (u64::from(threads), 4),
-        (Processor::Cuda { multiprocessors, .. }, Form::Rows | Form::Matmul | Form::Attention) => (multiprocessors.into(), 2),
+        (Processor::Cuda { multiprocessors, .. }, Form::Rows | Form::Matmul | Form::Attention) => {
+            (multiprocessors.into(), 2)
+        }
         _ => return None,
     };
     (terms >= 2 * LEAST_TERMS).then_some(())?;

@@ -77,8 +77,8 @@ pub fn kernel_time(device: &Device, work: &Work) -> Seconds {
                 ),
             };
             // Attention never uses tf32.
-let peak = if dtype == DType::F32 { device.speeds.f32 } else { matmul_rate(device, dtype) };
-let (scores, rate) = (
+            let peak = if dtype == DType::F32 { device.speeds.f32 } else { matmul_rate(device, dtype) };
+            let (scores, rate) = (
                 scores * terms as f64 * share,
                 peak * device.tuning.matmul_efficiency * device.tuning.attention_efficiency,
             );
@@ -158,8 +158,10 @@ pub(super) fn matmul_rate(device: &Device, dtype: DType) -> FlopRate {
         (DType::Bf16 | DType::F16, _) => device.speeds.tensor.unwrap_or(plain),
         // Graphics chips have two f64 units to a multiprocessor's 128 f32 ones.
         (DType::F64, Processor::Cuda { capability: 86..=89 | 120.., .. }) => plain * (1.0 / 64.0),
-        (DType::F32, Processor::Cuda { capability: 80.., tf32: true, .. }) => device.speeds.tensor.map_or(plain, |rate| rate * 0.5),
-(DType::F32, _) => plain,
+        (DType::F32, Processor::Cuda { capability: 80.., tf32: true, .. }) => {
+            device.speeds.tensor.map_or(plain, |rate| rate * 0.5)
+        }
+        (DType::F32, _) => plain,
         _ => plain * 0.5,
     }
 }

@@ -113,12 +113,13 @@ fn library_time(device: &Device, nest: &Nest, counts: &Counts) -> Seconds {
         );
     }
     let copies = f64::from(nest.copies);
-let (bytes, flops) = (counts.moved.iter().sum::<f64>() * copies, counts.flops * copies);
+    let (bytes, flops) = (counts.moved.iter().sum::<f64>() * copies, counts.flops * copies);
     let Some(dtype) = counts.dot else {
         return kernel_time(device, &Work::Stream { bytes: Bytes(bytes as u64), flops });
     };
     let [batch, m, n, k] = [Role::Parallel, Role::Row, Role::Column, Role::Reduced].map(|role| nest.extent(role));
-    Product { dtype, batch: batch * u64::from(nest.copies), m, n, k }.time(device, bytes) + elementwise_time(device, flops)
+    Product { dtype, batch: batch * u64::from(nest.copies), m, n, k }.time(device, bytes)
+        + elementwise_time(device, flops)
 }
 
 fn count(nest: &Nest) -> Counts {

@@ -139,7 +139,15 @@ impl Draft {
     pub fn new(loops: Vec<Loop>, value: ValueId, at: Affine) -> Self {
         let store =
             Store { address: Address { buffer: 0, at, lookup: None, mask: None }, value: ExprId(0), add: false };
-        Self { loops, terms: vec![], arguments: vec![Argument::Value(value)], store, companion: None, has_weights: false, is_reordered: false }
+        Self {
+            loops,
+            terms: vec![],
+            arguments: vec![Argument::Value(value)],
+            store,
+            companion: None,
+            has_weights: false,
+            is_reordered: false,
+        }
     }
 
     pub fn has(&self, role: Role) -> bool {
@@ -148,7 +156,8 @@ impl Draft {
 
     /// Whether the kernel reads what it wants many times. Attention reads the rows of its scores once.
     pub fn reads_often(&self, want: &Want) -> bool {
-        let moves = |role| self.loops.iter().zip(&want.flat.strides).any(|(each, &stride)| each.role == role && stride != 0);
+        let moves =
+            |role| self.loops.iter().zip(&want.flat.strides).any(|(each, &stride)| each.role == role && stride != 0);
         want.for_dot && (!moves(Role::Inner) || moves(Role::Reduced))
     }
 
@@ -312,14 +321,14 @@ impl Sorter<'_> {
                 self.expr(id, buffer);
             }
             (Term::Done(ExprKind::Map(Elementwise::Select, operands)), _) if self.draft.is_masking(&operands) => {
- *id = operands[1];
- self.expr(id, buffer);
- }
-(Term::Done(mut kind), dtype) => {
+                *id = operands[1];
+                self.expr(id, buffer);
+            }
+            (Term::Done(mut kind), dtype) => {
                 match &mut kind {
                     ExprKind::Load(address) => self.address(address, buffer),
- other => other.operands_mut().into_iter().for_each(|operand| self.expr(operand, buffer)),
- }
+                    other => other.operands_mut().into_iter().for_each(|operand| self.expr(operand, buffer)),
+                }
                 let (number, is_new) = self.known.number(Expr { kind: kind.clone(), dtype });
                 if is_new {
                     self.exprs.push(Expr { kind, dtype });

@@ -177,8 +177,12 @@ impl<'a> Fuser<'a> {
         match op {
             _ if op.is_view() => true,
             // Computed pieces would each need a kernel, and their reader could not simply copy them.
-            Op::Concat { .. } if drafts().zip(requests).any(|(draft, own)| draft.reads_often(self.want(own.0, own.1)))
-                && node.operands.iter().any(|&it| matches!(self.graph[it].op, LocalOp::Compute(Op::Map(_)))) => false,
+            Op::Concat { .. }
+                if drafts().zip(requests).any(|(draft, own)| draft.reads_often(self.want(own.0, own.1)))
+                    && node.operands.iter().any(|&it| matches!(self.graph[it].op, LocalOp::Compute(Op::Map(_)))) =>
+            {
+                false
+            }
             Op::Pad { .. } | Op::Concat { .. } => has_room && node.operands.len() <= roots::MOST_CHOICES,
             Op::Map(_) if self.generated[value.index()].is_some_and(|cost| cost <= CHEAP_TO_GENERATE) => has_room,
             Op::Map(Elementwise::Cast) if widens() => has_room,
@@ -201,7 +205,8 @@ fn evaluations(draft: &Draft, want: &Want) -> u64 {
     order.sort_by_key(|&number| draft.loops[number].role);
     let is_hoisted = |number: &&usize| {
         let each = draft.loops[**number];
-        each.extent == 1 || want.flat.strides[**number] == 0 && (want.lookup.is_none() || each.role == Role::Reduced) };
+        each.extent == 1 || want.flat.strides[**number] == 0 && (want.lookup.is_none() || each.role == Role::Reduced)
+    };
     // Attention evaluates its rows before it runs over the terms and the columns.
     order.retain(|&number| !want.for_dot || !matches!(draft.loops[number].role, Role::Reduced | Role::Column));
     order.iter().rev().skip_while(is_hoisted).fold(1, |count, &number| count.saturating_mul(draft.loops[number].extent))

@@ -40,7 +40,9 @@ impl Fuser<'_> {
     pub(super) fn is_weight(&self, value: ValueId) -> bool {
         let node = &self.graph[value];
         match &node.op {
-            LocalOp::Compute(op) if op.is_view() || *op == Op::Map(Elementwise::Cast) => self.is_weight(node.operands[0]),
+            LocalOp::Compute(op) if op.is_view() || *op == Op::Map(Elementwise::Cast) => {
+                self.is_weight(node.operands[0])
+            }
             op => matches!(op, LocalOp::Compute(Op::Read(_))),
         }
     }
@@ -89,7 +91,8 @@ impl Fuser<'_> {
         let shape = &self.graph[value].ty.shape;
         let is_content = |&(kernel, term): &(usize, ExprId)| {
             let want = self.want(kernel, term);
-            want.for_dot && preferred_loop(&self.kernels[kernel].1, want).is_some_and(|number| want.flat.strides[number] == 1)
+            want.for_dot
+                && preferred_loop(&self.kernels[kernel].1, want).is_some_and(|number| want.flat.strides[number] == 1)
         };
         (!requests.iter().any(is_content) && self.takes_any_order(value)).then_some(())?;
         let last = requests.iter().find_map(|&request| self.preference(request, shape))?.1;

@@ -83,9 +83,11 @@ impl Job {
     /// Every address that the job uses, and whether it writes there.
     pub fn regions_mut(&mut self) -> Vec<(&mut Region, bool)> {
         match self {
-            Self::Launch { nest, arguments } => {
-                arguments.iter_mut().zip(0..).map(|(region, at)| (region, at % nest.buffers.len() < nest.stores.len())).collect()
-            }
+            Self::Launch { nest, arguments } => arguments
+                .iter_mut()
+                .zip(0..)
+                .map(|(region, at)| (region, at % nest.buffers.len() < nest.stores.len()))
+                .collect(),
             Self::Copy { from, to, .. } => vec![(to, true), (from, false)],
             Self::Exchange { sends, receives, .. } => receives
                 .iter_mut()
@@ -98,9 +100,11 @@ impl Job {
     /// The buffers that the job uses, and whether it writes to them.
     pub fn buffers(&self) -> Vec<(usize, bool)> {
         match self {
-            Self::Launch { nest, arguments } => {
-                arguments.iter().zip(0..).map(|(region, at)| (region.buffer, at % nest.buffers.len() < nest.stores.len())).collect()
-            }
+            Self::Launch { nest, arguments } => arguments
+                .iter()
+                .zip(0..)
+                .map(|(region, at)| (region.buffer, at % nest.buffers.len() < nest.stores.len()))
+                .collect(),
             Self::Copy { from, to, .. } => vec![(to.buffer, true), (from.buffer, false)],
             Self::Exchange { sends, receives, .. } => {
                 let first = |list: &[(Peer, Region, Bytes)], writes| list.first().map(|each| (each.1.buffer, writes));
@@ -129,8 +133,6 @@ pub struct Write {
     pub value: usize,
     pub origin: Origin,
 }
-
-
 
 /// Gives each stored value a buffer of its own, and lists the tasks in the order of the graph.
 pub fn list(entry: &LocalEntry, mut kernels: Vec<(ValueId, Draft)>, stored: &[bool]) -> (Work, Vec<Write>) {
@@ -204,7 +206,10 @@ fn launch(entry: &LocalEntry, draft: Draft, buffer_of: &[usize], table: usize) -
             }
             Argument::Shifted(value, shift, span) => (
                 Region { shift: Some(shift.slot), ..Region::whole(buffer_of[value.index()]) },
-                kernel::Buffer { alignment: shift.alignment, ..kernel::Buffer::whole(entry.graph[value].ty.dtype, span) },
+                kernel::Buffer {
+                    alignment: shift.alignment,
+                    ..kernel::Buffer::whole(entry.graph[value].ty.dtype, span)
+                },
             ),
             Argument::Table(slot) => {
                 let size = DType::I64.size();

@@ -1,15 +1,15 @@
 //! The graphs that the devices of a partitioned module run: one for each entry or, with turns or stages, for each segment.
 
 use crate::arrange::arrange;
-use crate::fuse::{Work, fuse};
-use std::collections::BTreeMap;
-use tg_ir::kernel::Panels;
 use crate::communicate::{Communicated, LocalEntry, Tactics, communicate};
 use crate::compress::compress;
+use crate::fuse::{Work, fuse};
 use crate::numbering::Numbering;
 use crate::pipeline::segments::{Segmented, has_segments, segmented};
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use tg_ir::ids::StorageId;
+use tg_ir::kernel::Panels;
 use tg_ir::layout::Mesh;
 use tg_ir::module::Module;
 use tg_ir::plan::{Holders, Member};

@@ -129,7 +129,12 @@ impl<'a> Link<'a> {
     }
 
     /// The procedure that calls the routine of each segment, and the shared space that it takes.
-    pub fn procedure(&self, host: &Host<'_>, routines: &[(usize, Routine)], kernels: &mut Kernels) -> (Procedure, Bytes) {
+    pub fn procedure(
+        &self,
+        host: &Host<'_>,
+        routines: &[(usize, Routine)],
+        kernels: &mut Kernels,
+    ) -> (Procedure, Bytes) {
         let mesh = self.graphs.mesh();
         let memory = self.memory(host, routines);
         let address = |slot: usize, turn: u64| {

@@ -45,7 +45,10 @@ impl<'a> Linker<'a> {
         let (graphs, mut end) = (self.graphs, (slots as u64 * DType::I64.size()).next_multiple_of(ALIGNMENT));
         let (works, panels) = graphs.works(rank, &device.processor);
         let mut routines: Vec<Vec<(usize, Routine)>> = graphs.source.entries.iter().map(|_| vec![]).collect();
-        graphs.of(rank).zip(works).for_each(|(graph, work)| routines[graph.entry].push((graph.number, Routine::new(work))));
+        graphs
+            .of(rank)
+            .zip(works)
+            .for_each(|(graph, work)| routines[graph.entry].push((graph.number, Routine::new(work))));
         let place = |number: usize| {
             let (start, is_held) = (end, graphs.holders_of(number).include(graphs.mesh(), rank));
             let bytes = match panels.get(&StorageId::new(number)) {
@@ -59,7 +62,12 @@ impl<'a> Linker<'a> {
         let storage: Vec<u64> = (0..graphs.source.storage.len()).map(place).collect();
         let host = Host { rank, device, storage: &storage, shared: end };
         let (procedures, sizes): (Vec<Procedure>, Vec<Bytes>) = match graphs.segmented {
-            Some(_) => self.links.iter().zip(&routines).map(|(link, own)| link.procedure(&host, own, &mut self.kernels)).unzip(),
+            Some(_) => self
+                .links
+                .iter()
+                .zip(&routines)
+                .map(|(link, own)| link.procedure(&host, own, &mut self.kernels))
+                .unzip(),
             None => routines.iter().map(|own| self.procedure(&own[0].1, &host)).unzip(),
         };
         end = end.saturating_add(sizes.into_iter().max().unwrap_or_default().0);
@@ -78,9 +86,11 @@ impl<'a> Linker<'a> {
             }
         };
         // The plan numbers only the tensors that are used.
-        let used: Vec<usize> = (0..storage.len()).filter(|&number| graphs.source.storage[number].layout.is_some()).collect();
+        let used: Vec<usize> =
+            (0..storage.len()).filter(|&number| graphs.source.storage[number].layout.is_some()).collect();
         let renumber = |(id, own): (StorageId, _)| (StorageId::new(used.partition_point(|&it| it < id.index())), own);
-        let (storage, panels) = (used.iter().map(|&number| storage[number]).collect(), panels.into_iter().map(renumber).collect());
+        let (storage, panels) =
+            (used.iter().map(|&number| storage[number]).collect(), panels.into_iter().map(renumber).collect());
         Program { target, arena: Bytes(end), table: 0, storage, panels, procedures }
     }
 

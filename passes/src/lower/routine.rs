@@ -71,7 +71,8 @@ impl Routine {
         &self,
         addresses: &Addresses<'_>,
         mesh: &Mesh,
-        device: &Device, kernels: &mut Kernels,
+        device: &Device,
+        kernels: &mut Kernels,
     ) -> Vec<Instruction> {
         let (work, place) = (&self.work, |region: &Region| self.place(region, addresses));
         let transfers = |list: &[(Peer, Region, Bytes)]| {
@@ -81,10 +82,9 @@ impl Routine {
             let action = match (step, &work.tasks[task].job) {
                 (Step::Record(event), _) => Action::Record(event),
                 (Step::Wait(event), _) => Action::Wait(event),
-                (Step::Run, Job::Launch { nest, arguments }) => Action::Launch {
-                    kernel: kernels.of(nest, device),
-                    buffers: arguments.iter().map(place).collect(),
-                },
+                (Step::Run, Job::Launch { nest, arguments }) => {
+                    Action::Launch { kernel: kernels.of(nest, device), buffers: arguments.iter().map(place).collect() }
+                }
                 (Step::Run, Job::Copy { from, to, bytes }) => {
                     Action::Copy { from: place(from), to: place(to), bytes: *bytes }
                 }
@@ -97,8 +97,9 @@ impl Routine {
                     let summed =
                         if operation == Operation::AllReduce { elements.div_ceil(size as u64) } else { elements };
                     let origin = work.tasks[task].origin;
-                    let adder =
-                        operation.reduces().then(|| kernels.of(&adder(dtype, size as u64, summed, origin, &device.processor), device));
+                    let adder = operation
+                        .reduces()
+                        .then(|| kernels.of(&adder(dtype, size as u64, summed, origin, &device.processor), device));
                     let (from, to) = (place(&sends[0].1), place(&receives[0].1));
                     let (collective, axes) = (*collective, axes.clone());
                     Action::Library(LibraryCall { collective, axes, operation, dtype, elements, from, to, adder })

@@ -4,7 +4,6 @@ use super::access::{Accesses, LONG_SUM, thin_loop};
 use tg_ir::kernel::{Blocked, Chain, CpuSchedule, Form, Nest, Product, Role, Streamed, Sweep};
 use tg_ir::topology::Processor;
 
-
 /// The vector instructions below which a task is not worth waking another thread for.
 const TASK_WORK: u64 = 1 << 14;
 
@@ -20,8 +19,6 @@ const KEEP_WORTH: u64 = 8;
 /// Up to these many rows, packing a matmul's other operand costs more than it saves: if that operand is read along its
 /// side, and if along the depth.
 const FEW_ROWS: [u64; 2] = [8, 4];
-
-
 
 /// The rows of attention's register tiles.
 const ATTENTION_ROWS: u64 = 6;
@@ -58,9 +55,9 @@ impl Cpu {
             return self.sweep(nest, &accesses);
         };
         if nest.buffers.iter().any(|buffer| buffer.panel_width.is_some()) {
- return CpuSchedule::Packed(self.packed(nest, &accesses, &straight, false).0);
- }
- let [m, n, _] = straight.extents();
+            return CpuSchedule::Packed(self.packed(nest, &accesses, &straight, false).0);
+        }
+        let [m, n, _] = straight.extents();
         let products = [straight, swapped];
         let thin = &products[usize::from(n < m)];
         let along_depth = self.reads_along_depth(&accesses, thin, 1).0;
@@ -70,7 +67,8 @@ impl Cpu {
                 false => CpuSchedule::Streamed(self.streamed(thin, n < m)),
             };
         }
-        let [straight, swapped] = [false, true].map(|swap| self.packed(nest, &accesses, &products[usize::from(swap)], swap));
+        let [straight, swapped] =
+            [false, true].map(|swap| self.packed(nest, &accesses, &products[usize::from(swap)], swap));
         CpuSchedule::Packed(if swapped.1 < straight.1 { swapped.0 } else { straight.0 })
     }
 
@@ -123,13 +121,14 @@ impl Cpu {
         let widest = u64::from(lanes) * if self.vector_bytes == 32 { 2 } else { 4 };
         let tile = [rows.min(ATTENTION_ROWS), terms.next_power_of_two().clamp(lanes.into(), widest), widest];
         // The rows' and the terms' packed lines each take a quarter of L2, and a tile's scores half of L1.
-        let line = chain.scores.len() as u64 * chain.inner.extent() + chain.outputs.len() as u64 * chain.columns.extent();
+        let line =
+            chain.scores.len() as u64 * chain.inner.extent() + chain.outputs.len() as u64 * chain.columns.extent();
         let (lines, scores) = (self.l2 / 4 / 4 / line, self.l1 / 2 / 4 / tile[0] / chain.scores.len() as u64);
         // Causal blocks differ in work, so several threads need several blocks each. Each block packs the terms again.
         let tasks = if self.threads == 1 { 1 } else { self.threads * TASKS_PER_THREAD * 2 };
         let most = rows.div_ceil(tasks.div_ceil(chain.batch.extent())).max(8 * tile[0]).min(lines);
         let stretch = terms.div_ceil(tile[1]).min(lines.min(scores).min(ATTENTION_TERMS) / tile[1]).max(1) * tile[1];
-Blocked { lanes, tile, block: [even_piece(rows, most, tile[0]), stretch] }
+        Blocked { lanes, tile, block: [even_piece(rows, most, tile[0]), stretch] }
     }
 
     fn streamed(&self, product: &Product, swapped: bool) -> Streamed {
@@ -140,8 +139,6 @@ Blocked { lanes, tile, block: [even_piece(rows, most, tile[0]), stretch] }
         let columns = even_piece(n, (self.l1 / 2 / 4 / m).min(n.div_ceil(pieces) + u64::from(lanes) - 1), lanes.into());
         Streamed { swapped, lanes, columns, depth: (if m <= 2 { 8 } else { 4 }).min(k) }
     }
-
-    
 }
 
 /// The first of the cheapest choices, and its cost.

@@ -1,4 +1,4 @@
-//! Schedules for NVIDIA GPUs. 
+//! Schedules for NVIDIA GPUs.
 
 use super::access::{Accesses, LONG_SUM, thin_loop};
 use tg_ir::ids::ExprId;
@@ -31,7 +31,7 @@ pub struct Gpu {
     pub capability: u32,
     pub multiprocessors: u64,
     pub shared_bytes: u64,
-pub tf32: bool,
+    pub tf32: bool,
 }
 
 /// Whether a position, a thread's number or an address could overflow 32 bits, the overhang of the last tile included.
@@ -91,9 +91,12 @@ impl Gpu {
         let lanes = lanes(nest, &addresses, &axis);
         let mut sweep =
             Sweep { along, lanes, chunk: 1, across, transposed: Vec::new(), kept: Vec::new(), wide_sums: false };
-        if let Some(across) = across.filter(|&number| nest.form() == Form::Map && nest.loops[number].extent.min(axis.extent()) >= 16) {
+        if let Some(across) =
+            across.filter(|&number| nest.form() == Form::Map && nest.loops[number].extent.min(axis.extent()) >= 16)
+        {
             let is_narrow = |expr: &ExprId| nest.exprs[expr.index()].dtype.size() <= 4;
-            let transposed: Vec<ExprId> = accesses.transposable(&axis, across).into_iter().filter(is_narrow).take(8).collect();
+            let transposed: Vec<ExprId> =
+                accesses.transposable(&axis, across).into_iter().filter(is_narrow).take(8).collect();
             if !transposed.is_empty() {
                 let lanes = lanes.min(self::lanes(nest, &nest.loads(&transposed), &nest.axis([across]))).min(4);
                 return CudaSchedule::Squares(Sweep { transposed, lanes, ..sweep });
@@ -136,5 +139,4 @@ impl Gpu {
         let narrow = matches!(nest.exprs[operand.index()].dtype, DType::Bf16 | DType::F16);
         if narrow && self.capability >= 80 { Cores::Tensor } else { Cores::Plain }
     }
-
 }

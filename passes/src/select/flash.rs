@@ -26,7 +26,8 @@ impl Gpu {
             && chain.outputs.iter().all(|output| nest.copyable(output.values, &chain.columns).is_some());
         let (rows, width) = (chain.rows.extent(), chain.columns.extent());
         let columns = width.div_ceil(width.div_ceil(128)).next_multiple_of(unit);
-        let groups = cores == Cores::Tensor && self.capability == 90 && columns.is_multiple_of((SWIZZLE_BYTES / 2).into());
+        let groups =
+            cores == Cores::Tensor && self.capability == 90 && columns.is_multiple_of((SWIZZLE_BYTES / 2).into());
         // The cores, the warps, each warp's bands and the terms.
         let shapes: &[(Cores, u32, u32, u64)] = &[
             (Cores::Grouped, 8, 1, 128),
@@ -35,8 +36,8 @@ impl Gpu {
             (Cores::Grouped, 4, 1, 64),
             (Cores::Grouped, 4, 1, 32),
             (Cores::Tensor, 4, 2, 96),
-(Cores::Tensor, 4, 2, 64),
-(Cores::Tensor, 8, 2, 64),
+            (Cores::Tensor, 4, 2, 64),
+            (Cores::Tensor, 8, 2, 64),
             (Cores::Tensor, 8, 1, 64),
             (Cores::Tensor, 4, 1, 64),
             (Cores::Tensor, 4, 1, 32),
@@ -44,11 +45,15 @@ impl Gpu {
             (Cores::Plain, 4, 1, 16),
         ];
         let mut all: Vec<Flash> = Vec::new();
-        for &(own, warps, bands, terms) in shapes.iter().filter(|shape| shape.0 == cores || shape.0 == Cores::Grouped && groups) {
-            let sums = u64::from(bands) * (chain.outputs.len() as u64 * columns + chain.scores.len() as u64 * terms) / 2;
+        for &(own, warps, bands, terms) in
+            shapes.iter().filter(|shape| shape.0 == cores || shape.0 == Cores::Grouped && groups)
+        {
+            let sums =
+                u64::from(bands) * (chain.outputs.len() as u64 * columns + chain.scores.len() as u64 * terms) / 2;
             let needed = rows.div_ceil((Flash::BAND * bands).into()).min(warps.into()) as u32;
             let is_large = own == Cores::Grouped || warps * bands > 4;
-            let (terms, columns) = (terms.min(chain.terms.extent().next_power_of_two()).max(unit) as u32, columns as u32);
+            let (terms, columns) =
+                (terms.min(chain.terms.extent().next_power_of_two()).max(unit) as u32, columns as u32);
             let stages = 1 + u32::from(is_async);
             let flash = Flash { cores: own, warps: needed, bands, terms, columns, stages, lanes };
             let fits = u64::from(flash.shared_bytes(chain)) <= self.shared_bytes;

@@ -49,7 +49,10 @@ impl Gpu {
         let fills = |sides: &[u32; 2]| product.blocks(sides[0].into(), sides[1].into()) >= self.multiprocessors;
         let best = sizes.iter().position(fills).unwrap_or(sizes.len() - 1);
         sizes.swap(0, best);
-        sizes.into_iter().map(|sides| CudaSchedule::Tiled(self.tiled(nest, accesses, product, swapped, sides))).collect()
+        sizes
+            .into_iter()
+            .map(|sides| CudaSchedule::Tiled(self.tiled(nest, accesses, product, swapped, sides)))
+            .collect()
     }
 
     fn pipelined(&self, nest: &Nest, product: &Product, swapped: bool) -> Vec<Pipelined> {
@@ -59,10 +62,12 @@ impl Gpu {
         let (along_depth, mut all) = ([first, second], Vec::new());
         let lanes = lanes(nest, &nest.epilogue_addresses(product), &product.sides[1].axis);
         for (tile, warps) in TILES {
-            let by_warps = Pipelined { swapped, cores: Cores::Tensor, element_bytes, tile, warps, stages: 3, along_depth, lanes };
+            let by_warps =
+                Pipelined { swapped, cores: Cores::Tensor, element_bytes, tile, warps, stages: 3, along_depth, lanes };
             let by_groups = Pipelined { cores: Cores::Grouped, warps: [tile[0] / 16, 1], ..by_warps };
             let has_groups = self.capability == 90 && element_bytes == 2 && (64..=128).contains(&tile[0]);
-            let config = if has_groups && by_groups.tensor_maps(nest, product).is_some() { by_groups } else { by_warps };
+            let config =
+                if has_groups && by_groups.tensor_maps(nest, product).is_some() { by_groups } else { by_warps };
             let is_whole = (0..2).all(|operand| along_depth[operand] || tile[operand] >= config.depth());
             // A long ring hides more latency, and a short one may leave room for a second block.
             let counts = if (24 << 10..=32 << 10).contains(&config.stage_bytes()) { [3, 4] } else { [4, 3] };

@@ -19,7 +19,8 @@ use tg_ir::topology::{Device, Processor};
 
 /// The configurations in which `processor` could run `nest`, likeliest first.
 pub fn candidates(nest: &Nest, processor: &Processor) -> Vec<Config> {
-    let on_cpu = cpu::Cpu::of(processor).map(|cpu| Config::Cpu { vector_bytes: cpu.vector_bytes, schedule: cpu.schedule(nest) });
+    let on_cpu =
+        cpu::Cpu::of(processor).map(|cpu| Config::Cpu { vector_bytes: cpu.vector_bytes, schedule: cpu.schedule(nest) });
     let on_gpu = Gpu::of(processor).into_iter().flat_map(|gpu| {
         let wide_indices = cuda::needs_wide_indices(nest);
         gpu.schedules(nest).into_iter().map(move |schedule| Config::Cuda { wide_indices, schedule })
@@ -35,7 +36,8 @@ pub fn select(nest: &Nest, processor: &Processor) -> Config {
 /// The kernel that runs `nest` on `device`: the fastest that was timed there, if it is still a candidate.
 pub fn kernel(name: String, nest: &Nest, device: &Device) -> Kernel {
     let mut all = candidates(nest, &device.processor);
-    let timed = device.timed.get(nest).and_then(|timed| Some((all.iter().position(|own| *own == timed.config)?, timed)));
+    let timed =
+        device.timed.get(nest).and_then(|timed| Some((all.iter().position(|own| *own == timed.config)?, timed)));
     let kernel = Kernel::new(name, nest.clone(), all.swap_remove(timed.map_or(0, |timed| timed.0)));
     let is_tf32 = matches!(device.processor, Processor::Cuda { tf32: true, .. });
     Kernel { library: timed.filter(|timed| timed.1.uses_library).and_then(|_| Gemm::of(nest, is_tf32)), ..kernel }

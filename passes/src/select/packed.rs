@@ -151,7 +151,8 @@ impl Cpu {
             // A thread's next block finds the rows in its cache.
             a *= UNHIDDEN;
         }
-        let (epilogue, steps) = (accesses.epilogue_cost(product, lanes), k as f64 + TILE_STEPS * k.div_ceil(depth) as f64);
+        let (epilogue, steps) =
+            (accesses.epilogue_cost(product, lanes), k as f64 + TILE_STEPS * k.div_ceil(depth) as f64);
         let cycles = |rows: u64, columns: u64| {
             let fetching = (a * rows as f64 + b * columns as f64) * k as f64;
             self.step_cycles(tile, rows, columns) * steps + fetching + epilogue * rows as f64 * columns as f64

@@ -74,7 +74,8 @@ fn call(routine: u32) -> Instruction {
 fn plan(sizes: &[usize], programs: Vec<Vec<Instruction>>, choose: impl Fn(usize) -> usize) -> Plan {
     let ranks = 0..sizes.iter().product();
     let axes = sizes.iter().map(|&size| Axis { name: "axis".into(), size }).collect();
-    let program = |instructions| Program { panels: Default::default(),
+    let program = |instructions| Program {
+        panels: Default::default(),
         target: Target::Cuda { capability: 80 },
         arena: Bytes(0),
         table: 0,

@@ -26,7 +26,7 @@ pub fn lendable(plan: &Plan, entry: usize, rank: usize, steps: &[Step]) -> Vec<R
         let is_allowed = |step: &Step| match &step.work {
             Work::Launch { kernel, buffers } => {
                 let mut all = plan.kernels[kernel.index()].nest.arguments().zip(buffers);
- all.all(|((buffer, writes), &start)| allows(start, buffer.elements * buffer.dtype.size(), writes))
+                all.all(|((buffer, writes), &start)| allows(start, buffer.elements * buffer.dtype.size(), writes))
             }
             Work::Copy { from, to, bytes } => allows(*from, *bytes, false) && allows(*to, *bytes, true),
             Work::Exchange(route) => {

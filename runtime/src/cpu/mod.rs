@@ -77,7 +77,8 @@ fn in_chunks(threads: &mut Pool, bytes: u64, work: impl Fn(Range<u64>) + Sync) {
 impl CpuDevice {
     /// Copies from the arena of a device that has offered the bytes.
     fn fetch(&mut self, source: &Arena, from: u64, to: u64, bytes: u64) {
-        let [from, to] = [(source, from), (&self.arena, to)].map(|(arena, at)| arena.bytes(at, &(0..bytes)).expose_provenance());
+        let [from, to] =
+            [(source, from), (&self.arena, to)].map(|(arena, at)| arena.bytes(at, &(0..bytes)).expose_provenance());
         self.copy_between(from, to, bytes);
     }
 
@@ -119,7 +120,9 @@ impl Device for CpuDevice {
         let panelled = self.panelled.iter().find(|own| own.range().contains(&offset));
         in_chunks(&mut self.threads, bytes, |chunk| {
             // SAFETY: only this device writes to its arena, and it is borrowed.
-            let Some(panelled) = panelled else { return drain(chunk.start, unsafe { &*self.arena.bytes(offset, &chunk) }) };
+            let Some(panelled) = panelled else {
+                return drain(chunk.start, unsafe { &*self.arena.bytes(offset, &chunk) });
+            };
             let mut plain = vec![0; (chunk.end - chunk.start) as usize];
             // SAFETY: as above.
             unsafe { panelled.copy(&self.arena, offset + chunk.start, &mut plain, false) };
@@ -185,9 +188,9 @@ pub struct CpuMachine {
     team: Team<CpuDevice>,
     link: Link,
     schedule: Schedule,
-/// For each entry and each rank.
-lendable: Vec<Vec<Vec<Range<u64>>>>,
- hardware: String,
+    /// For each entry and each rank.
+    lendable: Vec<Vec<Vec<Range<u64>>>>,
+    hardware: String,
 }
 
 impl CpuMachine {
@@ -218,14 +221,24 @@ impl CpuMachine {
         let lendable: Vec<Vec<Vec<_>>> = schedule.iter().enumerate().map(of_entry).collect();
         let most_loans = lendable.iter().flatten().map(Vec::len).max().unwrap_or(0);
         let devices = arenas.iter().zip(targets).zip(local).map(|((arena, (threads, scratch)), &rank)| {
- let (panelled, loans) = (Panelled::all(plan, rank), Vec::with_capacity(most_loans));
+            let (panelled, loans) = (Panelled::all(plan, rank), Vec::with_capacity(most_loans));
             let (arena, kernels) = (Arc::clone(arena), Arc::clone(&kernels));
             let arguments = Vec::with_capacity(kernels.most_buffers);
             let (pending, marks) = Default::default();
-            Ok(CpuDevice { arena, threads: Pool::new(threads, patience)?, kernels, scratch, arguments, pending, marks, panelled, loans })
+            Ok(CpuDevice {
+                arena,
+                threads: Pool::new(threads, patience)?,
+                kernels,
+                scratch,
+                arguments,
+                pending,
+                marks,
+                panelled,
+                loans,
+            })
         });
         let team = Team::new(local.iter().copied().zip(devices.collect::<Result<Vec<_>>>()?), patience)?;
-        
+
         let (link, hardware) = match options.world.clone() {
             Some(world) => {
                 let hardware = format!("cpu:{ranks} in {} processes with {threads} threads each", world.processes);

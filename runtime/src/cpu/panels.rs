@@ -38,9 +38,11 @@ impl Panelled {
         let all = arena.bytes(self.offset, &(0..self.panels.padded_elements() * self.element_bytes)).cast::<u8>();
         for strand in self.panels.strands(first..first + (chunk.len() / size) as u64) {
             let plain = &mut chunk[(strand.plain - first) as usize * size..][..strand.length as usize * size];
-            let place = |number: usize| all.wrapping_add((strand.panelled + number as u64 * strand.stride) as usize * size);
+            let place =
+                |number: usize| all.wrapping_add((strand.panelled + number as u64 * strand.stride) as usize * size);
             let copy = |(number, own): (usize, &mut [u8])| {
-                let (from, to) = if inwards { (own.as_mut_ptr(), place(number)) } else { (place(number), own.as_mut_ptr()) };
+                let (from, to) =
+                    if inwards { (own.as_mut_ptr(), place(number)) } else { (place(number), own.as_mut_ptr()) };
                 // SAFETY: the verifier found that the panels give each element a place of its own among `all`.
                 unsafe { to.copy_from_nonoverlapping(from, own.len()) }
             };

@@ -80,7 +80,9 @@ impl Cublas {
     /// Nothing, if cuBLAS is not installed or the GPU has no room for it. The context must be entered.
     pub fn new(context: &Arc<Context>, queue: &Queue) -> Outcome<Option<Self>> {
         let Some(api) = API.as_ref() else { return Ok(None) };
-        let (Some(workspace), mut handle) = (context.allocate(WORKSPACE_BYTES)?, std::ptr::null_mut()) else { return Ok(None) };
+        let (Some(workspace), mut handle) = (context.allocate(WORKSPACE_BYTES)?, std::ptr::null_mut()) else {
+            return Ok(None);
+        };
         // SAFETY: it writes one handle.
         if unsafe { (api.create)(&raw mut handle) } != 0 {
             return Ok(None);
@@ -103,13 +105,43 @@ impl Cublas {
                 DType::Bf16 => 14,
                 _ => 0,
             };
-            (buffers[buffer].wrapping_add(offset.wrapping_mul(dtype.size())), data_type, pitch as c_int, spacing as c_longlong, is_transposed.into())
+            (
+                buffers[buffer].wrapping_add(offset.wrapping_mul(dtype.size())),
+                data_type,
+                pitch as c_int,
+                spacing as c_longlong,
+                is_transposed.into(),
+            )
         };
         let ([a, b, c], [m, n, k, batch]) = (gemm.matrices.map(describe), gemm.extents.map(|extent| extent as c_int));
         let compute = if gemm.is_tf32 { COMPUTE_32F_FAST_TF32 } else { COMPUTE_32F };
         // SAFETY: the only host memory is the two scalars, which are read before it returns.
         check("cublasGemmStridedBatchedEx", unsafe {
-            (self.api.multiply)(self.handle, a.4, b.4, m, n, k, &1.0, a.0, a.1, a.2, a.3, b.0, b.1, b.2, b.3, &0.0, c.0, c.1, c.2, c.3, batch, compute, DEFAULT_ALGORITHM)
+            (self.api.multiply)(
+                self.handle,
+                a.4,
+                b.4,
+                m,
+                n,
+                k,
+                &1.0,
+                a.0,
+                a.1,
+                a.2,
+                a.3,
+                b.0,
+                b.1,
+                b.2,
+                b.3,
+                &0.0,
+                c.0,
+                c.1,
+                c.2,
+                c.3,
+                batch,
+                compute,
+                DEFAULT_ALGORITHM,
+            )
         })
     }
 }

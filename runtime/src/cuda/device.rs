@@ -1,7 +1,7 @@
 //! One device of a plan on a GPU: its arena, its streams, and the pinned buffers through which the host reaches it.
 
-use super::driver::{Event, Memory, Pinned, Queue};
 use super::cublas::Cublas;
+use super::driver::{Event, Memory, Pinned, Queue};
 use super::placement::{Loaded, Site};
 use super::tensor_map::{Encoded, encode};
 use crate::device::{Device, Drain, Fill};
@@ -52,8 +52,8 @@ impl Slot {
 pub struct CudaDevice {
     pub site: Arc<Site>,
     pub rank: usize,
-/// For the compute stream, if the plan has a use for it.
-cublas: Option<Cublas>,
+    /// For the compute stream, if the plan has a use for it.
+    cublas: Option<Cublas>,
     pub queues: Arc<PerStream<Queue>>,
     arena: Memory,
     events: Vec<Event>,
@@ -64,7 +64,7 @@ cublas: Option<Cublas>,
     /// The slot that the next write uses, so that successive small writes do not wait for one another.
     next_slot: usize,
     /// The buffers and the tensor maps of the launch in progress, and their addresses.
-arguments: (Vec<u64>, Vec<Encoded>, Vec<usize>),
+    arguments: (Vec<u64>, Vec<Encoded>, Vec<usize>),
 }
 
 impl CudaDevice {
@@ -81,8 +81,8 @@ impl CudaDevice {
         let slots = (0..SLOTS).map(slot).collect::<Result<_>>()?;
         let (marks, arguments) = Default::default();
         let has_use = site.functions.iter().flatten().any(|loaded| loaded.library.is_some());
- let cublas = if has_use { Cublas::new(context, &queues[Stream::Compute])? } else { None };
- Ok(Self { site, rank, cublas, queues, arena, events, marks, slots, slot_bytes, next_slot: 0, arguments })
+        let cublas = if has_use { Cublas::new(context, &queues[Stream::Compute])? } else { None };
+        Ok(Self { site, rank, cublas, queues, arena, events, marks, slots, slot_bytes, next_slot: 0, arguments })
     }
 
     pub fn address(&self, offset: u64) -> u64 {
@@ -134,7 +134,8 @@ impl Device for CudaDevice {
 
     fn launch(&mut self, stream: Stream, kernel: KernelId, buffers: &[u64]) -> Result<()> {
         let loaded = self.site.functions[kernel.index()].as_ref().expect("a site loads what its devices launch");
-        let (Loaded { function, buffers: count, maps, library }, (values, encoded, addresses)) = (loaded, &mut self.arguments);
+        let (Loaded { function, buffers: count, maps, library }, (values, encoded, addresses)) =
+            (loaded, &mut self.arguments);
         values.clear();
         values.extend(buffers.iter().map(|offset| self.arena.handle.wrapping_add(*offset)));
         if let (Some(gemm), Some(cublas), Stream::Compute) = (library, &self.cublas, stream) {

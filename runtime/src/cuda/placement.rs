@@ -159,8 +159,10 @@ fn load(
         for id in code.kernels.iter().filter(|id| kernels.contains(id)) {
             let kernel = &plan.kernels[id.index()];
             let Launch::Cuda { grid, block, shared_bytes } = kernel.launch else { return Err(Error::MixedTargets) };
-            let (function, buffers) = (module.function(&kernel.name, grid, block, shared_bytes)?, kernel.nest.buffers.len());
- functions[id.index()] = Some(Loaded { function, buffers, maps: kernel.maps.clone(), library: kernel.library });
+            let (function, buffers) =
+                (module.function(&kernel.name, grid, block, shared_bytes)?, kernel.nest.buffers.len());
+            functions[id.index()] =
+                Some(Loaded { function, buffers, maps: kernel.maps.clone(), library: kernel.library });
         }
         modules.push(module);
     }

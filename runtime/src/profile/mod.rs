@@ -83,8 +83,6 @@ impl DeviceProfile {
 }
 
 impl Profile {
-    
-
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
         crate::write_atomically(path, |file| Ok(serde_json::to_writer(file, self)?))
     }

@@ -246,7 +246,7 @@ fn zeroed(length: u64, what: impl FnOnce() -> String) -> Result<Vec<u8>> {
         // SAFETY: the size is not zero, and the block is initialised and has the layout that `Vec<u8>` would give it.
         unsafe {
             let start = alloc_zeroed(layout);
- advise_huge_pages(start, layout.size());
+            advise_huge_pages(start, layout.size());
             (!start.is_null()).then(|| Vec::from_raw_parts(start, layout.size(), layout.size()))
         }
     };

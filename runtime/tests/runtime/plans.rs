@@ -63,7 +63,8 @@ pub fn identity(devices: usize, ports: &[Port]) -> Plan {
         offset
     };
     let offsets: Vec<u64> = ports.iter().map(&mut place).collect();
-    let program = Program { panels: Default::default(),
+    let program = Program {
+        panels: Default::default(),
         target: Target::Cpu { threads: 2, scratch: 0, scratch_bytes: Bytes(0) },
         arena: Bytes(arena),
         table: 0,

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! run, bin/                            the script and the binaries
+//! peers.py                             the timed work in PyTorch
 //! conformance/CASE/                    PTX from other compilers, with answers from NumPy
 //! cases.json                           a list of `Case`s
 //! plans/PLAN/smNN.tgp                  one for each compute capability
@@ -28,6 +29,8 @@ pub struct Case {
     pub capabilities: Vec<u32>,
     /// Large enough to time, and too large to emulate.
     pub large: bool,
+    /// The type of element with which `peers.py` times an entry of this name, if it has one.
+    pub peer: Option<String>,
     /// The outputs and state to compare, each with the greatest error that it may have.
     pub results: Vec<(String, f64)>,
 }

@@ -140,12 +140,18 @@ impl Kernel {
 
     /// Runs the whole grid. `params` holds the bytes of each parameter.
     pub fn launch(&self, launch: &Launch, params: &[Vec<u8>], memory: &mut GlobalMemory) -> Result<(), Fault> {
- self.launch_counting(launch, params, memory, None)
- }
+        self.launch_counting(launch, params, memory, None)
+    }
 
- /// Like [`Self::launch`], but slower if it is given `counts` to add to.
- pub fn launch_counting(&self, launch: &Launch, params: &[Vec<u8>], memory: &mut GlobalMemory, counts: Option<&mut Counts>) -> Result<(), Fault> {
- self.check_limits(launch)?;
+    /// Like [`Self::launch`], but slower if it is given `counts` to add to.
+    pub fn launch_counting(
+        &self,
+        launch: &Launch,
+        params: &[Vec<u8>],
+        memory: &mut GlobalMemory,
+        counts: Option<&mut Counts>,
+    ) -> Result<(), Fault> {
+        self.check_limits(launch)?;
         let (given, declared): (Vec<_>, Vec<_>) = (params.iter().map(Vec::len).collect(), self.param_sizes().collect());
         if given != declared {
             let problem = format!("the arguments have sizes {given:?} but the parameters have {declared:?}");

@@ -54,10 +54,14 @@ impl<'k> Block<'_, 'k> {
     /// The tiles of [`Flash::tiles`], and the bytes from one stage to the next.
     fn tiles(&self) -> ([Vec<Shared<'k>>; 3], u32) {
         let (config, mut start) = (self.config, 0);
-        let (element, layout) = if config.cores == Cores::Plain { (Element::F32, Layout::Padded) } else { (Element::I16, Layout::Swizzled) };
+        let (element, layout) = if config.cores == Cores::Plain {
+            (Element::F32, Layout::Padded)
+        } else {
+            (Element::I16, Layout::Swizzled)
+        };
         let mut tile = |&[lines, length]: &[u32; 2]| {
             let own = start;
-start += config.tile_bytes([lines, length]);
+            start += config.tile_bytes([lines, length]);
             Shared { start: self.k.scratch(own.into(), Element::I8), element, layout, lines, length }
         };
         let shapes = config.tiles(self.chain);
@@ -71,10 +75,15 @@ start += config.tile_bytes([lines, length]);
         let (inner, columns, is_async) = ((&chain.inner, k.index(0)), (&chain.columns, column), config.stages > 1);
         let bring = |term: Value<'k>, stage: Value<'k>| {
             let scores = chain.scores.iter().zip(&terms).map(|(own, tile)| (own[2], tile, inner, config.lanes[0]));
-            let outputs = chain.outputs.iter().zip(&values).map(|(own, tile)| (own.values, tile, columns, config.lanes[1]));
+            let outputs =
+                chain.outputs.iter().zip(&values).map(|(own, tile)| (own.values, tile, columns, config.lanes[1]));
             for (expr, tile, along, lanes) in scores.chain(outputs) {
                 let (tile, edges) = (tile.moved(stage), [(&chain.terms, term), along]);
-                if is_async { tile.copy(&self.point, expr, edges, [false; 2], threads) } else { tile.evaluate(&self.point, expr, edges, lanes, threads) }
+                if is_async {
+                    tile.copy(&self.point, expr, edges, [false; 2], threads)
+                } else {
+                    tile.evaluate(&self.point, expr, edges, lanes, threads)
+                }
             }
             if is_async {
                 k.perform(Special::CommitCopies, &[]);
@@ -88,7 +97,10 @@ start += config.tile_bytes([lines, length]);
         let seen_from = |term: Value<'k>| {
             let term = k.variable(term);
             let is_unseen = || horizon.reaches(&self.point, chain, tile(term.get())).map_or(never, |reaches| !reaches);
-            k.repeat_while(|| k.computed_if([term.get().lt(end)], never, is_unseen), || term.set(term.get() + config.terms));
+            k.repeat_while(
+                || k.computed_if([term.get().lt(end)], never, is_unseen),
+                || term.set(term.get() + config.terms),
+            );
             term.get()
         };
         let (term, stage) = (k.variable(seen_from(k.index(0))), k.variable(k.index(0)));
@@ -98,7 +110,8 @@ start += config.tile_bytes([lines, length]);
         for (own, tile) in chain.scores.iter().zip(&rows) {
             tile.evaluate(&self.point, own[1], [(&chain.rows, row), inner], config.lanes[0], threads);
         }
-        let bands: Vec<Rows> = (0..config.bands).map(|band| self.rows(row + self.warp_row + band * Flash::BAND)).collect();
+        let bands: Vec<Rows> =
+            (0..config.bands).map(|band| self.rows(row + self.warp_row + band * Flash::BAND)).collect();
         let step = |is_whole: bool| {
             let (own, next) = (stage.get(), seen_from(term.get() + config.terms));
             if is_async {
@@ -115,8 +128,16 @@ start += config.tile_bytes([lines, length]);
                 stage.set(own ^ stage_bytes);
                 k.when(next.lt(end), || bring(next, stage.get()));
             }
-            let scores: Vec<Vec<Band>> = rows.iter().zip(&terms).map(|(&rows, terms)| self.scores(rows, terms.moved(own))).collect();
-            let weigh = |(band, rows)| self.weigh(rows, term.get(), scores.iter().map(|own: &Vec<Band>| Band::values(&own[band])).collect(), is_whole);
+            let scores: Vec<Vec<Band>> =
+                rows.iter().zip(&terms).map(|(&rows, terms)| self.scores(rows, terms.moved(own))).collect();
+            let weigh = |(band, rows)| {
+                self.weigh(
+                    rows,
+                    term.get(),
+                    scores.iter().map(|own: &Vec<Band>| Band::values(&own[band])).collect(),
+                    is_whole,
+                )
+            };
             let weights: Vec<Vec<Vec<Value>>> = bands.iter().enumerate().map(weigh).collect();
             for (output, values) in values.iter().enumerate() {
                 let each = weights.iter().zip(&bands).map(|(weights, rows)| (&weights[output][..], &rows.sums[output]));
@@ -128,31 +149,38 @@ start += config.tile_bytes([lines, length]);
             let is_seen = || least.covers(&self.point, chain, tile(term.get())).unwrap_or(!never);
             k.computed_if([(term.get() + config.terms).le(end)], never, is_seen)
         };
-        k.repeat_while(|| term.get().lt(end), || {
-            k.repeat_while(is_whole, || step(true));
-            if chain.seen.is_some() || !end.is_multiple_of(config.terms.into()) {
-                k.when(term.get().lt(end), || step(false));
-            }
-        });
+        k.repeat_while(
+            || term.get().lt(end),
+            || {
+                k.repeat_while(is_whole, || step(true));
+                if chain.seen.is_some() || !end.is_multiple_of(config.terms.into()) {
+                    k.when(term.get().lt(end), || step(false));
+                }
+            },
+        );
         bands.iter().for_each(|rows| self.finish(rows, column));
     }
 
     /// Stores the lane's part of its two rows of a band.
     fn finish(&self, rows: &Rows<'k>, first: Value<'k>) {
         let (k, chain, lanes) = (self.k, self.chain, self.config.lanes[2]);
-        let stores = |per_row| self.point.nest.stores.iter().filter(move |store| is_per_row(chain, store.value) == per_row);
+        let stores =
+            |per_row| self.point.nest.stores.iter().filter(move |store| is_per_row(chain, store.value) == per_row);
         let totals = joined(rows.totals.get(), |a, b| a + b);
         for (half, row) in (0..).zip(rows.own) {
             k.when_all(is_inside(&chain.rows, row, self.config.rows()), || {
                 let mut point = self.point.at(&chain.rows, row);
                 let factor = conclude(&mut point, chain, rows.tops.get().pick([half]), totals.pick([half]));
                 k.when((first + self.lane % 4).eq(0), || point.clone().store(stores(true)));
-                for (fragment, next) in (0..self.config.columns / 8).flat_map(|at| (0..2 / lanes).map(move |next| (at, next))) {
+                for (fragment, next) in
+                    (0..self.config.columns / 8).flat_map(|at| (0..2 / lanes).map(move |next| (at, next)))
+                {
                     let column = first + self.lane % 4 * 2 + (fragment * 8 + next);
                     k.when_all(is_inside(&chain.columns, column, self.config.columns), || {
                         let mut point = point.along(&chain.columns, column, Lanes::of(lanes));
                         for (output, sums) in chain.outputs.iter().zip(&rows.sums) {
-                            let sum = sums.0[fragment as usize].get().pick((0..lanes).map(|lane| 2 * half + next + lane));
+                            let sum =
+                                sums.0[fragment as usize].get().pick((0..lanes).map(|lane| 2 * half + next + lane));
                             point.define(output.total, factor.map_or(sum, |factor| sum * factor));
                         }
                         point.store(stores(false));

@@ -43,8 +43,10 @@ impl<'k> Block<'_, 'k> {
     /// The band that starts at a row.
     pub(super) fn rows(&self, first: Value<'k>) -> Rows<'k> {
         let (k, chain, own) = (self.k, self.chain, [0, 8].map(|half| first + self.lane / 4 + half));
-        let point = |row| self.point.at(&chain.rows, clamped(&chain.rows, row, self.config.rows())).hoisting(&weights(chain));
-        let [tops, totals] = [f64::NEG_INFINITY, 0.0].map(|initial| k.variable(k.constant(Element::F32.lanes(2), initial)));
+        let point =
+            |row| self.point.at(&chain.rows, clamped(&chain.rows, row, self.config.rows())).hoisting(&weights(chain));
+        let [tops, totals] =
+            [f64::NEG_INFINITY, 0.0].map(|initial| k.variable(k.constant(Element::F32.lanes(2), initial)));
         let sums = chain.outputs.iter().map(|_| Band::zeros(k, self.config.columns)).collect();
         Rows { own, points: own.map(point), sums, tops, totals }
     }
@@ -53,9 +55,13 @@ impl<'k> Block<'_, 'k> {
     fn only_scale(&self, scores: ExprId) -> Option<f64> {
         let kind = |expr: ExprId| &self.point.nest.exprs[expr.index()].kind;
         match kind(scores) {
-            ExprKind::Map(Elementwise::Select, of) if matches!(kind(of[0]), ExprKind::Seen(..)) => self.only_scale(of[1]),
+            ExprKind::Map(Elementwise::Select, of) if matches!(kind(of[0]), ExprKind::Seen(..)) => {
+                self.only_scale(of[1])
+            }
             ExprKind::Map(Elementwise::Mul, of) => match [kind(of[0]), kind(of[1])] {
-                [ExprKind::Score(..), ExprKind::Constant(scale)] => Some(scale.as_f64()).filter(|scale| (1e-6..=1.0).contains(scale)),
+                [ExprKind::Score(..), ExprKind::Constant(scale)] => {
+                    Some(scale.as_f64()).filter(|scale| (1e-6..=1.0).contains(scale))
+                }
                 _ => None,
             },
             _ => None,
@@ -64,7 +70,13 @@ impl<'k> Block<'_, 'k> {
 
     /// The fragments of each weight, from those of each score for the terms from `first` on. Unless they are `whole`, some
     /// may be unseen, or past the end.
-    pub(super) fn weigh(&self, rows: &Rows<'k>, first: Value<'k>, mut scores: Vec<Vec<Value<'k>>>, is_whole: bool) -> Vec<Vec<Value<'k>>> {
+    pub(super) fn weigh(
+        &self,
+        rows: &Rows<'k>,
+        first: Value<'k>,
+        mut scores: Vec<Vec<Value<'k>>>,
+        is_whole: bool,
+    ) -> Vec<Vec<Value<'k>>> {
         let (chain, size, roots) = (self.chain, self.config.terms, weights(self.chain));
         let (is_given, is_rough) = (chain.weighing == Weighing::Given, self.config.cores != Cores::Plain);
         if let Some(scale) = self.only_scale(roots[0]).filter(|_| is_whole && is_rough && !is_given) {
@@ -76,11 +88,18 @@ impl<'k> Block<'_, 'k> {
             let elements = [0, 1, 2, 3].map(|element: u32| {
                 let term = first + self.lane % 4 * 2 + (fragment * 8 + element % 2);
                 let inside = is_inside(&chain.terms, term, size).filter(|_| !is_whole);
-                let mut point = rows.points[element as usize / 2].at(&chain.terms, if is_whole { term } else { clamped(&chain.terms, term, size) });
-                chain.scores.iter().zip(&scores).for_each(|(own, all)| point.define(own[0], all[fragment as usize].pick([element])));
+                let mut point = rows.points[element as usize / 2]
+                    .at(&chain.terms, if is_whole { term } else { clamped(&chain.terms, term, size) });
+                chain
+                    .scores
+                    .iter()
+                    .zip(&scores)
+                    .for_each(|(own, all)| point.define(own[0], all[fragment as usize].pick([element])));
                 for expr in point.missing(&roots) {
                     match &point.nest.exprs[expr.index()].kind {
-                        ExprKind::Seen(..) if is_whole => point.define(expr, self.k.constant(Element::Bool.lanes(1), 1)),
+                        ExprKind::Seen(..) if is_whole => {
+                            point.define(expr, self.k.constant(Element::Bool.lanes(1), 1))
+                        }
                         // The weights are about to be rounded to 16 bits.
                         ExprKind::Map(Elementwise::Exp, of) if is_rough => {
                             let power = rough_exp(point.value(of[0]));
@@ -93,7 +112,9 @@ impl<'k> Block<'_, 'k> {
                 let weights = roots.iter().map(|&root| point.value(root));
                 weights.map(|weight| inside.map_or(weight, |inside| inside.select(weight, nothing))).collect::<Vec<_>>()
             });
-            all.iter_mut().enumerate().for_each(|(root, all)| all.push(Value::join(&elements.each_ref().map(|own| own[root]))));
+            all.iter_mut()
+                .enumerate()
+                .for_each(|(root, all)| all.push(Value::join(&elements.each_ref().map(|own| own[root]))));
         }
         if !is_given {
             self.soften(rows, &mut all[0], None);

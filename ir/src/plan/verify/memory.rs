@@ -108,7 +108,8 @@ impl<'a> Arena<'a> {
         let first = lasting.len();
         lasting.extend(self.plan.storage.iter().map(|stored| &stored.port).zip(&self.program.storage).map(&mut region));
         for (id, panels) in &self.program.panels {
-            lasting[first + id.index()].2 = panels.padded_elements() * self.plan.storage[id.index()].port.ty.dtype.size();
+            lasting[first + id.index()].2 =
+                panels.padded_elements() * self.plan.storage[id.index()].port.ty.dtype.size();
         }
         self.disjoint(lasting.clone())?;
         for (entry, procedure) in self.plan.entries.iter().zip(&self.program.procedures) {

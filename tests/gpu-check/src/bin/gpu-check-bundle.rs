@@ -31,6 +31,7 @@ struct Recipe {
     defines: String,
     devices: usize,
     large: bool,
+    dtype: &'static str,
 }
 
 fn recipes() -> Vec<Recipe> {
@@ -38,12 +39,13 @@ fn recipes() -> Vec<Recipe> {
     const GPT2: (&str, &str) = ("examples/gpt2.tg", "S=16 LAYERS=2 D=32 HEADS=4 VOCAB=101 POSITIONS=16");
     const LLAMA: (&str, &str) = ("examples/llama.tg", "S=12 LAYERS=1 D=48 HEADS=6 KV_HEADS=2 FFN=80 VOCAB=90");
     let mut recipes = Vec::new();
-    let mut add = |name: &str, (source, sizes): (&'static str, &str), dtypes: &[&str], devices: usize, large| {
-        recipes.extend(dtypes.iter().map(|dtype| {
-            let (name, defines) = (format!("{name}-{dtype}-x{devices}"), format!("{sizes} T={dtype}"));
-            Recipe { name, source, defines, devices, large }
-        }));
-    };
+    let mut add =
+        |name: &str, (source, sizes): (&'static str, &str), dtypes: &[&'static str], devices: usize, large| {
+            recipes.extend(dtypes.iter().map(|dtype| {
+                let (name, defines) = (format!("{name}-{dtype}-x{devices}"), format!("{sizes} T={dtype}"));
+                Recipe { name, source, defines, devices, large, dtype }
+            }));
+        };
     add("kernels", ("tests/gpu-check/models/kernels.tg", ""), &["f32", "bf16", "f16"], 1, false);
     add("mlp", MLP, &["f32", "bf16"], 2, false);
     add("llama", LLAMA, &["f32"], 1, false);
@@ -59,7 +61,8 @@ fn recipes() -> Vec<Recipe> {
             false,
         );
     }
-    add("4096x4096", ("tests/gpu-check/models/speed.tg", ""), &["f32", "bf16"], 1, true);
+    add("8192x8192", ("tests/gpu-check/models/speed.tg", ""), &["f32", "bf16"], 1, true);
+    add("llama-layer", ("tests/gpu-check/models/layer.tg", ""), &["bf16"], 1, true);
     for devices in [1, 2, 8] {
         add("distilgpt2", (GPT2.0, ""), &["f32", "bf16"], devices, true);
     }
@@ -71,6 +74,7 @@ fn main() -> Result<(), Error> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     fs::create_dir(&bundle).map_err(|error| format!("cannot make {}: {error}", bundle.display()))?;
     copy(&root.join("tests/gpu-check/run"), &bundle.join("run"))?;
+    copy(&root.join("tests/gpu-check/peers.py"), &bundle.join("peers.py"))?;
     copy(&root.join("tests/gpu-emulator/tests/cases"), &bundle.join("conformance"))?;
     for binary in binaries {
         copy(&binary, &bundle.join("bin").join(binary.file_name().unwrap_or_default()))?;
@@ -123,6 +127,7 @@ fn build(recipe: &Recipe, presets: &[(u32, &str)], root: &Path, bundle: &Path) -
             devices: recipe.devices,
             capabilities: presets.iter().map(|preset| preset.0).collect(),
             large: recipe.large,
+            peer: (recipe.large && recipe.source.starts_with("tests/")).then(|| recipe.dtype.into()),
             results: results.iter().map(|(name, _, allowed)| (name.clone(), *allowed)).collect(),
         };
         let samples: Vec<_> = results.iter().map(|(name, tensor, _)| (name.clone(), sample(tensor))).collect();

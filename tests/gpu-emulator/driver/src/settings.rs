@@ -146,9 +146,13 @@ impl VirtualGpus {
         let driver = self.driver_version != 0;
         let folder = built.with_file_name("virtual-gpus").join(format!("cuda-{driver}-nccl-{}", self.nccl));
         fs::create_dir_all(&folder)?;
-        for (name, present) in
-            [("libcuda.so", driver), ("libcuda.so.1", driver), ("libcublas.so.13", driver), ("libnccl.so", self.nccl), ("libnccl.so.2", self.nccl)]
-        {
+        for (name, present) in [
+            ("libcuda.so", driver),
+            ("libcuda.so.1", driver),
+            ("libcublas.so.13", driver),
+            ("libnccl.so", self.nccl),
+            ("libnccl.so.2", self.nccl),
+        ] {
             // An empty file stops the loader's search, so a library stays absent even if the real one is installed.
             let made = match present {
                 true => std::os::unix::fs::symlink(Path::new("../../deps").join(LIBRARY), folder.join(name)),

@@ -38,7 +38,7 @@ fn copy(d: &mut Decoder, sizes: &[u64]) -> Decoded<Action> {
     let size = d.immediate().ok().filter(|size| sizes.contains(size)).ok_or(format!("copies one of {sizes:?} bytes"))?
         as usize;
     d.touches_shared(size);
-d.accesses.iter_mut().for_each(|access| access.1 = size);
+    d.accesses.iter_mut().for_each(|access| access.1 = size);
     let ignored = d.at_predicate().then(|| d.predicate()).transpose()?;
     let source_size = d.optional_source(Type::B32)?;
     Ok(run(move |warp, memories, mask| {

@@ -20,7 +20,7 @@ pub struct Decoder<'a, 's> {
     members: Option<Members>,
     sources: Vec<Register>,
     destinations: Vec<Register>,
- pub accesses: Vec<(Address, usize)>,
+    pub accesses: Vec<(Address, usize)>,
 }
 
 impl<'a, 's> Decoder<'a, 's> {
@@ -35,7 +35,8 @@ impl<'a, 's> Decoder<'a, 's> {
             target,
             members: None,
             sources: Vec::new(),
-            destinations: Vec::new(), accesses: Vec::new(),
+            destinations: Vec::new(),
+            accesses: Vec::new(),
         }
     }
 
@@ -332,7 +333,9 @@ impl<'a, 's> Decoder<'a, 's> {
             self.touches_shared(unit);
         }
         match self.operand()? {
-            Operand::Address(parts) if parts.len() == 1 => self.address_from(&parts[0], space).inspect(|&at| self.accesses.push((at, unit))),
+            Operand::Address(parts) if parts.len() == 1 => {
+                self.address_from(&parts[0], space).inspect(|&at| self.accesses.push((at, unit)))
+            }
             _ => Err("expected an address".into()),
         }
     }

@@ -64,8 +64,8 @@ pub struct Instruction {
     pub action: Action,
     pub line: u32,
     pub mnemonic: Box<str>,
-/// Where each lane accesses memory, and how many bytes.
-pub accesses: Vec<(Address, usize)>,
+    /// Where each lane accesses memory, and how many bytes.
+    pub accesses: Vec<(Address, usize)>,
     /// The registers that the instruction reads and writes, apart from the accumulators of `wgmma`.
     sources: Vec<Register>,
     destinations: Vec<Register>,

@@ -9,7 +9,13 @@ use crate::kernel::volume;
 use crate::symbols::Preset;
 use crate::{Check, Fault, Kernel, Launch};
 
-pub fn run_grid(kernel: &Kernel, launch: &Launch, params: &[u8], global: &mut GlobalMemory, mut counts: Option<&mut Counts>) -> Result<(), Fault> {
+pub fn run_grid(
+    kernel: &Kernel,
+    launch: &Launch,
+    params: &[u8],
+    global: &mut GlobalMemory,
+    mut counts: Option<&mut Counts>,
+) -> Result<(), Fault> {
     let (frame, threads) = (&kernel.frame, volume(launch.block) as usize);
     let count = threads.div_ceil(WARP_SIZE);
     let mut warps: Vec<_> = (0..count).map(|index| Warp::new(index, threads, frame.registers)).collect();
@@ -32,7 +38,13 @@ pub fn run_grid(kernel: &Kernel, launch: &Launch, params: &[u8], global: &mut Gl
         memories.reset();
         random.shuffle(&mut warps);
         let barriers = Barriers::new(count);
-        let mut block = Block { code: &kernel.code, memories: &mut memories, barriers, steps_left: launch.step_limit, counts: counts.as_deref_mut() };
+        let mut block = Block {
+            code: &kernel.code,
+            memories: &mut memories,
+            barriers,
+            steps_left: launch.step_limit,
+            counts: counts.as_deref_mut(),
+        };
         block.run(&mut warps).map_err(|fault| fault.within(format_args!("block {index:?}")))?;
     }
     Ok(())
@@ -72,7 +84,7 @@ struct Block<'a, 'm> {
     memories: &'a mut Memories<'m>,
     barriers: Barriers,
     steps_left: u64,
-counts: Option<&'a mut Counts>,
+    counts: Option<&'a mut Counts>,
 }
 
 impl Block<'_, '_> {
@@ -155,9 +167,9 @@ impl Block<'_, '_> {
             return Ok(Then::Reschedule);
         }
         if let Some(counts) = &mut self.counts {
-count(counts, instruction, warp, active);
-}
-let (onward, state) = match &instruction.action {
+            count(counts, instruction, warp, active);
+        }
+        let (onward, state) = match &instruction.action {
             Action::Run(step) => return step(warp, self.memories, active).map(|()| Then::Continue),
             Action::Poll(test) => {
                 if test(warp, self.memories, active)? {

@@ -16,6 +16,8 @@ use tg_gpu_check::{Case, Error};
 use tg_runtime::TransportKind;
 use tg_runtime::driver::{Driver, Gpu};
 
+const SANITIZER: &str = "compute-sanitizer";
+
 /// Checks tg on this machine's NVIDIA GPUs
 #[derive(Parser)]
 struct Command {
@@ -85,12 +87,15 @@ impl Row {
 enum Check<'a> {
     Conformance(PathBuf),
     Plan(&'a Case, TransportKind),
+    /// The same, under a tool of `compute-sanitizer`.
+    Sanitized(&'a Case, &'static str),
 }
 
 impl Check<'_> {
     fn name(&self) -> String {
         match self {
             Self::Conformance(folder) => format!("ptx {}", folder.file_name().unwrap_or_default().display()),
+            Self::Sanitized(case, tool) => format!("{} {} {tool}", case.plan, case.entry),
             Self::Plan(case, TransportKind::Auto) => format!("{} {}", case.plan, case.entry),
             Self::Plan(case, transport) => format!("{} {} {transport:?}", case.plan, case.entry).to_lowercase(),
         }
@@ -99,24 +104,34 @@ impl Check<'_> {
     fn run(&self, bundle: &Path, hardware: &Hardware) -> Row {
         let outcome = match self {
             Self::Conformance(folder) => conformance::check(folder, hardware),
+            Self::Sanitized(case, _) => {
+                plans::check(bundle, case, TransportKind::Auto, hardware).map(|row| Row { times: None, ..row })
+            }
             Self::Plan(case, transport) => plans::check(bundle, case, *transport, hardware),
         };
         outcome.unwrap_or_else(|error| Row::new(Verdict::Failed, error))
     }
 }
 
-fn checks<'a>(bundle: &Path, cases: &'a [Case]) -> Result<Vec<Check<'a>>, Error> {
+fn checks<'a>(bundle: &Path, cases: &'a [Case], has_sanitizer: bool) -> Result<Vec<Check<'a>>, Error> {
     use TransportKind::{Auto, Host, Nccl, Peer};
     let transports = |case: &Case| if case.devices == 1 { &[Auto][..] } else { &[Nccl, Peer, Host] };
     let plans =
         cases.iter().flat_map(|case| transports(case).iter().map(move |&transport| Check::Plan(case, transport)));
     let kernels = tg_gpu_emulator::conformance::cases(&bundle.join("conformance"))?;
-    Ok(kernels.into_iter().map(Check::Conformance).chain(plans).collect())
+    let sanitized = cases.iter().filter(|case| case.devices == 1 && !case.large && has_sanitizer);
+    let sanitized = sanitized.flat_map(|case| ["memcheck", "racecheck"].map(|tool| Check::Sanitized(case, tool)));
+    Ok(kernels.into_iter().map(Check::Conformance).chain(plans).chain(sanitized).collect())
 }
 
 /// Runs one check in a process of its own.
-fn isolate(command: &Command, number: usize) -> Result<Row, Error> {
+fn isolate(command: &Command, number: usize, check: &Check) -> Result<Row, Error> {
     let mut child = process::Command::new(env::current_exe()?);
+    if let Check::Sanitized(_, tool) = check {
+        child = process::Command::new(SANITIZER);
+        // The runtime tries a cubin first, and goes on if the driver refuses it.
+        child.args(["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]).arg(env::current_exe()?);
+    }
     child.arg(&command.bundle).arg(format!("--number={number}")).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = child.spawn()?;
     let pipes: [Box<dyn Read + Send>; 2] =
@@ -136,7 +151,8 @@ fn isolate(command: &Command, number: usize) -> Result<Row, Error> {
     let [stdout, stderr] = [stdout, stderr].map(|reader| reader.join().unwrap_or_default());
     // NCCL may print too.
     let row = stdout.lines().find_map(|line| serde_json::from_str(line).ok()).filter(|_| status.success());
-    Ok(row.ok_or_else(|| format!("{status}: {}", stderr.trim()))?)
+    let findings: Vec<&str> = stdout.lines().filter_map(|line| line.strip_prefix("=========")).take(6).collect();
+    Ok(row.ok_or_else(|| format!("{status}: {}{}", stderr.trim(), findings.concat()))?)
 }
 
 /// Whether no check failed.
@@ -144,7 +160,9 @@ fn run(command: &Command) -> Result<bool, Error> {
     let (hardware, list, mut out) = (Hardware::find()?, command.bundle.join("cases.json"), io::stdout());
     let list = fs::read(&list).map_err(|error| format!("cannot read {}: {error}", list.display()))?;
     let cases: Vec<Case> = serde_json::from_slice(&list)?;
-    let checks = checks(&command.bundle, &cases)?;
+    let has_sanitizer =
+        env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(SANITIZER).is_file());
+    let checks = checks(&command.bundle, &cases, has_sanitizer)?;
     if let Some(number) = command.number {
         let row = checks.get(number).ok_or("there is no such check")?.run(&command.bundle, &hardware);
         return Ok(writeln!(out, "{}", serde_json::to_string(&row)?).map(|()| true)?);
@@ -154,6 +172,9 @@ fn run(command: &Command) -> Result<bool, Error> {
         checks.iter().map(Check::name).enumerate().filter(|(_, name)| wanted(name)).collect();
     let width = names.iter().map(|(_, name)| name.len()).max().ok_or("no check has such a name")?;
     writeln!(out, "{}", hardware.describe())?;
+    if !has_sanitizer {
+        writeln!(out, "{SANITIZER} is not on the PATH, so nothing is run under it.\n")?;
+    }
     let mut line = |[name, result, time, predicted, remark]: [&str; 5]| {
         writeln!(out, "| {name:width$} | {result:7} | {time:>9} | {predicted:>9} | {remark} |")
     };
@@ -161,7 +182,7 @@ fn run(command: &Command) -> Result<bool, Error> {
     line(["---"; 5])?;
     let mut counts = [0; 3];
     for (number, name) in names {
-        let row = isolate(command, number).unwrap_or_else(|error| Row::new(Verdict::Failed, error));
+        let row = isolate(command, number, &checks[number]).unwrap_or_else(|error| Row::new(Verdict::Failed, error));
         let ([time, predicted], remark) = (row.times.unwrap_or_default(), row.remark.replace(['\n', '|'], " "));
         line([&name, ["ok", "skipped", "FAILED"][row.verdict as usize], &time, &predicted, &remark])?;
         counts[row.verdict as usize] += 1;

@@ -2,6 +2,7 @@
 
 use crate::{Hardware, Row, Verdict};
 use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 use tg_gpu_check::{Case, Error, SEED, plan_file, sample};
 use tg_ir::layout::Layout;
@@ -46,8 +47,23 @@ pub fn check(bundle: &Path, case: &Case, transport: TransportKind, hardware: &Ha
         let times = [median_time(&mut session, &mut call)?, predicted.unwrap_or_default()];
         row.times = Some(times.map(|time| time.to_string()));
         row.remark += &format!(", predicted for {}", plan.topology);
+        drop(session);
+        if let Some(dtype) = &case.peer {
+            row.remark += &match peer(bundle, &case.entry, dtype) {
+                Ok((name, time)) => format!("; {:.2} times as fast as {name}", time / times[0].0),
+                Err(error) => format!("; no peer: {error}"),
+            };
+        }
     }
     Ok(row)
+}
+
+/// What does the same work in PyTorch, and in how many seconds.
+fn peer(bundle: &Path, entry: &str, dtype: &str) -> Result<(String, f64), Error> {
+    let output = Command::new("python3").arg(bundle.join("peers.py")).args([entry, dtype]).output();
+    let output = output.map_err(|error| format!("python3: {error}"))?;
+    let last = |bytes| String::from_utf8_lossy(bytes).lines().last().unwrap_or_default().to_string();
+    serde_json::from_str(&last(&output.stdout)).map_err(|_| last(&output.stderr).into())
 }
 
 /// The greatest error of any result, as a fraction of what is allowed.

@@ -49,14 +49,24 @@ extern "C" fn cublasSetMathMode(_: Library, _mode: c_int) -> c_int {
 
 /// The name in PTX of a `cudaDataType`, and its size.
 fn element(data_type: c_int) -> Option<(&'static str, i64)> {
-    [(0, ("f32", 4)), (2, ("f16", 2)), (14, ("bf16", 2))].into_iter().find_map(|(code, own)| (code == data_type).then_some(own))
+    [(0, ("f32", 4)), (2, ("f16", 2)), (14, ("bf16", 2))]
+        .into_iter()
+        .find_map(|(code, own)| (code == data_type).then_some(own))
 }
 
 /// A block of one thread computes the element (x, y) of matrix z. Each matrix has its strides along x, y, z and the depth.
 fn kernel(elements: [(&str, i64); 3], strides: [[i64; 4]; 3], depth: c_int) -> String {
     let locate = |matrix: usize| {
-        let add = |(axis, stride): (&str, i64)| format!("mov.u32 %at, %ctaid.{axis}; mad.wide.s32 %p{matrix}, %at, {}, %p{matrix};", stride * elements[matrix].1);
-        format!("ld.param.u64 %p{matrix}, [m{matrix}]; {}\n", ["x", "y", "z"].into_iter().zip(strides[matrix]).map(add).collect::<String>())
+        let add = |(axis, stride): (&str, i64)| {
+            format!(
+                "mov.u32 %at, %ctaid.{axis}; mad.wide.s32 %p{matrix}, %at, {}, %p{matrix};",
+                stride * elements[matrix].1
+            )
+        };
+        format!(
+            "ld.param.u64 %p{matrix}, [m{matrix}]; {}\n",
+            ["x", "y", "z"].into_iter().zip(strides[matrix]).map(add).collect::<String>()
+        )
     };
     let load = |matrix: usize| {
         let load = match elements[matrix].0 {
