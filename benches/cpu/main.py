@@ -13,8 +13,8 @@ from pathlib import Path
 import decoding
 import footprint
 import jax
-import operations
 import networks
+import operations
 import training
 from contest import CORES, WORK, Contest
 
@@ -59,7 +59,9 @@ def main() -> int:
         speeds[name] = contest.speed(next(each for each in contest.contestants if not each.is_peer))
     for group, members in (("matmuls", operations.NAMED), ("models", networks.MODELS)):
         if found := [speed for name, speed in speeds.items() if name in members]:
-            print(f"{len(found)} {group}: geometric mean {statistics.geometric_mean(found):.2f}, least {min(found):.2f}")
+            print(
+                f"{len(found)} {group}: geometric mean {statistics.geometric_mean(found):.2f}, least {min(found):.2f}"
+            )
     if models := [name for name in names if name in networks.MODELS]:
         print(f"{'To the first result':24}{'ONNX Runtime':>21}{'tg-run':>21}")
         for name in models:

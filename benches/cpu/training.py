@@ -91,7 +91,9 @@ def in_jax(weights: dict[str, Array], ids: Array, labels: Array) -> Contestant:
 
 def contest() -> Contest:
     random = np.random.default_rng(0)
-    weights = {name: 0.02 * random.standard_normal(shape, np.float32) + (len(shape) == 1) for name, shape in SHAPES.items()}
+    weights = {
+        name: 0.02 * random.standard_normal(shape, np.float32) + (len(shape) == 1) for name, shape in SHAPES.items()
+    }
     ids, labels = random.integers(VOCAB, size=(2, B, S), dtype=np.int32)
     np.savez(WORK / "training-weights.npz", allow_pickle=False, **weights)
     np.savez(WORK / "training-batch.npz", ids=ids, labels=labels)

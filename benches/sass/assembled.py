@@ -45,15 +45,22 @@ class Assembled:
 
     def mix(self) -> str:
         names = (instruction.split(".")[0] for instruction in self.loop)
-        counts = Counter(next((key for key, its in GROUPS.items() if name in its.split("|")), "other") for name in names)
-        return ", ".join(f"{counts[group]} {group}" for group in [*GROUPS, "other"] if counts[group]) + ", serialised" * self.is_serial
+        counts = Counter(
+            next((key for key, its in GROUPS.items() if name in its.split("|")), "other") for name in names
+        )
+        return (
+            ", ".join(f"{counts[group]} {group}" for group in [*GROUPS, "other"] if counts[group])
+            + ", serialised" * self.is_serial
+        )
 
 
 def main_loop(listing: str) -> list[str]:
     """Of the innermost loops that multiply matrices, that with the fewest instructions for its work."""
     instructions: list[str] = []
     labels, loops = {}, []
-    for label, name, operands in re.findall(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([\w.]+)([^;]*);", listing, re.MULTILINE):
+    for label, name, operands in re.findall(
+        r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([\w.]+)([^;]*);", listing, re.MULTILINE
+    ):
         if label:
             labels[label] = len(instructions)
         elif name != "NOP":
@@ -84,4 +91,6 @@ def assemble(ptx: str, capability: int, shared: int) -> Assembled:
     # A warp is given registers in lots of 256, and a block takes 1 KiB of shared memory besides its own.
     limits = [REGISTERS // (-(-registers // 8) * 256) // warps, SHARED_KIB[capability] * 1024 // (shared + 1024)]
     resident = warps * min(*limits, WARPS // warps, BLOCKS)
-    return Assembled(registers, number(r"(\d+) bytes spill stores", log), shared, resident, main_loop(listing), is_serial)
+    return Assembled(
+        registers, number(r"(\d+) bytes spill stores", log), shared, resident, main_loop(listing), is_serial
+    )

@@ -51,11 +51,13 @@ def attention(width: int) -> Case:
     ports = ", ".join(f"{name}: bf16[1, 32, {SIZE}, {width}]" for name in "qkv")
     settings = [({"SIZE": SIZE, "WIDTH": width, "TERMS": terms}, warps) for terms in (64, 128) for warps in (4, 8)]
     own = [(kernels.attention, ["*bf16"] * 4, constants, warps, 2) for constants, warps in settings]
-    return Case(f"causal attention {width}", f"entry main({ports}) {{ output y = attention(q, k, v, causal: true); }}", own)
+    return Case(
+        f"causal attention {width}", f"entry main({ports}) {{ output y = attention(q, k, v, causal: true); }}", own
+    )
 
 
 def gradients(width: int) -> Iterator[Case]:
-    
+
     ports = ", ".join(f"{name}: bf16[1, 32, {SIZE}, {width}]" for name in "qkvg")
     source = f"entry main({ports}) {{ output d = grad(sum(attention(q, k, v, causal: true) * g), [q, k, v]); }}"
     for results, function in enumerate((kernels.by_queries, kernels.by_keys), 1):
@@ -93,10 +95,15 @@ def theirs(case: Case, capability: int) -> Assembled:
         signature = dict(zip(function.arg_names, types)) | dict.fromkeys(function.arg_names[len(types) :], "constexpr")
         aligned = {(number,): [["tt.divisibility", 16]] for number, own in enumerate(types) if own.startswith("*")}
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-        compiled = triton.compile(ASTSource(function, signature, constants, aligned), GPUTarget("cuda", capability, 32), options)
+        compiled = triton.compile(
+            ASTSource(function, signature, constants, aligned), GPUTarget("cuda", capability, 32), options
+        )
         return assemble(compiled.asm["ptx"], capability, compiled.metadata.shared)
 
-    return min((one(*peer) for peer in case.peers), key=lambda own: (own.spilled, own.is_serial, len(own.loop) / max(own.flops, 1)))
+    return min(
+        (one(*peer) for peer in case.peers),
+        key=lambda own: (own.spilled, own.is_serial, len(own.loop) / max(own.flops, 1)),
+    )
 
 
 def main() -> None:
@@ -105,10 +112,15 @@ def main() -> None:
     parser.add_argument("--tg", type=Path, default=ROOT / "target" / "release" / "tg")
     options = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
-    print(f"{'':38}{'registers':>10}{'spilled':>8}{'shared':>8}{'warps':>6}{'loop':>6}{'per Mflop':>10}  mix of the loop")
+    print(
+        f"{'':38}{'registers':>10}{'spilled':>8}{'shared':>8}{'warps':>6}{'loop':>6}{'per Mflop':>10}  mix of the loop"
+    )
     for capability in TOPOLOGIES:
         for case in (case for case in cases(capability) if options.pattern in case.name):
-            for title, own in ((f"sm_{capability} {case.name}", ours(options.tg, case, capability)), ("", theirs(case, capability))):
+            for title, own in (
+                (f"sm_{capability} {case.name}", ours(options.tg, case, capability)),
+                ("", theirs(case, capability)),
+            ):
                 density = f"{len(own.loop) / own.flops * 1e6:.0f}" if own.flops else ""
                 figures = f"{own.registers:10}{own.spilled:8}{own.shared:8}{own.warps:6}{len(own.loop):6}{density:>10}"
                 print(f"{title:31}{'tg' if title else 'Triton':7}{figures}  {own.mix()}", flush=True)

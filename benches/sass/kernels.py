@@ -35,7 +35,9 @@ def mapped_matmul(a, b, c, SIZE: tl.constexpr, TRANSPOSED: tl.constexpr):
 
 
 @triton.jit
-def attend(queries, k, v, rows, sums, top, total, first, end, WIDTH: tl.constexpr, TERMS: tl.constexpr, MASKS: tl.constexpr):
+def attend(
+    queries, k, v, rows, sums, top, total, first, end, WIDTH: tl.constexpr, TERMS: tl.constexpr, MASKS: tl.constexpr
+):
     scale = 1.44269504 / WIDTH**0.5
     for start in range(first, end, TERMS):
         terms = start + tl.arange(0, TERMS)
@@ -59,7 +61,9 @@ def attention(q, k, v, y, SIZE: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.con
     queries, sums = tl.load(q + own), tl.zeros((128, WIDTH), tl.float32)
     top, total = tl.full((128, 1), float("-inf"), tl.float32), tl.zeros((128, 1), tl.float32)
     sums, top, total = attend(queries, k + head, v + head, rows, sums, top, total, 0, first, WIDTH, TERMS, False)
-    sums, top, total = attend(queries, k + head, v + head, rows, sums, top, total, first, first + 128, WIDTH, TERMS, True)
+    sums, top, total = attend(
+        queries, k + head, v + head, rows, sums, top, total, first, first + 128, WIDTH, TERMS, True
+    )
     tl.store(y + own, sums / total)
 
 

@@ -22,6 +22,9 @@ use tg_runtime::{Random, Session, Tensor};
 const LAUNCHES: usize = 10;
 const CALLS: usize = 5;
 
+/// Twice the L2 cache of a B200, which is the largest.
+const COLD_BYTES: u64 = 256 << 20;
+
 /// Each kernel has two entries. One launches it once, after resetting what it stores to. The other launches it many times,
 /// going round enough sets of buffers to leave the cache as cold as a model would.
 fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
@@ -30,7 +33,7 @@ fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
     let (arguments, size): (Vec<(Buffer, bool)>, _) =
         (nest.arguments().collect(), |it: Buffer| it.elements * it.dtype.size());
     let bytes: u64 = arguments.iter().map(|own| size(own.0)).sum();
-    let sets = ((2 * device.speeds.cache_bytes.0).div_ceil(bytes) as usize).min(LAUNCHES);
+    let sets = (COLD_BYTES.div_ceil(bytes.max(1)) as usize).min(LAUNCHES);
     let (mut storage, mut offsets, mut end) = (Vec::new(), Vec::new(), 0);
     let mut add = |buffer: Buffer| {
         // Attention's integers are positions among its terms.

@@ -96,10 +96,10 @@ fn tiles_that_a_mask_hides_change_nothing() {
         "entry main(q: f32[1, 2, 150, 16], k: f32[1, 2, 700, 16], v: f32[1, 2, 700, 16]) {
             let (row, key) = (reshape(iota(150), [150, 1]), iota(700));
             let keep = (row >= 70) & (key >= 130) & ((key < 200) | (key > 470)) & (key < 4 * row);
-            let scores = einsum(\"bhqd,bhkd->bhqk\", q, k);
+            
             output masked = attention(q, k, v, mask: keep);
-            output biased = softmax(scores + where(keep, 0.0, -1e30) * 3) @ v;
-            output replaced = softmax(where(keep, scores, -3.4e38)) @ v;
+            output biased = softmax(einsum(\"bhqd,bhkd->bhqk\", q, k) + where(keep, 0.0, -1e30) * 3) @ v;
+            output replaced = softmax(where(keep, einsum(\"bhqd,bhkd->bhqk\", q, v), -3.4e38)) @ k;
         }",
     );
     let planned = plan(&model, "cpu:1", &spread());

@@ -148,7 +148,8 @@ fn the_counters_notice_a_stride_and_a_missing_swizzle() {
 
 #[test]
 fn the_emulator_misses_no_wait_of_a_pipeline() {
-    let nest = draft::matmul(DType::Bf16, [64, 64, 512], [false; 2]);
+    // One group of warps alone would need fewer barriers.
+    let nest = draft::matmul(DType::Bf16, [128, 64, 512], [false; 2]);
     for (capability, wait) in
         [(80, "cp.async.wait_group"), (80, "bar.sync"), (90, "wgmma.wait_group"), (90, "bar.sync")]
     {

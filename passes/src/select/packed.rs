@@ -73,6 +73,7 @@ impl Cpu {
     pub fn tiles(&self) -> impl Iterator<Item = [u64; 2]> + use<> {
         let lanes = u64::from(self.lanes());
         let tiles: &[[u64; 2]] = match self.vector_bytes {
+            16 => &[[5, 4], [6, 3], [8, 2], [8, 1]],
             32 => &[[6, 2], [5, 2], [8, 1]],
             _ => &[[8, 3], [6, 4], [7, 3], [12, 2], [8, 2], [8, 1]],
         };
