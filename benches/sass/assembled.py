@@ -82,7 +82,7 @@ def assemble(ptx: str, capability: int, shared: int) -> Assembled:
         source, cubin = Path(folder) / "kernel.ptx", Path(folder) / "kernel.cubin"
         source.write_text(ptx)
         target = re.findall(r"\.target (\w+)", ptx)[0]
-        command = [TOOLS / "ptxas-blackwell", "-v", f"-arch={target}", source, "-o", cubin]
+        command: list[str | Path] = [TOOLS / "ptxas-blackwell", "-v", f"-arch={target}", source, "-o", cubin]
         log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
         listing = subprocess.check_output([TOOLS / "nvdisasm", "-c", cubin], text=True)
     is_serial = "wgmma.mma_async instructions are serialized" in log

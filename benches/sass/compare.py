@@ -62,7 +62,7 @@ def gradients(width: int) -> Iterator[Case]:
     source = f"entry main({ports}) {{ output d = grad(sum(attention(q, k, v, causal: true) * g), [q, k, v]); }}"
     for results, function in enumerate((kernels.by_queries, kernels.by_keys), 1):
         types = ["*bf16"] * 4 + ["*fp32"] * 2 + ["*bf16"] * results
-        own = [(function, types, {"SIZE": SIZE, "WIDTH": width, "TERMS": terms}, 8, 2) for terms in (32, 64)]
+        own = [(function, types, {"SIZE": SIZE, "WIDTH": width, "TERMS": terms}, 8, 2) for terms in (32, 64, 128)]
         yield Case(f"gradient {function.__name__.replace('_', ' ')} {width}", source, own, kernel=results)
 
 

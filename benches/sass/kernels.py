@@ -5,14 +5,16 @@ import triton.language as tl
 
 
 @triton.jit
-def corner(SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def corner(SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Consecutive blocks go down eight tiles."""
     number, per_group = tl.program_id(0), 8 * (SIZE // COLUMNS)
     return (number // per_group * 8 + number % 8) * ROWS, number % per_group // 8 * COLUMNS
 
 
 @triton.jit
-def matmul(a, b, c, SIZE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr):
+def matmul(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, SIZE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> None:
     top, left = corner(SIZE, 128, 256)
     rows, columns, steps = top + tl.arange(0, 128)[:, None], left + tl.arange(0, 256)[None, :], tl.arange(0, DEPTH)
     lefts = a + rows * SIZE + steps[None, :]
@@ -26,7 +28,7 @@ def matmul(a, b, c, SIZE: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.cons
 
 
 @triton.jit
-def mapped_matmul(a, b, c, SIZE: tl.constexpr, TRANSPOSED: tl.constexpr):
+def mapped_matmul(a: tl.tensor, b: tl.tensor, c: tl.tensor, SIZE: tl.constexpr, TRANSPOSED: tl.constexpr) -> None:
     top, left = corner(SIZE, 128, 256)
     sums = tl.zeros((128, 256), tl.float32)
     for step in range(0, SIZE, 64):
@@ -36,8 +38,19 @@ def mapped_matmul(a, b, c, SIZE: tl.constexpr, TRANSPOSED: tl.constexpr):
 
 @triton.jit
 def attend(
-    queries, k, v, rows, sums, top, total, first, end, WIDTH: tl.constexpr, TERMS: tl.constexpr, MASKS: tl.constexpr
-):
+    queries: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    rows: tl.tensor,
+    sums: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
+    MASKS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     scale = 1.44269504 / WIDTH**0.5
     for start in range(first, end, TERMS):
         terms = start + tl.arange(0, TERMS)
@@ -53,7 +66,9 @@ def attend(
 
 
 @triton.jit
-def attention(q, k, v, y, SIZE: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.constexpr):
+def attention(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, y: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.constexpr
+) -> None:
     """The terms before the diagonal have a loop of their own, with no mask."""
     head, first = tl.program_id(1) * SIZE * WIDTH, tl.program_id(0) * 128
     rows = first + tl.arange(0, 128)[:, None]
@@ -68,7 +83,7 @@ def attention(q, k, v, y, SIZE: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.con
 
 
 @triton.jit
-def softmax(x, y, SIZE: tl.constexpr):
+def softmax(x: tl.tensor, y: tl.tensor, SIZE: tl.constexpr) -> None:
     own = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
     row = tl.load(x + own)
     powers = tl.exp(row - tl.max(row))
@@ -76,14 +91,25 @@ def softmax(x, y, SIZE: tl.constexpr):
 
 
 @triton.jit
-def rms_norm(x, weight, y, SIZE: tl.constexpr):
+def rms_norm(x: tl.tensor, weight: tl.tensor, y: tl.tensor, SIZE: tl.constexpr) -> None:
     own = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
     row = tl.load(x + own).to(tl.float32)
     tl.store(y + own, row * tl.rsqrt(tl.sum(row * row) / SIZE + 1e-5) * tl.load(weight + tl.arange(0, SIZE)))
 
 
 @triton.jit
-def by_queries(q, k, v, g, logs, deltas, dq, SIZE: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.constexpr):
+def by_queries(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: tl.tensor,
+    logs: tl.tensor,
+    deltas: tl.tensor,
+    dq: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> None:
     """Only the loop before the diagonal, which is the one that is compared."""
     head, first, across = tl.program_id(1) * SIZE, tl.program_id(0) * 128, tl.arange(0, WIDTH)[None, :]
     rows = head + first + tl.arange(0, 128)[:, None]
@@ -98,7 +124,19 @@ def by_queries(q, k, v, g, logs, deltas, dq, SIZE: tl.constexpr, WIDTH: tl.const
 
 
 @triton.jit
-def by_keys(q, k, v, g, logs, deltas, dk, dv, SIZE: tl.constexpr, WIDTH: tl.constexpr, TERMS: tl.constexpr):
+def by_keys(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: tl.tensor,
+    logs: tl.tensor,
+    deltas: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> None:
     """Only the loop after the diagonal."""
     head, first, across = tl.program_id(1) * SIZE, tl.program_id(0) * 128, tl.arange(0, WIDTH)[None, :]
     own = (head + first + tl.arange(0, 128)[:, None]) * WIDTH + across

@@ -62,7 +62,7 @@ pub fn perform<'c>(emitter: &Emitter<'_, 'c>, special: Special, operands: &[Basi
             mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;\n\t@!done bra.uni again;\n\t}"
             .into(),
         Special::CopyBox => format!(
-            "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {}], [$2];",
+            "cp.async.bulk.tensor.{}d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [$0], [$1, {}], [$2];",
             operands.len() - 3,
             list(3..operands.len())
         ),

@@ -39,6 +39,8 @@ pub struct Output {
     /// The weights of a `Dot`, or the scores of an `Average`.
     pub weights: ExprId,
     pub values: ExprId,
+    /// The score whose terms are these very values, as in the gradients.
+    pub same_as: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,9 +60,9 @@ impl Nest {
             match expr.kind {
                 ExprKind::Score(a, b) => scores.push([total, a, b]),
                 ExprKind::Seen(a, b) => seen = Some([a, b]),
-                ExprKind::Dot(weights, values) => outputs.push(Output { total, weights, values }),
+                ExprKind::Dot(weights, values) => outputs.push(Output { total, weights, values, same_as: None }),
                 ExprKind::Average { scores, values, is_guarded: own } => {
-                    outputs.push(Output { total, weights: scores, values });
+                    outputs.push(Output { total, weights: scores, values, same_as: None });
                     (softmax, is_guarded) = (Some(scores), own);
                 }
                 ExprKind::LogTotal(scores) => (softmax, log_total) = (Some(scores), Some(total)),
@@ -68,6 +70,9 @@ impl Nest {
             }
         }
         scores.first()?;
+        for output in &mut outputs {
+            output.same_as = scores.iter().position(|score| self.are_one_table(score[2], output.values));
+        }
         let (dependence, rows, terms) = (self.dependence(), axis(Role::Row), axis(Role::Reduced));
         let depends = |expr: ExprId, axis: &Axis| axis.loops().any(|number| dependence[expr.index()][number]);
         Some(Chain {
@@ -82,6 +87,23 @@ impl Nest {
             outputs,
             seen,
         })
+    }
+
+    /// Whether `terms` loads along the inner loop what `values` loads along the columns.
+    fn are_one_table(&self, terms: ExprId, values: ExprId) -> bool {
+        let loops = [Role::Inner, Role::Column].map(|role| self.loops_of(&[role]));
+        let kinds = [terms, values].map(|expr| &self.exprs[expr.index()].kind);
+        let ([ExprKind::Load(terms), ExprKind::Load(values)], &[inner], &[column]) =
+            (kinds, &loops[0][..], &loops[1][..])
+        else {
+            return false;
+        };
+        let mut turned = terms.clone();
+        turned.at.strides.swap(inner, column);
+        turned == *values
+            && terms.mask.is_none()
+            && terms.lookup.is_none()
+            && self.loops[inner].extent == self.loops[column].extent
     }
 
     /// Whether a position is known never to fall within pieces of `size` of an axis: it is a loop's variable plus things that
@@ -174,14 +196,24 @@ impl Flash {
         [chain.batch.extent(), chain.rows.extent().div_ceil(self.rows().into()), columns]
     }
 
+    /// The score whose tile of terms serves as an output's values too.
+    pub fn borrowed(&self, chain: &Chain, output: &Output) -> Option<usize> {
+        output.same_as.filter(|_| chain.inner.extent().next_multiple_of(16) == self.columns.into())
+    }
+
     /// The lines, and the elements of each, of the tiles in shared memory: of each score's rows, of each score's terms, and
-    /// of each output's values.
+    /// of the values that are not borrowed.
     pub fn tiles(&self, chain: &Chain) -> [Vec<[u32; 2]>; 3] {
         let (inner, scores) = (chain.inner.extent().next_multiple_of(16) as u32, chain.scores.len());
         [
             vec![[self.rows(), inner]; scores],
             vec![[self.terms, inner]; scores],
-            vec![[self.terms, self.columns]; chain.outputs.len()],
+            chain
+                .outputs
+                .iter()
+                .filter(|own| self.borrowed(chain, own).is_none())
+                .map(|_| [self.terms, self.columns])
+                .collect(),
         ]
     }
 

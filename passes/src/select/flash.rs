@@ -39,6 +39,7 @@ impl Gpu {
             (Cores::Tensor, 4, 2, 64),
             (Cores::Tensor, 8, 2, 64),
             (Cores::Tensor, 8, 1, 64),
+            (Cores::Tensor, 8, 1, 32),
             (Cores::Tensor, 4, 1, 64),
             (Cores::Tensor, 4, 1, 32),
             (Cores::Tensor, 4, 1, 16),

@@ -75,8 +75,12 @@ impl<'k> Block<'_, 'k> {
         let (inner, columns, is_async) = ((&chain.inner, k.index(0)), (&chain.columns, column), config.stages > 1);
         let bring = |term: Value<'k>, stage: Value<'k>| {
             let scores = chain.scores.iter().zip(&terms).map(|(own, tile)| (own[2], tile, inner, config.lanes[0]));
-            let outputs =
-                chain.outputs.iter().zip(&values).map(|(own, tile)| (own.values, tile, columns, config.lanes[1]));
+            let outputs = chain
+                .outputs
+                .iter()
+                .filter(|own| config.borrowed(chain, own).is_none())
+                .zip(&values)
+                .map(|(own, tile)| (own.values, tile, columns, config.lanes[1]));
             for (expr, tile, along, lanes) in scores.chain(outputs) {
                 let (tile, edges) = (tile.moved(stage), [(&chain.terms, term), along]);
                 if is_async {
@@ -139,7 +143,10 @@ impl<'k> Block<'_, 'k> {
                 )
             };
             let weights: Vec<Vec<Vec<Value>>> = bands.iter().enumerate().map(weigh).collect();
-            for (output, values) in values.iter().enumerate() {
+            let mut separate = values.iter();
+            for (output, of) in chain.outputs.iter().enumerate() {
+                let borrowed = config.borrowed(chain, of).map(|score| &terms[score]);
+                let values = borrowed.or_else(|| separate.next()).expect("each output has a tile");
                 let each = weights.iter().zip(&bands).map(|(weights, rows)| (&weights[output][..], &rows.sums[output]));
                 self.add(&each.collect::<Vec<_>>(), values.moved(own));
             }
@@ -181,6 +188,7 @@ impl<'k> Block<'_, 'k> {
                         for (output, sums) in chain.outputs.iter().zip(&rows.sums) {
                             let sum =
                                 sums.0[fragment as usize].get().pick((0..lanes).map(|lane| 2 * half + next + lane));
+                            let sum = self.unscaled(output.weights).1.map_or(sum, |scale| sum * scale);
                             point.define(output.total, factor.map_or(sum, |factor| sum * factor));
                         }
                         point.store(stores(false));

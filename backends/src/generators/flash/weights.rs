@@ -4,7 +4,7 @@ use super::Block;
 use crate::builder::{Element, Special, Value, Variable};
 use crate::generators::chain::{shift, weights};
 use crate::generators::fragments::Band;
-use crate::generators::point::Point;
+use crate::generators::point::{Lanes, Point};
 use crate::generators::span::is_inside;
 use crate::maths::{rough_exp, small_exp};
 use std::f64::consts::LOG2_E;
@@ -51,21 +51,41 @@ impl<'k> Block<'_, 'k> {
         Rows { own, points: own.map(point), sums, tops, totals }
     }
 
-    /// The positive number that a product is multiplied by, if that is all that happens to a score that is seen.
-    fn only_scale(&self, scores: ExprId) -> Option<f64> {
-        let kind = |expr: ExprId| &self.point.nest.exprs[expr.index()].kind;
-        match kind(scores) {
-            ExprKind::Map(Elementwise::Select, of) if matches!(kind(of[0]), ExprKind::Seen(..)) => {
-                self.only_scale(of[1])
+    fn kind(&self, expr: ExprId) -> &ExprKind {
+        &self.point.nest.exprs[expr.index()].kind
+    }
+
+    /// A product of an expression and a modest positive constant, taken apart.
+    fn factored(&self, expr: ExprId) -> Option<(ExprId, f64)> {
+        let ExprKind::Map(Elementwise::Mul, of) = self.kind(expr) else { return None };
+        let ExprKind::Constant(scale) = self.kind(of[1]) else { return None };
+        (1e-6..=1.0).contains(&scale.as_f64()).then_some((of[0], scale.as_f64()))
+    }
+
+    /// The `Score` and its scale, if that is all that happens to a score that is seen.
+    fn only_scaled(&self, scores: ExprId) -> Option<(ExprId, f64)> {
+        match self.kind(scores) {
+            ExprKind::Map(Elementwise::Select, of) if matches!(self.kind(of[0]), ExprKind::Seen(..)) => {
+                self.only_scaled(of[1])
             }
-            ExprKind::Map(Elementwise::Mul, of) => match [kind(of[0]), kind(of[1])] {
-                [ExprKind::Score(..), ExprKind::Constant(scale)] => {
-                    Some(scale.as_f64()).filter(|scale| (1e-6..=1.0).contains(scale))
-                }
-                _ => None,
-            },
-            _ => None,
+            _ => self.factored(scores).filter(|own| matches!(self.kind(own.0), ExprKind::Score(..))),
         }
+    }
+
+    /// Given weights without a last constant factor, which is applied once to the sums instead.
+    pub(super) fn unscaled(&self, weights: ExprId) -> (ExprId, Option<f64>) {
+        let factored = self.factored(weights).filter(|_| self.chain.weighing == Weighing::Given);
+        factored.map_or((weights, None), |(rest, scale)| (rest, Some(scale)))
+    }
+
+    /// The exponential of weights that are about to be rounded to 16 bits.
+    fn rough_weight(&self, point: &mut Point<'k>, power: ExprId, is_whole: bool) -> Value<'k> {
+        if let ExprKind::Map(Elementwise::Sub, of) = self.kind(power)
+            && let Some((score, scale)) = self.only_scaled(of[0]).filter(|_| is_whole)
+        {
+            return point.value(score).fma(scale * LOG2_E, point.value(of[1]) * -LOG2_E).rough_exp2();
+        }
+        rough_exp(point.value(power))
     }
 
     /// The fragments of each weight, from those of each score for the terms from `first` on. Unless they are `whole`, some
@@ -77,32 +97,34 @@ impl<'k> Block<'_, 'k> {
         mut scores: Vec<Vec<Value<'k>>>,
         is_whole: bool,
     ) -> Vec<Vec<Value<'k>>> {
-        let (chain, size, roots) = (self.chain, self.config.terms, weights(self.chain));
+        let (chain, size) = (self.chain, self.config.terms);
+        let roots: Vec<ExprId> = weights(chain).into_iter().map(|own| self.unscaled(own).0).collect();
         let (is_given, is_rough) = (chain.weighing == Weighing::Given, self.config.cores != Cores::Plain);
-        if let Some(scale) = self.only_scale(roots[0]).filter(|_| is_whole && is_rough && !is_given) {
+        if let Some((_, scale)) = self.only_scaled(roots[0]).filter(|_| is_whole && is_rough && !is_given) {
             self.soften(rows, &mut scores[0], Some(scale));
             return scores;
         }
-        let mut all = vec![vec![]; roots.len()];
+        // A lane has pairs of neighbouring terms, and can load what belongs to both at once.
+        let (mut all, lanes) = (vec![vec![]; roots.len()], if is_whole && is_given { 2 } else { 1 });
         for fragment in 0..size / 8 {
-            let elements = [0, 1, 2, 3].map(|element: u32| {
+            let evaluate = |element: u32| {
                 let term = first + self.lane % 4 * 2 + (fragment * 8 + element % 2);
                 let inside = is_inside(&chain.terms, term, size).filter(|_| !is_whole);
-                let mut point = rows.points[element as usize / 2]
-                    .at(&chain.terms, if is_whole { term } else { clamped(&chain.terms, term, size) });
+                let term = if is_whole { term } else { clamped(&chain.terms, term, size) };
+                let mut point = rows.points[element as usize / 2].along(&chain.terms, term, Lanes::of(lanes));
                 chain
                     .scores
                     .iter()
                     .zip(&scores)
-                    .for_each(|(own, all)| point.define(own[0], all[fragment as usize].pick([element])));
+                    .for_each(|(own, all)| point.define(own[0], all[fragment as usize].pick(element..element + lanes)));
                 for expr in point.missing(&roots) {
                     match &point.nest.exprs[expr.index()].kind {
                         ExprKind::Seen(..) if is_whole => {
                             point.define(expr, self.k.constant(Element::Bool.lanes(1), 1))
                         }
-                        // The weights are about to be rounded to 16 bits.
+
                         ExprKind::Map(Elementwise::Exp, of) if is_rough => {
-                            let power = rough_exp(point.value(of[0]));
+                            let power = self.rough_weight(&mut point, of[0], is_whole);
                             point.define(expr, power);
                         }
                         _ => {}
@@ -111,10 +133,11 @@ impl<'k> Block<'_, 'k> {
                 let nothing = if is_given { 0.0 } else { f64::NEG_INFINITY };
                 let weights = roots.iter().map(|&root| point.value(root));
                 weights.map(|weight| inside.map_or(weight, |inside| inside.select(weight, nothing))).collect::<Vec<_>>()
-            });
-            all.iter_mut()
-                .enumerate()
-                .for_each(|(root, all)| all.push(Value::join(&elements.each_ref().map(|own| own[root]))));
+            };
+            let parts: Vec<Vec<Value>> = (0..4).step_by(lanes as usize).map(evaluate).collect();
+            for (root, all) in all.iter_mut().enumerate() {
+                all.push(Value::join(&parts.iter().map(|own| own[root]).collect::<Vec<_>>()));
+            }
         }
         if !is_given {
             self.soften(rows, &mut all[0], None);
