@@ -5,6 +5,7 @@ It exits with status 1 if results disagree, and never because of a time.
 
 import argparse
 import fnmatch
+import os
 import statistics
 import subprocess
 import sys
@@ -50,6 +51,8 @@ def main() -> int:
     WORK.mkdir(parents=True, exist_ok=True)
     most, speeds, agree = limits(), {}, True
     print(f"{CORES} cores, measured at {most['flops'] / 1e9:.0f} GFLOP/s and {most['bytes'] / 1e9:.1f} GB/s read")
+    if forced := os.environ.get("OPENBLAS_CORETYPE"):
+        print(f"OPENBLAS_CORETYPE holds OpenBLAS to its {forced} kernels, so the matmuls' ratios may flatter tg")
     print("Each row: the median time, the speed over the fastest peer's, the share of the limit, and the error")
     for name in names:
         contest = CONTESTS[name]()
