@@ -1,12 +1,17 @@
 PYTHON := .tools/python/bin/python
 TG := cargo run --quiet --locked --bin tg --
 
-.PHONY: build demo test test-models lint bench bench-sass gpu-check
+.PHONY: build dist demo fuzz test test-models lint bench bench-sass gpu-check
 
 # target/release/tg and target/release/tg-run.
 build:
 	@scripts/setup build
 	cargo build --release --locked
+
+# target/dist/tg-*.tar.gz, whose programs need no LLVM.
+dist:
+	@scripts/setup dist
+	scripts/dist
 
 # Plans one model for a GPU server and for CPU devices, then runs the CPU plan and checks it.
 demo:
@@ -21,6 +26,11 @@ demo:
 test:
 	@scripts/setup test
 	cargo test --workspace --locked --no-fail-fast
+
+# Ten minutes of libFuzzer for each reader.
+fuzz:
+	@scripts/setup fuzz
+	scripts/fuzz 600
 
 # ONNX's node tests, and real models beside ONNX Runtime and transformers. It downloads the models, and keeps their
 # exports (4 GB).
@@ -37,7 +47,7 @@ test-models: build
 lint:
 	@scripts/setup lint
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --features tg-fuzz/libfuzzer --locked -- -D warnings
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy

@@ -16,10 +16,15 @@
 //! assert_eq!(outputs[0].1.scalars().next(), Some(Scalar::Float(91.0)));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! What this crate and [`runtime`] document is kept in every later release. Of a [`Topology`], that is `preset`, `first`,
+//! `name`, `device_count`, `with_instruction_set` and `with_tf32`. [`Strategy`] and [`Compression`] are made by parsing
+//! what `--strategy` and `--compress` take. Options may gain fields, and errors variants, whose contents are internal.
 
 #[doc(hidden)]
 pub mod cli;
 mod error;
+mod files;
 mod locked;
 mod model;
 mod onnx;
@@ -41,3 +46,13 @@ pub use tg_ir::topology::{InstructionSet, Topology};
 pub use tg_passes::compress::{Compression, CompressionError};
 pub use tg_passes::partition::{Options as SearchOptions, Strategy, StrategyError};
 pub use tg_runtime as runtime;
+
+/// The topology that `-t` would name: a preset, a TOML file or, with the kind of its `gpu`, the output of `nvidia-smi topo -m`.
+///
+/// ```
+/// assert_eq!(tg::open_topology("examples/topologies/workstation.toml", None)?.device_count(), 2);
+/// # Ok::<(), tg::Error>(())
+/// ```
+pub fn open_topology(name: &str, gpu: Option<&str>) -> Result<Topology, Error> {
+    Ok(topo::load(name, gpu)?)
+}

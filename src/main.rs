@@ -1,8 +1,11 @@
 //! The `tg` command.
 
+use mimalloc::MiMalloc;
+use tg_runtime::cli::OrExit;
+
 /// The search makes a great many small allocations.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: OrExit<MiMalloc> = OrExit(MiMalloc);
 
 fn main() -> std::process::ExitCode {
     tg::cli::main()

@@ -1,5 +1,6 @@
 //! A model on its way from source to plan, checked by a verifier after each stage.
 
+use crate::files::read_source;
 use crate::{Error, SearchOptions, Topology, onnx};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -46,38 +47,12 @@ fn after<E: fmt::Display>(pass: &'static str, verdict: Result<(), E>) -> Result<
     verdict.map_err(|fault| Error::Internal { pass, fault: fault.to_string() })
 }
 
-pub(crate) fn read(path: &Path) -> Result<Vec<u8>, Error> {
-    std::fs::read(path).map_err(|cause| Error::Read { path: path.into(), cause })
-}
-
-/// The text of a file that should be `wanted`.
-pub(crate) fn read_text(path: &Path, wanted: &'static str) -> Result<String, Error> {
-    let bytes = read(path)?;
-    let wrong = |found| Error::WrongFile { path: path.into(), found, wanted };
-    if Plan::has_magic(&bytes) {
-        return Err(wrong("a compiled plan"));
-    }
-    if onnx::is_onnx(path) {
-        return Err(wrong("an ONNX model"));
-    }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (units, odd) = bytes.as_chunks();
-        String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty())
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    text.ok_or_else(|| wrong("not UTF-8 text"))
-}
-
 impl Model {
     /// Reads a `.tg` file, or imports one whose name ends in `.onnx`.
     pub fn open(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Self, Error> {
         let path = path.as_ref();
         if !onnx::is_onnx(path) {
-            return Self::parse(&path.to_string_lossy(), &read_text(path, "a .tg or .onnx model")?, options);
+            return Self::parse(&path.to_string_lossy(), &read_source(path, "a .tg or .onnx model")?, options);
         }
         let ModelOptions { defines, entries, constants, .. } = options.clone();
         let (module, weights) = onnx::open(path, &tg_frontend::onnx::Options { defines, entries, constants })?;

@@ -35,7 +35,7 @@ impl Measured {
         let refuse = |cause: String| Error::Read { path: path.into(), cause: std::io::Error::other(cause) };
         let malformed =
             |cause| refuse(format!("it is not a profile that `tg run --profile` or `tg tune` wrote: {cause}"));
-        let text = crate::model::read_text(path, "a profile")?;
+        let text = crate::files::read_text(path, "a profile")?;
         let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
         let is_tuning = json.get("tuned").is_some();
         let known = if is_tuning { tune::VERSION } else { tg_runtime::profile::VERSION };

@@ -13,6 +13,7 @@ mod ptxas;
 
 pub use llvm::{Cpu, Nvptx, llvm_version};
 pub use machine::Machine;
+pub use ptxas::version as ptxas_version;
 
 use rayon::prelude::*;
 use std::path::PathBuf;

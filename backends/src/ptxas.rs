@@ -36,3 +36,17 @@ fn run(ptxas: &Path, ptx: &str, architecture: &str) -> std::io::Result<Vec<u8>> 
     }
     std::fs::read(folder.path().join("kernels.cubin"))
 }
+
+/// The release and the path of the `ptxas` that would be used, or why there is none.
+pub fn version() -> Result<String, String> {
+    let path = find().ok_or("it is not in PTXAS, on the PATH or in $CUDA_HOME/bin")?;
+    let output =
+        Command::new(&path).arg("--version").output().map_err(|error| format!("{}: {error}", path.display()))?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let release = text.split(", ").find(|part| part.starts_with("release "));
+    Ok(format!(
+        "{} at {}",
+        release.ok_or_else(|| format!("{} does not give its release", path.display()))?,
+        path.display()
+    ))
+}

@@ -50,16 +50,18 @@ def main() -> int:
     jax.config.update("jax_num_cpu_devices", 2)
     WORK.mkdir(parents=True, exist_ok=True)
     most, speeds, agree = limits(), {}, True
-    print(f"{CORES} cores, measured at {most['flops'] / 1e9:.0f} GFLOP/s and {most['bytes'] / 1e9:.1f} GB/s read")
     if forced := os.environ.get("OPENBLAS_CORETYPE"):
         print(f"OPENBLAS_CORETYPE holds OpenBLAS to its {forced} kernels, so the matmuls' ratios may flatter tg")
     print("Each row: the median time, the speed over the fastest peer's, the share of the limit, and the error")
     for name in names:
         contest = CONTESTS[name]()
         contest.run(options.rounds)
+        # A shared machine drifts, so its limits are the best that it has shown so far.
+        most = {limit: max(most[limit], rate) for limit, rate in limits().items()}
         show(contest, most)
         agree &= contest.agrees()
         speeds[name] = contest.speed(next(each for each in contest.contestants if not each.is_peer))
+    print(f"{CORES} cores, measured at {most['flops'] / 1e9:.0f} GFLOP/s and {most['bytes'] / 1e9:.1f} GB/s read")
     for group, members in (("matmuls", operations.NAMED), ("models", networks.MODELS)):
         if found := [speed for name, speed in speeds.items() if name in members]:
             print(

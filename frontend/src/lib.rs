@@ -37,12 +37,37 @@ pub struct Options {
 /// # Ok::<(), tg_frontend::Diagnostics>(())
 /// ```
 pub fn compile(name: &str, text: &str, options: &Options) -> Result<Module, Diagnostics> {
+    within_limits(name, text, || elaborate::program(&source::Sources::new(name, text, &options.defines), options))
+}
+
+/// The program as `tg fmt` lays it out, with the same kind of line ends. Only its syntax is checked.
+///
+/// ```
+/// assert_eq!(tg_frontend::format("a.tg", "const N=[ 1,-2 ] ;")?, "const N = [1, -2];\n");
+/// # Ok::<(), tg_frontend::Diagnostics>(())
+/// ```
+pub fn format(name: &str, text: &str) -> Result<String, Diagnostics> {
+    within_limits(name, text, || {
+        let (source, arena) = (source::Source::new(name, text), Default::default());
+        let (_, problems) = syntax::items(&arena, &source, source::File::Program);
+        if !problems.is_empty() {
+            return Err(Diagnostics::new(problems));
+        }
+        let formatted = syntax::format::format(&source.text);
+        Ok(if text.contains("\r\n") { formatted.replace('\n', "\r\n") } else { formatted })
+    })
+}
+
+fn within_limits<T: Send>(
+    name: &str,
+    text: &str,
+    work: impl FnOnce() -> Result<T, Diagnostics> + Send,
+) -> Result<T, Diagnostics> {
     let refuse = |message: String| Diagnostics::from(Problem::unplaced(message, None));
     if text.len() > limits::SOURCE_BYTES {
         return Err(refuse(format!("{name} is larger than the limit of {} bytes", limits::SOURCE_BYTES)));
     }
-    on_deep_stack(|| elaborate::program(&source::Sources::new(name, text, &options.defines), options))
-        .unwrap_or_else(|error| Err(refuse(format!("cannot start a thread to compile {name}: {error}"))))
+    on_deep_stack(work).unwrap_or_else(|error| Err(refuse(format!("cannot start a thread to read {name}: {error}"))))
 }
 
 /// Elaboration recurses as deeply as the limits allow, whatever stack the caller has.

@@ -59,7 +59,22 @@ impl Deref for Contents {
 
 /// Reads and verifies a `.tgp` file.
 pub fn read_plan(path: &Path) -> Result<Plan> {
-    Plan::from_bytes(&Contents::open(path)?).map_err(|cause| Error::PlanFile { path: path.into(), cause })
+    // What cannot be mapped may have no end, so its start is looked at first.
+    let contents = if path.is_file() {
+        Contents::open(path)?
+    } else {
+        Contents::Read(read_if_plan(path).map_err(|error| Error::read(path, error))?)
+    };
+    Plan::from_bytes(&contents).map_err(|cause| Error::PlanFile { path: path.into(), cause })
+}
+
+fn read_if_plan(path: &Path) -> io::Result<Vec<u8>> {
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    (&mut file).take(64).read_to_end(&mut bytes)?;
+    if Plan::has_magic(&bytes) {
+        file.read_to_end(&mut bytes)?;
+    }
+    Ok(bytes)
 }
 
 /// Where `tg compile` puts the weights that came with a model: a safetensors file, named like the plan and `.weights`.

@@ -24,6 +24,8 @@ pub mod cli;
 mod cpu;
 mod cuda;
 mod device;
+#[doc(hidden)]
+pub mod doctor;
 mod error;
 mod file;
 mod hosts;

@@ -186,7 +186,7 @@ impl SearchFlags {
             return with_progress("searching", |progress| model.plan_with_progress(&topology, &options, progress));
         };
         let file = printable(&path.to_string_lossy());
-        let lock = tg_ir::text::lock::parse(&file, &crate::model::read_text(path, "a lock")?)?;
+        let lock = tg_ir::text::lock::parse(&file, &crate::files::read_text(path, "a lock")?)?;
         with_progress("searching", |progress| model.plan_locked((lock, &file), &topology, &options, progress))
     }
 }

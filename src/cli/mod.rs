@@ -1,7 +1,9 @@
 //! The command line: the commands, and how their failures become messages and exit statuses.
 
+mod doctor;
 mod explain;
 mod flags;
+mod format;
 mod inspect;
 mod opt;
 mod plan;
@@ -11,7 +13,7 @@ mod verify;
 
 use crate::rebalance::Rebalancer;
 use crate::{Error, Model, topo};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use flags::{CompileFlags, ConstantInputs, ModelFlags};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -22,7 +24,7 @@ use tg_runtime::cli::{CliError, OwnWeights, RunArgs};
 
 /// Compiles a tensor program for one device into a plan for many
 #[derive(Parser)]
-#[command(name = "tg", version)]
+#[command(name = "tg", version = doctor::version(), after_help = "Example:\n  tg run examples/mlp.tg -t cpu:2 --spread --random")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -89,8 +91,24 @@ enum Command {
     #[command(after_help = "Example:\n  tg opt mlp.ir --passes simplify,partition -t cpu:2 --spread")]
     Opt(opt::Opt),
     /// Lists, shows and detects topologies, and predicts the time of collectives
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  tg topo show -t dgx-h100:16")]
     Topo(topo::Command),
+    /// Sets the indentation and spacing of .tg files
+    #[command(after_help = "Examples:\n  tg fmt model.tg\n  tg fmt --check examples/mlp.tg")]
+    Fmt(format::Format),
+    /// Says what this machine has of the NVIDIA driver, NCCL, cuBLAS, MPI and ptxas
+    #[command(after_help = "Example:\n  tg doctor")]
+    Doctor {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Prints a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  tg completions bash > tg.bash")]
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -269,6 +287,13 @@ pub fn main() -> ExitCode {
         Command::Explain(command) => command.run(),
         Command::Diff(command) => command.run(),
         Command::Opt(command) => command.run(),
+        Command::Fmt(command) => command.run(),
+        Command::Doctor { json } => doctor::run(json),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tg", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
         Command::Topo(command) => command.run().map_err(Failure::from),
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };

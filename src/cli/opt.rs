@@ -3,7 +3,7 @@
 use super::flags::SearchFlags;
 use super::stages::{self, Pass, View};
 use super::{Outcome, print, usage, write};
-use crate::model::read_text;
+use crate::files::read_text;
 use crate::{Error, Model};
 use std::path::PathBuf;
 use tg_passes::{partition, simplify};

@@ -10,7 +10,7 @@ use tg_ir::units::Bandwidth;
 use toml::de::DeTable;
 
 /// The version of the format.
-pub(super) const VERSION: usize = 1;
+pub const VERSION: usize = 1;
 
 const WIRINGS: [&str; 4] = ["pcie", "pairs", "nvswitch", "custom"];
 

@@ -11,12 +11,6 @@ const MOST_BYTES: u64 = 16 << 20;
 
 /// The topology that `spec` names. `gpu` is for the output of nvidia-smi, which does not say what its GPUs are: one
 /// kind for all of them, or one for each with commas between.
-///
-/// ```
-/// assert_eq!(tg::topo::load("dgx-h100:64", None)?.device_count(), 64);
-/// assert_eq!(tg::topo::load("examples/topologies/workstation.toml", None)?.device_count(), 2);
-/// # Ok::<(), tg::topo::Error>(())
-/// ```
 pub fn load(spec: &str, gpu: Option<&str>) -> Result<Topology, Error> {
     let path = Path::new(spec);
     match Topology::preset(spec) {

@@ -20,6 +20,7 @@ mod time;
 mod write;
 
 pub use error::Error;
+pub(crate) use file::VERSION;
 pub use load::{load, parse};
 pub(crate) use svg::places;
 pub use svg::to_svg;
@@ -53,12 +54,14 @@ impl Choice {
 #[derive(Clone, Debug, clap::Subcommand)]
 pub enum Command {
     /// Lists the presets and the known kinds of GPU
+    #[command(after_help = "Example:\n  tg topo list")]
     List {
         /// Print one JSON object
         #[arg(long)]
         json: bool,
     },
     /// Prints a topology's devices and links, and the bandwidth between each pair of devices
+    #[command(after_help = "Examples:\n  tg topo show -t dgx-h100:16\n  tg topo show -t dgx-a100 --toml > mine.toml")]
     Show {
         #[command(flatten)]
         choice: Choice,
@@ -73,6 +76,7 @@ pub enum Command {
         svg: Option<Option<PathBuf>>,
     },
     /// Writes a topology file for this machine: its GPUs if it has any, or else its processor
+    #[command(after_help = "Example:\n  tg topo detect -o here.toml")]
     Detect {
         /// Describe the processor, as this many devices
         #[arg(long, value_name = "DEVICES")]
@@ -85,6 +89,7 @@ pub enum Command {
         output: Option<PathBuf>,
     },
     /// Predicts the time of a collective over all of a topology's devices
+    #[command(after_help = "Example:\n  tg topo time -t dgx-h100:64 all_reduce 1GiB")]
     Time {
         #[command(flatten)]
         choice: Choice,

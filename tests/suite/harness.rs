@@ -74,10 +74,31 @@ pub fn verify_spread(model: &Model, devices: usize) {
     assert_eq!(verify(model, &planned) > 0, devices > 1, "{planned}");
 }
 
+fn command(folder: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tg"));
+    command.current_dir(folder).env("NO_COLOR", "1").args(arguments.split_whitespace());
+    command
+}
+
 /// `tg` with arguments that hold no spaces, in a folder.
 pub fn tg(folder: &Path, arguments: &str) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tg"));
-    command.current_dir(folder).env("NO_COLOR", "1").args(arguments.split_whitespace()).output().unwrap()
+    command(folder, arguments).output().unwrap()
+}
+
+pub fn tg_on(machine: &tg_virtual_gpus::VirtualGpus, folder: &Path, arguments: &str) -> Output {
+    machine.apply(&mut command(folder, arguments)).unwrap().output().unwrap()
+}
+
+/// A line of `sh` in a folder, with the programs under test on its path and its messages among its output.
+pub fn shell(folder: &Path, line: &str) -> Output {
+    let programs = Path::new(env!("CARGO_BIN_EXE_tg")).parent().unwrap().display();
+    let path = format!("{programs}:{}", std::env::var("PATH").unwrap());
+    Command::new("sh")
+        .args(["-c", &format!("exec 2>&1; {line}")])
+        .current_dir(folder)
+        .env("PATH", path)
+        .output()
+        .unwrap()
 }
 
 /// What a command that must succeed prints.

@@ -1,6 +1,7 @@
 //! From text to a syntax tree. The parser recovers at the next statement or item, so one run finds many errors.
 
 pub mod ast;
+pub mod format;
 mod token;
 
 lalrpop_util::lalrpop_mod!(grammar, "/syntax/grammar.rs");

@@ -1,6 +1,6 @@
-//! Whether a nest that was read from a file can be examined without a panic.
+//! Whether a nest or a configuration that was read from a file can be examined without a panic.
 
-use super::{Address, Affine, ExprKind, Form, Nest, Role};
+use super::{Address, Affine, Config, CudaSchedule, ExprKind, Form, Nest, Role};
 use crate::types::TensorType;
 
 impl Nest {
@@ -41,5 +41,16 @@ impl Nest {
                 }
                 _ => self.product(false).is_none() && self.chain().is_none(),
             }
+    }
+}
+
+impl Config {
+    /// Whether it can be displayed. Nothing else is done with the configuration of a kernel that has its code.
+    pub fn is_well_formed(&self) -> bool {
+        match self {
+            Self::Cuda { schedule: CudaSchedule::Pipelined(own), .. } => [2, 4].contains(&own.element_bytes),
+            Self::Cuda { schedule: CudaSchedule::Flash(own), .. } => own.warps.max(own.bands) <= 32,
+            _ => true,
+        }
     }
 }

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use tg_ir::module::StorageKind;
 
 const FILE: &str = "checkpoint.safetensors";
-const VERSION: u64 = 1;
+pub const VERSION: u64 = 1;
 
 /// How far a run has come.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -2,10 +2,12 @@
 
 mod checkpoint;
 mod job;
+mod memory;
 mod progress;
 mod report;
 
 pub use job::{Replanner, bench, run};
+pub use memory::OrExit;
 
 use crate::error::{Error, quoted};
 use crate::session::entry_number;
@@ -204,11 +206,21 @@ fn remark(text: impl std::fmt::Display) {
     }
 }
 
+/// The versions of the files that the runtime reads and writes.
+pub fn formats() -> String {
+    format!(
+        "plan {}, checkpoint {}, profile {}",
+        tg_ir::plan::FORMAT_VERSION,
+        checkpoint::VERSION,
+        crate::profile::VERSION
+    )
+}
+
 /// Runs a plan that `tg compile` wrote
 #[derive(Parser)]
 #[command(
     name = "tg-run",
-    version,
+    version = format!("{}\nformats: {}", env!("CARGO_PKG_VERSION"), formats()),
     after_help = "\
 Examples:
   tg-run model.tgp --weights model.safetensors --inputs in.npz -o out.npz

@@ -4,7 +4,7 @@
 
 mod arena;
 pub mod code;
-mod features;
+pub mod features;
 mod loans;
 mod panels;
 mod relocate;

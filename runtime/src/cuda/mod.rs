@@ -9,7 +9,7 @@ mod device;
 pub mod driver;
 pub mod error;
 mod nccl;
-mod nccl_api;
+pub mod nccl_api;
 mod placement;
 pub mod ptx;
 mod replay;

@@ -43,6 +43,8 @@ type Move = unsafe extern "C" fn(CUdeviceptr, usize, c_int, c_int, Communicator,
 type Reduce = unsafe extern "C" fn(CUdeviceptr, CUdeviceptr, usize, c_int, c_int, Communicator, CUstream) -> Status;
 
 pub struct Api {
+    /// 22703 is 2.27.3.
+    pub version: u32,
     init_all: unsafe extern "C" fn(*mut Communicator, c_int, *const c_int) -> Status,
     unique_id: unsafe extern "C" fn(*mut UniqueId) -> Status,
     init_rank: unsafe extern "C" fn(*mut Communicator, c_int, UniqueId, c_int) -> Status,
@@ -84,6 +86,7 @@ impl Api {
                 return Err(format!("the one that was found is {}", error::nccl(version as u32)));
             }
             Ok(Self {
+                version: version as u32,
                 init_all: symbol!("ncclCommInitAll"),
                 unique_id: symbol!("ncclGetUniqueId"),
                 init_rank: symbol!("ncclCommInitRank"),

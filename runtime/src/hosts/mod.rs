@@ -3,7 +3,7 @@
 //! Each process drives an equal run of the plan's devices. Process 0 leads: it alone gets outputs and writes files. Every
 //! wait for another process has a deadline.
 
-mod mpi;
+pub mod mpi;
 
 use crate::error::{Error, Result};
 use mpi::{Mpi, Request};

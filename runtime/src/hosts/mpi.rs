@@ -33,6 +33,7 @@ pub struct Mpi {
     abort: unsafe extern "C" fn(Handle, c_int) -> c_int,
     asks: [Ask; 2],
     name: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int,
+    version: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int,
     posts: [Post; 2],
     test: unsafe extern "C" fn(*mut Request, *mut c_int, *mut [u64; 8]) -> c_int,
 }
@@ -65,10 +66,20 @@ impl Mpi {
                 abort: symbol!("MPI_Abort"),
                 asks: [symbol!("MPI_Comm_rank"), symbol!("MPI_Comm_size")],
                 name: symbol!("MPI_Get_processor_name"),
+                version: symbol!("MPI_Get_library_version"),
                 posts: [symbol!("MPI_Isend"), symbol!("MPI_Irecv")],
                 test: symbol!("MPI_Test"),
             })
         }
+    }
+
+    /// The library's name and version. This alone may be asked before [`Self::init`].
+    pub fn description(&self) -> String {
+        // MPICH's `MPI_MAX_LIBRARY_VERSION_STRING`, which is the greater.
+        let (mut text, mut length) = (vec![0u8; 8192], 0);
+        // SAFETY: the buffer is as long as any description.
+        unsafe { (self.version)(text.as_mut_ptr().cast(), &raw mut length) };
+        String::from_utf8_lossy(&text).split(['\0', '\n', ',']).next().unwrap_or_default().replace('\t', " ")
     }
 
     /// Says whether several threads may make calls at once.

@@ -93,6 +93,7 @@ fn kernel(kernel: &Kernel) -> Check {
         require!(buffer.elements <= TensorType::MAX_ELEMENTS, "buffer {number} is too large");
     }
     require!(kernel.nest.is_well_formed(), "its nest is malformed");
+    require!(kernel.config.is_well_formed(), "its configuration is malformed");
     let matrices = kernel.library.iter().flat_map(|gemm| gemm.matrices.map(|matrix| matrix.buffer));
     let mut named = kernel.maps.iter().map(|map| map.buffer).chain(matrices);
     require!(named.all(|buffer| buffer < buffers.len()), "it reads a buffer that it lacks");

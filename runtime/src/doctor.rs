@@ -1,0 +1,44 @@
+//! What this machine has of the libraries that plans may need, for `tg doctor`.
+
+pub use crate::cpu::features::is_detected as has_feature;
+use crate::cuda::driver::Driver;
+use crate::cuda::error::CudaError;
+
+/// What was found, or why nothing was.
+pub type Finding = Result<String, String>;
+
+/// The cause, without the words about a plan that needs it.
+fn cause(error: CudaError) -> String {
+    match error {
+        CudaError::NoDriver { found } | CudaError::NoNccl { found } => {
+            found.trim_start_matches("none was found: ").into()
+        }
+        other => other.to_string(),
+    }
+}
+
+pub fn driver() -> Finding {
+    let driver = Driver::open().map_err(cause)?;
+    let mut text = format!("for CUDA {}.{}", driver.version / 1000, driver.version % 1000 / 10);
+    for ordinal in 0..driver.gpus {
+        let gpu = driver.gpu(ordinal).map_err(cause)?;
+        text += &format!("; {gpu} is sm_{}", gpu.capability);
+    }
+    if driver.gpus == 0 { Err(format!("there is one {text}, but no GPU")) } else { Ok(text) }
+}
+
+pub fn nccl() -> Finding {
+    Ok(crate::cuda::error::nccl(crate::cuda::nccl_api::Api::get().map_err(cause)?.version))
+}
+
+pub fn cublas() -> Finding {
+    if crate::has_cublas() {
+        Ok("on the library path".into())
+    } else {
+        Err("libcublas is not on the library path".into())
+    }
+}
+
+pub fn mpi() -> Finding {
+    crate::hosts::mpi::Mpi::load(true).map(|mpi| mpi.description())
+}

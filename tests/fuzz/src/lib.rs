@@ -1,0 +1,148 @@
+//! What must hold of each reader, whatever its bytes: it refuses them, or gives something that the next stage can take.
+//! `scripts/fuzz` runs these under libFuzzer, and the tests replay what that has found.
+
+use sha2::{Digest, Sha256};
+use tg::{Model, SearchOptions, Topology};
+use tg_ir::module::Module;
+use tg_ir::plan::{FORMAT_VERSION, Plan};
+
+/// Only modules of this many values are planned, which keeps the fuzzer quick.
+const MOST_PLANNED: usize = 12;
+const HEADER_BYTES: usize = 52;
+
+fn check(module: &Module) {
+    module.verify().expect("what is read is valid");
+    let printed = tg_ir::text::print(module);
+    tg_ir::text::parse("printed", &printed).unwrap_or_else(|error| panic!("{error}\n{printed}"));
+}
+
+fn check_and_plan(module: &Module) {
+    check(module);
+    let simplified = tg_passes::simplify::simplify(module);
+    simplified.verify().expect("simplifying keeps it valid");
+    if simplified.entries.iter().map(|entry| entry.graph.len()).sum::<usize>() <= MOST_PLANNED {
+        let (topology, options) =
+            (Topology::preset("dgx-a100:2").unwrap(), SearchOptions { spread: true, ..Default::default() });
+        if let Ok(found) = tg_passes::partition::partition(&simplified, &topology, &options, &mut |_| {}) {
+            found.best.plan.verify().expect("the plan is valid");
+        }
+    }
+}
+
+pub fn source(bytes: &[u8]) {
+    let Ok(text) = str::from_utf8(bytes) else { return };
+    let compiled = tg_frontend::compile("a.tg", text, &Default::default());
+    if let Ok(formatted) = tg_frontend::format("a.tg", text) {
+        assert_eq!(tg_frontend::format("a.tg", &formatted).unwrap(), formatted);
+        let ink = |text: &str| text.replace(|c: char| c.is_whitespace() || c == '\u{feff}', "");
+        assert_eq!(ink(text), ink(&formatted));
+    }
+    match compiled {
+        Ok(module) => check_and_plan(&module),
+        Err(diagnostics) => assert!(!diagnostics.render().is_empty()),
+    }
+}
+
+/// Text IR and locks, which share a tokenizer.
+pub fn text(bytes: &[u8]) {
+    let Ok(text) = str::from_utf8(bytes) else { return };
+    if let Ok(lock) = tg_ir::text::lock::parse("a.lock", text) {
+        tg_ir::text::lock::parse("printed", &tg_ir::text::lock::print(&lock)).unwrap();
+    }
+    if let Some(module) = tg_ir::text::parse("a.ir", text).ok().filter(|module| module.verify().is_ok()) {
+        if module.mesh.is_some() { check(&module) } else { check_and_plan(&module) }
+    }
+}
+
+pub fn topology(bytes: &[u8]) {
+    for topology in [None, Some("a100")].map(|gpu| tg::topo::parse("a.toml", bytes, gpu)).into_iter().flatten() {
+        let again = tg::topo::parse("a.toml", tg::topo::to_toml(&topology).as_bytes(), None).unwrap();
+        assert_eq!(again.device_count(), topology.device_count());
+        if topology.device_count() <= 4 {
+            let model =
+                Model::parse("a.tg", "entry main(x: f32[64, 64]) { output y = x @ x; }", &Default::default()).unwrap();
+            match model.plan(&topology, &SearchOptions { spread: true, ..Default::default() }) {
+                Ok(planned) => assert!(planned.outline().entries[0].predicted.0.is_finite(), "{planned}"),
+                Err(error) => assert!(!matches!(error, tg::Error::Internal { .. }), "{error}"),
+            }
+        }
+    }
+}
+
+pub fn onnx(bytes: &[u8]) {
+    let external = |_: &std::path::Path, _, _| Err("there is no such file".into());
+    match tg_frontend::onnx::import("a.onnx", bytes.to_vec().into(), &Default::default(), &external) {
+        Ok(imported) => check_and_plan(&imported.module),
+        Err(error) => assert!(!error.to_string().is_empty()),
+    }
+}
+
+/// The body of a plan's file. It gets a true header, since the checksum would otherwise refuse every change.
+pub fn plan(body: &[u8]) {
+    let length = (body.len() as u64).to_le_bytes();
+    let file =
+        [&b"\x89TGP\r\n\x1a\n"[..], &FORMAT_VERSION.to_le_bytes(), &length, &Sha256::digest(body), body].concat();
+    match Plan::from_bytes(&file) {
+        Ok(plan) => assert!(!plan.to_string().is_empty()),
+        Err(error) => assert!(!error.to_string().contains("checksum")),
+    }
+}
+
+/// The bodies of some small plans with no code: for both targets, with exchanges, panels, attention and a pipeline.
+pub fn plans() -> Vec<Vec<u8>> {
+    let layers = "param a: bf16[64, 96]; param b: bf16[96, 64];";
+    let forward = "entry main(x: bf16[1, 2, 64, 64]) { output y = softmax(attention(x, x, x, causal: true) @ a) @ b; }";
+    let train =
+        "entry main(x: bf16[8, 64]) { let g = grad(sum(tanh(x @ a) @ b), [a, b]); a = a - g[0]; b = b - g[1]; }";
+    let cases = [
+        (forward, "cpu:1", ""),
+        (forward, "cpu:3", ""),
+        (forward, "dgx-h100:2", ""),
+        (train, "dgx-a100:4", "dp=2,pp=2,micro_batch=2"),
+    ];
+    let body = |(entry, topology, strategy): (&str, &str, &str)| {
+        let model = Model::parse("a.tg", &[layers, entry].concat(), &Default::default()).unwrap();
+        let options =
+            SearchOptions { spread: true, strategy: strategy.parse().unwrap_or_default(), ..Default::default() };
+        model.plan(&Topology::preset(topology).unwrap(), &options).unwrap().outline().to_bytes().split_off(HEADER_BYTES)
+    };
+    cases.map(body).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    #[test]
+    fn what_was_found_stays_mended() {
+        let readers = [
+            ("source", super::source as fn(&[u8])),
+            ("text", super::text),
+            ("topology", super::topology),
+            ("onnx", super::onnx),
+            ("plan", super::plan),
+        ];
+        for folder in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/found")).unwrap().map(Result::unwrap) {
+            let (_, read) = readers.iter().find(|reader| folder.file_name() == reader.0).unwrap();
+            for file in fs::read_dir(folder.path()).unwrap().map(Result::unwrap) {
+                println!("{}", file.path().display());
+                read(&fs::read(file.path()).unwrap());
+            }
+        }
+    }
+
+    /// The other readers have such tests beside them.
+    #[test]
+    fn mangled_plans_are_refused_or_sound() {
+        let mut random = fastrand::Rng::with_seed(0);
+        for body in super::plans().iter().cycle().take(20_000) {
+            let (mut body, at) = (body.clone(), random.usize(..body.len()));
+            match random.u8(..3) {
+                0 => body[at] = random.u8(..8),
+                1 => body[at] ^= 1 << random.u8(..8),
+                _ => drop(body.splice(at..at, vec![0xff; random.usize(1..10)])),
+            }
+            super::plan(&body);
+        }
+    }
+}
