@@ -169,9 +169,13 @@ impl IndexSet {
         if self.period == 1 { 1 } else { self.size / self.period * self.runs.len() as u64 }
     }
 
-    /// The length of the intersection, in the time that the set with fewer runs takes.
+    /// The length of the intersection, usually in the time that the set with fewer runs takes.
     pub fn overlap(&self, other: &Self) -> u64 {
         let (few, many) = if self.run_count() <= other.run_count() { (self, other) } else { (other, self) };
+        // Each rank goes through a whole pattern, so with two long ones it is quicker to walk along both.
+        if few.run_count().saturating_mul(many.runs.len() as u64) / 8 > many.run_count() {
+            return self.intersection(other).len();
+        }
         let period = self.common_period(other);
         few.runs_below(period).map(|run| many.rank(run.end) - many.rank(run.start)).sum::<u64>() * (self.size / period)
     }

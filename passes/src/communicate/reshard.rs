@@ -112,18 +112,32 @@ fn share(shard: &Shard, sharers: usize, member: usize) -> Shard {
     piece
 }
 
+/// A split along an axis that data moves along.
+struct Source<'a> {
+    axis: AxisId,
+    dim: usize,
+    cut: &'a Cut,
+    overlaps: bool,
+}
+
+fn sources<'a>(from: &'a Layout, group: &[AxisId]) -> Vec<Source<'a>> {
+    let source = |&axis: &AxisId| match &from.0[axis.index()] {
+        Part::Split { dim, cut } => Some(Source { axis, dim: *dim, cut, overlaps: cut.0.iter().map(IndexSet::len).sum::<u64>() > cut.size() }),
+        _ => None,
+    };
+    group.iter().filter_map(source).collect()
+}
+
 /// The elements that `sender` supplies of those that `receiver` wants. Where shards overlap, the receiver's own copy
 /// comes first and then the lowest coordinate's.
-fn supplied(from: &Layout, mesh: &Mesh, group: &[AxisId], [sender, receiver]: [usize; 2], mut wanted: Shard) -> Shard {
-    for &axis in group {
-        if let Part::Split { dim, cut } = &from.0[axis.index()] {
-            let (theirs, ours) = (mesh.coordinate(sender, axis), mesh.coordinate(receiver, axis));
-            let set = &mut wanted.0[*dim];
-            *set = set.intersection(&cut.0[theirs]);
-            if theirs != ours && cut.0.iter().map(IndexSet::len).sum::<u64>() > cut.size() {
-                for earlier in cut.0[..theirs].iter().chain([&cut.0[ours]]) {
-                    *set = set.intersection(&earlier.complement());
-                }
+fn supplied(sources: &[Source<'_>], mesh: &Mesh, [sender, receiver]: [usize; 2], mut wanted: Shard) -> Shard {
+    for &Source { axis, dim, cut, overlaps } in sources {
+        let (theirs, ours) = (mesh.coordinate(sender, axis), mesh.coordinate(receiver, axis));
+        let set = &mut wanted.0[dim];
+        *set = set.intersection(&cut.0[theirs]);
+        if theirs != ours && overlaps && !set.is_empty() {
+            for earlier in cut.0[..theirs].iter().chain([&cut.0[ours]]) {
+                *set = set.intersection(&earlier.complement());
             }
         }
     }
@@ -155,7 +169,8 @@ impl Fragment<'_> {
             if in_pieces { share(&shard, sharers, mesh.member(rank, &roles.shared)) } else { shard }
         };
         let (held, wanted, group) = (from.shard(shape, mesh, rank), wanted_by(rank), mesh.group(rank, &roles.group));
-        let supplied = |ends: [usize; 2], wanted| supplied(from, mesh, &roles.group, ends, wanted);
+        let sources = sources(from, &roles.group);
+let supplied = |ends: [usize; 2], wanted| supplied(&sources, mesh, ends, wanted);
         let outgoing = group.iter().map(|&peer| supplied([rank, peer], wanted_by(peer))).collect();
         let incoming = group.iter().map(|&peer| supplied([peer, rank], wanted.clone())).collect();
         let step =

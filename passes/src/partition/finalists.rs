@@ -28,6 +28,11 @@ const CALIBRATIONS: usize = 5;
 /// The solver's estimate of memory is taken to be within this factor of the truth.
 const MEMORY_ERROR: f64 = 1.5;
 
+/// On more devices than this, a solution that is so many times slower than one that fits is not lowered just to be compared.
+/// Such a one often has every device talk to all the others in its own way, which takes quadratic time to write out.
+const FEW_DEVICES: usize = 128;
+const HOPELESS: f64 = 8.0;
+
 /// A strategy's plan is solved again with less memory if it overflows by no more than this factor.
 const WORTH_SQUEEZING: f64 = 1.15;
 
@@ -100,13 +105,13 @@ pub struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    /// `solved` is sorted, best first. The `plain` strategies are all lowered. `module` is that of `bench`.
+    /// `solved` is sorted, best first. The `plain` strategies compete with its first few. `module` is that of `bench`.
     pub fn realise_best(
         &self,
         bench: &Bench<'_>,
         module: &Arc<Module>,
         mut solved: Vec<Solved<'_>>,
-        plain: Vec<Solved<'_>>,
+        mut plain: Vec<Solved<'_>>,
     ) -> Result<Vec<Finalist>, PartitionError> {
         let Some(best) = solved.first().map(Solved::merit) else {
             let origin = if let Some(ModuleMesh::Declared { origin, .. }) = module.mesh { Some(origin) } else { None };
@@ -119,14 +124,20 @@ impl Judge<'_> {
         hopeful.into_iter().for_each(|at| solved[1..=at].rotate_right(1));
         let is_as_declared = |shape: &Shape| !shape.declared.is_empty() && shape.divisions() == 0;
         let mut finalists: Vec<Finalist> = Vec::new();
-        for each in solved {
+        let is_hopeless = |each: &Solved<'_>, finalists: &[Finalist]| {
+            let is_far_behind = each.merit().time > HOPELESS * best.time;
+            each.trial.shape.devices() > FEW_DEVICES && is_far_behind && finalists.iter().any(|own| own.candidate.fits)
+        };
+for each in solved {
             let none_fits = finalists.iter().all(|finalist| !finalist.candidate.fits);
             let might_fit = each.merit().fullness < MEMORY_ERROR * best.fullness;
-            if finalists.len() < FINALISTS || is_as_declared(&each.trial.shape) || none_fits && might_fit {
+            let has_room = finalists.len() < FINALISTS && !is_hopeless(&each, &finalists);
+if has_room || is_as_declared(&each.trial.shape) || none_fits && might_fit {
                 finalists.push(realise(each));
             }
         }
-        finalists.extend(plain.into_iter().map(realise));
+        plain.retain(|each| !is_hopeless(each, &finalists));
+finalists.extend(plain.into_iter().map(realise));
         let sent = |Finalist { candidate: Candidate { plan, .. }, .. }: &Finalist| {
             (0..plan.entries.len()).map(|entry| plan.most_sent(entry)).sum::<Bytes>()
         };
