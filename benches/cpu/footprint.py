@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from contest import BINARIES, CORES, WORK, plan_path
+from contest import BINARIES, CORES, plan_path
 from networks import files
 
 # It prints when its imports are done, so that neither Python's time nor its memory counts against ONNX Runtime.
@@ -36,7 +36,7 @@ def measure(script: str, *arguments: object) -> tuple[float, float]:
 
 def row(name: str, rounds: int) -> str:
     export, inputs = files(name)
-    ours = [BINARIES / "tg-run", plan_path(name, 1), "--inputs", inputs, "-o", WORK / "output.npy"]
+    ours = [BINARIES / "tg-run", plan_path(name, 1), "--inputs", inputs, "-o", "/dev/null"]
     runs = [(*measure(PEER, export, inputs, CORES), *measure(WAITER, *ours)) for _ in range(rounds)]
     their_time, their_memory, time_s, memory = map(statistics.median, zip(*runs))
     return f"{name:24}{their_time:8.2f} s{their_memory:7.0f} MiB{time_s:8.2f} s{memory:7.0f} MiB"

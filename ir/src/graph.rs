@@ -138,10 +138,6 @@ impl<O> Graph<O> {
         }
         needed
     }
-
-    pub fn as_petgraph(&self) -> &DiGraph<Node<O>, usize> {
-        &self.0
-    }
 }
 
 impl Graph {

@@ -29,6 +29,7 @@ pub mod doctor;
 mod error;
 mod file;
 mod hosts;
+mod options;
 mod pool;
 #[doc(hidden)]
 pub mod probe;
@@ -55,8 +56,9 @@ pub use file::{read_plan, weights_beside};
 #[doc(hidden)]
 pub use hosts::World;
 #[doc(hidden)]
-pub use session::Unverified;
-pub use session::{Call, Options, Session, TransportKind};
+pub use options::Unverified;
+pub use options::{Options, TransportKind};
+pub use session::{Call, Session};
 pub use tensors::{OutputFile, Random, TensorFiles, TensorSource, TensorView};
 #[doc(hidden)]
 pub use tensors::{random_tensor, write_weights};

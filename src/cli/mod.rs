@@ -1,26 +1,27 @@
 //! The command line: the commands, and how their failures become messages and exit statuses.
 
+mod check;
 mod doctor;
 mod explain;
 mod flags;
 mod format;
 mod inspect;
 mod opt;
+mod output;
 mod plan;
+mod run;
 mod stages;
 mod tune;
 mod verify;
 
-use crate::rebalance::Rebalancer;
-use crate::{Error, Model, topo};
+use crate::{Error, topo};
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use flags::{CompileFlags, ConstantInputs, ModelFlags};
-use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use flags::{ConstantInputs, ModelFlags};
+use output::{answer, print, remark, spare, write};
+use run::{Running, compiled};
+use std::path::PathBuf;
 use std::process::ExitCode;
-use tg_ir::plan::Plan;
-use tg_ir::units::Seconds;
-use tg_runtime::cli::{CliError, OwnWeights, RunArgs};
+use tg_runtime::cli::CliError;
 
 /// Compiles a tensor program for one device into a plan for many
 #[derive(Parser)]
@@ -120,16 +121,6 @@ struct Source {
     entries: Vec<String>,
 }
 
-#[derive(Args)]
-struct Running {
-    /// A .tgp plan, or a .tg or .onnx model to compile first
-    file: PathBuf,
-    #[command(flatten)]
-    run: RunArgs,
-    #[command(flatten, next_help_heading = "For a model")]
-    flags: CompileFlags,
-}
-
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 enum Failure {
     #[error(transparent)]
@@ -153,129 +144,10 @@ fn usage<T>(message: impl Into<String>) -> Outcome<T> {
     Err(CliError::Usage(message.into()).into())
 }
 
-/// Prints a result. A reader that stops early, as `head` does, is no failure.
-fn print(text: &str) -> Outcome {
-    let mut out = io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(CliError::Stdout(error).into()),
-        _ => Ok(()),
-    }
-}
-
-/// Prints `json` if that was asked for, or else `text`.
-fn answer(is_json: bool, json: impl FnOnce() -> serde_json::Value, text: impl FnOnce() -> String) -> Outcome {
-    if !is_json {
-        return print(&text());
-    }
-    // JSON lets these controls stand in a string, but a terminal would obey them.
-    let escaped = |c: char| if c.is_control() && c > '~' { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    print(&format!("{:#}\n", json()).chars().map(escaped).collect::<String>())
-}
-
-/// Says something on standard error, where a failure has nowhere to be reported.
-fn remark(text: impl std::fmt::Display) {
-    _ = writeln!(io::stderr(), "{text}");
-}
-
-/// Writes a whole file or none, and never over the file that it was made from.
-fn write(path: &Path, bytes: &[u8], source: &Path) -> Outcome {
-    spare(source, path)?;
-    Ok(tg_runtime::write_atomically(path, |file| file.write_all(bytes))?)
-}
-
-fn spare(source: &Path, path: &Path) -> Outcome {
-    if path.canonicalize().is_ok_and(|path| source.canonicalize().is_ok_and(|source| source == path)) {
-        return usage(format!("the output would replace {source:?}"));
-    }
-    Ok(())
-}
-
-/// The plan in `path`, if that is a plan and not a model.
-fn compiled(path: &Path, flags: &CompileFlags) -> Outcome<Option<Plan>> {
-    let mut start = Vec::new();
-    // A pipe can be read only once, so it is left to the reader of models.
-    if path.is_file() {
-        let read = std::fs::File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
-        read.map_err(|cause| Error::Read { path: path.into(), cause })?;
-    }
-    if !Plan::has_magic(&start) && path.extension().is_none_or(|extension| extension != "tgp") {
-        return Ok(None);
-    }
-    if flags.is_any_given() {
-        return usage(format!(
-            "{path:?} is already compiled, so -t, -D and the flags of the search cannot apply to it"
-        ));
-    }
-    Ok(Some(tg_runtime::read_plan(path)?))
-}
-
-impl Running {
-    /// A model is compiled with only the entry that will be called, so that it needs only that entry's weights.
-    fn model(&self) -> Outcome<Model> {
-        let mut model = self.flags.model.open(&self.file, self.run.entry.as_slice(), &self.run.data.inputs)?;
-        let entries = &mut model.module.entries;
-        if entries.len() > 1 {
-            let names: Vec<String> = entries.iter().map(|entry| format!("{:?}", entry.name)).collect();
-            entries.retain(|entry| entry.name == "main");
-            if entries.is_empty() {
-                return usage(format!("choose an entry with --entry; the model has {}", names.join(", ")));
-            }
-        }
-        Ok(model)
-    }
-
-    fn plan(&self) -> Outcome<(Plan, OwnWeights)> {
-        if let Some(plan) = compiled(&self.file, &self.flags)? {
-            return Ok((plan, self.run.data.weights_beside(&self.file)?));
-        }
-        let model = self.model()?;
-        Ok((self.flags.search.plan(&model)?.compile()?, model.weights()))
-    }
-
-    fn call(&self, action: fn(Plan, OwnWeights, &RunArgs) -> Result<(), CliError>) -> Outcome {
-        for output in self.run.profile.iter().chain(&self.run.trace) {
-            spare(&self.file, output)?;
-        }
-        let (plan, weights) = self.plan()?;
-        Ok(action(plan, weights, &self.run)?)
-    }
-
-    fn rebalance(&self) -> Outcome {
-        if compiled(&self.file, &self.flags)?.is_some() {
-            return usage("--rebalance plans again, so it needs the model and not a compiled plan");
-        }
-        let (model, start) = (self.model()?, std::time::Instant::now());
-        let planned = self.flags.search.plan(&model)?;
-        let (plan, compiling) = (planned.compile()?, Seconds(start.elapsed().as_secs_f64()));
-        let mut rebalancer = Rebalancer::new(&model, self.flags.search.options(), planned, compiling);
-        Ok(tg_runtime::cli::run(plan, model.weights(), &self.run, Some(&mut rebalancer))?)
-    }
-}
-
-fn check(source: &Source, flags: &ModelFlags, inputs: &[PathBuf], json: bool) -> Outcome {
-    let module = flags.open(&source.model, &source.entries, inputs)?.module;
-    let (mut lines, mut entries) = (String::new(), Vec::new());
-    for entry in &module.entries {
-        let inputs: Vec<_> = entry.inputs.iter().map(|input| (&input.name, &input.ty)).collect();
-        let outputs: Vec<_> = entry.outputs.iter().map(|(name, value)| (name, &entry.graph[*value].ty)).collect();
-        let [takes, gives] = [&inputs, &outputs]
-            .map(|list| list.iter().map(|(name, ty)| format!("{name}: {ty}")).collect::<Vec<_>>().join(", "));
-        lines += &(tg_ir::spelling::printable(&format!("entry {}({takes}) -> ({gives})", entry.name)) + "\n");
-        let [inputs, outputs] = [inputs, outputs].map(|list| {
-            let tensors = list.iter().map(
-                |(name, ty)| serde_json::json!({ "name": name, "dtype": ty.dtype.to_string(), "shape": ty.shape }),
-            );
-            tensors.collect::<Vec<_>>()
-        });
-        entries.push(serde_json::json!({ "name": entry.name, "inputs": inputs, "outputs": outputs }));
-    }
-    answer(json, || serde_json::json!({ "entries": entries }), || lines)
-}
-
 /// The whole of `tg`.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
-        Command::Check { source, flags, constants, json } => check(&source, &flags, &constants.inputs, json),
+        Command::Check { source, flags, constants, json } => check::run(&source, &flags, &constants.inputs, json),
         Command::Plan(command) => command.run(),
         Command::Compile(command) => command.run(),
         Command::Run { running, rebalance: true } => running.rebalance(),

@@ -169,7 +169,7 @@ impl<'k> Shared<'k> {
         };
         // Its fields count chunks: the address, the distance between blocks, and that between groups of eight lines.
         let address = corner.k.special(Special::Address, &[self.start.at(start).pointer()], Element::I32.lanes(1));
-        let low = (address >> 4 & 0x3fff) + (fixed / CHUNK_BYTES + (between_blocks / CHUNK_BYTES << 16));
+        let low = (address >> 4 & 0x3fff) + (fixed / CHUNK_BYTES + ((between_blocks / CHUNK_BYTES) << 16));
         low.zero_extend(Element::I64) | (SWIZZLE_OF_128_BYTES | u64::from(8 * SWIZZLE_BYTES / CHUNK_BYTES) << 32)
     }
 }

@@ -63,7 +63,7 @@ fn the_examples_are_right() {
 #[test]
 fn the_limits_are_stated() {
     use limits::*;
-    let manual = read(workspace("docs/language.md")).replace(',', "");
+    let manual = read(workspace("docs/limits.md")).replace(',', "");
     let sizes =
         [SOURCE_BYTES, TOKENS, NESTING, CALL_DEPTH, EVALUATION_DEPTH, NODES, ITEMS, NAME_BYTES, EINSUM_OPERANDS];
     for limit in sizes.map(|size| size as u64).into_iter().chain([STEPS, DEVICES]) {

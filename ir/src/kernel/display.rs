@@ -1,6 +1,9 @@
-//! The text of a nest.
+//! The text of a nest and of its configuration.
 
-use super::{Address, Affine, ExprKind, Nest};
+use super::{
+    Address, Affine, Blocked, Config, CpuSchedule, CudaSchedule, ExprKind, Nest, Packed, Pipelined, Source, Sweep,
+    Tiled,
+};
 use std::fmt;
 
 impl fmt::Display for Affine {
@@ -68,5 +71,75 @@ impl fmt::Display for Nest {
         self.stores.iter().try_for_each(|store| {
             writeln!(f, "{indent}store {} {} {}", store.address, assignment(store.add), store.value)
         })
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let swap = |swapped| if swapped { ", swapped" } else { "" };
+        match self {
+            Self::Cpu { schedule: CpuSchedule::Sweep { sweep, items }, .. } => {
+                write!(f, "{sweep}, {items} items a task")
+            }
+            Self::Cpu { schedule: CpuSchedule::Packed(packed), .. } => {
+                let Packed { tile: [mr, nr], block: [m, n, k], .. } = packed;
+                write!(f, "packed matmul, tile {mr}x{nr}, block {m}x{n}x{k}{}", swap(packed.swapped))?;
+                let unpacked =
+                    ["rows", "panels"].into_iter().zip(packed.sources).filter(|each| each.1 == Source::InPlace);
+                unpacked.into_iter().try_for_each(|(what, _)| write!(f, ", {what} in place"))
+            }
+            Self::Cpu { schedule: CpuSchedule::Streamed(streamed), .. } => {
+                write!(f, "streamed matmul, {} columns a task{}", streamed.columns, swap(streamed.swapped))
+            }
+            Self::Cpu { schedule: CpuSchedule::Blocked(Blocked { tile: [mr, nr, _], block: [m, n], .. }), .. } => {
+                write!(f, "blocked attention, tile {mr}x{nr}, block {m}x{n}")
+            }
+            Self::Cuda { schedule: CudaSchedule::Flash(flash), .. } => {
+                write!(
+                    f,
+                    "flash attention, {} cores, tile {}x{}x{}, {} warps",
+                    flash.cores,
+                    flash.rows(),
+                    flash.terms,
+                    flash.columns,
+                    flash.warps
+                )
+            }
+            Self::Cuda { schedule: CudaSchedule::Sweep { sweep, threads, team }, .. } => {
+                write!(f, "{sweep}, {threads} threads in teams of {team}")
+            }
+            Self::Cuda { schedule: CudaSchedule::Squares(sweep), .. } => write!(f, "{sweep}"),
+            Self::Cuda { schedule: CudaSchedule::Pipelined(own), .. } => {
+                let (Pipelined { cores, tile: [m, n], stages, .. }, k) = (own, own.depth());
+                let tf32 = if own.element_bytes == 4 { " in tf32" } else { "" };
+                write!(
+                    f,
+                    "pipelined matmul, {cores} cores{tf32}, tile {m}x{n}x{k}, {stages} stages{}",
+                    swap(own.swapped)
+                )
+            }
+            Self::Cuda { schedule: CudaSchedule::Tiled(tiled), .. } => {
+                let Tiled { cores, tile: [m, n, k], warps: [rows, columns], .. } = tiled;
+                write!(
+                    f,
+                    "tiled matmul, {cores} cores, tile {m}x{n}x{k}, warps {rows}x{columns}{}",
+                    swap(tiled.swapped)
+                )
+            }
+        }
+    }
+}
+
+impl fmt::Display for Sweep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("sweep")?;
+        if !self.along.is_empty() {
+            write!(f, ", {} lanes along", self.lanes)?;
+            self.along.iter().try_for_each(|number| write!(f, " i{number}"))?;
+        }
+        self.across.iter().try_for_each(|number| write!(f, ", across i{number}"))?;
+        self.transposed.iter().try_for_each(|expr| write!(f, ", transposes {expr}"))?;
+        self.kept.iter().try_for_each(|expr| write!(f, ", keeps {expr}"))?;
+        f.write_str(if self.wide_sums { ", f64 sums" } else { "" })
     }
 }

@@ -18,17 +18,21 @@ mod axis;
 mod check;
 mod config;
 mod copies;
+mod cpu;
 mod cuda;
 mod display;
 mod evaluate;
 mod panels;
+mod sweep;
 
 pub use attention::{Blocked, Chain, Flash, Output, Weighing};
 pub use axis::{Axis, Product, Run, Side};
-pub use config::{Config, CpuSchedule, CudaSchedule, LINE, Packed, Source, Streamed, Sweep};
+pub use config::{Config, CpuSchedule, CudaSchedule};
 pub use copies::{CHUNK_BYTES, Gemm, MapDimension, Matrix, SWIZZLE_BYTES, TensorMap};
+pub use cpu::{LINE, Packed, Source, Streamed};
 pub use cuda::{Cores, Pipelined, Tiled, WARP, slab_pitch};
 pub use panels::{Along, Dimension, Panels, Strand};
+pub use sweep::Sweep;
 
 use crate::ids::ExprId;
 use crate::op::{Elementwise, Reduction};

@@ -122,7 +122,9 @@ struct Source<'a> {
 
 fn sources<'a>(from: &'a Layout, group: &[AxisId]) -> Vec<Source<'a>> {
     let source = |&axis: &AxisId| match &from.0[axis.index()] {
-        Part::Split { dim, cut } => Some(Source { axis, dim: *dim, cut, overlaps: cut.0.iter().map(IndexSet::len).sum::<u64>() > cut.size() }),
+        Part::Split { dim, cut } => {
+            Some(Source { axis, dim: *dim, cut, overlaps: cut.0.iter().map(IndexSet::len).sum::<u64>() > cut.size() })
+        }
         _ => None,
     };
     group.iter().filter_map(source).collect()
@@ -170,7 +172,7 @@ impl Fragment<'_> {
         };
         let (held, wanted, group) = (from.shard(shape, mesh, rank), wanted_by(rank), mesh.group(rank, &roles.group));
         let sources = sources(from, &roles.group);
-let supplied = |ends: [usize; 2], wanted| supplied(&sources, mesh, ends, wanted);
+        let supplied = |ends: [usize; 2], wanted| supplied(&sources, mesh, ends, wanted);
         let outgoing = group.iter().map(|&peer| supplied([rank, peer], wanted_by(peer))).collect();
         let incoming = group.iter().map(|&peer| supplied([peer, rank], wanted.clone())).collect();
         let step =

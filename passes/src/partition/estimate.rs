@@ -8,22 +8,20 @@ use super::Options;
 use super::prices::streaming;
 use super::recipe::{Bounds, Recipe, experts};
 use super::search::lay_out;
-use super::strategies::{attention_time, flops_over, matmul};
+use super::survey::{Kind, Recall, Survey};
 use super::trial::capacity;
-use crate::cost::{Collective, Fabric, kernel_time, launch_time};
-use crate::fuse::stored_values;
-use crate::numbering::Numbering;
+use crate::cost::{Collective, Fabric};
 use crate::pipeline::stages::{Line, Load, Room, balance, running};
-use crate::pipeline::{Recompute, batch, recompute, weights};
+use crate::pipeline::{Recompute, batch, weights};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use tg_ir::ids::{DeviceId, ValueId};
 use tg_ir::module::{Entry, Module};
-use tg_ir::op::{Attention, Op, Sharding};
+use tg_ir::op::{Attention, Op};
 use tg_ir::topology::{Device, Topology};
-use tg_ir::turns::{Phase, Schedule};
+use tg_ir::turns::Schedule;
 use tg_ir::units::{Bytes, Seconds};
 
 /// The share of the computing that can hide communication along the data axis.
@@ -34,39 +32,6 @@ const LAST_PRODUCTS: f64 = 4.0;
 const UNEQUAL_PASSES: f64 = 1.1;
 /// Where the tensor axis does not divide the heads of attention, it is cut otherwise than the weights before and after it.
 const UNEVEN_HEADS: f64 = 1.5;
-
-/// A distinct op.
-struct Kind {
-    sharding: Sharding,
-    /// Its factor that has the batch, and that which the tensor axis would split.
-    batch: Option<usize>,
-    tensor: Option<usize>,
-    /// The bytes that it reads and writes in memory, and whether it has a kernel of its own.
-    moved: f64,
-    is_stored: bool,
-}
-
-/// An entry as the estimate sees it. The lists have an item for each value.
-struct Survey {
-    kinds: Vec<Kind>,
-    kind_of: Vec<usize>,
-    /// The bytes of the stored tensors that the value is the first to use.
-    stored: Vec<f64>,
-    /// The bytes of the activation that it is supposed to gather or reduce.
-    exchanged: Vec<f64>,
-}
-
-/// What depends on the recomputation alone.
-struct Recall {
-    /// For each value, the bytes that are kept, and whether it is computed again.
-    kept: Vec<f64>,
-    again: Vec<bool>,
-    /// How often each kind is computed in the forward pass and in all.
-    counts: Vec<[f64; 2]>,
-    /// The bytes that are exchanged in all, and in how many collectives.
-    exchanged: [f64; 2],
-}
-
 /// The links of one mesh.
 struct Wiring {
     /// Along the pipeline, the data and the tensor axis.
@@ -116,118 +81,6 @@ fn remembered<K: std::hash::Hash + Eq, V: Clone>(
         table.borrow_mut().insert(key, value.clone());
         value
     })
-}
-
-impl Survey {
-    /// With `has_batch`, the entry is that of the whole batch.
-    fn of(entry: &Entry, line: &Line, has_batch: bool) -> Self {
-        let (graph, is_stored, is_weight) = (&entry.graph, stored_values(entry), weights(&entry.graph));
-        let batches =
-            if has_batch { batch::follow(entry, batch::size(entry)) } else { vec![(None, None); graph.len()] };
-        let (mut numbering, mut used, mut seen) = (Numbering::new(), BTreeSet::new(), BTreeSet::new());
-        let mut this = Self { kinds: vec![], kind_of: vec![], stored: vec![], exchanged: vec![] };
-        let source = |mut value: ValueId, is_passed: &dyn Fn(&Op) -> bool| {
-            while is_passed(&graph[value].op) {
-                value = graph[value].operands[0];
-            }
-            value
-        };
-        for (value, node) in graph.nodes() {
-            let bytes = |value: ValueId| graph[value].ty.bytes().0 as f64;
-            let loaded =
-                node.operands.iter().filter(|&&own| !node.op.is_view() && is_stored[source(own, &Op::is_view).index()]);
-            let written = is_stored[value.index()] && !node.op.is_alias() && !node.operands.is_empty();
-            let moved = loaded.map(|&own| bytes(own).min(bytes(value) * 64.0)).sum::<f64>()
-                + if written { bytes(value) } else { 0.0 };
-            let (weight, batch) =
-                (node.operands.iter().position(|own| is_weight[own.index()]), batches[value.index()].1);
-            let op = if node.operands.is_empty() { &Op::Iota } else { &node.op };
-            let (kind, is_new) =
-                numbering.number((op, graph.operand_types(node), &node.ty, batch, weight, moved as u64));
-            if is_new {
-                let sharding = graph.sharding(node);
-                let factors = &sharding.factors;
-                let is_of_weight =
-                    |&factor: &usize| weight.is_none_or(|at| factors.operands[at].iter().any(|map| map.uses(factor)));
-                let others = (0..factors.factors.len()).filter(|&factor| Some(factor) != batch).filter(is_of_weight);
-                let tensor = if let Op::Attention(_) = op {
-                    Some(1)
-                } else {
-                    others.max_by_key(|&factor| factors.factors[factor].size)
-                };
-                this.kinds.push(Kind { sharding, batch, tensor, moved, is_stored: written });
-            }
-            this.kind_of.push(kind);
-            let weights = node.operands.iter().filter(|own| line.is_on[value.index()] && is_weight[own.index()]);
-            let fresh = weights.map(|&own| source(own, &crate::pipeline::passes_on)).filter(|&own| used.insert(own));
-            this.stored.push(fresh.map(bytes).sum());
-            let sides = weight
-                .filter(|_| matches!(node.op, Op::Contract(_)))
-                .map(|at| [source(node.operands[1 - at], &Op::is_view), value]);
-            let smaller = sides.map(|[operand, result]| if bytes(result) < bytes(operand) { result } else { operand });
-            this.exchanged.push(smaller.filter(|&own| seen.insert(own)).map_or(0.0, bytes));
-        }
-        this
-    }
-
-    /// The time of each kind, for `batch` of the whole batch's `of` sequences, on one of `tp` devices.
-    fn times(&self, device: &Device, [batch, of]: [u64; 2], tp: u64) -> Vec<f64> {
-        let time = |kind: &Kind| {
-            let (sharding, size) = (&kind.sharding, |factor: usize| kind.sharding.factors.factors[factor].size);
-            let extent = |factor| match Some(factor) {
-                own if own == kind.batch => (size(factor) * batch).div_ceil(of),
-                own if own == kind.tensor => size(factor).div_ceil(tp),
-                _ => size(factor),
-            };
-            let share: f64 = kind
-                .batch
-                .iter()
-                .chain(&kind.tensor)
-                .map(|&own| extent(own) as f64 / size(own).max(1) as f64)
-                .product();
-            match &sharding.op {
-                Op::Contract(_) => kernel_time(device, &matmul(sharding, extent)),
-                Op::Attention(op) => attention_time(device, op, sharding, extent),
-                _ => {
-                    streaming(device, kind.moved * share, flops_over(sharding, extent))
-                        + launch_time(device) * f64::from(u8::from(kind.is_stored))
-                }
-            }
-        };
-        self.kinds.iter().map(time).map(|time| time.0).collect()
-    }
-
-    fn recall(&self, entry: &Entry, line: &Line, mode: Recompute) -> Recall {
-        let is_kept = recompute::kept(entry, mode);
-        let is_needed = recompute::needed(entry, &is_kept);
-        let mut recall =
-            Recall { kept: vec![], again: vec![], counts: vec![[0.0; 2]; self.kinds.len()], exchanged: [0.0; 2] };
-        for (value, node) in entry.graph.nodes() {
-            let (at, is_saved) = (value.index(), is_needed[value.index()] && line.is_on[value.index()]);
-            let is_again = is_saved && !is_kept[at] && (node.op.is_product() || mode > Recompute::None);
-            recall.kept.push(if is_saved && is_kept[at] { node.ty.bytes().0 as f64 } else { 0.0 });
-            recall.again.push(is_again);
-            let (runs, counts) = (1.0 + f64::from(u8::from(is_again)), &mut recall.counts[self.kind_of[at]]);
-            if node.phase.is_in_turns() && self.kinds[self.kind_of[at]].batch.is_some() {
-                *counts = [counts[0] + f64::from(u8::from(node.phase == Phase::Forward)), counts[1] + runs];
-            }
-            if self.exchanged[at] > 0.0 {
-                recall.exchanged = [recall.exchanged[0] + runs * self.exchanged[at], recall.exchanged[1] + runs];
-            }
-        }
-        recall
-    }
-
-    /// What each value adds to its stage. A backward pass is taken to cost twice its forward pass.
-    fn loads(&self, line: &Line, times: &[f64], recall: &Recall, trains: bool) -> Vec<Load> {
-        let passes = |at: usize| if trains { 3.0 + f64::from(u8::from(recall.again[at])) } else { 1.0 };
-        let load = |at: usize| Load {
-            time: times[self.kind_of[at]] * passes(at),
-            stored: self.stored[at],
-            kept: recall.kept[at],
-        };
-        (0..self.kind_of.len()).map(|at| if line.is_on[at] { load(at) } else { Load::default() }).collect()
-    }
 }
 
 impl<'a> Estimator<'a> {

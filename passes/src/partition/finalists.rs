@@ -128,16 +128,16 @@ impl Judge<'_> {
             let is_far_behind = each.merit().time > HOPELESS * best.time;
             each.trial.shape.devices() > FEW_DEVICES && is_far_behind && finalists.iter().any(|own| own.candidate.fits)
         };
-for each in solved {
+        for each in solved {
             let none_fits = finalists.iter().all(|finalist| !finalist.candidate.fits);
             let might_fit = each.merit().fullness < MEMORY_ERROR * best.fullness;
             let has_room = finalists.len() < FINALISTS && !is_hopeless(&each, &finalists);
-if has_room || is_as_declared(&each.trial.shape) || none_fits && might_fit {
+            if has_room || is_as_declared(&each.trial.shape) || none_fits && might_fit {
                 finalists.push(realise(each));
             }
         }
         plain.retain(|each| !is_hopeless(each, &finalists));
-finalists.extend(plain.into_iter().map(realise));
+        finalists.extend(plain.into_iter().map(realise));
         let sent = |Finalist { candidate: Candidate { plan, .. }, .. }: &Finalist| {
             (0..plan.entries.len()).map(|entry| plan.most_sent(entry)).sum::<Bytes>()
         };

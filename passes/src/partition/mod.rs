@@ -39,6 +39,7 @@ mod shortlist;
 mod steering;
 mod strategies;
 mod strategy;
+mod survey;
 mod trial;
 
 pub use hybrid::partition;

@@ -13,9 +13,9 @@ mod transports;
 use crate::device::{Device, Drain, Failure, Fill, Log, Machine, Team, Visit, interpret};
 use crate::error::{Error, Result};
 use crate::hosts::{Ownership, Pending};
+use crate::options::{Options, TransportKind};
 use crate::pool::{Patience, Pool, cores, lock};
 use crate::rendezvous::Rendezvous;
-use crate::session::{Options, TransportKind};
 use crate::steps::{Library, Schedule, Step, schedule};
 use crate::substitute::memory;
 use arena::Arena;
@@ -119,8 +119,8 @@ impl Device for CpuDevice {
     fn read(&mut self, offset: u64, bytes: u64, drain: &Drain) -> Result<()> {
         let panelled = self.panelled.iter().find(|own| own.range().contains(&offset));
         in_chunks(&mut self.threads, bytes, |chunk| {
-            // SAFETY: only this device writes to its arena, and it is borrowed.
             let Some(panelled) = panelled else {
+                // SAFETY: only this device writes to its arena, and it is borrowed.
                 return drain(chunk.start, unsafe { &*self.arena.bytes(offset, &chunk) });
             };
             let mut plain = vec![0; (chunk.end - chunk.start) as usize];

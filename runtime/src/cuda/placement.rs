@@ -5,7 +5,7 @@ use super::error::CudaError;
 use super::ptx::{directive, driver_for, target};
 use crate::error::{Error, Result};
 use crate::hosts::World;
-use crate::session::Options;
+use crate::options::Options;
 use crate::steps::Library;
 use crate::substitute::memory;
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,0 +1,43 @@
+//! What commands print and write.
+
+use super::{Outcome, usage};
+use std::io::{self, Write};
+use std::path::Path;
+use tg_runtime::cli::CliError;
+
+/// Prints a result. A reader that stops early, as `head` does, is no failure.
+pub fn print(text: &str) -> Outcome {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(CliError::Stdout(error).into()),
+        _ => Ok(()),
+    }
+}
+
+/// Prints `json` if that was asked for, or else `text`.
+pub fn answer(is_json: bool, json: impl FnOnce() -> serde_json::Value, text: impl FnOnce() -> String) -> Outcome {
+    if !is_json {
+        return print(&text());
+    }
+    // JSON lets these controls stand in a string, but a terminal would obey them.
+    let escaped = |c: char| if c.is_control() && c > '~' { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    print(&format!("{:#}\n", json()).chars().map(escaped).collect::<String>())
+}
+
+/// Says something on standard error, where a failure has nowhere to be reported.
+pub fn remark(text: impl std::fmt::Display) {
+    _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Writes a whole file or none, and never over the file that it was made from.
+pub fn write(path: &Path, bytes: &[u8], source: &Path) -> Outcome {
+    spare(source, path)?;
+    Ok(tg_runtime::write_atomically(path, |file| file.write_all(bytes))?)
+}
+
+pub fn spare(source: &Path, path: &Path) -> Outcome {
+    if path.canonicalize().is_ok_and(|path| source.canonicalize().is_ok_and(|source| source == path)) {
+        return usage(format!("the output would replace {source:?}"));
+    }
+    Ok(())
+}

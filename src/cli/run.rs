@@ -1,0 +1,84 @@
+//! `tg run` and `tg bench`, which take a plan or a model.
+
+use super::flags::CompileFlags;
+use super::{Outcome, spare, usage};
+use crate::rebalance::Rebalancer;
+use crate::{Error, Model};
+use clap::Args;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use tg_ir::plan::Plan;
+use tg_ir::units::Seconds;
+use tg_runtime::cli::{CliError, OwnWeights, RunArgs};
+
+#[derive(Args)]
+pub struct Running {
+    /// A .tgp plan, or a .tg or .onnx model to compile first
+    file: PathBuf,
+    #[command(flatten)]
+    run: RunArgs,
+    #[command(flatten, next_help_heading = "For a model")]
+    flags: CompileFlags,
+}
+
+/// The plan in `path`, if that is a plan and not a model.
+pub fn compiled(path: &Path, flags: &CompileFlags) -> Outcome<Option<Plan>> {
+    let mut start = Vec::new();
+    // A pipe can be read only once, so it is left to the reader of models.
+    if path.is_file() {
+        let read = std::fs::File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
+        read.map_err(|cause| Error::Read { path: path.into(), cause })?;
+    }
+    if !Plan::has_magic(&start) && path.extension().is_none_or(|extension| extension != "tgp") {
+        return Ok(None);
+    }
+    if flags.is_any_given() {
+        return usage(format!(
+            "{path:?} is already compiled, so -t, -D and the flags of the search cannot apply to it"
+        ));
+    }
+    Ok(Some(tg_runtime::read_plan(path)?))
+}
+
+impl Running {
+    /// A model is compiled with only the entry that will be called, so that it needs only that entry's weights.
+    fn model(&self) -> Outcome<Model> {
+        let mut model = self.flags.model.open(&self.file, self.run.entry.as_slice(), &self.run.data.inputs)?;
+        let entries = &mut model.module.entries;
+        if entries.len() > 1 {
+            let names: Vec<String> = entries.iter().map(|entry| format!("{:?}", entry.name)).collect();
+            entries.retain(|entry| entry.name == "main");
+            if entries.is_empty() {
+                return usage(format!("choose an entry with --entry; the model has {}", names.join(", ")));
+            }
+        }
+        Ok(model)
+    }
+
+    fn plan(&self) -> Outcome<(Plan, OwnWeights)> {
+        if let Some(plan) = compiled(&self.file, &self.flags)? {
+            return Ok((plan, self.run.data.weights_beside(&self.file)?));
+        }
+        let model = self.model()?;
+        Ok((self.flags.search.plan(&model)?.compile()?, model.weights()))
+    }
+
+    pub fn call(&self, action: fn(Plan, OwnWeights, &RunArgs) -> Result<(), CliError>) -> Outcome {
+        for output in self.run.profile.iter().chain(&self.run.trace) {
+            spare(&self.file, output)?;
+        }
+        let (plan, weights) = self.plan()?;
+        Ok(action(plan, weights, &self.run)?)
+    }
+
+    pub fn rebalance(&self) -> Outcome {
+        if compiled(&self.file, &self.flags)?.is_some() {
+            return usage("--rebalance plans again, so it needs the model and not a compiled plan");
+        }
+        let (model, start) = (self.model()?, std::time::Instant::now());
+        let planned = self.flags.search.plan(&model)?;
+        let (plan, compiling) = (planned.compile()?, Seconds(start.elapsed().as_secs_f64()));
+        let mut rebalancer = Rebalancer::new(&model, self.flags.search.options(), planned, compiling);
+        Ok(tg_runtime::cli::run(plan, model.weights(), &self.run, Some(&mut rebalancer))?)
+    }
+}
