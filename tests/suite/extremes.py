@@ -16,7 +16,7 @@ CASES = {
     "x / x": x / x,
     "relu(x)": np.maximum(x, 0),
     "minimum(x, 1)": np.minimum(x, 1),
-    "where(x == x, 1.0, 0.0)": np.where(x == x, 1, 0),
+    "where(x == x, 1.0, 0.0)": np.where(np.isnan(x), 0, 1),
     "where(!(x < 0), 1.0, 0.0)": np.where(~(x < 0), 1, 0),
     "log(x) + sqrt(x)": np.log(x) + np.sqrt(x),
     "tanh(x) + exp(-x)": np.tanh(x) + np.exp(-x),

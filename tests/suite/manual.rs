@@ -3,6 +3,8 @@
 
 use crate::harness::{file, shell};
 use std::fs;
+use std::path::PathBuf;
+use tempfile::TempDir;
 
 /// Whether `output` is `expected`, but for the lines that it leaves out.
 fn matches(expected: &[&str], output: &[&str]) -> bool {
@@ -13,15 +15,54 @@ fn matches(expected: &[&str], output: &[&str]) -> bool {
     }
 }
 
+/// Each page with its text, and a folder of its own in which `examples` is the repository's.
+fn pages() -> impl Iterator<Item = (PathBuf, String, TempDir)> {
+    let all = fs::read_dir(file("docs")).unwrap().map(|entry| entry.unwrap().path()).chain([file("README.md")]);
+    all.filter(|page| page.extension().is_some_and(|extension| extension == "md")).map(|page| {
+        let (text, folder) = (fs::read_to_string(&page).unwrap(), TempDir::new().unwrap());
+        std::os::unix::fs::symlink(file("examples"), folder.path().join("examples")).unwrap();
+        (page, text, folder)
+    })
+}
+
+/// The language and the text of each fenced block.
+fn blocks(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'))
+}
+
+/// A command that needs the reader's own files or hardware is only parsed.
+#[test]
+fn programs_topologies_and_commands_are_right() {
+    for (page, text, folder) in pages() {
+        let succeeds = |line: &str| {
+            let output = shell(folder.path(), line);
+            assert!(output.status.success(), "{}: {line}\n{}", page.display(), String::from_utf8_lossy(&output.stdout));
+        };
+        for (language, block) in blocks(&text) {
+            fs::write(folder.path().join("block"), block).unwrap();
+            match language {
+                "tg" => succeeds("tg check block"),
+                "toml" => succeeds("tg topo show -t block"),
+                "sh" => {
+                    let lines =
+                        block.lines().filter_map(|line| line.split(" #").next().filter(|line| line.starts_with("tg")));
+                    let needs_nothing = |line: &str| line.starts_with("tg plan examples/") || line.contains("mlp.tg");
+                    lines.for_each(|line| {
+                        succeeds(&if needs_nothing(line) { line.into() } else { format!("{line} --help") })
+                    });
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
 #[test]
 fn the_docs_show_real_output() {
-    let pages = fs::read_dir(file("docs")).unwrap().map(|entry| entry.unwrap().path()).chain([file("README.md")]);
     let mut commands = 0;
-    for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
-        let (text, folder) = (fs::read_to_string(&page).unwrap(), tempfile::tempdir().unwrap());
-        std::os::unix::fs::symlink(file("examples"), folder.path().join("examples")).unwrap();
-        for block in text.split("```").skip(1).step_by(2).filter_map(|block| Some(block.split_once('\n')?.1)) {
-            let name = block.lines().next().and_then(|line| line.strip_prefix("// ").or(line.strip_prefix("# ")));
+    for (page, text, folder) in pages() {
+        for (_, block) in blocks(&text) {
+            let name = block.lines().next().and_then(|line| line.strip_prefix("// "));
             name.filter(|name| !name.contains(' ')).inspect(|name| fs::write(folder.path().join(name), block).unwrap());
         }
         let blocks = text.split("```console").skip(1).map(|rest| rest.split_once("```").unwrap().0);
