@@ -68,3 +68,22 @@ fn padding_is_right_wherever_it_falls_in_a_vector() {
         verify(&model, &plan(&model, "cpu:1", &spread()));
     }
 }
+
+/// Only some devices own the row of `mean`, so they fuse differently from its other readers.
+#[test]
+fn replicas_agree_although_their_programs_differ() {
+    let model = source(
+        "mesh { a: 2, b: 2, c: 2 }
+        param p: bf16[3, 12];
+        entry main(x: bf16[1, 12], w: bf16[1, 12]) {
+            let mean = sum(p, axis: [0], keepdims: true) * 3.3 on [(c, a), b];
+            let y = tanh(mean) * x;
+            let slopes = grad(sum(y * w), [y, x, mean]);
+            output y = y;
+            output by_y = slopes[0] on [(b, a), ?];
+            output by_x = slopes[1] on [(b, a), ?];
+            output by_mean = slopes[2];
+        }",
+    );
+    verify(&model, &plan(&model, "cpu:8", &spread()));
+}

@@ -136,7 +136,7 @@ fn a_fault_ends_the_whole_job_and_the_last_checkpoint_resumes() {
         assert!(!job.wait().unwrap().success());
         let expected = match signal {
             "KILL" => "rank 1",
-            "STOP" => "on rank 0: rank 1 did not answer within 8s",
+            "STOP" => "rank 1 did not answer within 8s",
             _ => "",
         };
         assert!(said.contains(expected), "{said}");

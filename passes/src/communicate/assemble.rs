@@ -49,7 +49,7 @@ pub fn assemble(outline: &Outline, expansions: &[Expansion], mesh: &Mesh, rank: 
     }
     let outputs = entry.outputs.iter().map(|output| this.demand(output.1)).collect();
     let writes = entry.writes.iter().map(|&(stored, value)| (stored, this.demand(value))).collect();
-    LocalEntry { graph: this.graph, inputs: entry.inputs.len(), outputs, writes }
+    LocalEntry { graph: this.graph, inputs: entry.inputs.len(), outputs, writes, always_rounds: false }
 }
 
 impl<'a> Assembler<'a> {

@@ -76,6 +76,9 @@ pub struct LocalEntry {
     pub inputs: usize,
     pub outputs: Vec<ValueId>,
     pub writes: Vec<(StorageId, ValueId)>,
+    /// Every result of 16 bits is rounded, even inside a kernel. Devices with different programs fuse differently, and replicas
+    /// would disagree if one rounded a value that another kept wide.
+    pub always_rounds: bool,
 }
 
 impl LocalEntry {

@@ -152,7 +152,7 @@ pub fn communicate(module: &Module, topology: &Topology, tactics: Tactics) -> Co
     let varying: Vec<&Expansion> = expansions.iter().filter(|expansion| expansion.variants.len() > 1).collect();
     let tabled: Vec<&Expansion> = expansions.iter().filter(|expansion| expansion.slots() > 0).collect();
     let slots = tabled.last().map_or(0, |last| last.first_slot + last.slots());
-    let (mut numbering, mut programs, mut members) = (Numbering::new(), Vec::new(), Vec::new());
+    let (mut numbering, mut programs, mut members) = (Numbering::new(), Vec::<Vec<LocalEntry>>::new(), Vec::new());
     for (rank, &device) in mesh.devices.iter().enumerate() {
         let variants: Vec<usize> = varying.iter().map(|expansion| expansion.of(rank).0).collect();
         let (program, is_new) = numbering.number((topology.device(device).processor, variants));
@@ -166,5 +166,7 @@ pub fn communicate(module: &Module, topology: &Topology, tactics: Tactics) -> Co
         }
         members.push(Member { program, table });
     }
+    let always_rounds = programs.len() > 1;
+    programs.iter_mut().flatten().for_each(|entry| entry.always_rounds = always_rounds);
     Communicated { programs, members, collectives }
 }

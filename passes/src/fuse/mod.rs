@@ -49,11 +49,13 @@ struct Fuser<'a> {
     products: Vec<usize>,
     /// For an attention op, a later one whose result its kernel gives too.
     companions: FxHashMap<ValueId, ValueId>,
+    /// See [`LocalEntry::always_rounds`].
+    always_rounds: bool,
 }
 
 /// The kernels, copies and exchanges of one entry on one device.
 pub fn fuse(entry: &LocalEntry, processor: &Processor) -> Work {
-    let fuser = Fuser::run(&entry.graph, entry.roots());
+    let fuser = Fuser::run(&entry.graph, entry.roots(), entry.always_rounds);
     let (mut work, writes) = tasks::list(entry, fuser.kernels, &fuser.stored);
     work.lends = matches!(processor, Processor::Cpu { .. });
     reuse::reuse_buffers(&mut work, writes);
@@ -73,11 +75,11 @@ pub(crate) fn stored_values(entry: &Entry) -> Vec<bool> {
         graph.push(Node::new(LocalOp::Compute(op), node.operands.clone(), node.ty.clone(), node.origin));
     }
     let carried = entry.graph.nodes().filter(|(_, node)| matches!(node.op, Op::Carry(Carry::Keep | Carry::Total)));
-    Fuser::run(&graph, entry.results().chain(carried.map(|(value, _)| value))).stored
+    Fuser::run(&graph, entry.results().chain(carried.map(|(value, _)| value)), false).stored
 }
 
 impl<'a> Fuser<'a> {
-    fn run(graph: &'a Graph<LocalOp>, results: impl Iterator<Item = ValueId>) -> Self {
+    fn run(graph: &'a Graph<LocalOp>, results: impl Iterator<Item = ValueId>, always_rounds: bool) -> Self {
         let mut generated: Vec<Option<u32>> = Vec::with_capacity(graph.len());
         for (_, node) in graph.nodes() {
             let own = match &node.op {
@@ -100,6 +102,7 @@ impl<'a> Fuser<'a> {
             stored: vec![false; graph.len()],
             generated,
             companions: FxHashMap::default(),
+            always_rounds,
         };
         results.for_each(|result| this.stored[result.index()] = true);
         graph.nodes().rev().for_each(|(value, node)| this.visit(value, node));
@@ -150,7 +153,10 @@ impl<'a> Fuser<'a> {
         };
         for (&(kernel, term), route) in requests.iter().zip(routes) {
             let want = self.want(kernel, term).clone();
-            let computed = self.inline(kernel, &want, node, route);
+            let mut computed = self.inline(kernel, &want, node, route);
+            if self.always_rounds && is_kept_wide(node) {
+                computed = self.kernels[kernel].1.map(Elementwise::Cast, &[computed], node.ty.dtype);
+            }
             self.kernels[kernel].1.terms[term.index()].0 = Term::Same(computed);
         }
         true
@@ -197,6 +203,17 @@ impl<'a> Fuser<'a> {
             _ => false,
         }
     }
+}
+
+/// Whether a kernel that computes the node would go on with more bits than its type has.
+fn is_kept_wide(node: &Node<LocalOp>) -> bool {
+    let computes = match &node.op {
+        LocalOp::Compute(op @ (Op::Map(_) | Op::Reduce { .. } | Op::Contract(_))) => {
+            !op.is_view() && *op != Op::Map(Elementwise::Cast)
+        }
+        _ => false,
+    };
+    computes && node.ty.dtype.widened() != node.ty.dtype
 }
 
 /// How often a kernel works out what it wants, given that work moves out of the inner loops that it does not depend on.

@@ -124,7 +124,11 @@ fn adder(dtype: DType, terms: u64, elements: u64, origin: Origin, processor: &Pr
     let rows = graph.push(Node::new(Op::Input(0).into(), [], TensorType::new(dtype, [terms, row]), origin));
     let sum = Op::Reduce { reduction: Reduction::Sum, axes: vec![0] };
     let outputs = vec![graph.push(Node::new(sum.into(), [rows], TensorType::new(dtype, [1, row]), origin))];
-    match fuse(&LocalEntry { graph, inputs: 1, outputs, writes: vec![] }, processor).tasks.remove(0).job {
+    match fuse(&LocalEntry { graph, inputs: 1, outputs, writes: vec![], always_rounds: false }, processor)
+        .tasks
+        .remove(0)
+        .job
+    {
         Job::Launch { nest, .. } => nest,
         _ => unreachable!("a reduction is a kernel"),
     }
