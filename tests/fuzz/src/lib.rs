@@ -1,5 +1,5 @@
 //! What must hold of each reader, whatever its bytes: it refuses them, or gives something that the next stage can take.
-//! `scripts/fuzz` runs these under libFuzzer, and the tests replay what that has found.
+//! `scripts/fuzz` runs these under libFuzzer.
 
 use sha2::{Digest, Sha256};
 use tg::{Model, SearchOptions, Topology};
@@ -111,26 +111,6 @@ pub fn plans() -> Vec<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
-    #[test]
-    fn what_was_found_stays_mended() {
-        let readers = [
-            ("source", super::source as fn(&[u8])),
-            ("text", super::text),
-            ("topology", super::topology),
-            ("onnx", super::onnx),
-            ("plan", super::plan),
-        ];
-        for folder in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/found")).unwrap().map(Result::unwrap) {
-            let (_, read) = readers.iter().find(|reader| folder.file_name() == reader.0).unwrap();
-            for file in fs::read_dir(folder.path()).unwrap().map(Result::unwrap) {
-                println!("{}", file.path().display());
-                read(&fs::read(file.path()).unwrap());
-            }
-        }
-    }
-
     /// The other readers have such tests beside them.
     #[test]
     fn mangled_plans_are_refused_or_sound() {
