@@ -43,7 +43,8 @@ impl Planned {
                 let fault = match locked.first() {
                     _ if locked.iter().any(|locked| locked.layout == each.layout) => continue,
                     Some(first) => format!("but {} has {}", at(first.whence), laid(lock, first)),
-                    None if is_tensor(&each) => "which is not in the lock".into(),
+                    // One element has no layout to decide.
+                    None if is_tensor(&each) && each.ty.elements() > 1 => "which is not in the lock".into(),
                     None => continue,
                 };
                 if told.insert((each.subject.stem(), each.ty.clone(), each.layout.clone())) {

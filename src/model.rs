@@ -4,14 +4,14 @@ use crate::files::read_source;
 use crate::{Error, SearchOptions, Topology, onnx};
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use tg_ir::layout::Axis;
 use tg_ir::module::Module;
 use tg_ir::plan::Plan;
 use tg_passes::partition::{Partitioned, partition};
 use tg_passes::simplify::simplify;
-use tg_runtime::{Tensor, TensorSource};
+use tg_runtime::{Role, Tensor, TensorSource, embedded};
 
 /// What may be changed about a model from outside its source. Fields may be added, so end with `..Default::default()`.
 #[derive(Clone, Debug, Default)]
@@ -54,9 +54,37 @@ impl Model {
         if !onnx::is_onnx(path) {
             return Self::parse(&path.to_string_lossy(), &read_source(path, "a .tg or .onnx model")?, options);
         }
+        Self::import(path, options, BTreeMap::new())
+    }
+
+    fn import(path: &Path, options: &ModelOptions, initializers: BTreeMap<String, Tensor>) -> Result<Self, Error> {
         let ModelOptions { defines, entries, constants, .. } = options.clone();
-        let (module, weights) = onnx::open(path, &tg_frontend::onnx::Options { defines, entries, constants })?;
+        let (module, weights) = onnx::open(path, &onnx::Options { defines, entries, constants, initializers })?;
         Self { module, weights: Some(weights.into()) }.pinned(options)
+    }
+
+    /// Imports an ONNX model with the values that `weights` and `inputs` have for the initializers that are folded into it.
+    pub(crate) fn import_for(
+        path: &Path,
+        options: &ModelOptions,
+        weights: &dyn TensorSource,
+        inputs: &dyn TensorSource,
+    ) -> Result<Self, Error> {
+        let mut initializers = BTreeMap::new();
+        // Another value may take another branch, in which further initializers are folded.
+        loop {
+            let model = Self::import(path, options, initializers.clone())?;
+            let own = model.weights.as_ref().expect("an imported model has weights");
+            let fixed = own.embedded.iter().filter(|each| each.is_fixed && !initializers.contains_key(&each.name));
+            let optional = fixed.clone().filter(|each| own.optional_inputs.contains(&each.name));
+            let given =
+                [embedded::given(fixed, weights, Role::Weights)?, embedded::given(optional, inputs, Role::Inputs)?];
+            let changed: Vec<_> = given.into_iter().flatten().filter(|(each, tensor)| each.tensor != *tensor).collect();
+            if changed.is_empty() {
+                return Ok(model);
+            }
+            initializers.extend(changed.into_iter().map(|(each, tensor)| (each.name.clone(), tensor)));
+        }
     }
 
     /// Checks the program `text`, which messages call `name`.
@@ -85,6 +113,15 @@ impl Model {
         self.weights.clone().map(|weights| weights as _)
     }
 
+    pub(crate) fn external_data(&self) -> impl Iterator<Item = PathBuf> {
+        self.weights.iter().flat_map(|weights| weights.external_files())
+    }
+
+    /// Whether its plan needs a file of weights beside it.
+    pub(crate) fn has_weights_to_copy(&self) -> bool {
+        self.weights.as_ref().is_some_and(|weights| weights.has_others())
+    }
+
     /// Searches for the best partitioning. It needs no weights and none of the devices.
     pub fn plan(&self, topology: &Topology, options: &SearchOptions) -> Result<Planned, Error> {
         self.plan_with_progress(topology, options, &mut |_| {})
@@ -102,8 +139,14 @@ impl Model {
         options: &SearchOptions,
         progress: &mut dyn FnMut(&[Axis]),
     ) -> Result<Planned, Error> {
-        let found = partition(&self.simplified()?, topology, options, progress)?;
+        let mut found = partition(&self.simplified()?, topology, options, progress)?;
         after("partition", found.best.module.verify())?;
+        let plan = &mut found.best.plan;
+        tg_passes::domains::annotate(plan, &self.module);
+        if let Some(weights) = &self.weights {
+            plan.embedded.clone_from(&weights.embedded);
+            plan.optional_inputs.clone_from(&weights.optional_inputs);
+        }
         after("allocate", found.best.plan.verify())?;
         Ok(Planned { found, topology: topology.clone(), memory_limit: options.memory_limit })
     }

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-use tg_frontend::onnx::{Bytes, Data, Imported, Options, Weight, import};
+pub use tg_frontend::onnx::Options;
+use tg_frontend::onnx::{Bytes, Data, Imported, Weight, import};
 use tg_ir::module::Module;
+use tg_ir::plan::Embedded;
 use tg_runtime::{Contents, Port, TensorSource, TensorView};
 
 type Loaded<T> = Result<T, tg_runtime::Error>;
@@ -28,6 +30,20 @@ pub struct Weights {
     model: Arc<Contents>,
     tensors: BTreeMap<String, Weight>,
     external: BTreeMap<PathBuf, OnceLock<Contents>>,
+    /// As in a plan.
+    pub embedded: Vec<Embedded>,
+    pub optional_inputs: Vec<String>,
+}
+
+impl Weights {
+    pub fn external_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.external.keys().map(|location| self.path.with_file_name(location))
+    }
+
+    /// Whether any param's value is not among the embedded ones.
+    pub fn has_others(&self) -> bool {
+        self.tensors.keys().any(|name| self.embedded.iter().all(|each| each.name != *name))
+    }
 }
 
 impl fmt::Debug for Weights {
@@ -43,15 +59,12 @@ pub fn open(path: &Path, options: &Options) -> Result<(Module, Weights), Error> 
     };
     let read = |location: &Path, offset, length| read(location, offset, length).map_err(|error| error.to_string());
     let bytes = Bytes::from_owner(Shared(Arc::clone(&model)));
-    let Imported { module, weights } = import(&path.to_string_lossy(), bytes, options, &read)
-        .map_err(|cause| Error::Onnx { path: path.into(), cause: cause.into() })?;
-    let external = weights.iter().filter_map(|weight| match &weight.data {
-        Data::External { location, .. } => Some((location.clone(), OnceLock::new())),
-        Data::Inline(_) => None,
-    });
-    let external = external.collect();
+    let Imported { module, weights, external, embedded, optional_inputs } =
+        import(&path.to_string_lossy(), bytes, options, &read)
+            .map_err(|cause| Error::Onnx { path: path.into(), cause: cause.into() })?;
+    let external = external.into_iter().map(|location| (location, OnceLock::new())).collect();
     let tensors = weights.into_iter().map(|weight| (weight.name.clone(), weight)).collect();
-    Ok((module, Weights { path: path.into(), model, tensors, external }))
+    Ok((module, Weights { path: path.into(), model, tensors, external, embedded, optional_inputs }))
 }
 
 fn unreadable(path: &Path, cause: impl fmt::Display) -> tg_runtime::Error {

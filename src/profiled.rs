@@ -36,16 +36,37 @@ impl Measured {
         let malformed =
             |cause| refuse(format!("it is not a profile that `tg run --profile` or `tg tune` wrote: {cause}"));
         let text = crate::files::read_text(path, "a profile")?;
-        let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
+        let mut json: serde_json::Value =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
         let is_tuning = json.get("tuned").is_some();
         let known = if is_tuning { tune::VERSION } else { tg_runtime::profile::VERSION };
         match json["version"].as_u64() {
+            Some(1) => name_constants(&mut json),
             Some(other) if other != known => {
-                Err(refuse(format!("it has format version {other}, and this version of tg reads only {known}")))
+                return Err(refuse(format!(
+                    "it has format version {other}, and this version of tg reads only 1 to {known}"
+                )));
             }
-            _ if is_tuning => serde_json::from_value(json).map(Self::Kernels).map_err(malformed),
-            _ => serde_json::from_value(json).map(Self::Run).map_err(malformed),
+            _ => {}
         }
+        let measured = match is_tuning {
+            true => serde_json::from_value(json).map(Self::Kernels),
+            false => serde_json::from_value(json).map(Self::Run),
+        };
+        measured.map_err(malformed)
+    }
+}
+
+/// Migrates either kind of profile from version 1, which wrote `null` for a constant that is infinite or NaN. Which of
+/// those it was makes no difference to a kernel's time.
+fn name_constants(json: &mut serde_json::Value) {
+    match json {
+        serde_json::Value::Array(items) => items.iter_mut().for_each(name_constants),
+        serde_json::Value::Object(fields) => match fields.get_mut("Float") {
+            Some(constant) if constant.is_null() => *constant = "NaN".into(),
+            _ => fields.values_mut().for_each(name_constants),
+        },
+        _ => {}
     }
 }
 

@@ -2,11 +2,12 @@
 //!
 //! Integers and bools must be equal, as must NaNs and infinities. Other floats must agree to within a tolerance times
 //! the tensor's largest magnitude. Where larger numbers cancelled to give the tensor their magnitude counts instead, up
-//! to 1, since rounding errors do not cancel with them.
+//! to 1, since rounding errors do not cancel with them. A tensor of NaNs with no finite element shows nothing, and fails as
+//! empty.
 
 use crate::{Error, Model};
 use std::collections::{BTreeMap, BTreeSet};
-use tg_ir::graph::Origin;
+use tg_ir::check::OutOfRange;
 use tg_ir::ids::StorageId;
 use tg_ir::interpret::{self, largest};
 use tg_ir::kernel::{Config, CudaSchedule};
@@ -24,8 +25,6 @@ pub struct Reference<'a> {
     stored: Vec<(StorageId, f64)>,
     storage: BTreeMap<StorageId, Tensor>,
     tolerance: f64,
-    /// The lines where an index was out of range.
-    pub clamped: BTreeSet<Origin>,
 }
 
 #[derive(Clone, Debug)]
@@ -81,8 +80,20 @@ impl Expected {
     }
 }
 
+impl Comparison {
+    /// Whether a wrong plan would have given the same: the expected tensor has a NaN, and nothing finite.
+    pub fn is_empty(&self) -> bool {
+        let elements = || self.expected.tensor.scalars().map(Scalar::as_f64);
+        !elements().any(f64::is_finite) && elements().any(f64::is_nan)
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self.wrong.is_none() && !self.is_empty()
+    }
+}
+
 impl<'a> Reference<'a> {
-    /// Reads the params that `plan`, a plan of `model`, uses. The tolerance defaults to that of the narrowest float.
+    /// Reads the params and state that `plan`, a plan of `model`, uses. The tolerance defaults to that of the narrowest float.
     pub fn new(
         model: &'a Model,
         plan: &Plan,
@@ -95,6 +106,8 @@ impl<'a> Reference<'a> {
         let written = module.entries.iter().flat_map(|entry| &entry.writes).map(|write| write.0);
         let (mut stored, mut storage) = (Vec::new(), BTreeMap::new());
         let mut listed = BTreeSet::new();
+        let embedded = tg_runtime::embedded::resolve(&plan.embedded, weights, Role::Weights)?;
+        let given = BTreeSet::from_iter(weights.names().into_iter().filter(|name| !name.starts_with("__")));
         for id in read.chain(written).collect::<BTreeSet<_>>() {
             let declared = &module.storage[id.index()];
             // What the plan does not store does not affect the results.
@@ -104,21 +117,26 @@ impl<'a> Reference<'a> {
                 .find(|own| (own.kind, &own.port.name, &own.port.ty) == (declared.kind, &declared.name, &declared.ty));
             stored.extend(own.filter(|_| listed.insert(&declared.name)).map(|_| (id, 0.0)));
             let tensor = match own {
-                Some(own) if own.kind == StorageKind::Param => weights.tensor(Role::Weights, &own.port)?,
+                Some(_) if embedded.contains_key(&declared.name) => embedded[&declared.name].clone(),
+                Some(own) if own.kind == StorageKind::Param || given.contains(declared.name.as_str()) => {
+                    weights.tensor(Role::Weights, &own.port)?
+                }
                 _ => Tensor::zeros(declared.ty.clone()),
             };
             storage.insert(id, tensor);
         }
         let dtypes = nodes().map(|node| node.ty.dtype).chain(plan.kernels.iter().filter_map(rounding));
         let tolerance = tolerance.unwrap_or_else(|| dtypes.map(self::tolerance).fold(0.0, f64::max));
-        Ok(Self { module, stored, storage, tolerance, clamped: BTreeSet::new() })
+        Ok(Self { module, stored, storage, tolerance })
     }
 
     /// What a call of the entry with this number gives: its outputs, and then every tensor that the plan stores.
-    pub fn call(&mut self, entry: usize, inputs: &[Tensor]) -> Vec<Expected> {
+    pub fn call(&mut self, entry: usize, inputs: &[Tensor]) -> Result<Vec<Expected>, OutOfRange> {
         let entry = &self.module.entries[entry];
         let outcome = interpret::call(entry, inputs, &mut self.storage);
-        self.clamped.extend(outcome.clamped);
+        if let Some((check, value)) = outcome.failed_check {
+            return Err(entry.checks[check].rule.broken_by(value, &self.module.files));
+        }
         for (write, scale) in entry.writes.iter().zip(&outcome.scales[entry.outputs.len()..]) {
             self.stored
                 .iter_mut()
@@ -139,10 +157,8 @@ impl<'a> Reference<'a> {
             let declaration = &self.module.storage[id.index()];
             expect(declaration.kind.to_string(), &declaration.name, self.storage[id].clone(), *scale)
         });
-        outputs
-            .map(|((output, tensor), &scale)| expect("output".into(), &output.0, tensor, scale))
-            .chain(stored)
-            .collect()
+        let outputs = outputs.map(|((output, tensor), &scale)| expect("output".into(), &output.0, tensor, scale));
+        Ok(outputs.chain(stored).collect())
     }
 
     /// Calls an entry here and in `session`, and compares the outputs and all that is stored.
@@ -160,7 +176,9 @@ impl<'a> Reference<'a> {
             Some((_, output)) => Ok(expected.compare(&output)),
             None => session.stored(&expected.name).map(|stored| expected.compare(&stored)),
         };
-        Ok(self.call(entry, &tensors?).into_iter().map(compare).collect::<Result<_, _>>()?)
+        let unnoticed =
+            |error| Error::Internal { pass: "simplify", fault: format!("the plan did not notice that {error}") };
+        Ok(self.call(entry, &tensors?).map_err(unnoticed)?.into_iter().map(compare).collect::<Result<_, _>>()?)
     }
 }
 

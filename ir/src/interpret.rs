@@ -3,15 +3,16 @@
 //! It computes floats in f64 and rounds only at a cast and where a result is stored. It ignores layouts and does not
 //! use the ops' factors, so that it checks both.
 
-use crate::graph::{Node, Origin};
-use crate::ids::StorageId;
+use crate::check::Checked;
+use crate::graph::Node;
+use crate::ids::{StorageId, ValueId};
 use crate::module::Entry;
-use crate::op::{Attention, Elementwise, Gives, Op, Subscripts, from_end};
+use crate::op::{Attention, Elementwise, Gives, Op, Subscripts};
 use crate::tensor::Tensor;
 use crate::turns::Carry;
 use crate::types::{DType, Scalar, TensorType, for_each_index, strides};
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 /// What one call gave.
 #[derive(Debug)]
@@ -20,8 +21,8 @@ pub struct Outcome {
     /// For each output and then each write, the size of the numbers that it was computed from. Where they cancel, its
     /// rounding error is in proportion to this and not to its own size.
     pub scales: Vec<f64>,
-    /// The lines where an index was out of range.
-    pub clamped: BTreeSet<Origin>,
+    /// The number of the first check that failed, and the integer that is out of range. The results then mean nothing.
+    pub failed_check: Option<(usize, i64)>,
 }
 
 /// Calls `entry`, or takes its first turn if it has several. `storage` holds every tensor that it reads, and receives those that it writes.
@@ -30,14 +31,14 @@ pub fn call(entry: &Entry, inputs: &[Tensor], storage: &mut BTreeMap<StorageId, 
     let mut uses: Vec<usize> = graph.nodes().map(|(value, _)| graph.users(value).count()).collect();
     entry.results().for_each(|result| uses[result.index()] += 1);
     let mut values: Vec<Vec<Scalar>> = Vec::with_capacity(graph.len());
-    let (mut clamped, mut scales) = (BTreeSet::new(), Vec::<f64>::with_capacity(graph.len()));
+    let mut scales = Vec::<f64>::with_capacity(graph.len());
     for (_, node) in graph.nodes() {
         let operands: Vec<Array<'_>> =
             node.operands.iter().map(|&operand| Array::new(&graph[operand].ty, &values[operand.index()])).collect();
         let elements = match &node.op {
             Op::Input(number) => inputs[*number].scalars().collect(),
             Op::Read(stored) => storage[stored].scalars().collect(),
-            _ => evaluate(node, &operands, &mut clamped),
+            _ => evaluate(node, &operands),
         };
         let inherited = node.operands.iter().map(|operand| scales[operand.index()]);
         let inherited = match node.op {
@@ -59,12 +60,19 @@ pub fn call(entry: &Entry, inputs: &[Tensor], storage: &mut BTreeMap<StorageId, 
             }
         }
     }
-    let mut results = entry
-        .results()
-        .map(|value| Tensor::from_scalars(graph[value].ty.clone(), values[value.index()].iter().copied()));
-    let outputs = results.by_ref().take(entry.outputs.len()).collect();
-    storage.extend(entry.writes.iter().map(|write| write.0).zip(results));
-    Outcome { outputs, scales: entry.results().map(|result| scales[result.index()]).collect(), clamped }
+    let tensor = |value: ValueId| Tensor::from_scalars(graph[value].ty.clone(), values[value.index()].iter().copied());
+    let failed_check = entry.checks.iter().enumerate().find_map(|(number, check)| {
+        let offender = match check.tensor {
+            Checked::Input(input) => check.rule.offender(&inputs[input]),
+            Checked::Stored(stored) => check.rule.offender(storage.get(&stored)?),
+            Checked::Computed(value) => check.rule.offender(&tensor(value)),
+        };
+        Some((number, offender?))
+    });
+    storage.extend(entry.writes.iter().map(|&(stored, value)| (stored, tensor(value))));
+    let outputs = entry.outputs.iter().map(|output| output.1);
+    let scales = outputs.clone().chain(entry.writes.iter().map(|write| write.1)).map(|value| scales[value.index()]);
+    Outcome { outputs: outputs.map(tensor).collect(), scales: scales.collect(), failed_check }
 }
 
 /// The greatest magnitude of the finite elements.
@@ -114,7 +122,7 @@ fn labelled(index: &[u64], labels: &[u8], label: u8) -> Option<u64> {
     labels.iter().position(|&other| other == label).map(|dim| index[dim])
 }
 
-fn evaluate(node: &Node, operands: &[Array<'_>], clamped: &mut BTreeSet<Origin>) -> Vec<Scalar> {
+fn evaluate(node: &Node, operands: &[Array<'_>]) -> Vec<Scalar> {
     let (shape, dtype) = (&node.ty.shape[..], node.ty.dtype);
     let result = Array::new(&node.ty, &[]);
     let zero = Scalar::Int(0).cast(dtype);
@@ -130,13 +138,7 @@ fn evaluate(node: &Node, operands: &[Array<'_>], clamped: &mut BTreeSet<Origin>)
             for (argument, operand) in arguments.iter_mut().zip(operands) {
                 *argument = operand.broadcast(index);
             }
-            let element = function.apply(&arguments[..operands.len()], dtype);
-            if *function == Elementwise::Index
-                && element.as_i64() != from_end(arguments[0].as_i64(), arguments[1].as_i64())
-            {
-                clamped.insert(node.origin);
-            }
-            element
+            function.apply(&arguments[..operands.len()], dtype)
         }),
         Op::Reduce { reduction, axes } => {
             let mut totals = tabulate(shape, |_| reduction.identity(dtype));
@@ -277,7 +279,8 @@ pub(crate) fn softmax(scores: &[f64], is_guarded: bool) -> Vec<f64> {
     scores.iter().map(|score| (score - top).exp() / total).collect()
 }
 
-fn attend(&Attention { gives, scale }: &Attention, operands: &[Array<'_>], result: &Array<'_>) -> Vec<Scalar> {
+fn attend(attention: &Attention, operands: &[Array<'_>], result: &Array<'_>) -> Vec<Scalar> {
+    let Attention { gives, scale, mask_replaces } = *attention;
     let [queries, keys, values, mask, last, positions, others @ ..] = operands else {
         unreachable!("it is well typed")
     };
@@ -294,6 +297,7 @@ fn attend(&Attention { gives, scale }: &Attention, operands: &[Array<'_>], resul
             let product = scale * dot(&own, &row(keys, &place(key)));
             match mask.broadcast(&[query, &[key]].concat()) {
                 _ if positions.broadcast(&[key]).as_i64() > last.broadcast(query).as_i64() => f64::NEG_INFINITY,
+                Scalar::Float(fill) if mask_replaces && fill <= Attention::HIDDEN => fill,
                 Scalar::Float(bias) => product + bias,
                 Scalar::Int(0) => f64::NEG_INFINITY,
                 Scalar::Int(_) => product,

@@ -1,5 +1,6 @@
 //! The vocabulary that the stages of tg share. This crate is internal: its API may change in any release.
 
+pub mod check;
 pub mod graph;
 pub mod ids;
 pub mod interpret;

@@ -1,5 +1,6 @@
 //! A whole program on whole tensors: its stored tensors and its entries.
 
+use crate::check::Check;
 use crate::graph::{Graph, Origin};
 use crate::ids::{DeviceId, StorageId, ValueId};
 use crate::layout::{Axis, Layout, Mesh, Pin};
@@ -60,6 +61,8 @@ pub struct Entry {
     pub inputs: Vec<Input>,
     pub graph: Graph,
     pub outputs: Vec<(String, ValueId)>,
+    /// The integers that must be in range, in the order of the source.
+    pub checks: Vec<Check<ValueId>>,
     /// The values that stored tensors have after the call, at most one for each.
     pub writes: Vec<(StorageId, ValueId)>,
     /// Present if the graph is that of one micro-batch of several.
@@ -67,9 +70,14 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The values that a call must compute: the outputs, then the writes.
+    /// What the host fetches after a call: the outputs, and then the computed values that it checks.
+    pub fn fetched(&self) -> impl Iterator<Item = ValueId> + '_ {
+        self.outputs.iter().map(|output| output.1).chain(self.checks.iter().filter_map(Check::computed).copied())
+    }
+
+    /// The values that a call must compute: those that are fetched, then the writes.
     pub fn results(&self) -> impl Iterator<Item = ValueId> + '_ {
-        self.outputs.iter().map(|output| output.1).chain(self.writes.iter().map(|write| write.1))
+        self.fetched().chain(self.writes.iter().map(|write| write.1))
     }
 
     /// How often a node of this phase runs in one call.
@@ -88,6 +96,7 @@ impl Entry {
             inputs: self.inputs.clone(),
             graph,
             outputs: self.outputs.iter().map(|(name, value)| (name.clone(), renumber(*value))).collect(),
+            checks: self.checks.iter().map(|check| check.map(|&value| renumber(value))).collect(),
             writes: self.writes.iter().map(|&(storage, value)| (storage, renumber(value))).collect(),
             turns: self.turns,
         }

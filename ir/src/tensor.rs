@@ -1,11 +1,13 @@
 //! A tensor in the host's memory.
 
 use crate::types::{Scalar, TensorType};
+use serde::{Deserialize, Serialize};
 
 /// Row-major, little-endian elements; `bytes` has exactly the size of `ty`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tensor {
     pub ty: TensorType,
+    #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
 }
 

@@ -59,6 +59,11 @@ impl DType {
         if matches!(self, Self::Bf16 | Self::F16) { Self::F32 } else { self }
     }
 
+    /// Whether it is a float of 16 bits.
+    pub fn is_narrow(self) -> bool {
+        self.widened() != self
+    }
+
     /// The least and greatest value: the infinities, for a float.
     pub fn limits(self) -> (Scalar, Scalar) {
         let (least, greatest) = match self {
@@ -142,8 +147,34 @@ pub fn for_each_index(shape: &[u64], mut visit: impl FnMut(&[u64])) {
 /// One element of any type: floats as `Float`, integers and bools as `Int`. Equality and order go by bits.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Scalar {
-    Float(f64),
+    Float(#[serde(with = "any_float")] f64),
     Int(i64),
+}
+
+/// JSON has no number for an infinity or a NaN, so there they are the strings `"inf"`, `"-inf"` and `"NaN"`.
+mod any_float {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(value: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() && !value.is_finite() {
+            serializer.collect_str(value)
+        } else {
+            serializer.serialize_f64(*value)
+        }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Written {
+            Number(f64),
+            Text(String),
+        }
+        match Written::deserialize(deserializer)? {
+            Written::Number(value) => Ok(value),
+            Written::Text(text) => text.parse().map_err(D::Error::custom),
+        }
+    }
 }
 
 impl Scalar {
@@ -177,6 +208,11 @@ impl Scalar {
                 Self::Int(self.as_i64().clamp(least.as_i64(), greatest.as_i64()))
             }
         }
+    }
+
+    /// Whether it is finite, and a cast to the float type `to` makes it infinite.
+    pub fn overflows(self, to: DType) -> bool {
+        self.as_f64().is_finite() && self.cast(to).as_f64().is_infinite()
     }
 
     /// Reads one little-endian element from `bytes`, which has the element's size.

@@ -1,5 +1,6 @@
 //! The verifier of modules, before and after partitioning.
 
+use crate::check::Checked as Subject;
 use crate::graph::{Node, Origin};
 use crate::ids::AxisId;
 use crate::layout::{Layout, Mesh, Part, Pin};
@@ -92,7 +93,16 @@ impl Module {
         for input in &entry.inputs {
             self.verify_declaration(&input.ty, input.origin, input.pin.as_ref())?;
         }
-        for node in entry.outputs.iter().map(|output| &graph[output.1]) {
+        for check in &entry.checks {
+            let ty = match check.tensor {
+                Subject::Input(number) => entry.inputs.get(number).map(|input| &input.ty),
+                Subject::Stored(stored) => self.storage.get(stored.index()).map(|stored| &stored.ty),
+                Subject::Computed(value) => Some(&graph[value].ty),
+            };
+            require(ty.is_some_and(|ty| ty.dtype.is_integer()), "a check must be of a tensor of integers")?;
+            require(check.rule.origin.file.index() < self.files.len(), "the origin of a check is in no file")?;
+        }
+        for node in entry.fetched().map(|value| &graph[value]) {
             node.layout.as_ref().map_or(Ok(()), |layout| self.verify_port(layout, &node.ty))?;
         }
         entry.writes.iter().try_for_each(|&(stored, value)| {

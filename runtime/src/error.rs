@@ -4,6 +4,7 @@ use crate::cpu::code::CodeError;
 use crate::cuda::error::CudaError;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
+use tg_ir::check::OutOfRange;
 use tg_ir::ids::DeviceId;
 use tg_ir::plan::{InvalidPlan, PlanFileError};
 use tg_ir::types::{DType, TensorType};
@@ -48,7 +49,18 @@ pub enum Error {
     #[error("tensor `{name}` is {found}, and the model needs {needed}")]
     Mismatch { name: String, found: String, needed: TensorType },
     #[error("tensor `{name}` holds {value}, which does not fit in {dtype}")]
-    DoesNotFit { name: String, value: i128, dtype: DType },
+    DoesNotFit { name: String, value: String, dtype: DType },
+    #[error(transparent)]
+    OutOfRange(OutOfRange),
+    #[error("an index was out of range in an earlier call, which left params or state wrong; load the plan again")]
+    Spoilt,
+    #[error("the {role} give `{name}` another value than the plan has for it; {}", remedy(*role))]
+    Contradiction { role: Role, name: String },
+    #[error("cannot take the plan's weights from {}: {cause}; compile again, or give --weights", path.display())]
+    Sidecar { path: PathBuf, cause: String },
+    #[error("the run has diverged: after step {step}, `{name}` has become {value}{}",
+        if *is_kept { ", so the last checkpoint stays as it is" } else { ", so nothing is saved" })]
+    Diverged { step: u64, name: String, value: &'static str, is_kept: bool },
     #[error("input `{}` has {} batches, and `{}` has {}", names[0], counts[0], names[1], counts[1])]
     BatchCounts { names: [String; 2], counts: [u64; 2] },
     #[error("two params are stored as `{0}`, and their values now differ; give each a name of its own")]
@@ -121,6 +133,13 @@ pub fn quoted(names: &[String]) -> String {
         0 => "none".into(),
         1..=SHOWN => shown,
         count => format!("{shown} and {} more", count - SHOWN),
+    }
+}
+
+fn remedy(role: Role) -> &'static str {
+    match role {
+        Role::Weights => "the plan was compiled for that value, so run the model in its place, or change it there",
+        Role::Inputs => "compile the model again with --const and these inputs",
     }
 }
 

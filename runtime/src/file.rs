@@ -2,11 +2,13 @@
 
 use crate::error::{Error, Result};
 use memmap2::{Mmap, UncheckedAdvice};
-use std::fs::{self, File, Permissions};
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, Read, Write};
 use std::ops::{Deref, Range};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Component, Path, PathBuf};
+use tempfile::NamedTempFile;
 use tg_ir::plan::Plan;
 
 /// The bytes of a file.
@@ -77,47 +79,115 @@ fn read_if_plan(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Where `tg compile` puts the weights that came with a model: a safetensors file, named like the plan and `.weights`.
-pub fn weights_beside(plan: &Path) -> PathBuf {
-    plan.with_added_extension("weights")
+/// What a regular file is, under whichever name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileId {
+    device: u64,
+    inode: u64,
 }
 
-/// How the name of a file begins while it is being written.
-pub const UNFINISHED: &str = ".tg-unfinished-";
+impl FileId {
+    pub fn of(path: &Path) -> Option<Self> {
+        fs::metadata(path).ok().filter(Metadata::is_file).as_ref().map(Self::from)
+    }
+}
 
-/// Has `write` fill a temporary file beside `path`, and renames it, so that `path` never holds half of anything.
-///
-/// A symbolic link is followed, and a device or a pipe is written to directly.
-pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let fill = |file: &File| {
-        let mut buffered = BufWriter::new(file);
-        write(&mut buffered)?;
-        buffered.flush()
-    };
-    let attempt = || -> io::Result<()> {
-        let old = fs::metadata(path).ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            return fill(&File::options().write(true).open(path)?);
+impl From<&Metadata> for FileId {
+    fn from(metadata: &Metadata) -> Self {
+        Self { device: metadata.dev(), inode: metadata.ino() }
+    }
+}
+
+/// The absolute path with no links that a write to `path` would reach, even if that or its folders are not there yet.
+pub fn destination(path: &Path) -> PathBuf {
+    /// As many links as Linux follows.
+    const MOST_LINKS: u32 = 40;
+    fn resolve(path: &Path, links: u32) -> PathBuf {
+        let (Err(_), Some(folder)) = (path.canonicalize(), path.parent()) else {
+            return path.canonicalize().unwrap_or_else(|_| path.into());
+        };
+        let mut resolved = resolve(folder, links);
+        match (path.read_link(), path.components().next_back()) {
+            (Ok(target), _) if links < MOST_LINKS => return resolve(&resolved.join(target), links + 1),
+            (_, Some(Component::ParentDir)) => _ = resolved.pop(),
+            (_, name) => resolved.extend(name),
         }
-        let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-        let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
-        let folder = folder_of(&target)?;
-        let temporary = tempfile::Builder::new().prefix(UNFINISHED).permissions(permissions).tempfile_in(folder)?;
-        fill(temporary.as_file())?;
-        temporary.as_file().sync_all()?;
-        temporary.persist(&target).map_err(|error| error.error)?;
-        // This makes the new name last through a power cut. Some file systems refuse it.
-        _ = File::open(folder).and_then(|folder| folder.sync_all());
-        Ok(())
-    };
-    attempt().map_err(|error| Error::write(path, error))
+        resolved
+    }
+    resolve(&std::path::absolute(path).unwrap_or_else(|_| path.into()), 0)
 }
 
-/// The folder that a file at `path` would be in, which must exist.
-pub fn folder_of(path: &Path) -> io::Result<&Path> {
+/// Refuses a path at which no file can be put.
+pub fn check_writable(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return Err(Error::write(path, "it is a folder"));
+    }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     if !folder.is_dir() {
-        return Err(io::Error::new(io::ErrorKind::NotFound, format!("there is no folder {}", folder.display())));
+        return Err(Error::write(path, format!("there is no folder {}", folder.display())));
     }
-    Ok(folder)
+    Ok(())
+}
+
+/// How the name of a file begins while it is being written. It has the start of its final name.
+fn unfinished_prefix(target: &Path) -> String {
+    format!(".tg-unfinished-{:.32}-", target.file_name().unwrap_or_default().to_string_lossy())
+}
+
+/// Whether a file of this name beside `target` is a write to it that never ended.
+pub fn is_unfinished(name: &OsStr, target: &Path) -> bool {
+    name.to_string_lossy().starts_with(&unfinished_prefix(target))
+}
+
+/// A file that is whole under a temporary name beside its destination, and vanishes unless it is committed. A command that
+/// writes several files stages all before it commits any.
+#[must_use]
+pub struct Staged {
+    path: PathBuf,
+    /// The temporary file and what it is to replace. A device or a pipe has been written to directly.
+    pending: Option<(NamedTempFile, PathBuf)>,
+}
+
+impl Staged {
+    /// Has `write` fill the file. A symbolic link is followed.
+    pub fn new(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Self> {
+        check_writable(path)?;
+        let fill = |file: &File| {
+            let mut buffered = BufWriter::new(file);
+            write(&mut buffered)?;
+            buffered.flush()
+        };
+        let attempt = || {
+            let old = fs::metadata(path).ok();
+            if old.as_ref().is_some_and(|old| !old.is_file()) {
+                return fill(&File::options().write(true).open(path)?).map(|()| None);
+            }
+            let target = destination(path);
+            let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
+            let temporary = tempfile::Builder::new()
+                .prefix(&unfinished_prefix(&target))
+                .permissions(permissions)
+                .tempfile_in(target.with_file_name(""))?;
+            fill(temporary.as_file())?;
+            temporary.as_file().sync_all()?;
+            Ok(Some((temporary, target)))
+        };
+        // What `write` passes on from elsewhere is no fault of this file.
+        let pending = attempt().map_err(|error| error.downcast().unwrap_or_else(|error| Error::write(path, error)))?;
+        Ok(Self { path: path.into(), pending })
+    }
+
+    /// Gives the file its name, by one rename.
+    pub fn commit(self) -> Result<()> {
+        let Some((temporary, target)) = self.pending else { return Ok(()) };
+        temporary.persist(&target).map_err(|error| Error::write(&self.path, error.error))?;
+        // This makes the new name last through a power cut. Some file systems refuse it.
+        _ = File::open(target.with_file_name("")).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
+}
+
+/// Has `write` fill a file, so that `path` never holds half of anything.
+pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    Staged::new(path, write)?.commit()
 }

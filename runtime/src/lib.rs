@@ -18,6 +18,7 @@
 //! Of a [`Plan`], only `to_bytes`, `from_bytes`, the `name`, `inputs`, `outputs` and `predicted` of its `entries`, and the
 //! `name` and `ty` of each [`Port`] are promised. Its other fields belong to the compiler, and change with it.
 
+mod checks;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -26,6 +27,8 @@ mod cuda;
 mod device;
 #[doc(hidden)]
 pub mod doctor;
+#[doc(hidden)]
+pub mod embedded;
 mod error;
 mod file;
 mod hosts;
@@ -39,6 +42,8 @@ mod rendezvous;
 mod replicas;
 mod session;
 mod shard;
+#[doc(hidden)]
+pub mod sidecar;
 mod steps;
 mod substitute;
 mod tensors;
@@ -50,18 +55,20 @@ pub use cuda::error::CudaError;
 #[doc(hidden)]
 pub use cuda::{driver, has_cublas, ptx};
 pub use error::{Error, Note, Role};
+pub use file::read_plan;
 #[doc(hidden)]
-pub use file::{Contents, write_atomically};
-pub use file::{read_plan, weights_beside};
+pub use file::{Contents, Staged, write_atomically};
 #[doc(hidden)]
 pub use hosts::World;
 #[doc(hidden)]
 pub use options::Unverified;
 pub use options::{Options, TransportKind};
 pub use session::{Call, Session};
-pub use tensors::{OutputFile, Random, TensorFiles, TensorSource, TensorView};
+pub use sidecar::weights_beside;
 #[doc(hidden)]
-pub use tensors::{random_tensor, write_weights};
+pub use tensors::random_tensor;
+pub use tensors::{OutputFile, Random, TensorFiles, TensorSource, TensorView};
+pub use tg_ir::check::{Interval, OutOfRange};
 pub use tg_ir::plan::{Plan, Port};
 pub use tg_ir::tensor::Tensor;
 pub use tg_ir::types::{DType, Scalar, TensorType};

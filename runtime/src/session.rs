@@ -1,18 +1,20 @@
 //! A plan that is loaded on its devices, with its params and state.
 
+use crate::checks::{self, Watched};
 use crate::cpu::CpuMachine;
 use crate::cuda::CudaMachine;
 use crate::device::{Device, Log, Machine};
+use crate::embedded;
 use crate::error::{Error, Note, Result, Role};
 use crate::hosts::{Ownership, World, number};
 use crate::options::Options;
 use crate::pool::lock;
 use crate::replicas::{Destination, Replicas};
-use crate::tensors::{Reader, TensorSource, find_all, zeros};
+use crate::tensors::{Overlay, Reader, TensorSource, find_all, zeros};
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use tg_ir::module::StorageKind;
-use tg_ir::plan::{Plan, Port, Stored, Target};
+use tg_ir::plan::{Embedded, Plan, Port, Signature, Stored, Target};
 use tg_ir::spelling::nearest;
 use tg_ir::tensor::Tensor;
 use tg_ir::units::Bytes;
@@ -22,7 +24,9 @@ use tg_ir::units::Bytes;
 pub struct Call {
     entry: usize,
     inputs: Vec<(String, Tensor)>,
-    outputs: Vec<(String, Tensor)>,
+    /// The outputs, and then the tensors that are computed to be checked.
+    fetched: Vec<(String, Tensor)>,
+    outputs: usize,
 }
 
 impl Call {
@@ -34,7 +38,7 @@ impl Call {
 
     /// The outputs of the last run, in the order that the entry declares them.
     pub fn outputs(&self) -> &[(String, Tensor)] {
-        &self.outputs
+        &self.fetched[..self.outputs]
     }
 }
 
@@ -43,10 +47,10 @@ fn position<'a>(what: &'static str, name: &str, names: impl Iterator<Item = &'a 
     names.clone().position(|each| each == name).ok_or_else(missing)
 }
 
-/// Where the inputs and outputs of an entry are.
+/// Where the inputs of an entry are, and what is fetched after it.
 struct Ports {
     inputs: Vec<Replicas>,
-    outputs: Vec<Replicas>,
+    fetched: Vec<Replicas>,
 }
 
 /// A loaded plan. Its entries share params and state, which stay on the devices from call to call.
@@ -55,6 +59,9 @@ pub struct Session {
     machine: Box<dyn Machine>,
     storage: Vec<Replicas>,
     entries: Vec<Ports>,
+    watched: Watched,
+    /// Whether a call has written params or state from an index that was out of range.
+    is_spoilt: bool,
     check_replicas: bool,
     world: Option<Arc<World>>,
     pub(crate) ownership: Ownership,
@@ -65,7 +72,8 @@ pub struct Session {
 }
 
 impl Session {
-    /// Verifies the plan, sets up its devices, and gives each its shards of the params. State starts at zero.
+    /// Verifies the plan, sets up its devices, and gives each its shards of the params. State starts at zero,
+    /// unless `weights` has a tensor of its name.
     pub fn load(plan: Plan, weights: &dyn TensorSource, options: &Options) -> Result<Self> {
         if options.unverified.is_none() {
             plan.verify()?;
@@ -74,10 +82,14 @@ impl Session {
             return Err(Error::NoCode);
         }
         let mut notes = Vec::new();
-        let params = plan.storage.iter().filter(|stored| stored.kind == StorageKind::Param);
-        let views = find_all(weights, Role::Weights, params.clone().map(|param| &param.port), &mut notes)?;
-        let declared: HashSet<&str> =
-            plan.storage.iter().map(|stored| &stored.port.name).chain(&plan.unused).map(String::as_str).collect();
+        let embedded = embedded::resolve(&plan.embedded, weights, Role::Weights)?;
+        let weights: &dyn TensorSource = &Overlay::<&dyn TensorSource>(&embedded, weights);
+        let given: HashSet<&str> = weights.names().into_iter().filter(|name| !is_compilers(name)).collect();
+        let is_read = |stored: &Stored| stored.kind == StorageKind::Param || given.contains(stored.port.name.as_str());
+        let read = plan.storage.iter().filter(|stored| is_read(stored));
+        let views = find_all(weights, Role::Weights, read.map(|stored| &stored.port), &mut notes)?;
+        let stored = plan.storage.iter().map(|stored| &stored.port.name);
+        let declared: HashSet<&str> = stored.chain(&plan.unused).chain(embedded.keys()).map(String::as_str).collect();
         let undeclared = weights.names().into_iter().filter(|name| !declared.contains(name) && !is_compilers(name));
         let undeclared: Vec<String> = undeclared.map(Into::into).collect();
         notes.extend((!undeclared.is_empty()).then_some(Note::Undeclared(undeclared)));
@@ -94,7 +106,7 @@ impl Session {
         let (mut views, mut storage) = (views.iter(), Vec::new());
         for (number, stored) in plan.storage.iter().enumerate() {
             let replicas = Replicas::new(&plan, &stored.port, |program| program.storage[number]);
-            match (stored.kind == StorageKind::Param).then(|| views.next()).flatten() {
+            match is_read(stored).then(|| views.next()).flatten() {
                 Some(view) => {
                     let reader = view.open(&stored.port)?;
                     machine.visit(&|rank, device| replicas.feed(rank, device, &reader))?;
@@ -105,10 +117,36 @@ impl Session {
         }
 
         let entries: Vec<Ports> = (0..plan.entries.len()).map(|entry| ports(&plan, entry)).collect();
-        let destinations = Vec::with_capacity(entries.iter().map(|entry| entry.outputs.len()).max().unwrap_or(0));
-        let (logs, check_replicas) = (plan.members.iter().map(|_| Mutex::default()).collect(), options.check_replicas);
-        let world = options.world.clone();
-        Ok(Self { plan, machine, storage, entries, check_replicas, world, ownership, logs, notes, destinations })
+        let watched = checks::watched(&plan)?;
+        let most_fetched = entries.iter().map(|entry| entry.fetched.len()).max().unwrap_or(0);
+        let mut session = Self {
+            destinations: Vec::with_capacity(most_fetched + watched.len()),
+            logs: plan.members.iter().map(|_| Mutex::default()).collect(),
+            check_replicas: options.check_replicas,
+            world: options.world.clone(),
+            is_spoilt: false,
+            plan,
+            machine,
+            storage,
+            entries,
+            watched,
+            ownership,
+            notes,
+        };
+        session.fetch_watched()?;
+        Ok(session)
+    }
+
+    fn fetch_watched(&mut self) -> Result<()> {
+        for (&number, tensor) in &mut self.watched {
+            let whole = Destination::new(&mut tensor.bytes);
+            // SAFETY: the tensor outlives the visit, and nothing else touches it meanwhile.
+            self.machine.visit(&|rank, device| unsafe { self.storage[number].collect(rank, device, &whole) })?;
+            if let Some(world) = &self.world {
+                self.storage[number].gather(&mut *self.machine, world, &self.ownership, &mut tensor.bytes)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn plan(&self) -> &Plan {
@@ -119,34 +157,71 @@ impl Session {
     pub fn call(&mut self, entry: &str, inputs: &dyn TensorSource) -> Result<Vec<(String, Tensor)>> {
         let mut call = self.prepare(entry, inputs)?;
         self.run(&mut call)?;
-        Ok(call.outputs)
+        call.fetched.truncate(call.outputs);
+        Ok(call.fetched)
     }
 
     /// Reads the inputs of an entry and makes room for its outputs, for [`Self::run`].
     pub fn prepare(&mut self, entry: &str, inputs: &dyn TensorSource) -> Result<Call> {
         let entry = entry_number(&self.plan, entry)?;
+        self.check_optional_inputs(inputs)?;
         let signature = &self.plan.entries[entry];
         let views = find_all(inputs, Role::Inputs, &signature.inputs, &mut self.notes)?;
         let inputs = signature.inputs.iter().zip(views).map(|(port, view)| Ok((port.name.clone(), view.read(port)?)));
-        let outputs = signature.outputs.iter().map(|port| Ok((port.name.clone(), zeros(port)?)));
-        Ok(Call { entry, inputs: inputs.collect::<Result<_>>()?, outputs: outputs.collect::<Result<_>>()? })
+        let fetched = signature.fetched().map(|port| Ok((port.name.clone(), zeros(port)?)));
+        let outputs = signature.outputs.len();
+        Ok(Call { entry, inputs: inputs.collect::<Result<_>>()?, fetched: fetched.collect::<Result<_>>()?, outputs })
+    }
+
+    /// An imported model's input that has a default is a param or a constant by now, so `inputs` may only repeat its value.
+    fn check_optional_inputs(&mut self, inputs: &dyn TensorSource) -> Result<()> {
+        let names: HashSet<&str> = inputs.names().into_iter().collect();
+        let given = self.plan.optional_inputs.iter().filter(|name| names.contains(name.as_str()));
+        for name in given.cloned().collect::<Vec<_>>() {
+            let held = match self.plan.storage.iter().position(|stored| stored.port.name == name) {
+                Some(number) => Some(self.fetch(number)?),
+                None => self.plan.embedded.iter().find(|each| each.name == name).map(|each| each.tensor.clone()),
+            };
+            let fixed = held.map(|tensor| Embedded { name, tensor, is_fixed: true });
+            embedded::resolve(&fixed, inputs, Role::Inputs)?;
+        }
+        Ok(())
     }
 
     /// Passes the call's inputs to the devices, runs its entry and fetches its outputs. It allocates nothing, except
     /// that the second run of an entry on GPUs builds its graphs.
+    ///
+    /// An index out of range fails with [`Error::OutOfRange`]. If it was an input or a stored value, nothing has run. If it
+    /// was computed, by an entry that writes params or state, those are wrong and all later use fails with [`Error::Spoilt`].
     pub fn run(&mut self, call: &mut Call) -> Result<()> {
-        let fits = |ports: &[Port], tensors: &[(String, Tensor)]| {
-            ports.iter().map(|port| (&port.name, &port.ty)).eq(tensors.iter().map(|(name, tensor)| (name, &tensor.ty)))
-        };
-        let signature = self.plan.entries.get(call.entry);
-        let signature =
-            signature.filter(|entry| fits(&entry.inputs, &call.inputs) && fits(&entry.outputs, &call.outputs));
-        let (signature, ports) = (signature.ok_or(Error::ForeignCall)?, &self.entries[call.entry]);
-        self.destinations.clear();
-        self.destinations.extend(call.outputs.iter_mut().map(|(_, tensor)| Destination::new(&mut tensor.bytes)));
+        if self.is_spoilt {
+            return Err(Error::Spoilt);
+        }
+        let suits = |entry: &&Signature| fit(entry.inputs.iter(), &call.inputs) && fit(entry.fetched(), &call.fetched);
+        self.plan.entries.get(call.entry).filter(suits).ok_or(Error::ForeignCall)?;
         let leads = self.world.as_ref().is_none_or(|world| world.leads());
+        checks::before(&self.plan, call.entry, &call.inputs, leads.then_some(&self.watched))?;
+        self.execute(call, leads)?;
+        if leads {
+            let verdict = checks::after(&self.plan, call.entry, &call.fetched[call.outputs..]);
+            verdict.inspect_err(|_| self.is_spoilt = self.plan.changes_storage(call.entry))?;
+        }
+        if self.check_replicas {
+            let ports = self.entries[call.entry].fetched.iter().zip(&self.plan.entries[call.entry].outputs);
+            for ((replicas, port), (_, tensor)) in ports.zip(call.outputs()) {
+                replicas.check(&mut *self.machine, &self.plan, port, &tensor.bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn execute(&mut self, call: &mut Call, leads: bool) -> Result<()> {
+        let ports = &self.entries[call.entry];
+        self.destinations.clear();
+        let tensors = call.fetched.iter_mut().map(|(_, tensor)| tensor).chain(self.watched.values_mut());
+        self.destinations.extend(tensors.map(|tensor| Destination::new(&mut tensor.bytes)));
         let feed = |rank, device: &mut dyn Device| {
-            for (replicas, whole) in ports.outputs.iter().zip(&self.destinations).filter(|_| leads) {
+            for (replicas, whole) in ports.fetched.iter().zip(&self.destinations).filter(|_| leads) {
                 // SAFETY: the destinations are the call's outputs, which nothing else touches before the machine is done.
                 unsafe { replicas.lend(rank, device, whole, true) };
             }
@@ -157,9 +232,10 @@ impl Session {
             })
         };
         let collect = |rank, device: &mut dyn Device| {
-            let mut outputs = ports.outputs.iter().zip(&self.destinations).filter(|_| leads);
-            // SAFETY: the destinations are the call's outputs, which nothing else touches before the machine is done.
-            outputs.try_for_each(|(replicas, whole)| unsafe { replicas.collect(rank, device, whole) })
+            let all = ports.fetched.iter().chain(self.watched.keys().map(|&number| &self.storage[number]));
+            let mut all = all.zip(&self.destinations).filter(|_| leads);
+            // SAFETY: nothing else touches the bytes of the destinations before the machine is done.
+            all.try_for_each(|(replicas, whole)| unsafe { replicas.collect(rank, device, whole) })
         };
         self.machine.call(call.entry, &feed, &collect, &self.logs).map_err(|cause| {
             match self.logs.iter().enumerate().find_map(|(rank, log)| Some((rank, lock(log).failed_at?))) {
@@ -170,13 +246,10 @@ impl Session {
             }
         })?;
         if let Some(world) = &self.world {
-            for (replicas, (_, tensor)) in ports.outputs.iter().zip(&mut call.outputs) {
+            let fetched = ports.fetched.iter().zip(call.fetched.iter_mut().map(|(_, tensor)| tensor));
+            let watched = self.watched.iter_mut().map(|(&number, tensor)| (&self.storage[number], tensor));
+            for (replicas, tensor) in fetched.chain(watched) {
                 replicas.gather(&mut *self.machine, world, &self.ownership, &mut tensor.bytes)?;
-            }
-        }
-        if self.check_replicas {
-            for ((replicas, port), (_, tensor)) in ports.outputs.iter().zip(&signature.outputs).zip(&call.outputs) {
-                replicas.check(&mut *self.machine, &self.plan, port, &tensor.bytes)?;
             }
         }
         Ok(())
@@ -188,6 +261,9 @@ impl Session {
     }
 
     fn fetch(&mut self, number: usize) -> Result<Tensor> {
+        if self.is_spoilt {
+            return Err(Error::Spoilt);
+        }
         let (port, replicas) = (&self.plan.storage[number].port, &self.storage[number]);
         let mut tensor = zeros(port)?;
         let whole = Destination::new(&mut tensor.bytes);
@@ -247,15 +323,15 @@ impl Session {
         Ok(tensor)
     }
 
-    /// Gives each state for which `source` has a tensor that value.
+    /// Gives each state of the compiler's own for which `source` has a tensor that value.
     pub(crate) fn restore(&mut self, source: &dyn TensorSource) -> Result<()> {
         for (Stored { kind, port }, replicas) in self.plan.storage.iter().zip(&self.storage) {
-            if *kind == StorageKind::State && source.find(port)?.is_some() {
+            if *kind == StorageKind::State && is_compilers(&port.name) && source.find(port)?.is_some() {
                 let reader = find_all(source, Role::Weights, [port], &mut self.notes)?[0].open(port)?;
                 self.machine.visit(&|rank, device| replicas.feed(rank, device, &reader))?;
             }
         }
-        Ok(())
+        self.fetch_watched()
     }
 
     /// For each rank, the bytes that it sent to other devices in the last call, as the transport counted them.
@@ -278,6 +354,11 @@ impl Session {
     pub fn take_notes(&mut self) -> Vec<Note> {
         std::mem::take(&mut self.notes)
     }
+}
+
+/// Whether `tensors` have the names and types of `ports`.
+fn fit<'a>(ports: impl Iterator<Item = &'a Port>, tensors: &[(String, Tensor)]) -> bool {
+    ports.map(|port| (&port.name, &port.ty)).eq(tensors.iter().map(|(name, tensor)| (name, &tensor.ty)))
 }
 
 /// Whether a state belongs to the compiler, so that its value means nothing in a plan with other layouts.
@@ -305,6 +386,6 @@ fn ports(plan: &Plan, entry: usize) -> Ports {
     let signature = &plan.entries[entry];
     Ports {
         inputs: signature.inputs.iter().enumerate().map(input).collect(),
-        outputs: signature.outputs.iter().enumerate().map(output).collect(),
+        fetched: signature.fetched().enumerate().map(output).collect(),
     }
 }

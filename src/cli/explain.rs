@@ -33,6 +33,8 @@ impl Explain {
         self.flags.search.measured = self.speeds.profile.clone();
         let path = &self.source.model;
         let model = self.flags.model.open(path, &self.source.entries, &self.constants.inputs)?;
+        let mut guard = self.flags.guard(path, &model, &self.constants.inputs)?;
+        self.write_lock.iter().try_for_each(|file| guard.writes("--write-lock", file))?;
         let planned = self.flags.search.plan(&model)?;
         let explainer = Explainer { model: &model, planned: &planned, source: &report::source::Source::read(path) };
         let Explanation { text, json, alternative } = with_progress("solving again", |progress| {
@@ -41,7 +43,7 @@ impl Explain {
         answer(self.json, || json, || text)?;
         match (&self.write_lock, alternative) {
             (None, _) => Ok(()),
-            (Some(file), Some(lock)) => write(file, text::lock::print(&lock).as_bytes(), path),
+            (Some(file), Some(lock)) => write(file, text::lock::print(&lock).as_bytes()),
             (Some(_), None) => Err(Failure::Check(
                 "no lock was written: that needs a collective, and a plan without it that keeps the pins and that a lock can bring back".into(),
             )),

@@ -13,6 +13,7 @@ use tg_ir::plan::Algorithm;
 use tg_ir::spelling::printable;
 use tg_ir::topology::{InstructionSet, PartKind};
 use tg_ir::units::Bytes;
+use tg_runtime::cli::{CliError, DataArgs, Guard};
 use tg_runtime::profile::Profile;
 use tg_runtime::{Role, TensorFiles};
 
@@ -62,13 +63,28 @@ pub struct ConstantInputs {
 }
 
 impl ModelFlags {
-    pub fn open(&self, path: &Path, entries: &[String], inputs: &[PathBuf]) -> Result<Model, Error> {
+    fn options(&self, entries: &[String], inputs: &[PathBuf]) -> Result<ModelOptions, Error> {
         let Self { defines, mesh, pins, constants } = self.clone();
         let files = if constants.is_empty() { TensorFiles::default() } else { TensorFiles::open(inputs)? };
         let constants =
             constants.into_iter().map(|name| files.as_stored(Role::Inputs, &name).map(|value| (name, value)));
         let constants = constants.collect::<Result<_, _>>()?;
-        Model::open(path, &ModelOptions { defines, entries: entries.into(), mesh, pins, constants })
+        Ok(ModelOptions { defines, entries: entries.into(), mesh, pins, constants })
+    }
+
+    pub fn open(&self, path: &Path, entries: &[String], inputs: &[PathBuf]) -> Result<Model, Error> {
+        Model::open(path, &self.options(entries, inputs)?)
+    }
+
+    /// Opens a model that is about to run, so that what is folded into it can be what `data` gives.
+    pub fn open_to_run(&self, path: &Path, entries: &[String], data: &DataArgs) -> Result<Model, Error> {
+        let options = self.options(entries, &data.inputs)?;
+        if !crate::onnx::is_onnx(path) {
+            return Model::open(path, &options);
+        }
+        // A pipe can be read only once, which is left to the run.
+        let open = |paths: &[PathBuf]| TensorFiles::open(paths.iter().filter(|path| path.is_file() || path.is_dir()));
+        Model::import_for(path, &options, &open(&data.weights)?, &open(&data.inputs)?)
     }
 }
 
@@ -96,7 +112,7 @@ pub struct SearchFlags {
     /// Use at most this much memory on each device, such as 40GiB
     #[arg(long, value_name = "BYTES", value_parser = topo::size)]
     memory_limit: Option<Bytes>,
-    /// Do not reassociate or factor sums of products
+    /// Do not reassociate or factor sums of products, nor round a part of a sum to 16 bits
     #[arg(long)]
     exact_math: bool,
     /// Weigh an entry as if it were called N times for each call of the others
@@ -123,6 +139,13 @@ pub struct SearchFlags {
 }
 
 impl SearchFlags {
+    /// Tells `guard` of the files that these flags name.
+    pub fn guard(&self, guard: &mut Guard) -> Result<(), CliError> {
+        self.topology.iter().try_for_each(|spec| topo::guard_topology(guard, spec))?;
+        self.locked.iter().try_for_each(|path| guard.reads("the lock", path))?;
+        self.measured.iter().try_for_each(|path| guard.reads("the profile", path))
+    }
+
     pub fn topology(&self) -> Result<Topology, Error> {
         let mut topology = self.adapted(topo::load(self.topology.as_deref().unwrap_or("cpu:1"), self.gpu.as_deref())?);
         for path in &self.measured {
@@ -229,6 +252,16 @@ pub struct CompileFlags {
 }
 
 impl CompileFlags {
+    /// A guard that knows all that compiling `model`, from `path`, reads.
+    pub fn guard(&self, path: &Path, model: &Model, inputs: &[PathBuf]) -> Result<Guard, CliError> {
+        let mut guard = Guard::default();
+        guard.reads("the model", path)?;
+        model.external_data().try_for_each(|file| guard.reads("the model's external data", &file))?;
+        guard.reads_tensors("the inputs", inputs)?;
+        self.search.guard(&mut guard)?;
+        Ok(guard)
+    }
+
     /// Whether any was given, which makes no sense for a plan that is already compiled.
     pub fn is_any_given(&self) -> bool {
         let Self { model, search } = self;

@@ -8,6 +8,7 @@ use crate::report::source::Source;
 use crate::report::table::Table;
 use crate::{Model, Planned, Topology};
 use clap::ValueEnum;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use tg_backends::Listing;
@@ -17,6 +18,7 @@ use tg_ir::module::Module;
 use tg_ir::plan::{Launch, Plan};
 use tg_ir::text;
 use tg_ir::units::{Bytes, Seconds};
+use tg_runtime::cli::{Guard, guard_plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Emit {
@@ -121,14 +123,22 @@ impl Inspect {
         if self.value.is_some() && !self.emit.contains(&Emit::Egraph) {
             return usage("--value goes with --emit egraph");
         }
+        let mut guard = Guard::default();
         let (files, summary) = match compiled(&self.file, &self.flags)? {
-            Some(plan) => (self.of_plan(&plan)?, String::new()),
-            None => self.of_model()?,
+            Some(plan) => {
+                guard_plan(&mut guard, &self.file)?;
+                (self.of_plan(&plan)?, String::new())
+            }
+            None => self.of_model(&mut guard)?,
         };
         let Some(folder) = &self.output else { return files.iter().try_for_each(|(_, text)| print(text)) };
+        // The names of the files come of the work, so they are known only now. A kind that is asked for twice is one file.
+        let files: BTreeMap<PathBuf, String> =
+            files.into_iter().map(|(name, text)| (folder.join(name), text)).collect();
+        files.keys().try_for_each(|path| guard.writes_with_folder("-o", path))?;
         std::fs::create_dir_all(folder)
             .map_err(|cause| Failure::Check(format!("cannot make the folder {folder:?}: {cause}")))?;
-        files.iter().try_for_each(|(name, text)| write(&folder.join(name), text.as_bytes(), &self.file))?;
+        files.iter().try_for_each(|(path, text)| write(path, text.as_bytes()))?;
         print(&summary)
     }
 
@@ -184,9 +194,10 @@ impl Inspect {
     }
 
     /// The files, and with --all a table of them.
-    fn of_model(&self) -> Outcome<(Files, String)> {
+    fn of_model(&self, guard: &mut Guard) -> Outcome<(Files, String)> {
         let passes = self.passes()?;
         let stages = self.stages(passes[passes.len() - 1])?;
+        *guard = self.flags.guard(&self.file, &stages.model, &self.constants.inputs)?;
         let rank = stages.planned.as_ref().map_or(Ok(None), |planned| self.rank(&planned.outline().mesh))?;
         let tactics = stages.planned.as_ref().map(|planned| planned.found.best.tactics).unwrap_or_default();
         let view = View { topology: &stages.topology, tactics, rank };

@@ -17,11 +17,11 @@ mod verify;
 use crate::{Error, topo};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use flags::{ConstantInputs, ModelFlags};
-use output::{answer, print, remark, spare, write};
+use output::{answer, print, remark, stage, write};
 use run::{Running, compiled};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use tg_runtime::cli::CliError;
+use tg_runtime::cli::{CliError, Guard};
 
 /// Compiles a tensor program for one device into a plan for many
 #[derive(Parser)]
@@ -144,6 +144,11 @@ fn usage<T>(message: impl Into<String>) -> Outcome<T> {
     Err(CliError::Usage(message.into()).into())
 }
 
+fn topology(command: &topo::Command) -> Outcome {
+    command.guard(&mut Guard::default())?;
+    Ok(command.run()?)
+}
+
 /// The whole of `tg`.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
@@ -166,7 +171,7 @@ pub fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Cli::command(), "tg", &mut script);
             print(&String::from_utf8_lossy(&script))
         }
-        Command::Topo(command) => command.run().map_err(Failure::from),
+        Command::Topo(command) => topology(&command),
     };
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
     let status = if let Failure::Runtime(error) = &failure { error.exit_status() } else { 1 };

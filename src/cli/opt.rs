@@ -7,6 +7,7 @@ use crate::files::read_text;
 use crate::{Error, Model};
 use std::path::PathBuf;
 use tg_passes::{partition, simplify};
+use tg_runtime::cli::Guard;
 
 #[derive(clap::Args)]
 pub struct Opt {
@@ -27,6 +28,10 @@ impl Opt {
         if !self.passes.is_sorted() {
             return usage("the passes must be in the order in which `tg opt --help` lists them");
         }
+        let mut guard = Guard::default();
+        guard.reads("the text IR", &self.file)?;
+        self.search.guard(&mut guard)?;
+        self.output.iter().try_for_each(|file| guard.writes("-o", file))?;
         let mut module = stages::parse(
             &tg_ir::spelling::printable(&self.file.to_string_lossy()),
             &read_text(&self.file, "text IR")?,
@@ -51,6 +56,6 @@ impl Opt {
         module.verify().map_err(Error::from)?;
         let text =
             self.passes.last().unwrap_or(&Pass::Parse).text(&module, View { topology: &topology, tactics, rank: None });
-        self.output.as_ref().map_or_else(|| print(&text), |path| write(path, text.as_bytes(), &self.file))
+        self.output.as_ref().map_or_else(|| print(&text), |path| write(path, text.as_bytes()))
     }
 }

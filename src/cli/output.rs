@@ -1,8 +1,9 @@
 //! What commands print and write.
 
-use super::{Outcome, usage};
+use super::Outcome;
 use std::io::{self, Write};
 use std::path::Path;
+use tg_runtime::Staged;
 use tg_runtime::cli::CliError;
 
 /// Prints a result. A reader that stops early, as `head` does, is no failure.
@@ -29,15 +30,11 @@ pub fn remark(text: impl std::fmt::Display) {
     _ = writeln!(io::stderr(), "{text}");
 }
 
-/// Writes a whole file or none, and never over the file that it was made from.
-pub fn write(path: &Path, bytes: &[u8], source: &Path) -> Outcome {
-    spare(source, path)?;
-    Ok(tg_runtime::write_atomically(path, |file| file.write_all(bytes))?)
+/// Writes a whole file or none. The command's [`Guard`](tg_runtime::cli::Guard) must know of it.
+pub fn write(path: &Path, bytes: &[u8]) -> Outcome {
+    Ok(stage(path, bytes)?.commit()?)
 }
 
-pub fn spare(source: &Path, path: &Path) -> Outcome {
-    if path.canonicalize().is_ok_and(|path| source.canonicalize().is_ok_and(|source| source == path)) {
-        return usage(format!("the output would replace {source:?}"));
-    }
-    Ok(())
+pub fn stage(path: &Path, bytes: &[u8]) -> Outcome<Staged> {
+    Ok(Staged::new(path, |file| file.write_all(bytes))?)
 }

@@ -1,7 +1,7 @@
 //! `tg plan` and `tg compile`.
 
 use super::flags::{CompileFlags, ConstantInputs, MeasuredSpeeds, with_progress};
-use super::{Failure, Outcome, Source, answer, spare, write};
+use super::{Failure, Outcome, Source, answer, stage};
 use crate::report::gates::Gates;
 use crate::report::sweep::Sweep;
 use crate::{Model, Planned, report};
@@ -9,6 +9,8 @@ use clap::Args;
 use std::path::{Path, PathBuf};
 use tg_ir::plan::Plan;
 use tg_ir::text;
+use tg_runtime::cli::{Guard, params_to_read};
+use tg_runtime::{Staged, sidecar, weights_beside};
 
 #[derive(Args)]
 struct Planning {
@@ -52,20 +54,37 @@ pub struct Compile {
     planning: Planning,
 }
 
-/// Writes a plan and, beside it, the weights that came with its model. Those of an earlier plan do not stay there.
-fn write_plan(path: &Path, plan: &Plan, model: &Model, source: &Path) -> Outcome {
-    spare(source, path)?;
-    let beside = tg_runtime::weights_beside(path);
-    spare(source, &beside)?;
-    // Nothing is beside a pipe or a device.
-    let is_file = path.is_file() || !path.exists();
-    match model.weights().filter(|weights| is_file && !weights.names().is_empty()) {
-        Some(weights) => tg_runtime::write_weights(&beside, plan, &*weights)?,
-        None if beside.is_file() => std::fs::remove_file(&beside)
-            .map_err(|cause| Failure::Check(format!("cannot remove the old weights {beside:?}: {cause}")))?,
-        None => {}
+/// Nothing is beside a pipe or a device.
+fn may_have_sidecar(plan: &Path) -> bool {
+    plan.is_file() || !plan.exists()
+}
+
+/// Tells `guard` of a plan and its weights, and refuses to put those in the place of a file that tg did not write.
+fn guard_plan(guard: &mut Guard, path: &Path, model: &Model) -> Outcome {
+    guard.writes("-o", path)?;
+    let beside = weights_beside(path);
+    let is_ours = sidecar::is_ours(path);
+    if may_have_sidecar(path) && (is_ours || model.has_weights_to_copy()) {
+        guard.writes("-o", &beside)?;
+        if beside.symlink_metadata().is_ok() && !is_ours {
+            let advice = "move it, or give the plan another name";
+            return Err(Failure::Check(format!(
+                "the plan's weights would replace {beside:?}, which tg did not write; {advice}"
+            )));
+        }
     }
-    write(path, &plan.to_bytes(), source)
+    Ok(())
+}
+
+/// Stages a plan and, beside it, the weights that came with its model. If there are none, it gives the path of any that an
+/// earlier plan left there.
+fn stage_plan(files: &mut Vec<Staged>, path: &Path, mut plan: Plan, model: &Model) -> Outcome<Option<PathBuf>> {
+    let weights = model.weights().filter(|_| may_have_sidecar(path) && !params_to_read(&plan).is_empty());
+    if let Some(weights) = &weights {
+        files.push(sidecar::stage(path, &mut plan, &**weights)?);
+    }
+    files.push(stage(path, &plan.to_bytes())?);
+    Ok((weights.is_none() && sidecar::is_ours(path)).then(|| weights_beside(path)))
 }
 
 /// The summary, fitted to the terminal if it goes to one, with a line left for the prompt.
@@ -81,23 +100,32 @@ impl Planning {
         Ok(self.flags.model.open(&self.source.model, &self.source.entries, &self.constants.inputs)?)
     }
 
-    /// A plan that breaks a gate is reported, but neither it nor its lock is written.
+    /// A plan that breaks a gate is reported, but neither it nor its lock is written. No file is replaced before all are ready.
     fn run(&self, output: Option<&Path>) -> Outcome {
         let (path, model) = (&self.source.model, self.open()?);
+        let mut guard = self.flags.guard(path, &model, &self.constants.inputs)?;
+        output.iter().try_for_each(|output| guard_plan(&mut guard, output, &model))?;
+        self.html.iter().try_for_each(|file| guard.writes("--html", file))?;
+        self.write_lock.iter().try_for_each(|file| guard.writes("--write-lock", file))?;
+
         let (planned, source) = (self.flags.search.plan(&model)?, report::source::Source::read(path));
+        let mut files = Vec::new();
         if let Some(file) = &self.html {
-            write(
-                file,
-                report::page::html(&model, &planned, &source, self.flags.search.profile()?.as_ref())?.as_bytes(),
-                path,
-            )?;
+            let page = report::page::html(&model, &planned, &source, self.flags.search.profile()?.as_ref())?;
+            files.push(stage(file, page.as_bytes())?);
         }
         let broken = self.gates.broken(&planned, &source);
-        if let Some(output) = output.filter(|_| broken.is_empty()) {
-            write_plan(output, &planned.compile()?, &model, path)?;
-        }
         if let Some(lock) = self.write_lock.as_ref().filter(|_| broken.is_empty()) {
-            write(lock, text::lock::print(&planned.lock()).as_bytes(), path)?;
+            files.push(stage(lock, text::lock::print(&planned.lock()).as_bytes())?);
+        }
+        let stale = match output.filter(|_| broken.is_empty()) {
+            Some(output) => stage_plan(&mut files, output, planned.compile()?, &model)?,
+            None => None,
+        };
+        files.into_iter().try_for_each(Staged::commit)?;
+        if let Some(stale) = stale {
+            std::fs::remove_file(&stale)
+                .map_err(|cause| Failure::Check(format!("cannot remove the old weights {stale:?}: {cause}")))?;
         }
         answer(self.json, || planned.json(), || summary(&planned))?;
         if broken.is_empty() { Ok(()) } else { Err(Failure::Check(broken.join("error: ").trim_end().into())) }

@@ -1,7 +1,7 @@
 //! `tg run` and `tg bench`, which take a plan or a model.
 
 use super::flags::CompileFlags;
-use super::{Outcome, spare, usage};
+use super::{Outcome, usage};
 use crate::rebalance::Rebalancer;
 use crate::{Error, Model};
 use clap::Args;
@@ -9,7 +9,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use tg_ir::plan::Plan;
 use tg_ir::units::Seconds;
-use tg_runtime::cli::{CliError, OwnWeights, RunArgs};
+use tg_runtime::cli::{CliError, Guard, OwnWeights, RunArgs, guard_plan};
 
 #[derive(Args)]
 pub struct Running {
@@ -43,7 +43,8 @@ pub fn compiled(path: &Path, flags: &CompileFlags) -> Outcome<Option<Plan>> {
 impl Running {
     /// A model is compiled with only the entry that will be called, so that it needs only that entry's weights.
     fn model(&self) -> Outcome<Model> {
-        let mut model = self.flags.model.open(&self.file, self.run.entry.as_slice(), &self.run.data.inputs)?;
+        let mut model = self.flags.model.open_to_run(&self.file, self.run.entry.as_slice(), &self.run.data)?;
+        self.run.guard(&mut self.flags.guard(&self.file, &model, &[])?)?;
         let entries = &mut model.module.entries;
         if entries.len() > 1 {
             let names: Vec<String> = entries.iter().map(|entry| format!("{:?}", entry.name)).collect();
@@ -57,16 +58,16 @@ impl Running {
 
     fn plan(&self) -> Outcome<(Plan, OwnWeights)> {
         if let Some(plan) = compiled(&self.file, &self.flags)? {
-            return Ok((plan, self.run.data.weights_beside(&self.file)?));
+            let mut guard = Guard::default();
+            guard_plan(&mut guard, &self.file)?;
+            self.run.guard(&mut guard)?;
+            return Ok((plan, OwnWeights::BesidePlan(self.file.clone())));
         }
         let model = self.model()?;
-        Ok((self.flags.search.plan(&model)?.compile()?, model.weights()))
+        Ok((self.flags.search.plan(&model)?.compile()?, OwnWeights::OfModel(model.weights())))
     }
 
     pub fn call(&self, action: fn(Plan, OwnWeights, &RunArgs) -> Result<(), CliError>) -> Outcome {
-        for output in self.run.profile.iter().chain(&self.run.trace) {
-            spare(&self.file, output)?;
-        }
         let (plan, weights) = self.plan()?;
         Ok(action(plan, weights, &self.run)?)
     }
@@ -79,6 +80,6 @@ impl Running {
         let planned = self.flags.search.plan(&model)?;
         let (plan, compiling) = (planned.compile()?, Seconds(start.elapsed().as_secs_f64()));
         let mut rebalancer = Rebalancer::new(&model, self.flags.search.options(), planned, compiling);
-        Ok(tg_runtime::cli::run(plan, model.weights(), &self.run, Some(&mut rebalancer))?)
+        Ok(tg_runtime::cli::run(plan, OwnWeights::OfModel(model.weights()), &self.run, Some(&mut rebalancer))?)
     }
 }

@@ -1,7 +1,7 @@
 //! `tg tune`.
 
 use super::flags::{CompileFlags, ConstantInputs};
-use super::{Outcome, Source, answer, remark, spare, write};
+use super::{Outcome, Source, answer, remark, write};
 use crate::tune::{Tuned, tune};
 use std::path::PathBuf;
 
@@ -37,8 +37,9 @@ fn line(tuned: &Tuned) -> String {
 impl Tune {
     pub fn run(self) -> Outcome {
         let Source { model: path, entries } = &self.source;
-        spare(path, &self.output)?;
-        let planned = self.flags.search.plan(&self.flags.model.open(path, entries, &self.constants.inputs)?)?;
+        let model = self.flags.model.open(path, entries, &self.constants.inputs)?;
+        self.flags.guard(path, &model, &self.constants.inputs)?.writes("-o", &self.output)?;
+        let planned = self.flags.search.plan(&model)?;
         let (mut done, count) = (0, planned.outline().kernels.len());
         let tuning = tune(&planned, &mut |tuned| {
             done += 1;
@@ -48,7 +49,7 @@ impl Tune {
             remark("note: libcublas is not on the library path, so only tg's own kernels were timed");
         }
         let json = serde_json::to_value(&tuning).expect("a profile is plain data");
-        write(&self.output, json.to_string().as_bytes(), path)?;
+        write(&self.output, json.to_string().as_bytes())?;
         answer(
             self.json,
             || json,

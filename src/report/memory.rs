@@ -162,7 +162,7 @@ impl<'a> Usage<'a> {
                 this.blocks.extend(arena.write(block));
             }
         }
-        for (port, &at) in signature.outputs.iter().zip(&program.procedures[entry].outputs) {
+        for (port, &at) in signature.fetched().zip(&program.procedures[entry].outputs) {
             arena.meeting(at..at + this.bytes(port).0).for_each(|block| block.time.end = course.simulation.time);
         }
         this.blocks.extend(arena.0.into_values());

@@ -28,6 +28,8 @@ pub enum Error {
     },
     #[error("cannot measure {what}")]
     Measure { what: &'static str, source: Box<dyn std::error::Error + Send + Sync> },
+    #[error(transparent)]
+    Write(#[from] tg_runtime::Error),
     #[error("cannot {action}")]
     Io { action: String, source: std::io::Error },
 }

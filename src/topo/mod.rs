@@ -32,6 +32,7 @@ use std::path::{Path, PathBuf};
 use tg_ir::topology::Topology;
 use tg_ir::units::Bytes;
 use tg_passes::cost::Collective;
+use tg_runtime::cli::{CliError, Guard};
 
 /// The options that name a topology.
 #[derive(Clone, Debug, clap::Args)]
@@ -106,6 +107,17 @@ pub enum Command {
 }
 
 impl Command {
+    /// Tells `guard` of the command's files.
+    pub fn guard(&self, guard: &mut Guard) -> Result<(), CliError> {
+        match self {
+            Self::Show { choice, svg: Some(Some(file)), .. } => {
+                guard_topology(guard, &choice.topology)?;
+                guard.writes("--svg", file)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Carries out the command, with its results on standard output.
     pub fn run(&self) -> Result<(), Error> {
         self.run_to(&mut BufWriter::new(io::stdout().lock()))
@@ -144,12 +156,15 @@ impl Command {
     }
 }
 
+/// Tells `guard` of the file that `-t` names, if it is no preset.
+pub fn guard_topology(guard: &mut Guard, spec: &str) -> Result<(), CliError> {
+    if Topology::preset(spec).is_ok() { Ok(()) } else { guard.reads("the topology", spec.as_ref()) }
+}
+
 /// Writes `text` to `file`, or to `out` if there is none.
 fn deliver(text: &str, file: Option<&Path>, out: &mut dyn Write) -> Result<(), Error> {
     match file {
-        Some(file) => {
-            std::fs::write(file, text).map_err(|source| Error::Io { action: format!("write {file:?}"), source })
-        }
+        Some(file) => Ok(tg_runtime::write_atomically(file, |out| out.write_all(text.as_bytes()))?),
         None => finish(out.write_all(text.as_bytes()), out),
     }
 }

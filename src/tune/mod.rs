@@ -13,7 +13,7 @@ use tg_ir::units::Seconds;
 use tg_passes::select::candidates;
 use tg_runtime::driver::Driver;
 
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 
 /// cuBLAS is preferred only if it takes less than this share of the time of tg's own kernel, which needs no library.
 const LIBRARY_MARGIN: f64 = 0.98;
@@ -93,13 +93,13 @@ pub fn tuned(topology: Topology, tuning: &Tuning) -> Result<Topology, Error> {
     let mut timed = (*device.timed).clone();
     for own in &tuning.tuned {
         match own.best().filter(|best| own.nest.is_well_formed() && best.time.0 > 0.0) {
-            Some(best) => _ = timed.insert(own.nest.clone(), best),
+            Some(best) => _ = timed.insert(own.nest.timing_key(), best),
             None => return refuse(format!("its kernel {:?} is malformed", own.name)),
         }
     }
     let kernels: Vec<Kernel> =
         tuning.tuned.iter().map(|own| tg_passes::select::kernel(String::new(), &own.nest, device)).collect();
-    let runs: Vec<_> = kernels.iter().map(|kernel| (kernel, 1.0, timed[&kernel.nest].time)).collect();
+    let runs: Vec<_> = kernels.iter().map(|kernel| (kernel, 1.0, timed[&kernel.nest.timing_key()].time)).collect();
     let (factors, timed) = (fit(device, true, &runs), Arc::new(timed));
     Ok(topology.with_devices(|device| {
         if suits(&device.processor) {

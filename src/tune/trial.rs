@@ -3,6 +3,7 @@
 use crate::Error;
 use crate::verify::{Comparison, Expected, rounding, tolerance};
 use std::time::Instant;
+use tg_ir::check::Interval;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{DeviceId, FileId, KernelId};
 use tg_ir::interpret::largest;
@@ -10,8 +11,8 @@ use tg_ir::kernel::{Buffer, Role};
 use tg_ir::layout::{Layout, Mesh};
 use tg_ir::module::StorageKind;
 use tg_ir::plan::{
-    ALIGNMENT, Action, Holders, Instruction, Kernel, Member, Place, Plan, Port, Procedure, Program, Signature, Stored,
-    Stream, Target,
+    ALIGNMENT, Action, Domain, Holders, Instruction, Kernel, Member, Place, Plan, Port, Procedure, Program, Signature,
+    Stored, Stream, Target,
 };
 use tg_ir::topology::{Device, Processor};
 use tg_ir::types::TensorType;
@@ -37,9 +38,10 @@ fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
     let (mut storage, mut offsets, mut end) = (Vec::new(), Vec::new(), 0);
     let mut add = |buffer: Buffer| {
         // Attention's integers are positions among its terms.
-        let index_bound = nest.chain().map(|_| nest.extent(Role::Reduced));
+        let positions = Domain::Integers(Interval::new(0, nest.extent(Role::Reduced) as i64 - 1));
+        let domain = nest.chain().map_or(Domain::Any, |_| positions);
         let (name, ty) = (storage.len().to_string(), TensorType::new(buffer.dtype, [buffer.elements]));
-        let port = Port { name, ty, layout: Layout::replicated(&mesh), holders: Holders::All, index_bound };
+        let port = Port { name, ty, layout: Layout::replicated(&mesh), holders: Holders::All, domain };
         storage.push(Stored { kind: StorageKind::Param, port });
         offsets.push(end);
         end += size(buffer).next_multiple_of(ALIGNMENT);
@@ -61,12 +63,7 @@ fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
             [resets.iter().cloned().chain([launch(0)]).collect(), (0..LAUNCHES).map(launch).collect()].map(procedure)
         })
         .collect();
-    let signature = |number: usize| Signature {
-        name: number.to_string(),
-        inputs: vec![],
-        outputs: vec![],
-        predicted: Seconds(0.0),
-    };
+    let signature = |number: usize| Signature { name: number.to_string(), ..Signature::default() };
     Plan {
         topology: device.kind.clone(),
         basis: String::new(),
@@ -87,6 +84,9 @@ fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
         }],
         kernels,
         code: vec![],
+        sidecar: Default::default(),
+        embedded: vec![],
+        optional_inputs: vec![],
     }
 }
 

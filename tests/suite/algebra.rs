@@ -82,16 +82,19 @@ fn a_cast_goes_on_the_side_of_a_gather_where_less_is_sent() {
 fn rewriting_and_partitioning_together_beat_either_order() {
     let time = |planned: &Planned| planned.outline().entries[0].predicted.0;
     let [free, exact] = [false, true].map(|exact_math| SearchOptions { exact_math, ..Default::default() });
-    let spelt = |order: usize| plan(&example("chain", &format!("ORDER={order}")), "dgx-h100", &exact);
-    let together = time(&plan(&example("chain", ""), "dgx-h100", &free));
+    // In bf16, exact math would also widen the partial sums, and lose by that alone.
+    let topology = tg::Topology::preset("dgx-h100").unwrap().with_tf32();
+    let planned = |order: usize, options: &SearchOptions| {
+        example("chain", &format!("T=f32 ORDER={order}")).plan(&topology, options).unwrap()
+    };
+    let spelt = |order: usize| planned(order, &exact);
+    let together = time(&planned(0, &free));
     assert_eq!(together, (0..5).map(|order| time(&spelt(order))).fold(f64::INFINITY, f64::min));
 
     // Rewriting first gives the order with the least arithmetic.
     let rewritten_first = time(&spelt(3));
     // Partitioning first fixes the collectives, so no rewriting afterwards could save more than all the arithmetic.
-    let partitioned =
-        plan(&example("chain", ""), "dgx-h100", &SearchOptions { overlap: Overlap::None, ..exact.clone() });
-    let topology = tg::Topology::preset("dgx-h100").unwrap();
+    let partitioned = planned(0, &SearchOptions { overlap: Overlap::None, ..exact.clone() });
     let partitioned_first = tg_passes::simulate::simulate(partitioned.outline(), 0, &topology).exposed_communication.0;
     assert!(
         together * 1.2 < rewritten_first.min(partitioned_first),

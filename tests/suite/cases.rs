@@ -1,13 +1,13 @@
 //! The cases in `tests/cases/`: faults that other partitioners have had, with JAX's results and XLA's traffic.
 
-use crate::harness::{file, json, tg};
+use crate::folder::numbers;
+use crate::harness::{file, json, stdout, tg};
 use std::path::Path;
 use tg::runtime::{Port, Role, Scalar, TensorFiles, TensorSource};
 use tg::{Model, SearchOptions, Topology};
 
 pub fn rows(folder: &Path) -> Vec<Vec<String>> {
-    let index = std::fs::read_to_string(folder.join("index.csv")).unwrap();
-    index.lines().skip(1).map(|line| line.split(',').map(String::from).collect()).collect()
+    csv::Reader::from_path(folder.join("index.csv")).unwrap().deserialize().map(Result::unwrap).collect()
 }
 
 /// Checks that `got` has the expected value of each port: floats to within 1e-4, and integers exactly.
@@ -52,5 +52,40 @@ fn traffic_stays_within_its_ceiling() {
         let report = json(tg(&folder, &format!("plan {}.tg -t dgx-h100 --json", row[0])));
         let sent = report["entries"][0]["sent_bytes"].as_u64().unwrap();
         assert!(sent <= row[1].parse().unwrap(), "{} sends {sent} bytes, above {}", row[0], row[1]);
+    }
+}
+
+/// Shapes and integers must be equal, and floats within `tolerance` times the largest finite magnitude.
+fn assert_same_tensors(case: &str, expected: &TensorFiles, got: &TensorFiles, tolerance: f64) {
+    assert!(!expected.names().is_empty());
+    for name in expected.names() {
+        let [expected, got] = [expected, got].map(|files| files.as_stored(Role::Inputs, name).unwrap());
+        assert_eq!(got.ty.shape, expected.ty.shape, "{name} of {case}");
+        let is_float = expected.ty.dtype.is_float();
+        let [expected, got] = [&expected, &got].map(numbers);
+        let largest = expected.iter().filter(|value| value.is_finite()).fold(0.0, |most, value| value.abs().max(most));
+        let allowed = if is_float { tolerance * largest } else { 0.0 };
+        let is_close = |(a, b): (&f64, &f64)| a == b || (a - b).abs() <= allowed;
+        assert!(expected.iter().zip(&got).all(is_close), "{name} of {case}: {got:?} is not {expected:?}");
+    }
+}
+
+#[test]
+fn faults_reported_of_other_compilers_are_absent() {
+    let reports = file("tests/cases/reports");
+    let scratch = tempfile::tempdir().unwrap();
+    let written = scratch.path().join("out.safetensors");
+    for row in rows(&reports) {
+        let [name, flags, tolerance, _about] = &row[..] else { panic!("{row:?}") };
+        let folder = reports.join(name);
+        let model = if folder.join("model.tg").exists() { "model.tg" } else { "model.onnx" };
+        let weights = if folder.join("weights.safetensors").exists() { "--weights weights.safetensors" } else { "" };
+        let expected = TensorFiles::open([folder.join("expected.safetensors")]).unwrap();
+        for flags in ["-t cpu:1", flags] {
+            let data = format!("{weights} --inputs inputs.safetensors -o {}", written.display());
+            stdout(tg(&folder, &format!("run {model} {flags} {data}")));
+            let got = TensorFiles::open([&written]).unwrap();
+            assert_same_tensors(&format!("{name} {flags}"), &expected, &got, tolerance.parse().unwrap());
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! `tg run --steps`, `--save` and `--resume`, as a user runs them.
 
 use crate::harness::{failure, json, stdout, tg};
-use crate::training::{gpt_flags, pytorch};
+use crate::training::{gpt_batches, gpt_flags, pytorch};
 use serde_json::Value;
 use std::fs;
 use std::path::Path;
@@ -63,9 +63,10 @@ fn each_step_takes_the_next_batch_and_shows_its_scalars() {
 
 #[test]
 fn training_saved_on_four_devices_goes_on_unbroken_on_three() {
-    let (folder, flags) = (TempDir::new().unwrap(), gpt_flags());
-    let run = |more: &str| series(&json(tg(folder.path(), &format!("run {flags} --spread --json {more}"))), "loss");
-    let losses = [run("-t cpu:4 --steps 7 --save saved"), run("-t cpu:3 --steps 13 --resume saved")].concat();
+    let folder = TempDir::new().unwrap();
+    let run = |flags: String| series(&json(tg(folder.path(), &format!("run {flags} --spread --json"))), "loss");
+    let first = run(gpt_flags() + " -t cpu:4 --steps 7 --save saved");
+    let losses = [first, run(gpt_batches() + " -t cpu:3 --steps 13 --resume saved")].concat();
     let expected = pytorch("loss");
     assert_eq!(losses.len(), expected.len());
     assert!(losses.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-3), "{losses:?} is not {expected:?}");
@@ -81,7 +82,6 @@ fn a_resumed_run_goes_on_with_the_same_batches_and_starts_other_ones() {
     assert_eq!((series(&resumed, "total"), &resumed["steps"][0]["step"]), (vec![78.0], &4.into()));
     write_inputs(&at.join("other.npz"), &[5, 3], &[]);
     assert_eq!(series(&json(tally(at, "--inputs other.npz --steps 1 --resume a/b")), "total"), [51.0]);
-    assert!(stderr(&tally(at, "--save a/b")).contains("will replace a checkpoint of step 3"));
 }
 
 #[test]
@@ -100,12 +100,14 @@ fn a_checkpoint_serves_other_entries_and_loses_nothing_to_them() {
     let folder = folder();
     let at = folder.path();
     stdout(tally(at, "--inputs in.npz --steps 2 --save saved"));
-    assert!(failure(tg(at, "run model.tg --entry peek --resume saved"), 1).contains("weights are missing (`spare`)"));
-    let peeked = json(tally(at, "--entry peek --resume saved --save saved"));
+    assert!(failure(tg(at, "run model.tg --entry peek --resume saved"), 1).contains("its run did not use `spare`"));
+    let spare = Tensor::zeros(TensorType::new(DType::F32, [3]));
+    OutputFile::new(&at.join("spare.npy"), 1).unwrap().write(&[("spare".into(), spare)]).unwrap();
+    let peeked = json(tally(at, "--entry peek --resume saved --weights spare.npy --save saved"));
     assert_eq!([series(&peeked, "peeks"), series(&peeked, "sum")], [[1.0], [21.0]]);
     let saved = TensorFiles::open([at.join("saved")]).unwrap();
     assert!(["w.1", "spare", "peeks"].iter().all(|name| saved.as_stored(Role::Weights, name).is_ok()));
-    // As weights, it gives the params alone, and draws no warning.
+    // As weights, it gives all but the compiler's own state, and draws no warning.
     let fresh = tally(at, "--weights saved");
     assert_eq!((stderr(&fresh), series(&json(fresh), "carry")), (String::new(), vec![1.0]));
 }
@@ -117,8 +119,8 @@ fn what_cannot_be_resumed_or_saved_is_refused_with_the_cause() {
     stdout(tally(at, "--save saved -o outputs.safetensors"));
     let whole = fs::read(at.join("saved/checkpoint.safetensors")).unwrap();
     fs::write(at.join("cut"), &whole[..whole.len() - 1]).unwrap();
-    let (mut newer, version) = (whole.clone(), br#"\"version\":1"#);
-    newer[whole.windows(version.len()).position(|bytes| bytes == version).unwrap() + version.len() - 1] = b'2';
+    let (mut newer, version) = (whole.clone(), br#"\"version\":2"#);
+    newer[whole.windows(version.len()).position(|bytes| bytes == version).unwrap() + version.len() - 1] = b'3';
     fs::write(at.join("newer"), newer).unwrap();
     for (flags, status, cause) in [
         ("--resume saved -D N=4", 1, "another model: `w.0` is f32[3] there and f32[4] here, and 1 more differ"),
@@ -127,7 +129,7 @@ fn what_cannot_be_resumed_or_saved_is_refused_with_the_cause() {
         ("--resume .", 1, "there is no ./checkpoint.safetensors"),
         ("--resume outputs.safetensors", 1, "use --weights"),
         ("--resume cut", 1, "truncated"),
-        ("--resume newer", 1, "format version 2"),
+        ("--resume newer", 1, "format version 3"),
         ("--save model.tg", 1, "cannot write model.tg"),
         ("--save-every 2", 2, "--save"),
     ] {
@@ -137,7 +139,7 @@ fn what_cannot_be_resumed_or_saved_is_refused_with_the_cause() {
 
     let twins = "param a: f32[2] from \"w\"; param b: f32[2] from \"w\"; entry main() { a = a + b; }";
     fs::write(at.join("model.tg"), twins).unwrap();
-    assert!(failure(tally(at, "--save saved"), 1).contains("two params are stored as `w`"));
+    assert!(failure(tally(at, "--save saved --overwrite"), 1).contains("two params are stored as `w`"));
     assert_eq!(fs::read(at.join("saved/checkpoint.safetensors")).unwrap(), whole);
 }
 
@@ -151,7 +153,7 @@ fn a_kill_during_a_save_leaves_the_last_checkpoint_whole() {
     fs::write(at.join("model.tg"), model).unwrap();
     stdout(tg(at, "compile model.tg -t cpu:2 --spread -o plan.tgp"));
     stdout(tg(at, "run plan.tgp --save saved"));
-    let files = || saved.read_dir().unwrap().count();
+    let files = || saved.read_dir().unwrap().flatten().filter(|entry| entry.file_name() != ".tg-lock").count();
     // The process may finish a save between the look and the kill, so this goes on until a kill has left its trace.
     let start = Instant::now();
     while files() == 1 {

@@ -60,16 +60,22 @@ fn json_has_the_promised_fields() {
 }
 
 #[test]
-fn verify_fails_on_a_difference_and_warns_of_clamping() {
-    let folder = folder(
-        "entry main(x: f32[64, 64], at: i32[]) {\noutput y = tanh(x @ x);\noutput row = take(x, at + 64, axis: 0);\n}",
-    );
-    let passed = tg(folder.path(), "verify model.tg -t cpu:2 --spread");
-    assert!(String::from_utf8_lossy(&passed.stderr).contains("model.tg:3: an index was out of range"));
-    assert!(stdout(passed).contains("All results match"));
+fn verify_fails_on_a_difference() {
+    let folder = folder("entry main(x: f32[64, 64]) { output y = tanh(x @ x); }");
+    assert!(stdout(tg(folder.path(), "verify model.tg -t cpu:2 --spread")).contains("All results match"));
     let failed = tg(folder.path(), "verify model.tg --tolerance 1e-12");
     assert!(String::from_utf8_lossy(&failed.stdout).contains("WRONG output \"y\""));
     assert!(failure(failed, 1).contains("differ from the reference"));
+}
+
+#[test]
+fn verify_fails_where_all_is_nan_and_nothing_can_be_compared() {
+    let some = folder("entry main(x: f32[64]) { output y = where(x > 0, x, nan); }");
+    assert!(stdout(tg(some.path(), "verify model.tg")).contains("All results match"));
+    let all = folder("entry main(x: f32[64]) { output y = sqrt(-1 - x * x); }");
+    let failed = tg(all.path(), "verify model.tg");
+    assert!(String::from_utf8_lossy(&failed.stdout).contains("EMPTY output \"y\""));
+    assert!(failure(failed, 1).contains("1 of the comparisons are empty"));
 }
 
 #[test]

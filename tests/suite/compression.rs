@@ -1,7 +1,7 @@
 //! Gradient compression. The model adds up its gradients, and each device's term is its shard of `x`.
 
 use crate::harness::{failure, file, most_sent, plan, source, stdout, tg};
-use crate::training::{gpt_flags, pytorch};
+use crate::training::{gpt_batches, gpt_flags, pytorch};
 use std::collections::BTreeMap;
 use tg::SearchOptions;
 use tg::runtime::{DType, Options, Scalar, Session, Tensor, TensorType};
@@ -97,7 +97,7 @@ fn compressed_training_stays_near_exact_training_and_its_feedback_resets_on_a_ne
     ];
     for (method, strategy) in runs {
         let run = format!(
-            "run {} -t cpu:4 --strategy {strategy} --compress {method} --steps 20 --json --save saved",
+            "run {} -t cpu:4 --strategy {strategy} --compress {method} --steps 20 --json --save saved --overwrite",
             gpt_flags()
         );
         let loss = crate::harness::json(tg(folder.path(), &run))["steps"][19]["scalars"]["loss"].as_f64().unwrap();
@@ -106,7 +106,7 @@ fn compressed_training_stays_near_exact_training_and_its_feedback_resets_on_a_ne
     }
     let resumed = |flags: &str| {
         let output =
-            tg(folder.path(), &format!("run {} {flags} --compress top-k=0.5 --steps 1 --resume saved", gpt_flags()));
+            tg(folder.path(), &format!("run {} {flags} --compress top-k=0.5 --steps 1 --resume saved", gpt_batches()));
         let remarks = String::from_utf8_lossy(&output.stderr).into_owned();
         stdout(output);
         remarks.contains("starts at zero")

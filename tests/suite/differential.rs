@@ -57,7 +57,7 @@ fn for_each_plan(seeds: Range<u64>, scrambles: u64, presets: &[&str], check: imp
 }
 
 fn assert_right(comparison: &Comparison) {
-    assert!(comparison.wrong.is_none(), "{comparison}");
+    assert!(comparison.is_ok(), "{comparison}");
 }
 
 /// Every entry twice, so that what the first call stores is used.
@@ -78,7 +78,7 @@ fn plans_mean_what_their_programs_do() {
         let mut reference = Reference::new(model, plan, &data, None).unwrap();
         for entry in calls(plan) {
             let inputs: Vec<Tensor> = plan.entries[entry].inputs.iter().map(tensor).collect();
-            let (expected, got) = (reference.call(entry, &inputs), machine.call(entry, &inputs));
+            let (expected, got) = (reference.call(entry, &inputs).unwrap(), machine.call(entry, &inputs));
             assert_eq!(expected.len(), got.len());
             for (expected, replicas) in expected.into_iter().zip(got) {
                 replicas.iter().for_each(|replica| assert_right(&expected.clone().compare(replica)));

@@ -1,6 +1,8 @@
 //! The example models, at small sizes on CPU devices and at full size for GPUs.
 
-use crate::harness::{example, plan, spread, verify_spread};
+use crate::harness::{example, example_with, file, plan, spread, verify_spread};
+use std::collections::BTreeMap;
+use tg::runtime::{Random, Session};
 use tg_ir::plan::Image;
 
 pub const SMALL_GPT2: &str = "S=24 LAYERS=3 D=48 HEADS=6 VOCAB=101 POSITIONS=32";
@@ -54,4 +56,35 @@ fn the_mixture_of_experts_is_right_with_its_experts_split() {
 #[test]
 fn resnet_is_right_on_one_image_split_across_devices() {
     verify_spread(&example("resnet", "SIZE=33 STEM=8 WIDTHS=[16,32] DEPTHS=[1,2] CLASSES=10"), 3);
+}
+
+/// Otherwise a comparison with the interpreter would be empty, and a benchmark would time NaNs.
+#[test]
+fn made_up_tensors_give_finite_results_in_every_entry_of_every_example() {
+    let sizes = BTreeMap::from([
+        ("gpt2", SMALL_GPT2),
+        ("llama", SMALL_LLAMA),
+        ("mlp", ""),
+        ("moe", "B=1 S=16 D=32 FFN=256"),
+        ("pinned", "B=4 D=64"),
+        ("resnet", "SIZE=33"),
+    ]);
+    for path in file("examples").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        // The chain has fixed sizes, which only GPUs can run in a test's time.
+        if path.extension() != Some("tg".as_ref()) || name == "chain" {
+            continue;
+        }
+        let topology = if name == "pinned" { "cpu:8" } else { "cpu:1" };
+        let compiled = plan(&example_with(name, sizes[name], &[]), topology, &spread()).compile().unwrap();
+        let mut session = Session::load(compiled.clone(), &Random::weights(0), &Default::default()).unwrap();
+        for entry in &compiled.entries {
+            let mut results = session.call(&entry.name, &Random::inputs(0)).unwrap();
+            let stored = compiled.storage.iter().map(|stored| &stored.port.name);
+            results.extend(stored.map(|name| (name.clone(), session.stored(name).unwrap())));
+            for (result, tensor) in results {
+                assert!(tensor.scalars().all(|each| each.as_f64().is_finite()), "{result} of {} in {name}", entry.name);
+            }
+        }
+    }
 }

@@ -20,12 +20,16 @@ fn generating(name: &str, defines: &str, entries: &[&str], devices: usize) -> tg
 
 /// The logits of one call with `ids`, padded to `room`.
 fn logits(session: &mut Session, entry: &str, ids: &[i64], room: u64) -> Vec<f64> {
-    let padded = ids.iter().copied().chain(std::iter::repeat(33)).map(Scalar::Int);
-    let inputs = BTreeMap::from([
+    session.call(entry, &inputs(ids, room)).unwrap()[0].1.scalars().map(Scalar::as_f64).collect()
+}
+
+/// The padding is no token.
+fn inputs(ids: &[i64], room: u64) -> BTreeMap<String, Tensor> {
+    let padded = ids.iter().copied().chain(std::iter::repeat(9999)).map(Scalar::Int);
+    BTreeMap::from([
         ("ids".into(), Tensor::from_scalars(TensorType::new(DType::I32, [1, room]), padded)),
         ("length".into(), Tensor::from_scalars(TensorType::new(DType::I32, []), [Scalar::Int(ids.len() as i64)])),
-    ]);
-    session.call(entry, &inputs).unwrap()[0].1.scalars().map(Scalar::as_f64).collect()
+    ])
 }
 
 #[test]
@@ -48,7 +52,8 @@ fn either_bucket_and_then_decoding_score_as_a_forward_pass_does() {
                 let errors = got.concat().into_iter().zip(expected[length - 1..].concat()).map(|(a, b)| (a - b).abs());
                 assert!(errors.into_iter().all(|error| error < 1e-4), "{name} after {entry} of {length} on {devices}");
                 assert_eq!(session.sent_bytes().iter().all(|sent| sent.0 > 0), devices > 1);
-                assert!(logits(&mut session, "decode", &[1], 1).iter().all(|x| x.is_nan()), "the cache is full");
+                let when_full = session.call("decode", &inputs(&[1], 1));
+                assert!(matches!(when_full, Err(tg::runtime::Error::OutOfRange(error)) if error.value == 12));
             }
         }
     }

@@ -55,7 +55,7 @@ pub fn check(model: &Model, plan: &Plan, weights: Random, options: Options) -> O
     let mut sent = 0;
     for (call, entry) in (0..2).flat_map(|call| (0..plan.entries.len()).map(move |entry| (call, entry))) {
         for comparison in reference.check(&mut session, entry, &Random::inputs(call)).unwrap() {
-            assert!(comparison.wrong.is_none(), "call {call} over {}: {comparison}", session.transport());
+            assert!(comparison.is_ok(), "call {call} over {}: {comparison}", session.transport());
         }
         let planned: Vec<_> = (0..plan.members.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
         assert_eq!(session.sent_bytes(), planned);
@@ -121,7 +121,7 @@ fn check_every_flash(preset: &str, expected: &[&str]) {
         let attends = |kernel: &Kernel| kernel.nest.chain().map(|_| candidates(&kernel.nest, &processor));
         let all: Vec<Vec<Config>> = plan.kernels.iter().map(|kernel| attends(kernel).unwrap_or_default()).collect();
         let weights = Random::weights(1);
-        let expected = Reference::new(&model, &plan, &weights, None).unwrap().call(0, &inputs(&plan));
+        let expected = Reference::new(&model, &plan, &weights, None).unwrap().call(0, &inputs(&plan)).unwrap();
         for number in 0..all.iter().map(Vec::len).max().unwrap() {
             for (kernel, config) in
                 plan.kernels.iter_mut().zip(&all).filter_map(|(own, all)| Some((own, all.get(number)?)))
@@ -134,7 +134,7 @@ fn check_every_flash(preset: &str, expected: &[&str]) {
             let outputs = Session::load(plan, &weights, &Options::default()).unwrap().call("main", &Random::inputs(0));
             for (expected, (_, got)) in expected.iter().zip(outputs.unwrap()) {
                 let comparison = expected.clone().compare(&got);
-                assert!(comparison.wrong.is_none(), "candidate {number} at width {width}: {comparison}");
+                assert!(comparison.is_ok(), "candidate {number} at width {width}: {comparison}");
             }
         }
     }

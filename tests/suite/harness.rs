@@ -57,7 +57,7 @@ pub fn verify(model: &Model, planned: &Planned) -> u64 {
     let mut sent = 0;
     for entry in 0..session.plan().entries.len() {
         for comparison in reference.check(&mut session, entry, &Random::inputs(2)).unwrap() {
-            assert!(comparison.wrong.is_none(), "{comparison}\n{planned}");
+            assert!(comparison.is_ok(), "{comparison}\n{planned}");
         }
         sent += session.sent_bytes().iter().map(|bytes| bytes.0).sum::<u64>();
     }

@@ -1,6 +1,7 @@
 //! Jobs of several processes, started by Open MPI's `mpirun` and joined over loopback TCP.
 
 use crate::harness::{file, json, stdout, tg};
+use crate::indices::{BAD_LABEL, classifier};
 use crate::training::{gpt_defines, pytorch};
 use serde_json::Value;
 use std::fs::{self, Permissions};
@@ -98,6 +99,20 @@ fn nccl_starts_across_two_processes() {
 }
 
 #[test]
+fn a_label_out_of_range_on_one_rank_ends_the_job_with_its_line() {
+    let folder = job("cpu:2 --strategy dp=2");
+    let classifier = classifier();
+    classifier.succeed("compile model.tg -t cpu:2 --strategy dp=2 -o classifier.tgp");
+    for name in ["classifier.tgp", "in.npz"] {
+        fs::write(folder.path().join(name), classifier.read(name)).unwrap();
+    }
+    let run = "-n 2 ./tg-run classifier.tgp --random --inputs in.npz --steps 3 --save saved --save-every 1";
+    let message = stderr(mpirun(&folder, run).output().unwrap());
+    assert!(message.contains(BAD_LABEL) && message.contains("saved step 2"), "{message}");
+    assert!(!message.contains("saved step 3") && !message.contains("did not answer"), "{message}");
+}
+
+#[test]
 fn ranks_that_disagree_are_refused() {
     let folder = job("cpu:2 --strategy dp=2");
     stdout(tg(folder.path(), &format!("compile {} -t cpu:2 --strategy tp=2 -o other.tgp", gpt_defines())));
@@ -140,7 +155,10 @@ fn a_fault_ends_the_whole_job_and_the_last_checkpoint_resumes() {
             _ => "",
         };
         assert!(said.contains(expected), "{said}");
-        let resumed = json(tg(folder.path(), &format!("run plan.tgp {DATA} --steps 1 --json --resume {signal}")));
+        let resumed = json(tg(
+            folder.path(),
+            &format!("run plan.tgp --inputs steps.safetensors --steps 1 --json --resume {signal}"),
+        ));
         assert_eq!(resumed["steps"][0]["step"].as_u64().unwrap() % 5, 1);
     }
 }

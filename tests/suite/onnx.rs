@@ -1,25 +1,15 @@
 //! ONNX models through the whole compiler and its commands.
 
-use crate::harness::{defined, failure, file, json, plan, spread, stdout, tg, verify_spread};
+use crate::folder::Folder;
+use crate::harness::{defined, failure, json, plan, spread, stdout, tg, verify_spread};
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use tempfile::TempDir;
 use tg::Model;
 use tg::runtime::{Role, TensorFiles};
 use tg_ir::kernel::Form;
 
 const SIZES: &str = "-D batch=2 -D length=5";
-
-/// A folder of the tiny models that the frontend's tests use.
-fn models() -> TempDir {
-    let folder = TempDir::new().unwrap();
-    let python = std::env::var("TG_PYTHON").unwrap_or("python3".into());
-    stdout(
-        Command::new(python).arg("-B").arg(file("frontend/tests/onnx/models.py")).arg(folder.path()).output().unwrap(),
-    );
-    folder
-}
 
 /// Compares `output` in `out.npz` with what ONNX's reference evaluator gave for `model`, and removes the file.
 fn check(folder: &Path, model: &str, output: &str) {
@@ -32,7 +22,7 @@ fn check(folder: &Path, model: &str, output: &str) {
 
 #[test]
 fn a_model_brings_its_weights_to_every_command() {
-    let folder = models();
+    let folder = Folder::with_onnx_models();
     let at = folder.path();
     let inputs = "--inputs external.inputs.safetensors";
     stdout(tg(at, &format!("run external.onnx {SIZES} {inputs} -t cpu:2 --spread -o out.npz")));
@@ -54,7 +44,7 @@ fn a_model_brings_its_weights_to_every_command() {
 
 #[test]
 fn an_input_that_decides_a_shape_is_fixed_from_the_inputs() {
-    let folder = models();
+    let folder = Folder::with_onnx_models();
     let at = folder.path();
     assert!(failure(tg(at, "check reshape.onnx"), 1).contains("give --const sizes with --inputs"));
     let fixed = "reshape.onnx --const sizes --inputs reshape.inputs.safetensors";
@@ -66,7 +56,7 @@ fn an_input_that_decides_a_shape_is_fixed_from_the_inputs() {
 
 #[test]
 fn exported_attention_splits_by_heads_and_is_one_kernel() {
-    let folder = models();
+    let folder = Folder::with_onnx_models();
     let model = Model::open(folder.path().join("transformer.onnx"), &defined("batch=1 length=5")).unwrap();
     verify_spread(&model, 3);
     let planned = plan(&model, "cpu:1", &spread());
@@ -82,7 +72,7 @@ fn exported_attention_splits_by_heads_and_is_one_kernel() {
 
 #[test]
 fn the_search_decides_repeated_layers_once() {
-    let folder = models();
+    let folder = Folder::with_onnx_models();
     let decisions = ["transformer", "deeper"].map(|name| {
         let listing =
             stdout(tg(folder.path(), &format!("inspect {name}.onnx {SIZES} -t cpu:2 --spread --emit egraph")));
@@ -93,7 +83,7 @@ fn the_search_decides_repeated_layers_once() {
 
 #[test]
 fn reports_name_nodes() {
-    let folder = models();
+    let folder = Folder::with_onnx_models();
     let command =
         format!("plan transformer.onnx {SIZES} -t cpu:2 --spread --mesh d=2 --pin o*=[d,_] --pin logits=[_,_,_]");
     assert!(stdout(tg(folder.path(), &command)).contains("  node "));
@@ -103,7 +93,7 @@ fn reports_name_nodes() {
 
 #[test]
 fn missing_and_damaged_files_are_refused_by_name() {
-    let (folder, elsewhere) = (models(), TempDir::new().unwrap());
+    let (folder, elsewhere) = (Folder::with_onnx_models(), tempfile::tempdir().unwrap());
     let (at, data) = (folder.path(), folder.path().join("external.data"));
     let refused = |name: &str, cause: &str| {
         let message = failure(tg(at, &format!("compile external.onnx {SIZES} -o plan.tgp")), 1);

@@ -6,6 +6,7 @@ use crate::harness::{example_with, plan, source, verify};
 use crate::random_program::generate;
 use tg::{Model, SearchOptions, Topology};
 use tg_ir::plan::Plan;
+use tg_passes::partition::PartitionError;
 
 fn following(strategy: &str) -> SearchOptions {
     SearchOptions { strategy: strategy.parse().unwrap(), ..Default::default() }
@@ -15,27 +16,44 @@ fn has_routines(plan: &Plan) -> bool {
     plan.programs.iter().flat_map(|program| &program.procedures).any(|procedure| !procedure.routines.is_empty())
 }
 
-/// A random program need not have a batch to cut, or ops enough for its stages, so some are refused.
+/// A random program need not have a batch to cut, ops enough for its stages, or a gradient that is not zero.
+fn is_expected(refusal: &PartitionError) -> bool {
+    const CAUSES: [&str; 4] =
+        ["has no `grad`", "is not a whole number of micro-batches", "has too few ops for", "can be cut into at most"];
+    match refusal {
+        PartitionError::Strategy(cause) => CAUSES.iter().any(|expected| cause.contains(expected)),
+        other => matches!(other, PartitionError::MixesBatch { .. }),
+    }
+}
+
 #[test]
 fn random_programs_mean_the_same_in_turns_and_stages() {
-    let (all, mut piped) = (seeds(0..360), 0);
-    for seed in all.clone() {
-        let program = generate(seed, "f32", Some([1, 2, 2, 3, 4][seed as usize % 5]));
+    let programs = seeds(0..1200).map(|seed| (seed, generate(seed, "f32", Some([1, 2, 2, 3, 4][seed as usize % 5]))));
+    // A declared mesh would decide the strategy.
+    let programs: Vec<_> = programs.filter(|(_, program)| !program.source.contains("mesh {")).collect();
+    let mut piped = 0;
+    for (seed, program) in &programs {
         let stages = if program.devices == 4 { 2 } else { program.devices };
-        let schedule = ["gpipe", "1f1b", "zero-bubble"][seed as usize % 3];
+        let schedules = ["gpipe", "1f1b", "zero-bubble"];
+        let only_trains = program.source.contains("grad(") && !program.source.contains("entry other");
+        let usable = if only_trains { 3 } else { 2 };
+        let schedule = schedules[*seed as usize % usable];
         let strategy = format!("pp={stages},schedule={schedule},micro_batch={}", 1 + seed / 15 % 2);
-        let (model, topology) =
-            (source(&program.source), Topology::preset(&format!("cpu:{}", program.devices)).unwrap());
+        let model = source(&program.source);
+        let topology = Topology::preset(&format!("cpu:{}", program.devices)).unwrap();
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             match model.plan(&topology, &following(&strategy)) {
-                Ok(planned) if has_routines(planned.outline()) => verify(&model, &planned) < u64::MAX,
-                Ok(_) | Err(tg::Error::Partition(_)) => false,
+                Ok(planned) => {
+                    verify(&model, &planned);
+                    has_routines(planned.outline())
+                }
+                Err(tg::Error::Partition(refusal)) if is_expected(&refusal) => false,
                 Err(error) => panic!("{error}"),
             }
         }));
-        piped += u64::from(outcome.unwrap_or_else(|_| panic!("seed {seed} with {strategy}\n{}", program.source)));
+        piped += usize::from(outcome.unwrap_or_else(|_| panic!("seed {seed} with {strategy}\n{}", program.source)));
     }
-    assert!(12 * piped > all.end - all.start, "only {piped} had turns or stages");
+    assert!(100 * piped > 36 * programs.len(), "only {piped} of {} had turns or stages", programs.len());
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Profiles and traces, planning from them, and moving a run to another plan. No test here depends on how long anything takes.
 
+use crate::folder::Folder;
 use crate::harness::{example_with, failure, file, json, plan, spread, stdout, tg};
 use crate::training::{gpt_flags, pytorch};
 use clap::Parser;
@@ -37,7 +38,7 @@ fn a_profile_and_a_trace_account_for_every_kernel_and_byte() {
             VirtualGpus::new(2).apply(command.args(run.split(' ')).current_dir(&folder)).unwrap().output().unwrap(),
         );
         let (profile, trace) = (read(folder.path().join("p.json")), read(folder.path().join("t.json")));
-        assert_eq!((&profile["version"], &profile["steps"]), (&json!(1), &json!(2)));
+        assert_eq!((&profile["version"], &profile["steps"]), (&json!(2), &json!(2)));
         let mut spans = 0;
         for device in profile["devices"].as_array().unwrap() {
             let total = |list: &str, key: &str| {
@@ -91,8 +92,21 @@ fn a_profile_sets_the_predicted_time_and_the_shares() {
 
     assert!(failure(mlp(folder.path(), "plan", "-t dgx-h100 --profile p.json"), 1).contains("another kind of device"));
     assert!(failure(mlp(folder.path(), "plan", "-t cpu:1 --profile p.json"), 1).contains("has only 1"));
-    fs::write(folder.path().join("p.json"), "{\"version\": 2}").unwrap();
-    assert!(failure(mlp(folder.path(), "plan", "--profile p.json"), 1).contains("format version 2"));
+    fs::write(folder.path().join("p.json"), "{\"version\": 3}").unwrap();
+    assert!(failure(mlp(folder.path(), "plan", "--profile p.json"), 1).contains("format version 3"));
+}
+
+#[test]
+fn a_profile_of_kernels_with_constants_that_are_not_finite_is_read_back() {
+    let folder = Folder::with_model(
+        "entry main(x: f32[64, 64]) {
+            output y = softmax(where(x > 0, x @ x, -inf));
+            output z = where(x > 9, nan, minimum(x, inf));
+        }",
+    );
+    folder.succeed("run model.tg --random --steps 2 --profile p.json");
+    assert!(String::from_utf8(folder.read("p.json")).unwrap().contains("\"-inf\""));
+    assert_eq!(json(folder.tg("plan model.tg --profile p.json --json"))["basis"], "speeds measured in a profile");
 }
 
 #[test]
@@ -130,9 +144,14 @@ fn a_run_that_moves_to_other_plans_keeps_its_params_and_state() {
         Restless([3, 1, 2].map(|devices| plan(&model, &format!("cpu:{devices}"), &spread()).compile().unwrap()).into());
     let (folder, flags) = (tempfile::tempdir().unwrap(), gpt_flags());
     let output = folder.path().join("out.npz");
-    let flags = format!("tg {} --steps 20 -o {}", &flags[flags.find("--weights").unwrap()..], output.display());
-    tg::runtime::cli::run(plans.0.pop().unwrap(), None, &Flags::parse_from(flags.split(' ')).run, Some(&mut plans))
-        .unwrap();
+    let flags = format!("tg {} --steps 20 -o {}", &flags[flags.find("--inputs").unwrap()..], output.display());
+    tg::runtime::cli::run(
+        plans.0.pop().unwrap(),
+        tg::runtime::cli::OwnWeights::OfModel(None),
+        &Flags::parse_from(flags.split(' ')).run,
+        Some(&mut plans),
+    )
+    .unwrap();
     let loss = TensorFiles::open([output])
         .unwrap()
         .as_stored(Role::Inputs, "loss")

@@ -187,10 +187,17 @@ impl Writer {
         }
     }
 
-    /// Indices that may be negative, or out of range.
-    fn indices(&mut self, shape: &[u64], size: u64) -> String {
-        let (name, reach) = (self.input("i32", shape), size + 2);
-        if self.rng.bool() { name } else { format!("({name} * 7 + 3) % {} - {reach}", 2 * reach) }
+    /// The argument for indices among `size`, and the one for their mode. Those that may be out of range have one of the
+    /// `lenient` modes.
+    fn indices(&mut self, shape: &[u64], size: u64, lenient: &[&str]) -> (String, String) {
+        let name = self.input("i32", shape);
+        let reach = size + 2;
+        match self.rng.u8(0..4) {
+            0 => (name, String::new()),
+            // The compiler cannot tell that these are in range, so the plan has to check them.
+            1 => (format!("{name} - floor_divide({name}, {size}) * {size}"), String::new()),
+            _ => (format!("({name} * 7 + 3) % {} - {reach}", 2 * reach), format!(", mode: {:?}", self.pick(lenient))),
+        }
     }
 
     fn pick<'a>(&mut self, options: &[&'a str]) -> &'a str {
@@ -425,25 +432,28 @@ impl Writer {
         let text = match self.rng.u8(0..5) {
             0 => {
                 shape = picked;
-                format!("take({x}, {}, axis: {axis})", self.indices(&picks, size))
+                let (ids, mode) = self.indices(&picks, size, &["clip"]);
+                format!("take({x}, {ids}, axis: {axis}{mode})")
             }
             1 => {
                 shape[axis] = self.size();
-                format!("take_along_axis({x}, {}, axis: {axis})", self.indices(&shape, size))
+                let (ids, mode) = self.indices(&shape, size, &["clip"]);
+                format!("take_along_axis({x}, {ids}, axis: {axis}{mode})")
             }
-            2 => format!(
-                "scatter_add({x}, {}, {} * 0.25, axis: {axis})",
-                self.indices(&picks, size),
-                self.like(&picked).text
-            ),
+            2 => {
+                let (ids, mode) = self.indices(&picks, size, &["clip", "drop"]);
+                format!("scatter_add({x}, {ids}, {} * 0.25, axis: {axis}{mode})", self.like(&picked).text)
+            }
             3 => {
                 shape[axis] = length;
-                format!("dynamic_slice({x}, {}, size: {length}, axis: {axis})", self.indices(&[], size))
+                let (start, mode) = self.indices(&[], size - length + 1, &["clip"]);
+                format!("dynamic_slice({x}, {start}, size: {length}, axis: {axis}{mode})")
             }
             _ => {
                 let patch = self.like(&[&shape[..axis], &[length], &shape[axis + 1..]].concat()).text;
-                let (start, is_state) = (self.indices(&[], size), x.starts_with('s'));
-                let updated = format!("update({x}, {patch}, {start}, axis: {axis})");
+                let (start, mode) = self.indices(&[], size - length + 1, &["clip", "drop"]);
+                let is_state = x.starts_with('s');
+                let updated = format!("update({x}, {patch}, {start}, axis: {axis}{mode})");
                 self.body += &if is_state { format!("    {x} = {updated};\n") } else { String::new() };
                 if is_state { x.clone() } else { updated }
             }

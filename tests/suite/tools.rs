@@ -53,7 +53,7 @@ fn doctor_says_what_is_there_and_what_is_not() {
     let text = stdout(tg_on(&lacking, &file("."), "doctor"));
     assert!(text.contains("driver  missing  libcuda.so.1") && text.contains("nccl    missing"), "{text}");
     assert!(
-        text.starts_with(&stdout(tg(&file("."), "--version"))) && text.contains("LLVM 22.") && text.contains("plan 1")
+        text.starts_with(&stdout(tg(&file("."), "--version"))) && text.contains("LLVM 22.") && text.contains("plan 2")
     );
 }
 

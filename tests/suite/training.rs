@@ -17,10 +17,14 @@ pub fn gpt_defines() -> String {
     format!("{} --entry train{defines}", file("examples/gpt2.tg").display())
 }
 
-/// That with its weights and twenty batches, in which each sequence has its own number of labels.
+/// That with twenty batches, in which each sequence has its own number of labels.
+pub fn gpt_batches() -> String {
+    format!("{} --inputs {}", gpt_defines(), file("tests/cases/training/gpt.steps.safetensors").display())
+}
+
+/// That with its weights too.
 pub fn gpt_flags() -> String {
-    let case = file("tests/cases/training/gpt").display().to_string();
-    format!("{} --weights {case}.weights.safetensors --inputs {case}.steps.safetensors", gpt_defines())
+    format!("{} --weights {}", gpt_batches(), file("tests/cases/training/gpt.weights.safetensors").display())
 }
 
 /// What PyTorch gave for an output at each step.

@@ -7,7 +7,7 @@ use crate::builder::{Arithmetic, Array, Element, Value, Variable};
 use crate::maths;
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{Affine, ExprKind, Form, Role, Store, Sweep};
-use tg_ir::op::Reduction;
+use tg_ir::op::{Elementwise, Reduction};
 use tg_ir::types::DType;
 
 /// The copies of a GPU's loop over a row, which let one thread have several loads in flight.
@@ -130,7 +130,7 @@ impl<'k> Row<'_, 'k> {
 
     fn total(&self, point: &Point<'k>, reduction: Reduction, terms: DType) -> Total<'k> {
         let dtype = match terms.widened() {
-            DType::F32 if self.sweep.wide_sums && reduction == Reduction::Sum => DType::F64,
+            DType::F32 if self.sweep.wide_sums && reduction.step() == Elementwise::Add => DType::F64,
             DType::Bool => DType::U8,
             other => other,
         };

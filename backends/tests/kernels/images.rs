@@ -41,6 +41,9 @@ fn plan(nests: &[Nest], processor: Processor) -> Plan {
         }],
         kernels: nests.iter().enumerate().map(kernel).collect(),
         code: Vec::new(),
+        sidecar: Default::default(),
+        embedded: vec![],
+        optional_inputs: vec![],
     }
 }
 

@@ -287,6 +287,7 @@ impl<'a> Elaborator<'a> {
         if outcome.is_err() || !self.problems.is_empty() {
             return;
         }
+        let pending = std::mem::take(&mut self.build.checks);
         let graph = self.build.finish();
         let mut writes = Vec::new();
         for (&number, value) in &self.effects.stored {
@@ -300,14 +301,12 @@ impl<'a> Elaborator<'a> {
             }
         }
         let outputs = std::mem::take(&mut self.effects.outputs);
-        self.module.entries.push(without_dead_nodes(&Entry {
-            turns: None,
-            name: entry.name.text.into(),
-            inputs,
-            graph,
-            outputs,
-            writes,
-        }));
+        let mut entry = Entry { name: entry.name.text.into(), inputs, graph, outputs, writes, ..Entry::default() };
+        // A checked value may itself come of a lookup, whose check was made earlier.
+        let unguarded = pending.iter().filter(|check| check.guarded.is_none()).map(|check| check.value);
+        let needed = entry.graph.needed_by(entry.results().chain(unguarded));
+        entry.checks = pending.iter().filter_map(|check| check.if_live(&needed)).collect();
+        self.module.entries.push(without_dead_nodes(&entry));
     }
 }
 

@@ -164,7 +164,7 @@ impl Elaborator<'_> {
                 let term = self.apply(&rule, [Value::Tensor(g), Value::Tensor(x), axes])?;
                 self.give(walk, x, &term)
             }
-            Op::Attention(Attention { gives: Gives::Average, scale }) => {
+            Op::Attention(Attention { gives: Gives::Average, scale, .. }) => {
                 let operands = Value::list(node.operands.iter().copied().map(Value::Tensor))?;
                 let arguments = [Value::Tensor(g), Value::Tensor(value), operands, Value::Float(scale.as_f64())];
                 let terms = self.apply(&self.rule("attention"), arguments)?;

@@ -73,6 +73,10 @@ impl<'a> Elaborator<'a> {
                 Some((number, _)) => Value::Int(number.as_i64()),
                 None => return self.build.expected("a constant number", first),
             },
+            ("_round_to_f32", []) => match first.literal() {
+                Some((number, _)) => Value::Float(number.cast(DType::F32).as_f64()),
+                None => return self.build.expected("a constant number", first),
+            },
             ("_sizes", []) => Value::list(self.build.sizes(first)?.into_iter().map(|size| Value::Int(size as i64)))?,
             ("concat", [axis]) => self.build.concat(first, axis)?,
             ("stack", [axis]) => self.build.stack(first, axis)?,
@@ -88,9 +92,17 @@ impl<'a> Elaborator<'a> {
                 let gives = self.text(first)?.parse().expect("the library names a result of attention");
                 Value::Tensor(self.build.attend(gives, operands, scale)?)
             }
-            ("_indices", [size, window, clamp]) => {
-                let (size, window) = (self.build.count(size, "a size")?, self.build.count(window, "a size")?);
-                Value::Tensor(self.build.indices(first, size, window, *clamp == Value::Bool(true))?)
+            ("_indices", [noun, size, window, mode]) => {
+                let size = self.build.count(size, "a size")?;
+                let window = self.build.count(window, "a size")?;
+                let mode = self.build.mode(mode)?;
+                Value::Tensor(self.build.indices(first, &self.text(noun)?, size, window, mode)?)
+            }
+            ("_check", [noun, intervals, guarded]) => {
+                let value = self.build.tensor(first)?;
+                let guarded = if let Value::Tensor(guarded) = guarded { Some(*guarded) } else { None };
+                self.build.check(guarded, value, &self.text(noun)?, intervals)?;
+                Value::Nothing
             }
             (_, others) => self.on_tensor(name, first, others)?,
         })

@@ -136,6 +136,18 @@ impl Builder {
             self.drop_dims(term, &repeated)?;
             self.take_diagonals(term)?;
         }
+        // The order of the sums is the compiler's choice, so no intermediate of it may overflow, or round what is to be wide.
+        let own_dtype = self.ty(terms[0].tensor).dtype;
+        let sums_alone = |at: usize| needed_labels(&terms, &[at], result).len() < terms[at].labels.len();
+        let has_intermediates = terms.len() > 2 || terms.len() == 2 && (sums_alone(0) || sums_alone(1));
+        if own_dtype == DType::F16 && has_intermediates || own_dtype != dtype && (has_intermediates || terms.len() == 1)
+        {
+            for term in &mut terms {
+                term.tensor = self.cast(&Value::Tensor(term.tensor), DType::F32)?;
+            }
+            let wide = self.contract(terms, result, DType::F32)?;
+            return self.cast(&Value::Tensor(wide), dtype);
+        }
         for at in 0..terms.len() {
             let needed = needed_labels(&terms, &[at], result);
             let term = &mut terms[at];
@@ -201,7 +213,7 @@ impl Builder {
         let operands = self.list(operands)?.to_vec();
         let operands: Vec<ValueId> = operands.iter().map(|operand| self.tensor(operand)).collect::<Outcome<_>>()?;
         let mut add = |gives| {
-            let op = Attention { gives, scale: Scalar::Float(scale.as_f64()) };
+            let op = Attention { gives, scale: Scalar::Float(scale.as_f64()), mask_replaces: false };
             let types: Vec<_> = operands.iter().map(|&operand| self.ty(operand)).collect();
             self.add(Op::Attention(op), &operands, op.result(&types).unwrap_or_else(|| types[0].clone()))
         };

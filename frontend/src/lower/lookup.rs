@@ -4,6 +4,7 @@ use super::shape::{index_dtype, without};
 use super::value::Value;
 use super::{Builder, check_size};
 use crate::diagnostics::{Outcome, refuse};
+use tg_ir::check::{Check, Checked, Interval, Rule};
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Elementwise, Op, Subscripts, from_end};
 use tg_ir::types::{DType, Scalar, TensorType};
@@ -18,42 +19,107 @@ fn spliced<T: Copy>(items: &[T], axis: usize, others: &[T]) -> Vec<T> {
     [&items[..axis], others, &items[axis + 1..]].concat()
 }
 
+/// What becomes of an index that is out of range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// The call fails. It is clipped too, since the host learns of it only around the call.
+    Raise,
+    Clip,
+    /// It is left as it is, so that a scatter skips it.
+    Drop,
+}
+
+/// A check that counts only if a result depends on `guarded`, so that dead code needs no weights and raises nothing.
+pub struct PendingCheck {
+    pub guarded: Option<ValueId>,
+    pub value: ValueId,
+    pub rule: Rule,
+}
+
+impl PendingCheck {
+    /// The check, if it counts in a graph of which these values are `needed`.
+    pub fn if_live(&self, needed: &[bool]) -> Option<Check<ValueId>> {
+        let is_live = self.guarded.is_none_or(|guarded| needed[guarded.index()]);
+        is_live.then(|| Check { tensor: Checked::Computed(self.value), rule: self.rule.clone() })
+    }
+}
+
+/// Where a window of `window` elements among `size` may start. A negative start counts from the end.
+fn allowed_starts(size: i64, window: i64) -> Vec<Interval> {
+    match window {
+        _ if window > size => vec![],
+        0 | 1 => vec![Interval::new(-size, size - window)],
+        _ => vec![Interval::new(0, size - window), Interval::new(-size, -window)],
+    }
+}
+
 impl Builder {
-    /// Starts of windows of `window` elements in a dimension of `size`, counted from the front. A constant must be in
-    /// range. A tensor is clamped into range if `clamp` is set.
-    pub fn indices(&mut self, value: &Value, size: u64, window: u64, clamp: bool) -> Outcome<ValueId> {
+    pub fn mode(&self, value: &Value) -> Outcome<Mode> {
+        match value {
+            Value::Text(text) if &**text == "raise" => Ok(Mode::Raise),
+            Value::Text(text) if &**text == "clip" => Ok(Mode::Clip),
+            Value::Text(text) if &**text == "drop" => Ok(Mode::Drop),
+            _ => self.expected(r#""raise", "clip" or "drop" for `mode`"#, value),
+        }
+    }
+
+    /// Makes a call fail unless each element of `value` is in one of the `intervals`, a list of `[least, greatest]`.
+    pub fn check(&mut self, guarded: Option<ValueId>, value: ValueId, noun: &str, intervals: &Value) -> Outcome<()> {
+        if !self.ty(value).dtype.is_integer() {
+            return self.expected("integers", &Value::Tensor(value));
+        }
+        let mut allowed = Vec::new();
+        for interval in self.list(intervals)? {
+            let [least, greatest] = self.list(interval)? else { unreachable!("the library gives pairs") };
+            let interval = Interval::new(self.integer(least, "a bound")?, self.integer(greatest, "a bound")?);
+            allowed.extend((interval.least <= interval.greatest).then_some(interval));
+        }
+        let rule = Rule { noun: noun.into(), allowed, origin: self.origin };
+        self.checks.push(PendingCheck { guarded, value, rule });
+        Ok(())
+    }
+
+    /// Starts of windows of `window` elements in a dimension of `size`, counted from the front. Messages call one a `noun`.
+    pub fn indices(&mut self, value: &Value, noun: &str, size: u64, window: u64, mode: Mode) -> Outcome<ValueId> {
         let last = size as i64 - window as i64;
         let ids = match value {
             Value::Int(index) => {
-                let start = from_end(*index, size as i64);
-                if !(0..=last).contains(&start) && window == 1 {
-                    refuse!("the index {index} is out of range for a size of {size}");
-                } else if !(0..=last).contains(&start) {
-                    refuse!("{window} elements from {index} on are out of range for a size of {size}");
-                }
+                let start = match (from_end(*index, size as i64), mode) {
+                    (start, _) if (0..=last).contains(&start) => start,
+                    (start, Mode::Clip) if last >= 0 => start.clamp(0, last),
+                    (start, Mode::Drop) => start.clamp(-(window as i64), size as i64),
+                    _ if window == 1 => refuse!("the index {index} is out of range for a size of {size}"),
+                    _ => refuse!("{window} elements from {index} on are out of range for a size of {size}"),
+                };
                 return self.scalar(Scalar::Int(start), index_dtype(size));
             }
-            Value::Tree(_) => return self.listed_indices(value, size, window, clamp),
+            Value::Tree(_) => return self.listed_indices(value, noun, size, window, mode),
             Value::Tensor(ids) if self.ty(*ids).dtype.is_integer() => *ids,
             _ => return self.expected("integer indices", value),
         };
-        if clamp && last < 0 && self.ty(ids).elements() > 0 {
+        if mode != Mode::Drop && last < 0 && self.ty(ids).elements() > 0 {
             refuse!("{window} element(s) cannot be taken from a size of {size}");
         }
         let dtype = if self.ty(ids).dtype == DType::I64 { DType::I64 } else { index_dtype(size) };
-        let (ids, size) = (Value::Tensor(self.cast(value, dtype)?), Value::Int(size as i64));
-        let counted = if clamp {
-            self.elementwise(Elementwise::Index, &[ids, size, Value::Int(last)])?
+        let wide = Value::Tensor(self.cast(value, dtype)?);
+        let counted = if mode == Mode::Drop {
+            let negative = self.elementwise(Elementwise::Lt, &[wide.clone(), Value::Int(0)])?;
+            let wrapped = self.elementwise(Elementwise::Add, &[wide.clone(), Value::Int(size as i64)])?;
+            self.elementwise(Elementwise::Select, &[negative, wrapped, wide])?
         } else {
-            let negative = self.elementwise(Elementwise::Lt, &[ids.clone(), Value::Int(0)])?;
-            let wrapped = self.elementwise(Elementwise::Add, &[ids.clone(), size])?;
-            self.elementwise(Elementwise::Select, &[negative, wrapped, ids])?
+            self.elementwise(Elementwise::Index, &[wide, Value::Int(size as i64), Value::Int(last)])?
         };
-        self.tensor(&counted)
+        let counted = self.tensor(&counted)?;
+        if mode == Mode::Raise {
+            let rule =
+                Rule { noun: noun.into(), allowed: allowed_starts(size as i64, window as i64), origin: self.origin };
+            self.checks.push(PendingCheck { guarded: Some(counted), value: ids, rule });
+        }
+        Ok(counted)
     }
 
-    fn listed_indices(&mut self, list: &Value, size: u64, window: u64, clamp: bool) -> Outcome<ValueId> {
-        let rows = self.list(list)?.iter().map(|item| self.indices(item, size, window, clamp).map(Value::Tensor));
+    fn listed_indices(&mut self, list: &Value, noun: &str, size: u64, window: u64, mode: Mode) -> Outcome<ValueId> {
+        let rows = self.list(list)?.iter().map(|item| self.indices(item, noun, size, window, mode).map(Value::Tensor));
         let rows = rows.collect::<Outcome<Vec<_>>>()?;
         if rows.is_empty() {
             return self.iota(0, DType::I32);

@@ -11,6 +11,7 @@ pub mod value;
 
 pub use adjoint::Total;
 pub use copy::{Link, original};
+pub use lookup::{Mode, PendingCheck};
 
 use crate::diagnostics::{Outcome, Stop, refuse};
 use crate::limits;
@@ -31,6 +32,8 @@ pub struct Builder {
     scalars: FxHashMap<(DType, Scalar), ValueId>,
     /// Where the gradient of each copy goes.
     links: FxHashMap<ValueId, Link>,
+    /// The range checks so far, which must be taken before the graph is finished.
+    pub checks: Vec<PendingCheck>,
     /// The nodes of all entries so far.
     nodes: usize,
 }
@@ -43,6 +46,7 @@ impl Builder {
             phase: Phase::Forward,
             scalars: FxHashMap::default(),
             links: FxHashMap::default(),
+            checks: Vec::new(),
             nodes: 0,
         }
     }
@@ -51,6 +55,7 @@ impl Builder {
     pub fn finish(&mut self) -> Graph {
         self.scalars = FxHashMap::default();
         self.links = FxHashMap::default();
+        self.checks.clear();
         self.phase = Phase::Forward;
         std::mem::take(&mut self.graph)
     }

@@ -2,7 +2,7 @@
 
 use super::shape::index_dtype;
 use super::value::Value;
-use super::{Builder, check_size};
+use super::{Builder, Mode, check_size};
 use crate::diagnostics::{Outcome, refuse};
 use crate::syntax::ast::Subscript;
 use tg_ir::ids::ValueId;
@@ -131,7 +131,7 @@ impl Builder {
         let mut x = self.reshape(sliced, &shape)?;
         let mut arrays = 0;
         for (axis, ids) in lookups.iter().rev() {
-            let ids = self.indices(ids, shape[*axis], 1, true)?;
+            let ids = self.indices(ids, "index", shape[*axis], 1, Mode::Raise)?;
             arrays += usize::from(self.ty(ids).rank() > 0);
             x = self.gather(x, ids, *axis)?;
         }

@@ -72,6 +72,7 @@ impl Importer<'_, '_, '_> {
             });
             return Err(OnnxError::NotConstant { what: what.into(), inputs: inputs.collect() });
         }
+        self.host.fix(graph, value);
         self.host.value(graph, value, Source::Trained)?.ok_or_else(|| {
             OnnxError::Invalid(format!(
                 "{what} must be known when compiling, but depends on a tensor of more than {SMALL} elements"
@@ -85,15 +86,17 @@ impl Importer<'_, '_, '_> {
         }
         let graph = &self.library.build().graph;
         let wanted = CONSTANT_IF_SCALAR.contains(&parameter) && graph[value].ty.rank() == 0;
-        let known = if wanted { self.host.value(graph, value, Source::Constants)? } else { None };
-        known.map_or(Ok(Value::Tensor(value)), constant)
+        if wanted && self.host.source(graph, value) == Source::Constants {
+            return constant(self.known(value, parameter)?);
+        }
+        Ok(Value::Tensor(value))
     }
 
     fn attribute(&mut self, node: &proto::Node, name: &str, attribute: &proto::Attribute) -> Result<Value> {
         let what = || format!("the attribute {name:?}");
         if let Some(tensor) = &attribute.tensor {
             let weight = Weight::new(node.outputs.first().unwrap_or(&node.name), tensor)?;
-            return self.read(weight, false).map(Value::Tensor);
+            return self.read(weight, false, false).map(Value::Tensor);
         }
         match attribute.kind() {
             AttributeKind::Int if ELEMENT_TYPES.contains(&name) => element_type(attribute.int, what).map(Value::DType),
@@ -106,32 +109,6 @@ impl Importer<'_, '_, '_> {
         }
     }
 
-    /// The scores of a `Where(IsNaN(p), 0, p)` whose `p` is their softmax, which is how exporters guard attention.
-    fn guarded_scores(&mut self, inputs: &[Option<ValueId>]) -> Result<Option<ValueId>> {
-        let &[Some(condition), Some(zero), Some(weights)] = inputs else { return Ok(None) };
-        let Some(&("Softmax", scores)) = self.made_by.get(&weights) else { return Ok(None) };
-        let graph = &self.library.build().graph;
-        let fits = graph[zero].ty.elements() == 1 && graph[zero].ty.rank() <= graph[scores].ty.rank();
-        let is_guard = fits
-            && self.made_by.get(&condition) == Some(&("IsNaN", weights))
-            && self
-                .host
-                .value(graph, zero, Source::Constants)?
-                .is_some_and(|zero| zero.scalars().all(|x| x.as_f64() == 0.0));
-        Ok(is_guard.then_some(scores))
-    }
-
-    /// Takes note of a result that may become part of a guarded softmax.
-    fn remember(&mut self, node: &proto::Node, attributes: &Attributes<'_>, opset: i64, [input, result]: [ValueId; 2]) {
-        let axis = attributes.get("axis").map_or(if opset < 13 { 1 } else { -1 }, |axis| axis.int);
-        let is_last = [-1, self.library.build().ty(input).rank() as i64 - 1].contains(&axis);
-        match node.operator.as_str() {
-            "Softmax" if is_last => _ = self.made_by.insert(result, ("Softmax", input)),
-            "IsNaN" => _ = self.made_by.insert(result, ("IsNaN", input)),
-            _ => {}
-        }
-    }
-
     /// Lowers a node of a supported operator, and gives its outputs.
     pub fn operator(
         &mut self,
@@ -140,10 +117,7 @@ impl Importer<'_, '_, '_> {
         attributes: &Attributes<'_>,
         opset: i64,
     ) -> Result<Vec<ValueId>> {
-        let scores = if node.operator == "Where" { self.guarded_scores(inputs)? } else { None };
-        let (name, inputs) =
-            if scores.is_some() { ("_softmax_or_zeros", &[scores][..]) } else { (&*node.operator, inputs) };
-        let function = self.library.function(name).expect("the operators have been checked");
+        let function = self.library.function(&node.operator).expect("the operators have been checked");
         let parameter = |name: &str| function.parameters.iter().map(|each| each.name).find(|each| each.text == name);
         let mut positional = function.parameters.iter().filter(|each| !matches!(each.passing, Passing::Default(_)));
         let mut arguments = Vec::new();
@@ -167,10 +141,6 @@ impl Importer<'_, '_, '_> {
             Value::Tensor(tensor) => Ok(*tensor),
             _ => Err(OnnxError::Invalid("an input is missing, or is given as an attribute".into())),
         };
-        let results = result.leaves().into_iter().map(tensor).collect::<Result<Vec<_>>>()?;
-        if let (Some(input), &[result]) = (first, &results[..]) {
-            self.remember(node, attributes, opset, [input, result]);
-        }
-        Ok(results)
+        result.leaves().into_iter().map(tensor).collect()
     }
 }

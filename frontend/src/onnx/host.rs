@@ -29,9 +29,27 @@ pub enum Source {
     Input,
 }
 
+/// A tensor of the model, or one that `--const` gave.
+pub struct Stored {
+    pub weight: Weight,
+    source: Source,
+    /// Whether the user can give it by name: it is an initializer of the main graph, or an input.
+    pub is_named: bool,
+    /// Whether the module depends on its value.
+    pub is_fixed: bool,
+}
+
+impl Stored {
+    pub fn is_trained(&self) -> bool {
+        self.source == Source::Trained
+    }
+}
+
 pub struct Host<'r> {
     /// What each `Read` of the graph reads.
-    pub stored: Vec<(Weight, Source)>,
+    pub stored: Vec<Stored>,
+    /// The values whose sources have been fixed.
+    fixed: FxHashSet<ValueId>,
     read_external: ReadExternal<'r>,
     sources: Vec<Source>,
     values: FxHashMap<ValueId, Tensor>,
@@ -39,13 +57,37 @@ pub struct Host<'r> {
 
 impl<'r> Host<'r> {
     pub fn new(read_external: ReadExternal<'r>) -> Self {
-        Self { stored: Vec::new(), read_external, sources: Vec::new(), values: FxHashMap::default() }
+        Self {
+            stored: Vec::new(),
+            fixed: FxHashSet::default(),
+            read_external,
+            sources: Vec::new(),
+            values: FxHashMap::default(),
+        }
     }
 
-    pub fn store(&mut self, weight: Weight, is_initializer: bool) -> StorageId {
+    pub fn store(&mut self, weight: Weight, is_initializer: bool, is_named: bool) -> StorageId {
         let trained = is_initializer && weight.ty.dtype.is_float() && weight.ty.elements() > 1;
-        self.stored.push((weight, if trained { Source::Trained } else { Source::Constants }));
+        let source = if trained { Source::Trained } else { Source::Constants };
+        self.stored.push(Stored { weight, source, is_named, is_fixed: false });
         StorageId::new(self.stored.len() - 1)
+    }
+
+    /// Takes note that the module depends on the elements of `value`, and so on those of all that it is computed from.
+    pub fn fix(&mut self, graph: &Graph, value: ValueId) {
+        let mut pending = vec![value];
+        while let Some(next) = pending.pop() {
+            if self.fixed.insert(next) {
+                pending.extend(&graph[next].operands);
+                if let Op::Read(stored) = graph[next].op {
+                    self.stored[stored.index()].is_fixed = true;
+                }
+            }
+        }
+    }
+
+    pub fn is_fixed(&self, value: ValueId) -> bool {
+        self.fixed.contains(&value)
     }
 
     pub fn source(&mut self, graph: &Graph, value: ValueId) -> Source {
@@ -54,7 +96,7 @@ impl<'r> Host<'r> {
             let own = match node.op {
                 Op::Input(_) => Source::Input,
                 _ if node.ty.elements() > SMALL => Source::Large,
-                Op::Read(stored) => self.stored[stored.index()].1,
+                Op::Read(stored) => self.stored[stored.index()].source,
                 _ => Source::Constants,
             };
             self.sources.push(node.operands.iter().map(|operand| self.sources[operand.index()]).fold(own, Ord::max));
@@ -84,7 +126,7 @@ impl<'r> Host<'r> {
 
     fn compute(&self, node: &Node) -> Result<Tensor> {
         if let Op::Read(stored) = node.op {
-            let (weight, _) = &self.stored[stored.index()];
+            let weight = &self.stored[stored.index()].weight;
             let bytes = match &weight.data {
                 Data::Inline(bytes) => bytes.to_vec(),
                 Data::External { location, offset } => (self.read_external)(location, *offset, weight.ty.bytes().0)

@@ -2,13 +2,15 @@
 //!
 //! Each operator is a function of its own name in `operators/`, written in `.tg` on top of the standard library. `walk`
 //! goes through the nodes, inlining functions and choosing branches, and `call` passes a node's inputs and attributes
-//! to its operator. `host` computes the values that decide shapes, and `finish` keeps what the outputs need.
+//! to its operator. `host` computes the values that decide shapes, `scalars` says which small initializers stay
+//! params, and `finish` keeps what the outputs need.
 
 mod call;
 mod error;
 mod finish;
 mod host;
 mod proto;
+mod scalars;
 mod signature;
 mod tensors;
 mod walk;
@@ -19,9 +21,10 @@ pub use tensors::{Data, Weight};
 
 use crate::elaborate::library::with_library;
 use prost::Message;
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use tg_ir::module::Module;
+use tg_ir::plan::Embedded;
 use tg_ir::tensor::Tensor;
 
 /// The latest version of ONNX's operators whose meaning is known.
@@ -48,6 +51,8 @@ pub struct Options {
     pub entries: Vec<String>,
     /// Inputs to replace by these values.
     pub constants: BTreeMap<String, Tensor>,
+    /// Other values, of the same types, for initializers.
+    pub initializers: BTreeMap<String, Tensor>,
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +60,12 @@ pub struct Imported {
     pub module: Module,
     /// One for each param of the module, in order.
     pub weights: Vec<Weight>,
+    /// The files that hold external data, from the model's folder.
+    pub external: BTreeSet<PathBuf>,
+    /// The values that the module was made for, and those of its params of one element.
+    pub embedded: Vec<Embedded>,
+    /// The inputs that have a default or were fixed, and so are no inputs of the module.
+    pub optional_inputs: Vec<String>,
 }
 
 /// Gives exactly the bytes at a location, an offset and a length of external data, or says why not.

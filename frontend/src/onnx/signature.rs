@@ -47,6 +47,10 @@ impl<'m> Declared<'m> {
         let converts = tensor.ty.dtype.is_float() == self.dtype.is_float()
             && (self.dtype.is_float() || tensor.scalars().all(|element| element.cast(self.dtype) == element));
         if converts && shape == tensor.ty.shape && shape.len() == self.dims.len() {
+            if let Some(value) = tensor.scalars().find(|element| element.overflows(self.dtype)) {
+                let fault = format!("holds {value}, which does not fit in {}", self.dtype);
+                return Err(OnnxError::Tensor { name: self.name.into(), fault });
+            }
             return Ok(Tensor::from_scalars(TensorType::new(self.dtype, shape), tensor.scalars()));
         }
         let dims: Vec<String> =

@@ -4,6 +4,7 @@ use super::error::{OnnxError, Result};
 use super::proto;
 use prost::bytes::Bytes;
 use std::path::{Component, PathBuf};
+use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, TensorType};
 
 /// A tensor of the model.
@@ -51,6 +52,11 @@ pub fn element_type(code: i64, what: impl FnOnce() -> String) -> Result<DType> {
 }
 
 impl Weight {
+    /// One that does not come from the file.
+    pub(super) fn given(name: &str, tensor: Tensor) -> Self {
+        Self { name: name.into(), ty: tensor.ty, data: Data::Inline(tensor.bytes.into()) }
+    }
+
     pub(super) fn new(name: &str, tensor: &proto::Tensor) -> Result<Self> {
         let refuse = |fault: String| OnnxError::Tensor { name: name.into(), fault };
         let dtype = element_type(tensor.element_type.into(), || format!("the tensor {name:?}"))?;

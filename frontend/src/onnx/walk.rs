@@ -1,9 +1,10 @@
 //! Goes through a model's nodes in order. Local functions are inlined, and an `If` becomes the branch that it takes.
 
 use super::error::{OnnxError, Result};
+use super::finish::{Lowered, finish};
 use super::host::Host;
 use super::signature::{Argument, arguments};
-use super::tensors::{Data, Weight};
+use super::tensors::Weight;
 use super::{Imported, LATEST_OPSET, Options, proto};
 use crate::diagnostics::Stop;
 use crate::elaborate::library::Library;
@@ -14,6 +15,7 @@ use tg_ir::graph::Origin;
 use tg_ir::ids::{FileId, ValueId};
 use tg_ir::module::Input;
 use tg_ir::op::Op;
+use tg_ir::tensor::Tensor;
 use tg_ir::types::TensorType;
 
 /// The one operator that is not written in `.tg`.
@@ -54,8 +56,6 @@ pub struct Importer<'m, 'a, 'r> {
     pub library: Library<'a>,
     pub host: Host<'r>,
     pub inputs: Vec<Input>,
-    /// For the results of the operators that idioms are made of, the operator and its first input.
-    pub made_by: FxHashMap<ValueId, (&'static str, ValueId)>,
     functions: FxHashMap<[&'m str; 3], &'m proto::Function>,
     /// The model's name, then that of each node so far.
     files: Vec<String>,
@@ -82,8 +82,7 @@ pub fn import(
         return Err(OnnxError::Malformed("it names no opset, or has no output".into()));
     }
     let functions = model.functions.iter().map(|each| ([&*each.domain, &each.name, &each.overload], each)).collect();
-    let (inputs, made_by, files) = (Vec::new(), FxHashMap::default(), vec![name.into()]);
-    let mut this = Importer { library, host, inputs, made_by, functions, files, depth: 0 };
+    let mut this = Importer { library, host, inputs: Vec::new(), functions, files: vec![name.into()], depth: 0 };
     this.check_operators(graph)?;
     let opset = standard_opset(&model.opsets)?.unwrap_or(LATEST_OPSET);
     let mut scope = Scope { values: FxHashMap::default(), attributes: Attributes::new(), opset, prefix: String::new() };
@@ -94,13 +93,19 @@ pub fn import(
         }
     }
     let arguments = arguments(graph, options)?;
-    this.initializers(graph, &mut scope)?;
+    this.initializers(graph, &mut scope, Some(&options.initializers))?;
     for (name, argument) in arguments {
         scope.values.insert(name, Some(this.argument(name, argument)?));
     }
     let results = this.body(graph, &mut scope)?;
     let outputs = graph.outputs.iter().map(|port| port.name.clone()).zip(results).collect();
-    super::finish::finish(&this.library.build().finish(), this.host, &this.files, this.inputs, outputs)
+    let open: FxHashSet<&String> = this.inputs.iter().map(|input| &input.name).collect();
+    let optional_inputs =
+        graph.inputs.iter().map(|port| &port.name).filter(|name| !open.contains(name)).cloned().collect();
+    let checks = std::mem::take(&mut this.library.build().checks);
+    let lowered =
+        Lowered { graph: this.library.build().finish(), files: this.files, inputs: this.inputs, outputs, checks };
+    Ok(Imported { optional_inputs, ..finish(lowered, this.host)? })
 }
 
 impl<'m> Importer<'m, '_, '_> {
@@ -147,18 +152,16 @@ impl<'m> Importer<'m, '_, '_> {
         Ok(value)
     }
 
-    pub fn read(&mut self, weight: Weight, is_initializer: bool) -> Result<ValueId> {
+    pub fn read(&mut self, weight: Weight, is_initializer: bool, is_named: bool) -> Result<ValueId> {
         let (name, ty) = (weight.name.clone(), weight.ty.clone());
-        let stored = self.host.store(weight, is_initializer);
+        let stored = self.host.store(weight, is_initializer, is_named);
         self.source(Op::Read(stored), &name, ty)
     }
 
     fn argument(&mut self, name: &str, argument: Argument) -> Result<ValueId> {
         self.enter(name.into())?;
         match argument {
-            Argument::Constant(tensor) => {
-                self.read(Weight { name: name.into(), ty: tensor.ty, data: Data::Inline(tensor.bytes.into()) }, false)
-            }
+            Argument::Constant(tensor) => self.read(Weight::given(name, tensor), false, true),
             Argument::Input(ty) => {
                 let origin = self.library.build().origin;
                 self.inputs.push(Input { name: name.into(), ty: ty.clone(), origin, pin: None });
@@ -167,13 +170,23 @@ impl<'m> Importer<'m, '_, '_> {
         }
     }
 
-    fn initializers(&mut self, graph: &'m proto::Graph, scope: &mut Scope<'m>) -> Result<()> {
+    /// Only those of the main graph have names that the user knows, and may have `replacements`.
+    fn initializers(
+        &mut self,
+        graph: &'m proto::Graph,
+        scope: &mut Scope<'m>,
+        replacements: Option<&BTreeMap<String, Tensor>>,
+    ) -> Result<()> {
         if !graph.sparse_initializers.is_empty() {
             return Err(OnnxError::Type { what: "an initializer".into(), found: "sparse tensor".into() });
         }
         for tensor in &graph.initializers {
             self.enter(tensor.name.clone())?;
-            scope.values.insert(&tensor.name, Some(self.read(Weight::new(&tensor.name, tensor)?, true)?));
+            let weight = match replacements.and_then(|all| all.get(&tensor.name)) {
+                Some(given) => Weight::given(&tensor.name, given.clone()),
+                None => Weight::new(&tensor.name, tensor)?,
+            };
+            scope.values.insert(&tensor.name, Some(self.read(weight, true, replacements.is_some())?));
         }
         Ok(())
     }
@@ -253,7 +266,7 @@ impl<'m> Importer<'m, '_, '_> {
             .chain(graph.nodes.iter().flat_map(|node| &node.outputs));
         let hidden: Vec<_> =
             defined.filter_map(|name| Some((name.as_str(), *scope.values.get(name.as_str())?))).collect();
-        self.initializers(graph, scope)?;
+        self.initializers(graph, scope, None)?;
         let results = self.body(graph, scope)?;
         scope.values.extend(hidden);
         Ok(results)

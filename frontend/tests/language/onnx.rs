@@ -38,8 +38,11 @@ fn difference(imported: &Imported, case: &Path, [relative, absolute]: [f64; 2]) 
     });
     let entry = &imported.module.entries[0];
     let inputs: Vec<Tensor> = entry.inputs.iter().map(|input| given[&input.name].clone()).collect();
-    let outputs = tg_ir::interpret::call(entry, &inputs, &mut storage.collect()).outputs;
-    entry.outputs.iter().zip(outputs).find_map(|((name, _), got)| {
+    let outcome = tg_ir::interpret::call(entry, &inputs, &mut storage.collect());
+    if let Some((_, value)) = outcome.failed_check {
+        return Some(format!("{value} is taken to be out of range"));
+    }
+    entry.outputs.iter().zip(outcome.outputs).find_map(|((name, _), got)| {
         let want = &expected[name];
         if got.ty != want.ty {
             return Some(format!("{name} is {} but should be {}", got.ty, want.ty));
@@ -113,17 +116,18 @@ fn the_habits_of_exporters_are_understood() {
 
     let transformer = right(path("transformer"), &sized(&[("batch", "2"), ("length", "5")]));
     let layers = (0..6).flat_map(|layer| ["gain", "w", "o"].map(|name| format!("{name}{layer}")));
-    assert_eq!(names(&transformer), ["table".into()].into_iter().chain(layers).collect::<Vec<_>>());
+    assert_eq!(names(&transformer), ["table".into(), "hidden".into()].into_iter().chain(layers).collect::<Vec<_>>());
     let module = &transformer.module;
     let nodes = || module.entries[0].graph.nodes().map(|(_, node)| node);
-    assert!(!nodes().any(|node| matches!(node.op, Op::Concat { .. } | Op::Map(Elementwise::Ne))));
+    assert!(!nodes().any(|node| matches!(node.op, Op::Concat { .. })));
     let exponentials = nodes().filter(|node| node.op == Op::Map(Elementwise::Exp));
-    assert!(exponentials.map(|node| module.locate(node.origin)).eq((0..6).map(|n| format!("model.onnx:guard{n}"))));
+    assert!(exponentials.map(|node| module.locate(node.origin)).eq((0..6).map(|n| format!("model.onnx:softmax{n}"))));
     assert_eq!(tg_ir::text::parse("printed", &tg_ir::text::print(module)).as_ref(), Ok(module));
 
     // No large tensor is read, since `import` lets no file be opened.
     let external = import(&path("external"), &sized(&[("batch", "2"), ("length", "5")])).unwrap();
-    assert!(external.weights.iter().all(|weight| matches!(weight.data, Data::External { .. })));
+    let mut large = external.weights.iter().filter(|weight| weight.name != "hidden");
+    assert!(large.all(|weight| matches!(weight.data, Data::External { .. })));
 }
 
 #[test]

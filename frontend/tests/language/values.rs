@@ -49,7 +49,11 @@ fn run(program: &Path) -> Result<(), String> {
     let mut storage = stored(&module, &given);
     for entry in &module.entries {
         let inputs: Vec<Tensor> = entry.inputs.iter().map(|input| given[&input.name].clone()).collect();
-        for ((name, _), got) in entry.outputs.iter().zip(tg_ir::interpret::call(entry, &inputs, &mut storage).outputs) {
+        let outcome = tg_ir::interpret::call(entry, &inputs, &mut storage);
+        if let Some((_, value)) = outcome.failed_check {
+            return Err(format!("{text}\n{value} is taken to be out of range"));
+        }
+        for ((name, _), got) in entry.outputs.iter().zip(outcome.outputs) {
             let want = expected.remove(name).ok_or(format!("`{name}` is not expected"))?;
             if got.ty != want.ty || !got.scalars().zip(want.scalars()).all(|(a, b)| agree(a, b, got.ty.dtype)) {
                 let [got, want] = [got, want].map(|tensor| {

@@ -175,29 +175,36 @@ def clamp(indices, size, window=1):
 def lookups():
     for axis in [0, 1, -1]:
         size = x.shape[axis]
-        check(f"take(x, ids, axis: {axis})", np.take(x, clamp(ids, size), axis))
-        check(f"take(x, long, axis: {axis})", np.take(x, clamp(TENSORS["long"], size), axis))
-        check(f"take(x, byte, axis: {axis})", np.take(x, clamp(i32(byte), size), axis))
+        clip = f'axis: {axis}, mode: "clip"'
+        check(f"take(x, ids, {clip})", np.take(x, clamp(ids, size), axis))
+        check(f"take(x, long, {clip})", np.take(x, clamp(TENSORS["long"], size), axis))
+        check(f"take(x, byte, {clip})", np.take(x, clamp(i32(byte), size), axis))
         for shape in [(2, 3, 4), (1, 3, 1), (2, 1, 4)]:
             at = i32(cases.generator.integers(-6, 6, shape))
-            check(f"take_along_axis(x, at, axis: {axis})", np.take_along_axis(x, clamp(at, size), axis), at=at)
-        rows, total = floats(*np.take(x, ids * 0, axis).shape), np.moveaxis(x.copy(), axis, 0)
-        for position, index in np.ndenumerate(ids):
-            if -size <= index < size:
-                total[index] += rows[(slice(None),) * (axis % 3) + position]
-        check(f"scatter_add(x, ids, rows, axis: {axis})", np.moveaxis(total, 0, axis), rows=rows)
+            check(f"take_along_axis(x, at, {clip})", np.take_along_axis(x, clamp(at, size), axis), at=at)
+            at = at % (2 * size) - size
+            check(f"take_along_axis(x, at, axis: {axis})", np.take_along_axis(x, at, axis), at=at)
+        rows = floats(*np.take(x, ids * 0, axis).shape)
+        for mode, places in [("drop", ids), ("clip", clamp(ids, size))]:
+            total = np.moveaxis(x.copy(), axis, 0)
+            for position, index in np.ndenumerate(places):
+                if -size <= index < size:
+                    total[index] += rows[(slice(None),) * (axis % 3) + position]
+            check(f'scatter_add(x, ids, rows, axis: {axis}, mode: "{mode}")', np.moveaxis(total, 0, axis), rows=rows)
         for start in [LEAST, -9, -2, -1, 0, 1, 9, GREATEST]:
             first = int(clamp(np.int64(start), size, 2))
             window, patched = np.take(x, [first, first + 1], axis), x.copy()
             np.moveaxis(patched, axis, 0)[first : first + 2] *= -1
-            check(f"dynamic_slice(x, at, size: 2, axis: {axis})", window, at=i32(start))
-            check(f"update(x, patch, at, axis: {axis})", patched, at=i32(start), patch=-window)
+            check(f"dynamic_slice(x, at, size: 2, {clip})", window, at=i32(start))
+            check(f"update(x, patch, at, {clip})", patched, at=i32(start), patch=-window)
+            check(f"dynamic_slice(x, {start}, size: 2, {clip})", window)
             if start in (-2, 0):
+                check(f"dynamic_slice(x, at, size: 2, axis: {axis})", window, at=i32(start))
                 check(f"dynamic_slice(x, {start}, size: 2, axis: {axis})", window)
                 check(f"update(x, patch, {start}, axis: {axis})", patched, patch=-window)
     same("take(x, ties)", "take(x, -1, axis: 1)", "take(m, [[0], [-1]], axis: 1)", "take(empty, ties[0, :0], axis: 0)")
     same("take_along_axis(m[:1], ties % 4, axis: 1)", "take(flags, three, axis: 1)")
-    check("scatter_add(ties[0], ids, 1)", ties[0] + i32([1, 0, 2, 1]))
+    check('scatter_add(ties[0], ids, 1, mode: "drop")', ties[0] + i32([1, 0, 2, 1]))
     check("dynamic_slice(m, three, size: 0, axis: 1)", m[:, :0])
 
 

@@ -144,6 +144,40 @@ model(
     inputs={"x": normal(6), "sizes": np.array([3, 2])},
 )
 
+for name, w in [("affine", 1), ("retrained", 3)]:
+    model(
+        name,
+        """
+        main (float[2] x, float[2] shift) => (float[2] y) {
+            scaled = Mul(x, gain)
+            moved = Add(scaled, w)
+            y = Add(moved, shift)
+        }""",
+        {"gain": np.array(2, np.float32), "w": np.full(2, w, np.float32), "shift": np.array([100, 200], np.float32)},
+    )
+
+model("half", "main (float16[2] x) => (float16[2] y) { y = Neg(x) }")
+
+model(
+    "lookups",
+    """
+    main (
+        float[3] x, int64[2] gather, int64[2] elements, int64[2] nd, int64[2] scatter_elements, int64[2] scatter_nd,
+        int64[2] loss
+    ) => (float[2] a, float[2] b, float[2] c, float[3] d, float[3] e, float f)
+    <int64[1] last = {1}, int64[2] twice = {2, 3}> {
+        [at_gather] a = Gather(x, gather)
+        [at_elements] b = GatherElements(x, elements)
+        read = Unsqueeze(nd, last)
+        [at_nd] c = GatherND(x, read)
+        [at_scatter_elements] d = ScatterElements(x, scatter_elements, a)
+        written = Unsqueeze(scatter_nd, last)
+        [at_scatter_nd] e = ScatterND(x, written, a)
+        logits = Expand(x, twice)
+        [at_loss] f = SoftmaxCrossEntropyLoss(logits, loss)
+    }""",
+)
+
 for name, body in {
     "operators": "[first] a = NonZero(x) [second] b = NonZero(x) [third] y = local.Mystery(a, b)",
     "attribute": "[odd] y = Relu <strength = 2> (x)",

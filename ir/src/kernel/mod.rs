@@ -235,6 +235,20 @@ impl Nest {
         of_exprs.chain(self.stores.iter_mut().map(|store| &mut store.address.at))
     }
 
+    /// The nest under which its timings are kept. An infinite or NaN constant takes the same time whichever it is, and
+    /// tuning files of version 1 do not say which.
+    pub fn timing_key(&self) -> Self {
+        let mut key = self.clone();
+        for expr in &mut key.exprs {
+            if let ExprKind::Constant(Scalar::Float(value)) = &mut expr.kind
+                && !value.is_finite()
+            {
+                *value = f64::NAN;
+            }
+        }
+        key
+    }
+
     pub fn form(&self) -> Form {
         let has = |role| self.loops.iter().any(|each| each.role == role);
         match (has(Role::Row), has(Role::Serial), has(Role::Reduced)) {

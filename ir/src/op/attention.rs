@@ -25,6 +25,8 @@ use crate::types::{DType, Scalar, TensorType};
 pub struct Attention {
     pub gives: Gives,
     pub scale: Scalar,
+    /// Whether a float mask of [`Self::HIDDEN`] or less takes the place of its score, so that a NaN there does not spread.
+    pub mask_replaces: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString)]
@@ -72,6 +74,9 @@ impl Gives {
 }
 
 impl Attention {
+    /// A mask that is this low swallows any ordinary score that it is added to. It is -1e30 as an f32.
+    pub const HIDDEN: f64 = -1e30f32 as f64;
+
     /// The numbers of the factors. The first two are the batch and the heads of keys.
     pub const REPEATS: usize = 2;
     pub const QUERIES: usize = 3;

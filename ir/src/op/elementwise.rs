@@ -261,22 +261,31 @@ pub enum Reduction {
     Sum,
     Max,
     Min,
+    /// A sum that starts from -0.0, which leaves every number as it is. So one term among negative zeros keeps its bits.
+    /// NumPy's sum starts from 0.0, and never gives -0.0.
+    Merge,
 }
 
 impl Reduction {
     /// The function that joins two partial results.
     pub fn step(self) -> Elementwise {
         match self {
-            Self::Sum => Elementwise::Add,
+            Self::Sum | Self::Merge => Elementwise::Add,
             Self::Max => Elementwise::Max,
             Self::Min => Elementwise::Min,
         }
+    }
+
+    /// How the partial results of several devices become one.
+    pub fn across_devices(self) -> Self {
+        if self == Self::Sum { Self::Merge } else { self }
     }
 
     /// The result for no elements.
     pub fn identity(self, dtype: DType) -> Scalar {
         match self {
             Self::Sum => Scalar::Int(0).cast(dtype),
+            Self::Merge => Scalar::Float(-0.0).cast(dtype),
             Self::Max => dtype.limits().0,
             Self::Min => dtype.limits().1,
         }

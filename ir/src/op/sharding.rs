@@ -1,6 +1,6 @@
 //! The ways to run an op along one mesh axis, derived from its factors.
 
-use super::{DimMap, Elementwise, FactorKind, Factors, Gives, Op, Reduction};
+use super::{Attention, DimMap, Elementwise, FactorKind, Factors, Gives, Op, Reduction};
 use crate::layout::{Cut, IndexSet, Part};
 use crate::turns::Carry;
 use crate::types::{DType, TensorType};
@@ -31,6 +31,8 @@ pub struct Sharding {
     pub operands: Vec<TensorType>,
     pub result: TensorType,
     pub factors: Factors,
+    /// Forbids the ways that would round a partial sum to the result's type.
+    pub has_exact_parts: bool,
     /// For each operand, whether it is a finite constant other than zero. Only such a scale may be applied to partial
     /// sums: zero times an infinite one, or infinity times an empty one, would make NaN where one device has none.
     scales: Vec<bool>,
@@ -42,11 +44,18 @@ impl Sharding {
         let is_scale = |op: &Op| matches!(op, Op::Constant(value) if value.as_f64().is_normal());
         let (types, scales): (Vec<_>, _) = operands.into_iter().map(|(ty, op)| (ty, is_scale(op))).unzip();
         let factors = Factors::of(op, &types, result);
-        Self { op: op.clone(), operands: types.into_iter().cloned().collect(), result: result.clone(), factors, scales }
+        let operands = types.into_iter().cloned().collect();
+        Self { op: op.clone(), operands, result: result.clone(), factors, has_exact_parts: false, scales }
     }
 
     /// The layouts of a way, if the op allows it.
     pub fn parts(&self, way: &Way) -> Option<Parts> {
+        let only_moves = self.op.is_view() || matches!(self.op, Op::Gather(_) | Op::Concat { .. } | Op::Carry(_));
+        let rounds = |parts: &Parts| parts.result == Part::Partial(Reduction::Sum) && !only_moves;
+        self.any_parts(way).filter(|parts| !(self.has_exact_parts && rounds(parts)))
+    }
+
+    fn any_parts(&self, way: &Way) -> Option<Parts> {
         let (factor, cut) = match way {
             Way::Replicated => {
                 return Some(Parts { operands: vec![Part::Replicated; self.operands.len()], result: Part::Replicated });
@@ -58,6 +67,10 @@ impl Sharding {
         let allowed = match kind {
             FactorKind::Whole => false,
             FactorKind::Parallel | FactorKind::Windowed => cut.held().is_full(),
+            // In a row that a finite mask hides whole, the mask swallows the logarithm of each device's count of keys.
+            FactorKind::Combined if self.has_float_mask() => {
+                cut.is_partition() && cut.0.iter().all(|set| set.len() == cut.0[0].len())
+            }
             FactorKind::Reduced(_) | FactorKind::Combined => cut.is_partition(),
         };
         // An offset breaks a cut's period, so its runs would have to be listed.
@@ -88,6 +101,10 @@ impl Sharding {
             result = Part::Partial(Reduction::Sum);
         }
         Some(Parts { operands, result })
+    }
+
+    fn has_float_mask(&self) -> bool {
+        matches!(self.op, Op::Attention(_)) && self.operands[Attention::MASK].dtype.is_float()
     }
 
     fn linear(&self, reduction: Reduction) -> Option<Parts> {

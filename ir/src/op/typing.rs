@@ -72,7 +72,7 @@ impl Op {
             Self::Constant(value) => fits(*value),
             Self::Iota => is_index(result),
             Self::Map(function) => function.result(&dtypes) == Some(result),
-            Self::Reduce { reduction: Reduction::Sum, .. } | Self::Contract(_) => {
+            Self::Reduce { reduction: Reduction::Sum | Reduction::Merge, .. } | Self::Contract(_) => {
                 accumulates() && result != DType::Bool
             }
             Self::Reduce { .. } | Self::Carry(Carry::Total) => accumulates(),

@@ -4,6 +4,7 @@ use super::{
     Action, Collective, Exchange, Holders, Instruction, Launch, LibraryCall, Place, Plan, Port, Procedure, Program,
     Transfer,
 };
+use crate::check::Checked;
 use crate::ids::KernelId;
 use crate::text;
 use std::collections::BTreeSet;
@@ -109,6 +110,15 @@ impl Plan {
             writeln!(f, "entry {:?}: predicted to take {}", entry.name, entry.predicted)?;
             entry.inputs.iter().try_for_each(|port| writeln!(f, "  input {}", self.port(port)))?;
             entry.outputs.iter().try_for_each(|port| writeln!(f, "  output {}", self.port(port)))?;
+            for check in &entry.checks {
+                let tensor = match &check.tensor {
+                    Checked::Input(number) => format!("input {:?}", entry.inputs[*number].name),
+                    Checked::Stored(storage) => format!("{:?}", self.storage[storage.index()].port.name),
+                    Checked::Computed(port) => self.port(port).to_string(),
+                };
+                let rule = crate::text::rule(&check.rule);
+                writeln!(f, "  check {tensor} {rule} at {}", check.rule.origin.locate(&self.files))?;
+            }
         }
         for (number, each) in self.collectives.iter().enumerate() {
             let (axes, at) = (self.mesh.names(&each.axes), each.origin.locate(&self.files));

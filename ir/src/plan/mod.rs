@@ -7,6 +7,7 @@ mod display;
 mod file;
 mod instruction;
 mod library;
+mod port;
 mod procedure;
 mod traffic;
 mod verify;
@@ -14,15 +15,17 @@ mod verify;
 pub use file::{FORMAT_VERSION, PlanFileError};
 pub use instruction::{Action, Exchange, Instruction, Peer, Place, Stream, Transfer};
 pub use library::{LibraryCall, Operation};
+pub use port::{Domain, Holders, Port};
 pub use procedure::{Line, Position, Procedure, Reach};
 pub use verify::InvalidPlan;
 
+use crate::check::Check;
 use crate::graph::Origin;
 use crate::ids::{AxisId, CollectiveId, KernelId, StorageId};
 use crate::kernel::{Config, CudaSchedule, Gemm, Nest, Panels, TensorMap};
-use crate::layout::{Layout, Mesh, Shard};
+use crate::layout::Mesh;
 use crate::module::StorageKind;
-use crate::types::TensorType;
+use crate::tensor::Tensor;
 use crate::units::{Bytes, Flops, Seconds};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -56,42 +59,34 @@ pub struct Plan {
     pub kernels: Vec<Kernel>,
     /// Empty until the back ends have run; then every kernel is in exactly one.
     pub code: Vec<Code>,
+    #[serde(default)]
+    pub sidecar: Sidecar,
+    #[serde(default)]
+    pub embedded: Vec<Embedded>,
+    /// The params that an imported model declares as inputs with a default, so that the inputs may give them too.
+    #[serde(default)]
+    pub optional_inputs: Vec<String>,
 }
 
-/// A whole tensor that the host hands to the devices or collects from them. Its layout is complete and not partial.
+/// The file of weights that `tg compile` wrote beside a plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sidecar {
+    #[default]
+    None,
+    /// The digest of its tensors.
+    Digest(String),
+    /// A plan of format version 1 has no digest, and takes the file that it finds.
+    Unverified { is_required: bool },
+}
+
+/// A small tensor of an imported model, whose value the plan holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Port {
+pub struct Embedded {
     pub name: String,
-    pub ty: TensorType,
-    /// It is replicated along the pipeline axis, among the stages that hold the tensor.
-    pub layout: Layout,
-    pub holders: Holders,
-    /// For integers that are used as indices: they are in range if they are in `0..bound`.
-    pub index_bound: Option<u64>,
-}
-
-/// The devices that have their shard of a tensor. The others have nothing of it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Holders {
-    All,
-    /// Those with one of these coordinates along the pipeline axis.
-    Stages(Vec<usize>),
-}
-
-impl Holders {
-    pub fn include(&self, mesh: &Mesh, rank: usize) -> bool {
-        match self {
-            Self::All => true,
-            Self::Stages(stages) => stages.contains(&mesh.stage(rank)),
-        }
-    }
-}
-
-impl Port {
-    /// What `rank` has of the tensor, if it is a holder.
-    pub fn shard(&self, mesh: &Mesh, rank: usize) -> Option<Shard> {
-        self.holders.include(mesh, rank).then(|| self.layout.shard(&self.ty.shape, mesh, rank))
-    }
+    pub tensor: Tensor,
+    /// Whether the plan was compiled for this value, so that no other may be given. If not, it is the value of a param
+    /// that the weights leave out.
+    pub is_fixed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,13 +95,23 @@ pub struct Stored {
     pub port: Port,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Signature {
     pub name: String,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     /// The predicted time of one call.
     pub predicted: Seconds,
+    /// In the order of the source. A stored tensor is named by its place in [`Plan::storage`].
+    #[serde(default)]
+    pub checks: Vec<Check<Port>>,
+}
+
+impl Signature {
+    /// What the host fetches after a call: the outputs, and then the computed tensors that it checks.
+    pub fn fetched(&self) -> impl Iterator<Item = &Port> + Clone {
+        self.outputs.iter().chain(self.checks.iter().filter_map(Check::computed))
+    }
 }
 
 /// One change of layout that needs communication, carried out by one or more exchanges.
@@ -258,9 +263,19 @@ pub struct Code {
 pub enum Image {
     /// A relocatable ELF object with no undefined symbols. `architecture` is spelt as in `std::env::consts::ARCH`, and
     /// `features` as in Rust's feature detection macros.
-    Cpu { architecture: String, features: Vec<String>, object: Vec<u8> },
+    Cpu {
+        architecture: String,
+        features: Vec<String>,
+        #[serde(with = "serde_bytes")]
+        object: Vec<u8>,
+    },
     /// The cubin is there if `ptxas` was found when the plan was compiled.
-    Cuda { capability: u32, ptx: String, cubin: Option<Vec<u8>> },
+    Cuda {
+        capability: u32,
+        ptx: String,
+        #[serde(with = "serde_bytes")]
+        cubin: Option<Vec<u8>>,
+    },
 }
 
 impl Plan {

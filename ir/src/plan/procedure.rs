@@ -10,6 +10,7 @@ use std::borrow::Cow;
 pub struct Procedure {
     /// The offset of a tensor that the device does not hold is ignored.
     pub inputs: Vec<u64>,
+    /// One for each of [`Signature::fetched`](super::Signature::fetched).
     pub outputs: Vec<u64>,
     /// The main list. Running it in order, ignoring streams and events, is valid too.
     pub instructions: Vec<Instruction>,

@@ -25,7 +25,7 @@ pub use dot::dot;
 pub use layouts::{layout, pin};
 pub use ops::op;
 pub use parse::parse;
-pub use print::print;
+pub use print::{print, rule};
 
 /// The version of the text form, which its first line gives.
 pub const VERSION: u32 = 1;

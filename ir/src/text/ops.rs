@@ -37,7 +37,9 @@ pub fn op(op: &Op, axes: &[Axis]) -> String {
         Op::Pad { before, value } => format!("before {before:?} with {}", scalar(*value)),
         Op::Concat { axis } | Op::Scan { axis } | Op::TopK { axis } => format!("axis {axis}"),
         Op::Window { axis, stride, dilation } => format!("axis {axis} stride {stride} dilation {dilation}"),
-        Op::Attention(Attention { gives, scale }) => format!("{gives} scale {}", scalar(*scale)),
+        Op::Attention(Attention { gives, scale, mask_replaces }) => {
+            format!("{gives} scale {}{}", scalar(*scale), if *mask_replaces { " replacing" } else { "" })
+        }
         Op::Pin(pin) => layouts::pin(pin, axes),
     };
     format!("{} {attributes}", op.name())
@@ -108,6 +110,7 @@ impl Reader<'_> {
             "attention" => Op::Attention(Attention {
                 gives: self.parsed("what attention gives, such as `average`")?,
                 scale: self.expect("scale").and_then(|()| self.scalar())?,
+                mask_replaces: self.take("replacing"),
             }),
             "pin" => Op::Pin(self.pin(axes)?),
             "reshard" => Op::Reshard,

@@ -3,6 +3,7 @@
 use super::print::mesh_axes;
 use super::tokens::{Read, Reader, Token};
 use super::{TextError, VERSION};
+use crate::check::{Check, Checked, Interval, Rule};
 use crate::graph::{Node, Origin};
 use crate::ids::{DeviceId, FileId, StorageId, ValueId};
 use crate::layout::{Layout, Mesh, Pin};
@@ -171,15 +172,35 @@ impl Parser<'_> {
                 let (storage, value) = (self.storage()?, assigned(&mut self.reader)?);
                 self.as_declared(&entry.graph[value].ty, &self.module.storage[storage.index()].ty)?;
                 entry.writes.push((storage, value));
+            } else if self.reader.take("check") {
+                let check = self.check(&entry, &inputs, &values)?;
+                entry.checks.push(check);
             } else if self.reader.peek() == "%" {
                 let node = self.node(&entry, &inputs, &mut values)?;
                 entry.graph.add(node).or_else(|error| self.reader.refuse(error))?;
             } else {
-                return self.reader.expected("`input`, a value, `output`, `write` or `}`");
+                return self.reader.expected("`input`, a value, `output`, `write`, `check` or `}`");
             }
         }
         self.module.entries.push(entry);
         Ok(())
+    }
+
+    fn check(&mut self, entry: &Entry, inputs: &Scope, values: &Scope) -> Read<Check<ValueId>> {
+        let tensor = if self.reader.take("input") {
+            Checked::Input(inputs.find(&mut self.reader, entry.inputs.len())?)
+        } else if self.reader.take("read") {
+            Checked::Stored(self.storage()?)
+        } else {
+            Checked::Computed(ValueId::new(values.find(&mut self.reader, entry.graph.len())?))
+        };
+        let noun = self.reader.name()?;
+        self.reader.expect("in")?;
+        let allowed = self.reader.list("[]", |reader| match reader.numbers()?[..] {
+            [least, greatest] if least <= greatest => Ok(Interval { least, greatest }),
+            _ => reader.refuse("an interval is its least and its greatest integer, as in [0, 9]"),
+        })?;
+        Ok(Check { tensor, rule: Rule { noun, allowed, origin: self.origin()? } })
     }
 
     fn node(&mut self, entry: &Entry, inputs: &Scope, values: &mut Scope) -> Read<Node> {

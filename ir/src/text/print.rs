@@ -2,6 +2,7 @@
 
 use super::tokens::name;
 use super::{VERSION, commas, layouts, ops};
+use crate::check::{Checked, Rule};
 use crate::graph::{Node, Origin};
 use crate::ids::ValueId;
 use crate::layout::{Axis, Layout, Pin};
@@ -31,6 +32,12 @@ fn label(labels: &[String], number: usize) -> &str {
 
 fn at(origin: Origin) -> String {
     if origin.file.0 == 0 { format!("at {}", origin.line) } else { format!("at {}:{}", origin.file.0, origin.line) }
+}
+
+/// The rule of a check without its origin, such as `"label" in [[0, 9], [-100, -100]]`.
+pub fn rule(rule: &Rule) -> String {
+    let allowed = commas(rule.allowed.iter().map(|each| format!("[{}, {}]", each.least, each.greatest)));
+    format!("{:?} in [{allowed}]", rule.noun)
 }
 
 pub(super) fn mesh_axes(module: &Module) -> &[Axis] {
@@ -120,6 +127,14 @@ impl<'a> Printer<'a> {
         }
         lines.extend(entry.graph.nodes().map(|(value, node)| self.node(value, node, &labels)));
         lines.extend(self.results(entry).map(|(result, value)| format!("  {result} = {}", labels.value(value))));
+        for check in &entry.checks {
+            let tensor = match check.tensor {
+                Checked::Input(number) => self.op(&Op::Input(number), &labels),
+                Checked::Stored(storage) => self.op(&Op::Read(storage), &labels),
+                Checked::Computed(value) => labels.value(value).into(),
+            };
+            lines.push(format!("  check {tensor} {} {}", rule(&check.rule), at(check.rule.origin)));
+        }
         lines.push("}".into());
     }
 }

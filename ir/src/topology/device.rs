@@ -20,8 +20,15 @@ pub struct Device {
     pub basis: Basis,
     /// Whether it can reach the memory of its like over PCIe. GeForce cards cannot.
     pub pcie_peer_access: bool,
-    /// The kernels that `tg tune` has timed on its like.
+    /// The kernels that `tg tune` has timed on its like, by [`Nest::timing_key`].
     pub timed: Arc<FxHashMap<Nest, Timed>>,
+}
+
+impl Device {
+    /// What `tg tune` found for a nest.
+    pub fn timing(&self, nest: &Nest) -> Option<&Timed> {
+        if self.timed.is_empty() { None } else { self.timed.get(&nest.timing_key()) }
+    }
 }
 
 /// The fastest way to run a nest.

@@ -1,7 +1,7 @@
 //! The table of known GPUs.
 //!
-//! Rates, memory and multiprocessor counts are NVIDIA's datasheet figures; tensor rates are dense, with f32
-//! accumulation. `docs/topologies.md` lists where they were read.
+//! Rates and multiprocessor counts are NVIDIA's datasheet figures; tensor rates are dense, with f32 accumulation. Memory is
+//! the total that CUDA reports, which ECC and the driver leave well below the datasheet's. `docs/topologies.md` lists where they were read.
 
 use super::{Basis, Device, Link, LinkKind, Processor, Speeds, TopologyError, Tuning};
 use crate::spelling::nearest;
@@ -14,7 +14,9 @@ pub struct Gpu {
     /// 80 for compute capability 8.0.
     pub capability: u32,
     multiprocessors: u32,
-    memory_gib: u64,
+    /// The size in its product name.
+    nominal_gb: u64,
+    memory_gib: f64,
     memory_gb_per_s: f64,
     f32_tflops: f64,
     tensor_tflops: f64,
@@ -24,12 +26,13 @@ pub struct Gpu {
 }
 
 macro_rules! gpus {
-    ($($name:literal $capability:literal $sms:literal $gib:literal $gbs:literal $f32:literal $tensor:literal
+    ($($name:literal $capability:literal $sms:literal $gb:literal $gib:literal $gbs:literal $f32:literal $tensor:literal
        $nvlinks:literal $pcie:literal;)*) => {
         [$(Gpu {
             name: $name,
             capability: $capability,
             multiprocessors: $sms,
+            nominal_gb: $gb,
             memory_gib: $gib,
             memory_gb_per_s: $gbs,
             f32_tflops: $f32,
@@ -74,22 +77,22 @@ const BLACKWELL: Tuning = Tuning { matmul_efficiency: 0.776, exchange_launch: Se
 impl Gpu {
     #[rustfmt::skip]
     pub const ALL: [Self; 15] = gpus! {
-        // name          capability SMs  GiB  GB/s    f32   tensor  NVLinks PCIe
-        "v100"           70         80   16   900.0   15.7  125.0   6       3;
-        "v100-32gb"      70         80   32   900.0   15.7  125.0   6       3;
-        "a100"           80         108  80   2039.0  19.5  312.0   12      4;
-        "a100-40gb"      80         108  40   1555.0  19.5  312.0   12      4;
-        "a100-pcie"      80         108  80   1935.0  19.5  312.0   12      4;
-        "a100-pcie-40gb" 80         108  40   1555.0  19.5  312.0   12      4;
-        "h100"           90         132  80   3350.0  67.0  989.0   18      5;
-        "h100-pcie"      90         114  80   2000.0  51.0  756.0   12      5;
-        "h200"           90         132  141  4800.0  67.0  989.0   18      5;
-        "b200"           100        148  180  7700.0  80.0  2250.0  18      5;
-        "l40s"           89         142  48   864.0   91.6  362.0   0       4;
-        "l4"             89         58   24   300.0   30.3  121.0   0       4;
-        "a10"            86         72   24   600.0   31.2  125.0   0       4;
-        "rtx3090"        86         82   24   936.2   35.6  71.2    4       4;
-        "rtx4090"        89         128  24   1008.0  82.6  165.2   0       4;
+        // name          capability SMs  GB   GiB    GB/s    f32   tensor  NVLinks PCIe
+        "v100"           70         80   16   15.7   900.0   15.7  125.0   6       3;
+        "v100-32gb"      70         80   32   31.7   900.0   15.7  125.0   6       3;
+        "a100"           80         108  80   79.1   2039.0  19.5  312.0   12      4;
+        "a100-40gb"      80         108  40   39.3   1555.0  19.5  312.0   12      4;
+        "a100-pcie"      80         108  80   79.1   1935.0  19.5  312.0   12      4;
+        "a100-pcie-40gb" 80         108  40   39.3   1555.0  19.5  312.0   12      4;
+        "h100"           90         132  80   79.1   3350.0  67.0  989.0   18      5;
+        "h100-pcie"      90         114  80   79.1   2000.0  51.0  756.0   12      5;
+        "h200"           90         132  141  139.8  4800.0  67.0  989.0   18      5;
+        "b200"           100        148  180  178.3  7700.0  80.0  2250.0  18      5;
+        "l40s"           89         142  48   44.4   864.0   91.6  362.0   0       4;
+        "l4"             89         58   24   22.0   300.0   30.3  121.0   0       4;
+        "a10"            86         72   24   22.0   600.0   31.2  125.0   0       4;
+        "rtx3090"        86         82   24   23.5   936.2   35.6  71.2    4       4;
+        "rtx4090"        89         128  24   23.5   1008.0  82.6  165.2   0       4;
     };
 
     /// The row for a name of the table, or for a product name as the driver gives it.
@@ -106,7 +109,7 @@ impl Gpu {
         let spelt = name.to_lowercase().replace("rtx ", "rtx").replace("rtx-", "rtx").replace("rtx_", "rtx");
         let words: Vec<&str> = spelt.split([' ', '-', '_']).filter(|word| !word.is_empty()).collect();
         let fits = |gpu: &Self| {
-            let size = format!("{}gb", gpu.memory_gib);
+            let size = format!("{}gb", gpu.nominal_gb);
             // A word such as `ti` or `nvl` names another product, so only those that add nothing may be left over.
             let explained = |word: &&str| {
                 gpu.name.split('-').any(|own| own == *word)
@@ -139,7 +142,7 @@ impl Gpu {
         let memory = Bandwidth(self.memory_gb_per_s * 1e9);
         Device {
             kind: self.name.into(),
-            memory: Bytes(self.memory_gib << 30),
+            memory: Bytes(((self.memory_gib * 1024.0) as u64) << 20),
             processor: Processor::Cuda {
                 capability: self.capability,
                 multiprocessors: self.multiprocessors,

@@ -76,7 +76,7 @@ pub fn split(nest: &Nest, processor: &Processor) -> Option<Halves> {
         if let ExprKind::Average { is_guarded, .. } = kind {
             *is_guarded = true;
         }
-        *dtype = if matches!(kind, ExprKind::Reduce(..)) { *dtype } else { DType::F32 };
+        *dtype = if matches!(kind, ExprKind::Reduce(..)) { dtype.widened() } else { DType::F32 };
         let (dtype, has_columns) = (*dtype, !matches!(kind, ExprKind::LogTotal(_)));
         let loops = if has_columns { first.independent_loops() } else { first.loops_of(&[Role::Parallel, Role::Row]) };
         let address = dense(&mut first, &loops, dtype);

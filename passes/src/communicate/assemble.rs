@@ -47,7 +47,7 @@ pub fn assemble(outline: &Outline, expansions: &[Expansion], mesh: &Mesh, rank: 
             this.demand(ValueId::new(at));
         }
     }
-    let outputs = entry.outputs.iter().map(|output| this.demand(output.1)).collect();
+    let outputs = entry.fetched().map(|value| this.demand(value)).collect();
     let writes = entry.writes.iter().map(|&(stored, value)| (stored, this.demand(value))).collect();
     LocalEntry { graph: this.graph, inputs: entry.inputs.len(), outputs, writes, always_rounds: false }
 }

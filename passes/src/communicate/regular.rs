@@ -181,7 +181,7 @@ impl Fragment<'_> {
                 let terms = self.by_library(packed, axes, Operation::AllToAll, None, row);
                 let terms = self.builder.reshape(terms, [size as u64, row]);
                 let total = self.builder.add(
-                    Op::Reduce { reduction, axes: vec![0] },
+                    Op::Reduce { reduction: reduction.across_devices(), axes: vec![0] },
                     &[terms],
                     TensorType::new(dtype, [1, row]),
                 );

@@ -179,8 +179,8 @@ impl Fragment<'_> {
             Step { axes: &roles.group, held: &held, wanted: &wanted, outgoing, incoming, copies: &roles.reduced };
         let is_long = to.shard(shape, mesh, 0).elements() * dtype.size() > WORTH_A_STEP.0;
         let is_pair = group.len() == 2 && sharers == 2 && is_long && dtype.is_float();
-        let mut value = match from.owed().filter(|_| terms > 1) {
-            Some(Reduction::Sum) if is_pair => self.sum_of_pair(value, step),
+        let mut value = match from.owed().filter(|_| terms > 1).map(Reduction::across_devices) {
+            Some(Reduction::Merge) if is_pair => self.sum_of_pair(value, step),
             Some(reduction) => {
                 let (terms, total) = (self.exchange(value, &step), TensorType::new(dtype, [1, wanted.elements()]));
                 let total = self.builder.add(Op::Reduce { reduction, axes: vec![0] }, &[terms], total);
@@ -196,7 +196,7 @@ impl Fragment<'_> {
         }
         if let Some(reduction) = to.owed().filter(|_| !roles.owed.is_empty()) {
             let is_other = self.own_scalar(mesh.member(rank, &roles.owed) as i64, DType::Bool);
-            let identity = self.builder.constant(reduction.identity(dtype), dtype);
+            let identity = self.builder.constant(reduction.across_devices().identity(dtype), dtype);
             value = self.builder.map(Elementwise::Select, &[is_other, identity, value]);
         }
         value

@@ -74,6 +74,7 @@ impl Fragment<'_> {
                 operands[0] = self.slice(operands[0], *axis, start..held[0].0[*axis].len());
                 placed.op.clone()
             }
+            Op::Gather(_) if ty.dtype.is_float() => return self.look_up(placed.op, &operands, &held[0], ty),
             op => {
                 if let Some(dim) = op.looked_up() {
                     operands[1] = self.places(operands[1], &held[0].0[dim]);
@@ -82,6 +83,36 @@ impl Fragment<'_> {
             }
         };
         self.builder.add(op, &operands, ty)
+    }
+
+    /// A lookup of floats in a table of which this device has the shard `held`. What another device has is -0.0 here, so
+    /// that the sum over the devices is a copy of its bits.
+    fn look_up(&mut self, op: &Op, operands: &[ValueId], held: &Shard, ty: TensorType) -> ValueId {
+        let (Op::Gather(subscripts), Some(dim)) = (op, op.looked_up()) else { unreachable!("the op is a gather") };
+        let rows = &held.0[dim];
+        let nothing = Scalar::Float(-0.0);
+        if rows.is_empty() && rows.size() > 0 {
+            return self.builder.splat(nothing, ty);
+        }
+        let places = self.places(operands[1], rows);
+        let found = self.builder.add(op.clone(), &[operands[0], places], ty.clone());
+        if rows.is_full() {
+            return found;
+        }
+        // The places, with their dimensions where the result has them.
+        let labels = &subscripts.operands[1];
+        let own_dim = |label: &u8| labels.iter().position(|own| own == label);
+        let order: Vec<usize> = subscripts.result.iter().filter_map(own_dim).collect();
+        let size = |dim: usize| self.builder.ty(places).shape[dim];
+        let ordered = TensorType::new(DType::I64, order.iter().map(|&dim| size(dim)).collect::<Vec<_>>());
+        let aligned: Vec<u64> = subscripts.result.iter().map(|label| own_dim(label).map_or(1, size)).collect();
+        let places = self.builder.add(Op::Transpose(order), &[places], ordered);
+        let places = self.builder.reshape(places, aligned);
+
+        let zero = self.builder.constant(Scalar::Int(0), DType::I64);
+        let is_elsewhere = self.builder.map(Elementwise::Lt, &[places, zero]);
+        let nothing = self.builder.constant(nothing, ty.dtype);
+        self.builder.map(Elementwise::Select, &[is_elsewhere, nothing, found])
     }
 
     fn slice(&mut self, value: ValueId, axis: usize, range: Range<u64>) -> ValueId {

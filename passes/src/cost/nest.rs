@@ -51,7 +51,7 @@ impl<'a> KernelCost<'a> {
                     imbalance: tasks.max(1).next_multiple_of(threads.max(1).into()) as f64 / tasks.max(1) as f64,
                 }
             }
-            _ => match device.timed.get(nest).filter(|timed| timed.config == kernel.config) {
+            _ => match device.timing(nest).filter(|timed| timed.config == kernel.config) {
                 Some(timed) => Price::Fixed(timed.time),
                 None => Price::Fixed(library_time(device, nest, &counts)),
             },

@@ -110,6 +110,12 @@ impl Writer<'_, '_> {
             let mask = self.operand(Attention::MASK, INNER);
             score = match self.fuser.graph[self.operands[Attention::MASK]].ty.dtype {
                 DType::Bool => self.map(Elementwise::Select, &[mask, score, hidden]),
+                _ if self.attention.mask_replaces => {
+                    let threshold = self.number(Attention::HIDDEN);
+                    let is_hidden = self.expr(ExprKind::Map(Elementwise::Le, vec![mask, threshold]), DType::Bool);
+                    let biased = self.map(Elementwise::Add, &[score, mask]);
+                    self.map(Elementwise::Select, &[is_hidden, mask, biased])
+                }
                 _ => self.map(Elementwise::Add, &[score, mask]),
             };
         }

@@ -22,7 +22,7 @@ use crate::simulate::simulate;
 use program::Linker;
 use tg_ir::module::Module;
 use tg_ir::plan::{Plan, Target};
-use tg_ir::topology::{Device, Topology};
+use tg_ir::topology::Topology;
 use tg_ir::units::Bytes;
 
 /// Overlap adds no more to an arena than this many times the largest collective.
@@ -30,20 +30,20 @@ const MOST_IN_FLIGHT: u64 = 8;
 
 /// The plan of a partitioned module, with its predicted times.
 pub fn lower(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
-    lower_within(module, topology, tactics, &|_| Bytes(u64::MAX)).0
+    lower_within(module, topology, tactics, &|plan| vec![Bytes(u64::MAX); plan.members.len()]).0
 }
 
-/// Like [`lower`], but gives up as much overlap as it takes to keep each arena within its device's `capacity`. If none is
+/// Like [`lower`], but gives up as much overlap as it takes to keep each arena within what `capacities` gives its rank. If none is
 /// enough, the plan is the smallest that was tried. It gives the tactics that it ended with too.
 pub fn lower_within(
     module: &Module,
     topology: &Topology,
     mut tactics: Tactics,
-    capacity: &dyn Fn(&Device) -> Bytes,
+    capacities: &dyn Fn(&Plan) -> Vec<Bytes>,
 ) -> (Plan, Tactics) {
     let excess = |plan: &Plan| {
-        let over = |(rank, &device)| plan.program(rank).arena.0.saturating_sub(capacity(topology.device(device)).0);
-        plan.mesh.devices.iter().enumerate().map(over).max().unwrap_or(0)
+        let over = |(rank, capacity): (usize, Bytes)| plan.program(rank).arena.0.saturating_sub(capacity.0);
+        capacities(plan).into_iter().enumerate().map(over).max().unwrap_or(0)
     };
     let (mut plan, most) = (untimed(module, topology, tactics), tactics.overlap);
     for overlap in [Overlap::Reductions, Overlap::None].into_iter().filter(|&less| less < most) {
@@ -84,5 +84,8 @@ fn untimed(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
         members,
         kernels: linker.kernels.all,
         code: vec![],
+        sidecar: Default::default(),
+        embedded: vec![],
+        optional_inputs: vec![],
     }
 }

@@ -122,7 +122,7 @@ fn adder(dtype: DType, terms: u64, elements: u64, origin: Origin, processor: &Pr
     let row = elements.next_power_of_two().min(1 << (TERMS_AT_A_TIME / dtype.size() / terms).max(1).ilog2());
     let mut graph = Graph::default();
     let rows = graph.push(Node::new(Op::Input(0).into(), [], TensorType::new(dtype, [terms, row]), origin));
-    let sum = Op::Reduce { reduction: Reduction::Sum, axes: vec![0] };
+    let sum = Op::Reduce { reduction: Reduction::Merge, axes: vec![0] };
     let outputs = vec![graph.push(Node::new(sum.into(), [rows], TensorType::new(dtype, [1, row]), origin))];
     match fuse(&LocalEntry { graph, inputs: 1, outputs, writes: vec![], always_rounds: false }, processor)
         .tasks

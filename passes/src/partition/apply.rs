@@ -131,16 +131,16 @@ pub fn apply(
             value.name.iter().for_each(|name| writer.graph.name(node, name.clone()));
             writer.made.insert(at, (strategy.result, node));
         }
+        let mut fetched = folded.choices.outputs[number].iter().map(|at| writer.made[at].1);
+        let mut next = || fetched.next().expect("each fetched value was handed over");
+        let outputs = entry.outputs.iter().map(|output| (output.0.clone(), next())).collect();
+        let checks = entry.checks.iter().map(|check| check.map(|_| next())).collect();
         entries.push(Entry {
             name: entry.name.clone(),
             inputs: entry.inputs.iter().map(|input| Input { pin: None, ..input.clone() }).collect(),
             graph: writer.graph,
-            outputs: entry
-                .outputs
-                .iter()
-                .zip(&folded.choices.outputs[number])
-                .map(|(output, at)| (output.0.clone(), writer.made[at].1))
-                .collect(),
+            outputs,
+            checks,
             writes,
             turns: entry.turns,
         });

@@ -3,6 +3,7 @@
 use super::algebra;
 use crate::fuse::stored_values;
 use crate::pipeline::{batch, passes_on};
+use crate::precision::exact_parts;
 use std::sync::Arc;
 use tg_ir::graph::Origin;
 use tg_ir::ids::StorageId;
@@ -16,7 +17,7 @@ use tg_ir::types::TensorType;
 #[derive(Clone, Debug, Default)]
 pub struct Choices {
     pub values: Vec<Value>,
-    /// For each entry, the values that are its outputs.
+    /// For each entry, the values that the host fetches: its outputs, and those that are checked.
     pub outputs: Vec<Vec<usize>>,
     /// For each entry, the size of its batch, and the number of its turns.
     pub batches: Vec<(u64, u64)>,
@@ -41,6 +42,8 @@ pub struct Value {
     pub is_stored: bool,
     /// Whether it is needed whichever forms are chosen.
     pub is_required: bool,
+    /// Whether no partial sum of it may be rounded to its 16 bits.
+    pub has_exact_parts: bool,
 }
 
 /// One way to compute a value. A `Reshard` stands for handing a result to the host or to a stored tensor.
@@ -66,13 +69,14 @@ impl Value {
 }
 
 impl Choices {
-    /// The values of a simplified module. With `reassociate`, forms that round differently are among the choices.
-    pub fn new(module: &Module, reassociate: bool) -> Self {
+    /// The values of a simplified module. With `exact_math`, no form that rounds differently is among the choices.
+    pub fn new(module: &Module, exact_math: bool) -> Self {
         let mut this = Self::default();
         for (number, entry) in module.entries.iter().enumerate() {
             let stored = stored_values(entry);
             let first = this.values.len();
-            let (classes, class_of) = algebra::equivalents(entry, reassociate);
+            let (classes, class_of) = algebra::equivalents(entry, !exact_math);
+            let exact_parts = exact_parts(entry, exact_math);
             for algebra::Class { ty, mut forms, source, is_original } in classes {
                 forms.iter_mut().flat_map(|form| &mut form.operands).for_each(|operand| *operand += first);
                 let node = &entry.graph[source];
@@ -98,13 +102,11 @@ impl Choices {
                     storage,
                     is_stored,
                     is_required,
+                    has_exact_parts: exact_parts[source.index()],
                 });
             }
-            let outputs = entry
-                .outputs
-                .iter()
-                .map(|output| this.hand_over(first + class_of[output.1.index()], None, module))
-                .collect();
+            let outputs =
+                entry.fetched().map(|value| this.hand_over(first + class_of[value.index()], None, module)).collect();
             this.outputs.push(outputs);
             this.batches.push((batch::size(entry), entry.runs(Phase::Forward)));
             for &(storage, value) in &entry.writes {
@@ -146,7 +148,9 @@ impl Choices {
 
     pub fn sharding(&self, value: &Value, form: &Form) -> Sharding {
         let operands = form.operands.iter().map(|&operand| (&self.values[operand].ty, self.values[operand].op()));
-        Sharding::new(&form.op, operands, &value.ty)
+        let mut sharding = Sharding::new(&form.op, operands, &value.ty);
+        sharding.has_exact_parts = value.has_exact_parts;
+        sharding
     }
 
     /// The stored tensor of several dimensions that `value` is, perhaps in another shape or type.

@@ -9,10 +9,10 @@ use super::prices::streaming;
 use super::recipe::{Bounds, Recipe, experts};
 use super::search::lay_out;
 use super::survey::{Kind, Recall, Survey};
-use super::trial::capacity;
 use crate::cost::{Collective, Fabric};
 use crate::pipeline::stages::{Line, Load, Room, balance, running};
 use crate::pipeline::{Recompute, batch, weights};
+use crate::reserve::likely_capacity;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -203,7 +203,8 @@ impl<'a> Estimator<'a> {
                 _ if interleave == 1 => later + 1.0,
                 _ => pp as f64 + (2.0 * later + 1.0 - pp as f64) / interleave as f64,
             };
-            let memory = capacity(device, self.options.memory_limit).0 as f64 / interleave as f64;
+            let communicators = recipe.shape().axes.iter().filter(|axis| axis.size > 1).count();
+            let memory = likely_capacity(device, communicators, self.options.memory_limit).0 as f64 / interleave as f64;
             Room { speed: rate(device) / rate(self.device()), memory, in_flight: in_flight.min(turns as f64) }
         };
         (0..pp * interleave).map(room).collect()

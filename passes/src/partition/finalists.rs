@@ -2,10 +2,11 @@
 //! simulator which is fastest.
 
 use super::shapes::Shape;
-use super::trial::{Bench, GLANCE, THOROUGH, Trial, capacity};
+use super::trial::{Bench, GLANCE, THOROUGH, Trial};
 use super::{Candidate, Options, PartitionError, Partitioned, Strategy, refusal};
 use crate::lower::lower_within;
 use crate::placement::place;
+use crate::reserve::capacities;
 use crate::simulate::simulate;
 use crate::solve::Solution;
 use std::cmp::Ordering;
@@ -155,7 +156,7 @@ impl Judge<'_> {
         let mut best = others.remove(0);
         if !best.fits {
             let rank = self.fullest(&best.plan).0;
-            return Err(refusal::too_large(module, &best, rank, self.limit(&best.plan, rank)));
+            return Err(refusal::too_large(module, &best, rank, self.limits(&best.plan)[rank]));
         }
         self.place_again(&mut best);
         others.sort_by(|a, b| self.time(&a.plan).0.total_cmp(&self.time(&b.plan).0));
@@ -167,20 +168,20 @@ impl Judge<'_> {
         plan.entries.iter().map(|entry| entry.predicted * self.options.calls_of(&entry.name)).sum()
     }
 
-    fn limit(&self, plan: &Plan, rank: usize) -> Bytes {
-        capacity(self.topology.device(plan.mesh.devices[rank]), self.options.memory_limit)
+    fn limits(&self, plan: &Plan) -> Vec<Bytes> {
+        capacities(plan, self.topology, self.options.memory_limit)
     }
 
     /// The rank whose arena is greatest for its limit, and by what ratio.
     fn fullest(&self, plan: &Plan) -> (usize, f64) {
-        let ratio = |rank: usize| (rank, plan.program(rank).arena.0 as f64 / self.limit(plan, rank).0.max(1) as f64);
+        let limits = self.limits(plan);
+        let ratio = |rank: usize| (rank, plan.program(rank).arena.0 as f64 / limits[rank].0.max(1) as f64);
         (0..plan.members.len()).rev().map(ratio).max_by(|a, b| a.1.total_cmp(&b.1)).expect("a mesh has a device")
     }
 
     fn lowered(&self, bench: &Bench<'_>, source: &Arc<Module>, trial: &mut Trial<'_>, solution: &Solution) -> Finalist {
         let module = trial.apply(bench, solution);
-        let (plan, tactics) =
-            lower_within(&module, self.topology, self.options.tactics(), &|device| bench.capacity(device));
+        let (plan, tactics) = lower_within(&module, self.topology, self.options.tactics(), &|plan| self.limits(plan));
         let fullness = self.fullest(&plan).1;
         let penalty = if self.options.spread { trial.penalty(solution) } else { Seconds(0.0) };
         Finalist {
@@ -271,7 +272,8 @@ impl Judge<'_> {
             moved.mesh.devices = devices;
             (0..moved.entries.len())
                 .for_each(|entry| moved.entries[entry].predicted = simulate(&moved, entry, topology).time);
-            if self.time(&moved) < self.time(plan) * (1.0 - PER_AXIS) {
+            // Other neighbours mean other buffers for NCCL.
+            if self.time(&moved) < self.time(plan) * (1.0 - PER_AXIS) && self.fullest(&moved).1 <= 1.0 {
                 candidate.module.mesh = Some(ModuleMesh::Placed(moved.mesh.clone()));
                 candidate.plan = moved;
             }

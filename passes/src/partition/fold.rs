@@ -138,7 +138,7 @@ fn likenesses(choices: &Choices, values: &[&Value]) -> Vec<usize> {
             let op = if let Op::Read(_) | Op::Input(_) = form.op { None } else { Some(form.op.clone()) };
             (op, form.operands.iter().map(operand).collect::<Vec<_>>())
         });
-        let flags = [value.storage.is_some(), value.is_stored, value.is_required];
+        let flags = [value.storage.is_some(), value.is_stored, value.is_required, value.has_exact_parts];
         numbering
             .number((value.entry, value.phase, value.ty.clone(), value.pin.clone(), flags, forms.collect::<Vec<_>>()))
             .0

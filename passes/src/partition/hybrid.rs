@@ -10,6 +10,7 @@ use super::search::search;
 use super::shapes::Shape;
 use super::{Options, PartitionError, Partitioned, Strategy, check_devices};
 use crate::pipeline::{Recompute, recompute::recompute};
+use crate::precision::widen_sums;
 use crate::simplify::unfuse_attention;
 use tg_ir::ids::DeviceId;
 use tg_ir::layout::Axis;
@@ -54,7 +55,7 @@ pub fn partition(
     let shapes = Shape::first(module, devices.len(), options.spread || options.scramble.is_some())?;
     let given = options.steering.strategy(options.strategy);
     let unfused = given.is_unfused.then(|| unfuse_attention(module));
-    let module = unfused.as_ref().unwrap_or(module);
+    let module = &widen_sums(unfused.as_ref().unwrap_or(module), options.exact_math);
     let mut hybrid = Hybrid { module, topology, options, devices: &devices, progress, finalists: vec![] };
 
     let trains = module.entries.iter().any(Entry::trains);

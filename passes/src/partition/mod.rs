@@ -46,7 +46,6 @@ pub use hybrid::partition;
 pub use refusal::PartitionError;
 pub use steering::{Avoided, Steering};
 pub use strategy::{Strategy, StrategyError};
-pub use trial::capacity;
 
 use crate::communicate::{Overlap, Tactics};
 use crate::compress::Compression;
@@ -67,7 +66,7 @@ pub struct Options {
     pub devices: Option<Vec<DeviceId>>,
     /// The most that any device's arena may be, if that is less than its memory.
     pub memory_limit: Option<Bytes>,
-    /// Forbids rewrites that change the order of a sum, other than by splitting it.
+    /// Forbids rewrites that change the order of a sum, other than by splitting it, and partial sums of 16 bits.
     pub exact_math: bool,
     /// How often entries are called, where that is not once. The search minimises the time of all calls together.
     pub calls: Vec<(String, u64)>,

@@ -89,7 +89,7 @@ impl Bounds {
         }
         if !trains && (strategy.recompute > Some(Recompute::None) || strategy.schedule == Some(Schedule::ZeroBubble)) {
             return Err(
-                "recomputation and the zero-bubble schedule are for a backward pass, and no entry has a `grad`".into(),
+                "recomputation and the zero-bubble schedule are for a backward pass, and the largest entry has no `grad`".into(),
             );
         }
         let keeps =

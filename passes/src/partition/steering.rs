@@ -155,6 +155,7 @@ fn keep_to(lock: &Lock, bench: &Bench<'_>, domains: &[Domain], prices: &Prices<'
         let value = &choices.values[variable.value];
         let entry = &module.entries[value.entry];
         let output = choices.outputs[value.entry].iter().position(|&output| output == variable.value);
+        let output = output.filter(|&output| output < entry.outputs.len());
         let subject = |op: &Op| match (value.storage, op, output) {
             (Some(storage), ..) => Subject::stored(&module.storage[storage.index()]),
             (_, Op::Input(input), _) => Subject::Input(entry.inputs[*input].name.clone()),

@@ -104,7 +104,7 @@ impl Survey {
         let time = |kind: &Kind| {
             let (sharding, size) = (&kind.sharding, |factor: usize| kind.sharding.factors.factors[factor].size);
             let extent = |factor| match Some(factor) {
-                own if own == kind.batch => (size(factor) * batch).div_ceil(of),
+                own if own == kind.batch => (u128::from(size(factor)) * u128::from(batch)).div_ceil(of.into()) as u64,
                 own if own == kind.tensor => size(factor).div_ceil(tp),
                 _ => size(factor),
             };

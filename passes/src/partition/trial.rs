@@ -12,6 +12,7 @@ use super::shapes::Shape;
 use super::shortlist::Shortlist;
 use super::strategies::{AxisOffer, Strategy, flops, strategies};
 use super::{Family, Options, apply};
+use crate::reserve::likely_capacity;
 use crate::solve::{Effort, Problem, Solution, solve};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -19,15 +20,12 @@ use tg_ir::ids::AxisId;
 use tg_ir::layout::{Mesh, Part};
 use tg_ir::module::{Module, StorageKind};
 use tg_ir::op::{Op, split_mix};
-use tg_ir::topology::{Device, Processor, Topology};
+use tg_ir::topology::{Device, Topology};
 use tg_ir::units::{Bytes, Seconds};
 
 /// The solver's budget for ranking a mesh, and for one that is then lowered.
 pub const GLANCE: Effort = Effort(20_000_000);
 pub const THOROUGH: Effort = Effort(100_000_000);
-/// What is left free on a GPU for its context, code and NCCL buffers, up to a sixteenth of its memory. It is an allowance,
-/// not a measurement.
-const DRIVER_RESERVE: Bytes = Bytes(2 << 30);
 /// What it costs, when work must be shared out, for one device to do twice its share of the largest op.
 const HOARDING: Seconds = Seconds(1000.0);
 /// Within this multiple of an equal share, work counts as shared out.
@@ -61,7 +59,7 @@ pub struct Trial<'a> {
 impl<'a> Bench<'a> {
     pub fn new(module: &'a Module, topology: &'a Topology, options: &'a Options) -> Self {
         let calls: Vec<f64> = module.entries.iter().map(|entry| options.calls_of(&entry.name)).collect();
-        let folded = Arc::new(fold(Choices::new(module, !options.exact_math), &calls));
+        let folded = Arc::new(fold(Choices::new(module, options.exact_math), &calls));
         Self {
             lifetimes: Lifetimes::new(&folded),
             module,
@@ -86,8 +84,10 @@ impl<'a> Bench<'a> {
         }
     }
 
-    pub fn capacity(&self, device: &Device) -> Bytes {
-        capacity(device, self.options.memory_limit)
+    /// Each axis of the mesh is taken to need a communicator.
+    fn capacity(&self, device: &Device, mesh: &Mesh) -> Bytes {
+        let communicators = mesh.axes.iter().filter(|axis| axis.size > 1).count();
+        likely_capacity(device, communicators, self.options.memory_limit)
     }
 
     /// The proportions in which the devices of a one-axis mesh might share work, if they are unlike. A user's weights
@@ -106,7 +106,7 @@ impl<'a> Bench<'a> {
         }
         let stored: f64 = self.module.storage.iter().map(|storage| storage.ty.bytes().0 as f64).sum();
         let room: Vec<f64> =
-            devices.iter().map(|device| 0.9 * self.capacity(device).0 as f64 / stored.max(1.0)).collect();
+            devices.iter().map(|device| 0.9 * self.capacity(device, mesh).0 as f64 / stored.max(1.0)).collect();
         let rates: [fn(&Device) -> f64; 5] = [
             |_| 1.0,
             |device| device.speeds.f32.0,
@@ -160,7 +160,7 @@ impl<'a> Bench<'a> {
             .map(|variable| strategies(&self.folded, variable, &offers, &mut self.parts, &mut prices))
             .collect();
         let domains = self.domains(all, family, &prices)?;
-        let capacities: Vec<Bytes> = prices.devices.iter().map(|device| self.capacity(device)).collect();
+        let capacities: Vec<Bytes> = prices.devices.iter().map(|device| self.capacity(device, &prices.mesh)).collect();
         let capacity = capacities.iter().copied().min()?;
         let weights: Vec<f64> = capacities.iter().map(|own| capacity.0.max(1) as f64 / own.0.max(1) as f64).collect();
         let (mut problem, hubs) = Extractor { folded: &self.folded, domains: &domains, prices: &mut prices }.problem();
@@ -226,15 +226,6 @@ impl<'a> Bench<'a> {
         };
         variables.iter().zip(all).zip(work).map(domain).collect()
     }
-}
-
-/// The most that a device's arena may be, under the user's `limit`.
-pub fn capacity(device: &Device, limit: Option<Bytes>) -> Bytes {
-    let reserved = match device.processor {
-        Processor::Cuda { .. } => DRIVER_RESERVE.min(Bytes(device.memory.0 / 16)),
-        Processor::Cpu { .. } => Bytes(0),
-    };
-    limit.unwrap_or(device.memory).min(device.memory - reserved)
 }
 
 /// Shares in proportion to `rates`, except that none is more than its `room`, as far as that can be.

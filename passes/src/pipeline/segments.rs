@@ -23,7 +23,7 @@ pub struct Segmented {
     pub slots: Vec<Slot>,
     /// For each stored tensor of the source, the devices that have it.
     pub holders: Vec<BTreeSet<usize>>,
-    /// For each entry of the source, the slot of each input and of each output.
+    /// For each entry of the source, the slot of each input and of each value that is fetched.
     pub ports: Vec<[Vec<usize>; 2]>,
 }
 
@@ -139,7 +139,7 @@ impl Cutter<'_> {
                 _ => {}
             }
         }
-        let outputs = entry.outputs.iter().map(|output| self.output(output.1, entry, devices)).collect();
+        let outputs = entry.fetched().map(|value| self.output(value, entry, devices)).collect();
         // A new value that is sent to its home may itself be an old one, so all are read before any is written.
         let home = |storage: StorageId| homes[storage.index()].expect("what is written has a home");
         let made = |this: &Self, value: ValueId| this.sites[value.index()].expect("what is written has a site");
@@ -269,18 +269,18 @@ impl Cutter<'_> {
         own
     }
 
-    fn number(&mut self, site: Site, number: i64, like: &Node) -> ValueId {
+    fn number(&mut self, site: Site, number: Scalar, like: &Node) -> ValueId {
         let (ty, layout) =
             (TensorType::new(like.ty.dtype, []), self.whole.module.placed_mesh().map(Layout::replicated));
-        let op = Op::Constant(Scalar::Int(number).cast(ty.dtype.widened()));
+        let op = Op::Constant(number.cast(ty.dtype.widened()));
         self.segment(site).graph.push(Node { layout, ..Node::new(op, [], ty, like.origin) })
     }
 
-    /// A slot that is zero before the first turn, and that `site` reads and writes in each. Gives its old value too.
-    fn running(&mut self, site: Site, like: &Node) -> (usize, ValueId) {
+    /// A slot that is `zero` before the first turn, and that `site` reads and writes in each. Gives its old value too.
+    fn running(&mut self, site: Site, zero: Scalar, like: &Node) -> (usize, ValueId) {
         let slot = self.add_slot(like, Slot { maker: Some(site), ..Slot::default() });
         let clearing = Site { moment: Moment::Clearing, ..site };
-        let zero = self.number(clearing, 0, like);
+        let zero = self.number(clearing, zero, like);
         let zeros = self.add(clearing, Op::Map(Elementwise::Broadcast), &[zero], like);
         self.write(clearing, slot, zeros);
         (slot, self.read(site, slot))
@@ -289,7 +289,8 @@ impl Cutter<'_> {
     /// Each segment counts its own calls.
     fn turn(&mut self, site: Site, node: &Node) -> ValueId {
         self.segment(site).turn.unwrap_or_else(|| {
-            let ((slot, turn), one) = (self.running(site, node), self.number(site, 1, node));
+            let (slot, turn) = self.running(site, Scalar::Int(0), node);
+            let one = self.number(site, Scalar::Int(1), node);
             let next = self.add(site, Op::Map(Elementwise::Add), &[turn, one], node);
             self.write(site, slot, next);
             *self.segment(site).turn.insert(turn)
@@ -312,7 +313,10 @@ impl Cutter<'_> {
 
     fn total(&mut self, value: ValueId, site: Site) {
         let (source, node) = (self.source, &self.source[value]);
-        let ((slot, old), term) = (self.running(site, node), node.operands[0]);
+        let term = node.operands[0];
+        // A sum from -0.0 copies the bits of a lone term. A scatter in place leaves some rows as they start.
+        let zero = Scalar::Float(if self.is_added_in_place(term) { 0.0 } else { -0.0 });
+        let (slot, old) = self.running(site, zero, node);
         let widened = |this: &mut Self, value: ValueId| {
             let (own, ty) = (this.fetch(value, site), TensorType::new(node.ty.dtype, source[value].ty.shape.clone()));
             let wide = Node { ty, ..source[value].clone() };

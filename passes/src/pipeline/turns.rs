@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::ValueId;
 use tg_ir::module::Entry;
-use tg_ir::op::{Elementwise, Op, Subscripts};
+use tg_ir::op::{Elementwise, Op, Reduction, Subscripts};
 use tg_ir::turns::{Carry, Phase, Turns};
 use tg_ir::types::{DType, Scalar, TensorType};
 
@@ -146,6 +146,13 @@ impl Cutter<'_> {
         self.add(Op::Map(Elementwise::Broadcast), &[zero], ty)
     }
 
+    /// What adds nothing to any number, not even to a negative zero.
+    fn negative_zeros(&mut self, ty: TensorType) -> ValueId {
+        let zero = Op::Constant(Reduction::Merge.identity(ty.dtype.widened()));
+        let zero = self.leaf(zero, TensorType::new(ty.dtype, []));
+        self.add(Op::Map(Elementwise::Broadcast), &[zero], ty)
+    }
+
     /// Adds nodes in a phase, or in a later one if their operands are.
     fn during<T>(&mut self, phase: Phase, add: impl FnOnce(&mut Self) -> T) -> T {
         let outer = std::mem::replace(&mut self.phase, phase);
@@ -229,7 +236,7 @@ impl Cutter<'_> {
         let whole = self.during(self.graph[part].phase, |this| {
             let mut rows = opened.clone();
             rows.shape.remove(digit.of + 1);
-            let operands = [this.zeros(opened.clone()), this.turn(), this.reshape(part, rows)];
+            let operands = [this.negative_zeros(opened.clone()), this.turn(), this.reshape(part, rows)];
             let subscripts = Subscripts { operands: vec![all.clone(), vec![], others], result: all };
             let placed = this.add(Op::Scatter { subscripts, add: false }, &operands, opened.clone());
             let total = this.add(Op::Carry(Carry::Total), &[placed], opened);

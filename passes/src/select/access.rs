@@ -149,7 +149,10 @@ impl<'a> Accesses<'a> {
     /// Whether the nest sums values that are held in f32.
     pub fn sums_f32(&self) -> bool {
         self.live.iter().map(|expr| &self.nest.exprs[expr.index()]).any(|expr| {
-            let sums = matches!(expr.kind, ExprKind::Reduce(Reduction::Sum, _) | ExprKind::Dot(..) | ExprKind::Scan(_));
+            let sums = matches!(
+                expr.kind,
+                ExprKind::Reduce(Reduction::Sum | Reduction::Merge, _) | ExprKind::Dot(..) | ExprKind::Scan(_)
+            );
             sums && expr.dtype.widened() == DType::F32
         })
     }

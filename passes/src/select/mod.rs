@@ -36,8 +36,7 @@ pub fn select(nest: &Nest, processor: &Processor) -> Config {
 /// The kernel that runs `nest` on `device`: the fastest that was timed there, if it is still a candidate.
 pub fn kernel(name: String, nest: &Nest, device: &Device) -> Kernel {
     let mut all = candidates(nest, &device.processor);
-    let timed =
-        device.timed.get(nest).and_then(|timed| Some((all.iter().position(|own| *own == timed.config)?, timed)));
+    let timed = device.timing(nest).and_then(|timed| Some((all.iter().position(|own| *own == timed.config)?, timed)));
     let kernel = Kernel::new(name, nest.clone(), all.swap_remove(timed.map_or(0, |timed| timed.0)));
     let is_tf32 = matches!(device.processor, Processor::Cuda { tf32: true, .. });
     Kernel { library: timed.filter(|timed| timed.1.uses_library).and_then(|_| Gemm::of(nest, is_tf32)), ..kernel }

@@ -1,9 +1,10 @@
-//! The **simplify** pass: folds constants, merges duplicates, cancels views, recognises attention and drops what
-//! no result needs.
+//! The **simplify** pass: folds constants, merges duplicates, cancels views, recognises attention, cheapens
+//! range checks and drops what no result needs.
 //!
 //! It also puts each input, stored tensor and constant just before its first use, so that repeated blocks have the
 //! same form however their source was written.
 
+mod checks;
 mod peephole;
 mod recognise;
 mod unfuse;
@@ -15,13 +16,13 @@ use peephole::meeting_shape;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::module::{Entry, Module};
-use tg_ir::op::{Attention, Elementwise, Gives, Op, Reduction};
-use tg_ir::types::{DType, TensorType};
+use tg_ir::op::{Attention, Gives, Op};
+use tg_ir::types::TensorType;
 
 /// Simplifies a module that is not yet partitioned.
 pub fn simplify(module: &Module) -> Module {
     let simplified = |entry: &Entry| {
-        let entry = prune(&rewrite(entry, true, |_| None));
+        let entry = checks::cheapen(prune(&rewrite(entry, true, |_| None)));
         let results: Vec<ValueId> = entry.results().collect();
         let find = |value| recognise::find(&entry.graph, &results, value);
         if entry.graph.nodes().any(|(value, _)| find(value).is_some()) {
@@ -78,17 +79,7 @@ fn add(builder: &mut Builder<Op>, op: Op, operands: &[ValueId], ty: TensorType) 
         let operand = between.map_or(operand, |shape| builder.reshape(operand, shape));
         return builder.reshape(operand, ty.shape);
     }
-    // A sum of narrow floats is made in f32 and then cast, so that a device's part of it is not rounded, and cannot
-    // overflow f16 where the whole does not. A contraction of bf16 is left: widening its result would double the traffic.
-    let widens = matches!(
-        (&op, ty.dtype),
-        (Op::Contract(_), DType::F16) | (Op::Reduce { reduction: Reduction::Sum, .. }, DType::F16 | DType::Bf16)
-    );
-    if !widens {
-        return builder.add(op, operands, ty);
-    }
-    let wide = builder.add(op, operands, TensorType::new(DType::F32, ty.shape.clone()));
-    builder.add(Op::Map(Elementwise::Cast), &[wide], ty)
+    builder.add(op, operands, ty)
 }
 
 /// Keeps the inputs and what the results need, with each node that has no operands moved to just before its first use.

@@ -130,8 +130,7 @@ impl<O: Holds> Builder<O> {
             _ => None,
         };
         let constants: Option<Vec<Scalar>> = sources.iter().map(constant).collect();
-        // An index is left for the interpreter to report, should it be out of range.
-        if let Some(constants) = constants.filter(|_| function != Elementwise::Index) {
+        if let Some(constants) = constants {
             return Some(self.splat(function.apply(&constants, ty.dtype), ty.clone()));
         }
         let changes_nothing = match function {

@@ -1,7 +1,8 @@
 //! Finds attention however it was spelt: a contraction of values with the softmax of a scaled and masked contraction.
 //!
-//! It walks back from the second contraction, through casts and through reshapes that keep the last dimension. Every value
-//! on the way must have no other use, or the scores would be computed after all.
+//! It walks back from the second contraction, through casts that widen and reshapes that keep the last dimension. Every value
+//! on the way must have no other use, or the scores would be computed after all. The only rounding that it passes is that
+//! of the finished weights to the type of the values, which the kernels are free to make.
 
 use super::{Builder, unfuse};
 use tg_ir::graph::{Graph, Node};
@@ -9,8 +10,15 @@ use tg_ir::ids::ValueId;
 use tg_ir::op::{Attention, Elementwise, Gives, Op, Reduction, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType};
 
-/// A score that is this low swallows whatever is added to it, so putting it in a score's place is adding it.
-const SWALLOWS: f64 = -1e30;
+/// What a row of scores gives that has no softmax.
+#[derive(Clone, Copy, PartialEq)]
+enum Guard {
+    None,
+    /// Zeros if all its scores are -inf.
+    Blind,
+    /// Zeros also if a score is NaN or +inf.
+    AnyNan,
+}
 
 /// What is done to the scores besides scaling them.
 #[derive(Clone, Copy)]
@@ -33,7 +41,7 @@ pub struct Found {
     scale: f64,
     /// Last first, each with the shape that it is applied in.
     masks: Vec<(Mask, Vec<u64>)>,
-    is_guarded: bool,
+    guard: Guard,
 }
 
 struct Walk<'a> {
@@ -52,19 +60,27 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// The value behind casts between floats and reshapes that keep the rows.
-    fn behind(&mut self, mut value: ValueId) -> ValueId {
+    /// The value behind casts to f32 and reshapes that keep the rows.
+    fn behind(&mut self, value: ValueId) -> ValueId {
+        self.behind_casts_to(DType::F32, value)
+    }
+
+    /// The same, and behind casts to `dtype`.
+    fn behind_casts_to(&mut self, dtype: DType, mut value: ValueId) -> ValueId {
         loop {
             self.inside.push(value);
             let node = &self.graph[value];
+            let may_pass = match node.op {
+                Op::Reshape => true,
+                Op::Map(Elementwise::Cast) => [dtype, DType::F32].contains(&node.ty.dtype),
+                _ => false,
+            };
             let is_alike =
                 |from: &TensorType| from.dtype.widened() == DType::F32 && from.shape.last() == node.ty.shape.last();
-            match (&node.op, &node.operands[..]) {
-                (Op::Reshape | Op::Map(Elementwise::Cast), &[source]) if is_alike(&self.graph[source].ty) => {
-                    value = source
-                }
-                _ => return value,
+            if !may_pass || !is_alike(&self.graph[node.operands[0]].ty) {
+                return value;
             }
+            value = node.operands[0];
         }
     }
 
@@ -86,26 +102,27 @@ impl<'a> Walk<'a> {
         (self.constant(then)? == constant).then_some((otherwise, condition))
     }
 
-    /// The scores, if `weights` is their softmax, and whether a row of nothing but -inf gives zeros.
-    fn softmax(&mut self, weights: ValueId) -> Option<(ValueId, bool)> {
+    /// The scores, if `weights`, which multiply values of `dtype`, are their softmax.
+    fn softmax(&mut self, weights: ValueId, dtype: DType) -> Option<(ValueId, Guard)> {
+        let weights = self.behind_casts_to(dtype, weights);
         if let Some((plain, is_nan)) = self.unless(weights, 0.0) {
-            let tested = self.map::<2>(is_nan, Elementwise::Ne)?.map(|operand| self.behind(operand));
-            (tested == [self.behind(plain); 2]).then_some(())?;
-            return Some((self.softmax(plain)?.0, true));
+            let tested = self.map::<2>(is_nan, Elementwise::Ne)?.map(|operand| self.behind_casts_to(dtype, operand));
+            (tested == [self.behind_casts_to(dtype, plain); 2]).then_some(())?;
+            return Some((self.softmax(plain, dtype)?.0, Guard::AnyNan));
         }
         let [powers, total] = self.map(weights, Elementwise::Div)?;
         let [lowered] = self.map(powers, Elementwise::Exp)?;
         let [scores, top] = self.map(lowered, Elementwise::Sub)?;
-        let (top, total, is_guarded) = match (self.unless(top, 0.0), self.unless(total, 1.0)) {
+        let (top, total, guard) = match (self.unless(top, 0.0), self.unless(total, 1.0)) {
             (Some((top, is_blind)), Some((total, same))) if is_blind == same => {
                 let [tested, bound] = self.map(is_blind, Elementwise::Eq)?;
-                (tested == top && self.constant(bound)? == f64::NEG_INFINITY).then_some((top, total, true))?
+                (tested == top && self.constant(bound)? == f64::NEG_INFINITY).then_some((top, total, Guard::Blind))?
             }
-            _ => (top, total, false),
+            _ => (top, total, Guard::None),
         };
         let is_softmax = self.reduced(top, Reduction::Max)? == self.behind(scores)
             && self.reduced(total, Reduction::Sum)? == self.behind(powers);
-        is_softmax.then_some((scores, is_guarded))
+        is_softmax.then_some((scores, guard))
     }
 
     /// Adds what is done between the first contraction and `value` to `found`.
@@ -131,7 +148,8 @@ impl<'a> Walk<'a> {
             _ if found.scale != 1.0 => None,
             (Op::Map(Elementwise::Select), &[flags, then, otherwise]) => {
                 let keeps = self.constant(otherwise).is_some();
-                let fill = self.constant(if keeps { otherwise } else { then }).filter(|&fill| fill <= SWALLOWS)?;
+                let fill =
+                    self.constant(if keeps { otherwise } else { then }).filter(|&fill| fill <= Attention::HIDDEN)?;
                 found.masks.push((Mask::Replace { flags, keeps, fill }, node.ty.shape.clone()));
                 onward(self, if keeps { then } else { otherwise }, found)
             }
@@ -163,8 +181,9 @@ pub fn find(graph: &Graph, results: &[ValueId], average: ValueId) -> Option<Foun
     matches!(graph[average].op, Op::Contract(_)).then_some(())?;
     (0..2).find_map(|weights| {
         let mut walk = Walk { graph, results, inside: vec![] };
-        let (scores, is_guarded) = walk.softmax(graph[average].operands[weights])?;
-        let mut found = Found { scores, average, weights, scale: 1.0, masks: vec![], is_guarded };
+        let operand = graph[average].operands[weights];
+        let (scores, guard) = walk.softmax(operand, graph[operand].ty.dtype)?;
+        let mut found = Found { scores, average, weights, scale: 1.0, masks: vec![], guard };
         walk.scores(scores, &mut found, 6)?;
         (walk.is_closed(average) && found.sides(graph).is_some()).then_some(found)
     })
@@ -276,10 +295,23 @@ impl Found {
         let keys = operand(self.scores, &first, keys, first.of_keys(), &[b, g, k, d]);
         let own_values = operand(self.average, &second, 1 - self.weights, second.of_keys(), &[b, g, k, d]);
         let (mask, zero) = (self.mask(values, builder, &[b, g, r, q, k]), builder.constant(Scalar::Int(0), DType::I32));
-        let gives = if self.is_guarded { Gives::Average } else { Gives::UnguardedAverage };
-        let (op, ty) =
-            (Op::Attention(Attention { gives, scale: Scalar::Float(self.scale) }), builder.ty(queries).clone());
-        let average = builder.add(op, &[queries, keys, own_values, mask, zero, zero], ty);
+        let replaces = self.masks.iter().any(|mask| matches!(mask.0, Mask::Replace { .. }));
+        let attention = Attention {
+            gives: if self.guard == Guard::None { Gives::UnguardedAverage } else { Gives::Average },
+            scale: Scalar::Float(self.scale),
+            mask_replaces: replaces && builder.ty(mask).dtype != DType::Bool,
+        };
+        let operands = [queries, keys, own_values, mask, zero, zero];
+        let mut average = builder.add(Op::Attention(attention), &operands, builder.ty(queries).clone());
+        if self.guard == Guard::AnyNan {
+            // The same kernel gives the log total, which is below +inf unless the row's softmax is NaN.
+            let log_total = Op::Attention(Attention { gives: Gives::LogTotal, ..attention });
+            let log_total = builder.add(log_total, &operands, TensorType::new(DType::F32, [b, g, r, q, 1]));
+            let infinity = builder.constant(Scalar::Float(f64::INFINITY), DType::F32);
+            let is_defined = builder.map(Elementwise::Lt, &[log_total, infinity]);
+            let nothing = builder.constant(Scalar::Float(0.0), builder.ty(average).dtype);
+            average = builder.map(Elementwise::Select, &[is_defined, average, nothing]);
+        }
         let (result, labels) = (&graph[self.average].ty, &second.subscripts.result);
         let size = |label: &u8| labels.iter().position(|own| own == label).map(|dim| result.shape[dim]);
         let average = builder.reshape(average, second.of_queries().iter().filter_map(size).collect::<Vec<_>>());
@@ -287,7 +319,7 @@ impl Found {
         if builder.ty(average) == result { average } else { builder.cast(average, result.dtype) }
     }
 
-    /// All the masks as one: bools if they only hide scores, and otherwise what they add.
+    /// All the masks as one: bools if they only hide scores, and otherwise what they add or put in a score's place.
     fn mask(&self, values: &[ValueId], builder: &mut Builder<Op>, table: &[u64]) -> ValueId {
         let only_hides = self.masks.iter().all(|mask| matches!(mask.0, Mask::Replace { fill: f64::NEG_INFINITY, .. }));
         let mut all = None;

@@ -15,7 +15,7 @@ pub fn has_kernel(queries: &TensorType) -> bool {
 }
 
 fn contract(builder: &mut Builder<Op>, subscripts: &str, operands: [ValueId; 2], ty: TensorType) -> ValueId {
-    super::add(builder, Op::Contract(Subscripts::parse(subscripts).expect("they are well formed")), &operands, ty)
+    builder.add(Op::Contract(Subscripts::parse(subscripts).expect("they are well formed")), &operands, ty)
 }
 
 pub fn attention(builder: &mut Builder<Op>, op: Attention, operands: &[ValueId], ty: TensorType) -> ValueId {
@@ -32,6 +32,11 @@ pub fn attention(builder: &mut Builder<Op>, op: Attention, operands: &[ValueId],
     let mut scores = builder.map(Mul, &[products, scale]);
     if builder.ty(mask).dtype != DType::Bool {
         scores = builder.map(Add, &[scores, mask]);
+        if op.mask_replaces {
+            let threshold = builder.constant(Scalar::Float(Attention::HIDDEN), table.dtype);
+            let is_hidden = builder.map(Le, &[mask, threshold]);
+            scores = builder.map(Select, &[is_hidden, mask, scores]);
+        }
     }
     let last = builder.reshape(last, [builder.ty(last).elements(), 1]);
     for keep in [mask, builder.map(Le, &[positions, last])] {

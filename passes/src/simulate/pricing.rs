@@ -76,5 +76,5 @@ pub(super) fn boundary_time(plan: &Plan, entry: usize, topology: &Topology) -> S
     };
     let signature = &plan.entries[entry];
     let meeting = if plan.members.len() > 1 { device.tuning.exchange_launch } else { Seconds(0.0) };
-    meeting + signature.inputs.iter().chain(&signature.outputs).map(copy).sum()
+    meeting + signature.inputs.iter().chain(signature.fetched()).map(copy).sum()
 }

@@ -89,12 +89,15 @@ fn plan(sizes: &[usize], programs: Vec<Vec<Instruction>>, choose: impl Fn(usize)
         mesh: Mesh { axes, devices: ranks.clone().map(DeviceId::new).collect() },
         storage: vec![],
         unused: vec![],
-        entries: vec![Signature { name: "main".into(), inputs: vec![], outputs: vec![], predicted: Seconds(0.0) }],
+        entries: vec![Signature { name: "main".into(), ..Default::default() }],
         collectives: vec![],
         members: ranks.map(|rank| Member { program: choose(rank), table: vec![] }).collect(),
         programs: programs.into_iter().map(program).collect(),
         kernels: vec![],
         code: vec![],
+        sidecar: Default::default(),
+        embedded: vec![],
+        optional_inputs: vec![],
     }
 }
 

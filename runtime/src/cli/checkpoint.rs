@@ -3,19 +3,22 @@
 //! One file can be replaced by one rename, so a folder never holds half of a checkpoint, nor parts of two.
 
 use super::CliError;
-use crate::error::{Error, Result, Role, quoted};
-use crate::file::UNFINISHED;
+use crate::error::{Result, Role, quoted};
+use crate::file::FileId;
 use crate::session::is_compilers;
-use crate::tensors::{Batches, write_safetensors};
-use crate::{Plan, Port, Session, TensorFiles, TensorSource, TensorView};
+use crate::tensors::Batches;
+use crate::{Plan, Port, TensorFiles, TensorSource, TensorType, TensorView};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use tg_ir::layout::Layout;
 use tg_ir::module::StorageKind;
+use tg_ir::plan::{Domain, Holders, Stored};
 
-const FILE: &str = "checkpoint.safetensors";
-pub const VERSION: u64 = 1;
+pub const FILE: &str = "checkpoint.safetensors";
+/// Version 1 differs only in its digest of the batches.
+pub const VERSION: u64 = 2;
 
 /// How far a run has come.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,14 +32,19 @@ pub struct Position {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header {
-    version: u64,
+pub struct Header {
+    pub version: u64,
     #[serde(flatten)]
-    position: Position,
+    pub position: Position,
     /// What the model declares and the run had no value for.
-    unused: BTreeSet<String>,
+    pub unused: BTreeSet<String>,
     /// See [`layouts`].
-    layouts: String,
+    pub layouts: String,
+}
+
+/// The file that `--resume` reads, given that or its folder.
+pub fn file(path: &Path) -> PathBuf {
+    if path.is_dir() { path.join(FILE) } else { path.into() }
 }
 
 pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
@@ -44,8 +52,8 @@ pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     hash[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// A digest of the number of batches, and of the first and the last. It is empty if there are none.
-pub fn fingerprint(batches: &Batches) -> Result<String> {
+/// The digest of version 1, which is only of the number of batches, the first and the last.
+fn digest_of_ends(batches: &Batches) -> Result<String> {
     let Some(count) = batches.count() else { return Ok(String::new()) };
     let ends = [batches.get(0)?, batches.get(count - 1)?];
     let tensors = ends.iter().flat_map(BTreeMap::values).map(|tensor| &tensor.bytes[..]);
@@ -54,12 +62,32 @@ pub fn fingerprint(batches: &Batches) -> Result<String> {
 
 /// A digest that two plans share if the compiler's own state means the same in both.
 pub fn layouts(plan: &Plan) -> String {
-    let own: Vec<_> = plan.storage.iter().filter(|stored| is_compilers(&stored.port.name)).collect();
+    // Checkpoints hold this digest, so what goes into it is spelt out here, and does not follow the fields of a port.
+    #[derive(Serialize)]
+    struct State<'a> {
+        kind: StorageKind,
+        port: Placed<'a>,
+    }
+    #[derive(Serialize)]
+    struct Placed<'a> {
+        name: &'a str,
+        ty: &'a TensorType,
+        layout: &'a Layout,
+        holders: &'a Holders,
+        index_bound: Option<i64>,
+    }
+    let mut own = Vec::new();
+    for Stored { kind, port } in plan.storage.iter().filter(|stored| is_compilers(&stored.port.name)) {
+        let Port { name, ty, layout, holders, domain } = port;
+        let index_bound = if let Domain::Integers(interval) = domain { interval.greatest.checked_add(1) } else { None };
+        own.push(State { kind: *kind, port: Placed { name, ty, layout, holders, index_bound } });
+    }
     digest([&serde_json::to_vec(&(&plan.mesh, own)).unwrap_or_default()[..]])
 }
 
 /// A checkpoint that suits a plan. As a source it lacks the state that is to start at zero.
 pub struct Resumed {
+    pub file: Option<FileId>,
     files: TensorFiles,
     header: Header,
     has_other_layouts: bool,
@@ -69,13 +97,14 @@ impl Resumed {
     /// `path` is a checkpoint's folder or its file.
     pub fn open(path: &Path, plan: &Plan) -> Result<Self, CliError> {
         let refuse = |cause: String| CliError::Resume { path: path.into(), cause };
-        let file = if path.is_dir() { path.join(FILE) } else { path.into() };
+        let file = file(path);
         if !file.exists() {
             return Err(refuse(format!("there is no {}", file.display())));
         }
+        let id = FileId::of(&file);
         let files = TensorFiles::open([file])?;
         let header = header(&files).map_err(refuse)?;
-        let resumed = Self { has_other_layouts: header.layouts != layouts(plan), files, header };
+        let resumed = Self { has_other_layouts: header.layouts != layouts(plan), file: id, files, header };
         match resumed.difference(plan) {
             Some(difference) => Err(refuse(format!("it is a checkpoint of another model: {difference}"))),
             None => Ok(resumed),
@@ -115,10 +144,39 @@ impl Resumed {
         &self.header.position
     }
 
+    /// Whether the saved run had these `batches`, which have this `digest`.
+    pub fn had(&self, batches: &Batches, digest: &str) -> Result<bool> {
+        let saved = &self.header.position.batches;
+        Ok(if self.header.version == 1 { *saved == digest_of_ends(batches)? } else { saved == digest })
+    }
+
+    /// The types of the saved tensors that the model declares and `plan` does not use.
+    pub fn unused_by(&self, plan: &Plan) -> BTreeMap<String, TensorType> {
+        let (saved, used) = (BTreeSet::from_iter(self.files.names()), types(plan));
+        let names = plan.unused.iter().filter(|name| saved.contains(name.as_str()) && !used.contains_key(*name));
+        names.filter(|name| !self.resets(name)).map(|name| (name.clone(), self.files.ty(name))).collect()
+    }
+
+    /// The first tensor of `plan` to which both this and `weights` give a value, and not the same.
+    pub fn contradiction(&self, plan: &Plan, weights: &dyn TensorSource) -> Result<Option<String>> {
+        let saved = BTreeSet::from_iter(self.files.names());
+        let given = BTreeSet::from_iter(weights.names());
+        for port in plan.storage.iter().map(|stored| &stored.port).filter(|port| !is_compilers(&port.name)) {
+            let is_in_both = saved.contains(port.name.as_str()) && given.contains(port.name.as_str());
+            if is_in_both && self.tensor(Role::Weights, port)? != weights.tensor(Role::Weights, port)? {
+                return Ok(Some(port.name.clone()));
+            }
+        }
+        Ok(None)
+    }
+
     /// The compiler's state that was saved and starts at zero all the same.
     pub fn reset(&self) -> Vec<String> {
-        let names = self.files.names().into_iter().filter(|name| self.has_other_layouts && is_compilers(name));
-        names.map(Into::into).collect()
+        self.files.names().into_iter().filter(|name| self.resets(name)).map(Into::into).collect()
+    }
+
+    fn resets(&self, name: &str) -> bool {
+        self.has_other_layouts && is_compilers(name)
     }
 
     /// The params that the saving run did not use and this plan does, which must come from elsewhere.
@@ -133,11 +191,12 @@ fn header(files: &TensorFiles) -> Result<Header, String> {
     struct Versioned {
         version: u64,
     }
-    let text = files.remark.as_deref().ok_or("`--save` did not write it; to start from weights, use --weights")?;
+    let text = files.remark.as_deref().filter(|remark| remark.starts_with('{'));
+    let text = text.ok_or("`--save` did not write it; to start from weights, use --weights")?;
     let malformed = |error| format!("its header is malformed: {error}");
     match serde_json::from_str::<Versioned>(text).map_err(malformed)?.version {
-        VERSION => serde_json::from_str(text).map_err(malformed),
-        other => Err(format!("it has format version {other}, and this version of tg reads only {VERSION}")),
+        1..=VERSION => serde_json::from_str(text).map_err(malformed),
+        other => Err(format!("it has format version {other}, and this version of tg reads only 1 to {VERSION}")),
     }
 }
 
@@ -147,78 +206,11 @@ impl TensorSource for Resumed {
     }
 
     fn find(&self, port: &Port) -> Result<Option<TensorView<'_>>> {
-        if self.has_other_layouts && is_compilers(&port.name) { Ok(None) } else { self.files.find(port) }
-    }
-}
-
-/// The tensors of the first source, and of the second where the first has none.
-pub struct Overlay<'a>(pub &'a dyn TensorSource, pub &'a dyn TensorSource);
-
-impl TensorSource for Overlay<'_> {
-    fn names(&self) -> Vec<&str> {
-        self.0.names()
-    }
-
-    fn find(&self, port: &Port) -> Result<Option<TensorView<'_>>> {
-        self.0.find(port)?.map_or_else(|| self.1.find(port), |view| Ok(Some(view)))
-    }
-}
-
-/// Writes checkpoints into one folder.
-pub struct Saver {
-    folder: PathBuf,
-    /// The resumed checkpoint, if it has tensors that this plan does not use, and their names. They are passed on.
-    inherited: Option<(TensorFiles, Vec<String>)>,
-}
-
-impl Saver {
-    /// Makes the folder and checks that it can be written to, so that no run is wasted.
-    pub fn new(folder: &Path) -> Result<Self> {
-        let attempt = || {
-            std::fs::create_dir_all(folder)?;
-            tempfile::tempfile_in(folder)?;
-            // A run that was killed in a save left a file as large as a checkpoint.
-            for entry in folder.read_dir()? {
-                let entry = entry?;
-                if entry.file_name().to_string_lossy().starts_with(UNFINISHED) {
-                    _ = std::fs::remove_file(entry.path());
-                }
-            }
-            Ok::<_, std::io::Error>(Self { folder: folder.into(), inherited: None })
-        };
-        attempt().map_err(|error| Error::write(folder, error))
-    }
-
-    /// The steps of the checkpoint that a save would replace.
-    pub fn existing(&self) -> Option<u64> {
-        Some(header(&TensorFiles::open([self.folder.join(FILE)]).ok()?).ok()?.position.steps)
-    }
-
-    pub fn inherit(&mut self, Resumed { files, .. }: Resumed, plan: &Plan) {
-        let (saved, used) = (BTreeSet::from_iter(files.names()), types(plan));
-        let names = plan.unused.iter().filter(|name| saved.contains(name.as_str()) && !used.contains_key(*name));
-        let names: Vec<String> = names.cloned().collect();
-        self.inherited = (!names.is_empty()).then_some((files, names));
-    }
-
-    /// Only one tensor is in the host's memory at a time.
-    pub fn save(&self, session: &mut Session, position: &Position) -> Result<()> {
-        let (plan, mut types) = (session.plan(), types(session.plan()));
-        if let Some((files, names)) = &self.inherited {
-            types.extend(names.iter().map(|name| (name.clone(), files.ty(name))));
-        }
-        let unused = plan.unused.iter().filter(|name| !types.contains_key(*name)).cloned().collect();
-        let header = Header { version: VERSION, position: position.clone(), unused, layouts: layouts(plan) };
-        let path = self.folder.join(FILE);
-        let remark = serde_json::to_string(&header).map_err(|error| Error::write(&path, error))?;
-        write_safetensors(&path, &types, Some(remark), |name| match &self.inherited {
-            Some((files, names)) if names.contains(name) => files.as_stored(Role::Weights, name),
-            _ => session.stored_under(name),
-        })
+        if self.resets(&port.name) { Ok(None) } else { self.files.find(port) }
     }
 }
 
 /// The type of what is stored under each name: that of its first tensor.
-pub fn types(plan: &Plan) -> BTreeMap<String, crate::TensorType> {
+pub fn types(plan: &Plan) -> BTreeMap<String, TensorType> {
     plan.storage.iter().rev().map(|stored| (stored.port.name.clone(), stored.port.ty.clone())).collect()
 }

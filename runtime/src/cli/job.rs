@@ -1,13 +1,16 @@
 //! The work of `run` and `bench`: loading a plan, and calling one of its entries step after step.
 
-use super::checkpoint::{Overlay, Position, Resumed, Saver, digest, fingerprint, types};
+use super::checkpoint::{Position, Resumed, digest, types};
+use super::data::with_optional_inputs;
 use super::progress::Progress;
+use super::saver::Saver;
+use super::stack::Stack;
 use super::{CliError, FOLLOWS, OwnWeights, RunArgs, choose_entry, print_notes, remark, report};
 use crate::error::quoted;
 use crate::profile::{Profile, Recorder};
 use crate::session::entry_number;
-use crate::tensors::Batches;
-use crate::{Call, Options, OutputFile, Plan, Role, Session, Tensor, TensorSource, World};
+use crate::tensors::{Batches, Overlay, count_not_finite};
+use crate::{Call, Options, OutputFile, Plan, Session, Tensor, TensorSource, World};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -23,6 +26,8 @@ struct Job<'a> {
     batches: Batches<'a>,
     position: Position,
     output: Option<OutputFile>,
+    /// The outputs of all steps, if each step has a result of its own.
+    stack: Option<Stack>,
     saver: Option<Saver>,
     options: Options,
     recorder: Option<Recorder>,
@@ -40,49 +45,42 @@ pub trait Replanner {
 /// A replanner hears of this many steps at a time.
 const WATCHED_STEPS: u64 = 3;
 
-fn inputs(plan: &Plan, args: &RunArgs) -> Result<Box<dyn TensorSource>, CliError> {
-    args.data.inputs(plan, choose_entry(plan, args.entry.as_deref())?)
+/// Where a run starts whose batches have this digest. It goes on with the next batch only if they are those of the saved run.
+fn first_position(batches: &Batches, digest: String, resumed: Option<&Resumed>) -> Result<Position, CliError> {
+    let Some(resumed) = resumed else { return Ok(Position { steps: 0, batches: digest, batch: 0 }) };
+    let saved = resumed.position();
+    let batch = if resumed.had(batches, &digest)? { saved.batch } else { 0 };
+    let at = batches.count().map(|count| format!(", with batch {} of {count}", batch % count + 1));
+    remark(format_args!("resuming after step {}{}", saved.steps, at.unwrap_or_default()));
+    Ok(Position { steps: saved.steps, batches: digest, batch })
 }
 
-/// Where a run with these batches starts. It goes on with the next batch only if they are those of the saved run.
-fn first_position(batches: &Batches, resumed: Option<&Resumed>) -> Result<Position, CliError> {
-    let (saved, own) = (resumed.map(Resumed::position).cloned().unwrap_or_default(), fingerprint(batches)?);
-    let batch = if saved.batches == own { saved.batch } else { 0 };
-    if resumed.is_some() {
-        let at = batches.count().map(|count| format!(", with batch {} of {count}", batch % count + 1));
-        remark(format_args!("resuming after step {}{}", saved.steps, at.unwrap_or_default()));
-    }
-    Ok(Position { steps: saved.steps, batches: own, batch })
-}
-
-/// Loads a plan with the checkpoint's params and state. Only params that the checkpoint never had are read elsewhere.
-fn resume(
-    plan: Plan,
+/// The checkpoint's params and state. Only what it never had is read elsewhere, and nothing of that is made up.
+fn resumed_weights(
+    plan: &Plan,
     own: OwnWeights,
     args: &RunArgs,
-    resumed: &Resumed,
-    options: &Options,
-) -> Result<Session, CliError> {
-    let mut session = if resumed.missing(&plan).is_empty() {
-        Session::load(plan, resumed, options)?
-    } else {
-        let weights = args.data.weights(&plan, own).map_err(|error| match error {
-            CliError::NoTensors { .. } => {
-                let names = resumed.missing(&plan).iter().map(|port| port.name.clone()).collect();
-                CliError::NoTensors { role: Role::Weights, names }
-            }
-            other => other,
-        })?;
-        Session::load(plan, &Overlay(resumed, &*weights), options)?
-    };
-    session.restore(resumed)?;
-    if !resumed.reset().is_empty() {
-        remark(format_args!(
-            "note: the layouts are new, so the compiler's state starts at zero: {}",
-            quoted(&resumed.reset())
-        ));
+    resumed: &Arc<Resumed>,
+) -> Result<Arc<dyn TensorSource>, CliError> {
+    let refuse = |cause| CliError::Resume { path: args.resume.clone().unwrap_or_default(), cause };
+    let missing: Vec<String> = resumed.missing(plan).iter().map(|port| port.name.clone()).collect();
+    if missing.is_empty() && args.data.weights.is_empty() {
+        return Ok(resumed.clone());
     }
-    Ok(session)
+    let Some(weights) = args.data.real_weights(plan, own)? else {
+        return Err(refuse(format!(
+            "its run did not use {}, which this entry needs; give --weights",
+            quoted(&missing)
+        )));
+    };
+    if !missing.is_empty() {
+        remark(format_args!("note: the weights give only what the checkpoint lacks: {}", quoted(&missing)));
+    } else if let Some(name) = resumed.contradiction(plan, &*weights)? {
+        return Err(refuse(format!(
+            "it has all the params, and --weights gives `{name}` another value; leave one out"
+        )));
+    }
+    Ok(Arc::new(Overlay::<Arc<dyn TensorSource>>(resumed.clone(), weights)))
 }
 
 impl<'a> Job<'a> {
@@ -109,12 +107,13 @@ impl<'a> Job<'a> {
         if let Some(count) = batches.count().filter(|_| args.steps.is_none()) {
             return Err(CliError::Batches(count));
         }
-        let resumed = args.resume.as_ref().map(|path| Resumed::open(path, &plan)).transpose()?;
-        let mut saver = args.save.as_deref().filter(|_| leads).map(Saver::new).transpose()?;
-        for path in args.profile.iter().chain(&args.trace).filter(|_| leads) {
-            crate::file::folder_of(path).map_err(|cause| crate::Error::write(path, cause))?;
-        }
-        let position = first_position(&batches, resumed.as_ref())?;
+        let resumed = args.resume.as_ref().map(|path| Resumed::open(path, &plan).map(Arc::new)).transpose()?;
+        let save = args.save.as_deref().filter(|_| leads);
+        let mut saver = save.map(|folder| Saver::new(folder, resumed.as_deref(), args.overwrite)).transpose()?;
+        // The digest takes a pass over all batches, so it is made only for those who compare it.
+        let is_compared = args.save.is_some() || resumed.is_some() || options.world.is_some();
+        let batches_digest = if is_compared { batches.digest()? } else { String::new() };
+        let position = first_position(&batches, batches_digest, resumed.as_deref())?;
         if let Some(world) = &options.world {
             world.agree("plan", digest([&plan.to_bytes()[..]]).into())?;
             let RunArgs { steps, save, save_every, profile, trace, data, .. } = args;
@@ -122,45 +121,69 @@ impl<'a> Job<'a> {
                 (entry, steps, save.is_some(), save_every, profile.is_some() || trace.is_some(), data.seed, &position);
             world.agree("flags, batches and checkpoint", format!("{course:?}").into())?;
         }
-        if let Some(steps) = saver.as_ref().and_then(Saver::existing).filter(|&steps| steps > position.steps) {
-            remark(format_args!(
-                "warning: this run will replace a checkpoint of step {steps}; --resume goes on from it"
-            ));
-        }
         if let Some((count, steps)) =
             batches.count().zip(args.steps).filter(|(count, steps)| *steps > count - position.batch % count)
         {
             remark(format_args!("note: the {count} batches run out within {steps} steps, and then start again"));
         }
         let start = Instant::now();
-        let mut session = match &resumed {
-            Some(resumed) => resume(plan, own, args, resumed, &options)?,
-            None => {
-                let weights = args.data.weights(&plan, own)?;
-                Session::load(plan, &*weights, &options)?
-            }
+        let weights = match &resumed {
+            Some(resumed) => with_optional_inputs(&plan, resumed_weights(&plan, own, args, resumed)?, inputs)?,
+            None => args.data.weights(&plan, own, inputs)?,
         };
-        if let Some((saver, resumed)) = saver.as_mut().zip(resumed) {
-            saver.inherit(resumed, session.plan());
+        let mut session = Session::load(plan, &*weights, &options)?;
+        if let Some(resumed) = &resumed {
+            session.restore(&**resumed)?;
+            if !resumed.reset().is_empty() {
+                let names = quoted(&resumed.reset());
+                remark(format_args!("note: the layouts are new, so the compiler's state starts at zero: {names}"));
+            }
+        }
+        if let Some(saver) = &mut saver {
+            saver.read_from(weights, resumed.as_deref(), session.plan());
         }
         let call = session.prepare(&name, &batches.get(position.batch)?)?;
         print_notes(&mut session);
         notes.iter().for_each(remark);
         let recorder = (args.profile.is_some() || args.trace.is_some()).then(|| Recorder::new(&mut session, entry));
         let loading = Seconds(start.elapsed().as_secs_f64());
-        Ok(Self { session, entry, call, batches, position, output, saver, options, recorder, loading })
+        Ok(Self { session, entry, call, batches, position, output, stack: None, saver, options, recorder, loading })
     }
 
     /// Calls the entry with the next batch, and gives the time of the call.
     fn step(&mut self) -> Result<Seconds, CliError> {
         self.batches.load(self.position.batch, &mut self.call)?;
         let start = Instant::now();
-        self.session.run(&mut self.call)?;
+        self.session.run(&mut self.call).inspect_err(|error| {
+            if let (crate::Error::OutOfRange(_), Some(count)) = (error, self.batches.count()) {
+                let (step, batch) = (self.position.steps.saturating_add(1), self.position.batch % count + 1);
+                remark(format_args!("step {step} fails, on batch {batch} of {count}"));
+            }
+        })?;
         let time = Seconds(start.elapsed().as_secs_f64());
         self.position.steps = self.position.steps.saturating_add(1);
         self.position.batch = self.position.batch.wrapping_add(1);
+        self.stack.iter_mut().for_each(|stack| stack.push(self.call.outputs()));
         self.recorder.iter_mut().for_each(|recorder| recorder.note(&self.session, self.position.steps, start, time));
         Ok(time)
+    }
+
+    /// Keeps the outputs of all `steps`, if they are separate results: the entry has batches, and changes nothing.
+    fn keep_all_outputs(&mut self, steps: u64) -> Result<(), CliError> {
+        let plan = self.session.plan();
+        if self.batches.count().is_none() || plan.changes_storage(self.entry) {
+            return Ok(());
+        }
+        if self.output.is_some() {
+            self.stack = Some(Stack::new(&plan.entries[self.entry].outputs, steps)?);
+        } else if steps > 1 {
+            remark("note: the summary is of the last batch; -o writes the outputs of all");
+        }
+        Ok(())
+    }
+
+    fn outputs(&self) -> &[(String, Tensor)] {
+        self.stack.as_ref().map_or(self.call.outputs(), |stack| &stack.outputs)
     }
 
     fn save(&mut self) -> Result<(), CliError> {
@@ -177,7 +200,6 @@ impl<'a> Job<'a> {
         let stored: BTreeMap<String, Tensor> = stored.collect::<Result<_, CliError>>()?;
         drop(self.session);
         let mut session = Session::load(plan, &stored, &self.options)?;
-        session.restore(&stored)?;
         let recorder = Some(Recorder::new(&mut session, self.entry));
         Ok(Self { session, recorder, ..self })
     }
@@ -191,7 +213,14 @@ impl<'a> Job<'a> {
         if FOLLOWS.load(Ordering::Relaxed) {
             return Ok(());
         }
-        self.output.iter().try_for_each(|file| file.write(self.call.outputs()))?;
+        for (name, tensor) in self.outputs() {
+            let count = count_not_finite(tensor);
+            if count > 0 {
+                let all = tensor.ty.elements();
+                remark(format_args!("warning: the output `{name}` is not finite in {count} of its {all} elements"));
+            }
+        }
+        self.output.iter().try_for_each(|file| file.write(self.outputs()))?;
         profile.as_ref().zip(args.profile.as_ref()).map_or(Ok(()), |(profile, path)| profile.write(path))?;
         profile.as_ref().zip(args.trace.as_ref()).map_or(Ok(()), |(profile, path)| profile.write_trace(path))?;
         let mut stdout = io::stdout().lock();
@@ -208,7 +237,8 @@ fn with_job(
 ) -> Result<(), CliError> {
     let world = World::join(args.timeout)?.map(Arc::new);
     FOLLOWS.store(world.as_ref().is_some_and(|world| !world.leads()), Ordering::Relaxed);
-    let outcome = inputs(&plan, args).and_then(|inputs| work(Job::start(plan, own, args, &*inputs, world.clone())?));
+    let inputs = choose_entry(&plan, args.entry.as_deref()).and_then(|entry| args.data.inputs(&plan, entry));
+    let outcome = inputs.and_then(|inputs| work(Job::start(plan, own, args, &*inputs, world.clone())?));
     match (world, outcome) {
         (None, outcome) => outcome,
         (Some(world), Ok(())) => Ok(Arc::into_inner(world).map_or(Ok(()), World::leave)?),
@@ -234,6 +264,7 @@ pub fn run(
         } else if replanner.is_some() {
             job.recorder = Some(Recorder::new(&mut job.session, job.entry));
         }
+        job.keep_all_outputs(args.steps.unwrap_or(1))?;
         let before = job.position.steps;
         let (first, last) = (before.saturating_add(1), before.saturating_add(args.steps.unwrap_or(1)));
         let (mut progress, mut is_cold) = (Progress::new(first..=last, args.json), true);
@@ -258,7 +289,7 @@ pub fn run(
             }
         }
         job.finish(args, |job| match (progress.log, &job.output) {
-            (Some(log), _) => report::outputs_json(&job.session, job.entry, job.call.outputs(), log),
+            (Some(log), _) => report::outputs_json(&job.session, job.entry, job.outputs(), log),
             (None, None) => report::outputs(job.call.outputs()),
             (None, Some(_)) => String::new(),
         })

@@ -1,26 +1,30 @@
 //! The flags and the work of `tg run`, `tg bench` and `tg-run`. This module is internal.
 
 mod checkpoint;
+mod data;
+mod guard;
 mod job;
 mod memory;
 mod progress;
 mod report;
+mod saver;
+mod stack;
 
+pub use data::{DataArgs, OwnWeights, params_to_read};
+pub use guard::Guard;
 pub use job::{Replanner, bench, run};
 pub use memory::OrExit;
 
 use crate::error::{Error, quoted};
+use crate::file::destination;
 use crate::session::entry_number;
-use crate::{Options, Plan, Port, Random, Session, TensorFiles, TensorSource, TransportKind};
+use crate::{Options, Plan, Session, TransportKind};
 use clap::{Args, Parser};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-
-use tg_ir::module::StorageKind;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CliError {
@@ -36,6 +40,11 @@ pub enum CliError {
     Batches(u64),
     #[error("cannot resume from {}: {cause}", path.display())]
     Resume { path: PathBuf, cause: String },
+    #[error(
+        "{} holds the checkpoint of another run: give --resume to go on from it, --overwrite to replace it, or another folder",
+        .0.display()
+    )]
+    Occupied(PathBuf),
     #[error("cannot write to standard output: {0}")]
     Stdout(io::Error),
 }
@@ -44,71 +53,6 @@ impl CliError {
     /// 2 for wrong usage, and otherwise 1.
     pub fn exit_status(&self) -> u8 {
         if matches!(self, Self::Usage(_) | Self::Runtime(Error::OnlyForGpus(_))) { 2 } else { 1 }
-    }
-}
-
-/// Where weights and inputs come from.
-#[derive(Args, Clone, Debug, Default)]
-pub struct DataArgs {
-    /// The params: a .safetensors, .npz or .npy file, a folder, or a sharded checkpoint; may be repeated
-    /// [default: those of an ONNX model]
-    #[arg(long, value_name = "PATH")]
-    pub weights: Vec<PathBuf>,
-    /// The entry's inputs, in the same formats; may be repeated
-    #[arg(long, value_name = "PATH")]
-    pub inputs: Vec<PathBuf>,
-    /// Make up the inputs unless there is --inputs, and the weights unless there are some
-    #[arg(long)]
-    pub random: bool,
-    /// What --random's tensors depend on, besides their names
-    #[arg(long, default_value_t = 0)]
-    pub seed: u64,
-}
-
-/// The weights that came with a model or a plan, if any. They are used unless there is `--weights`.
-pub type OwnWeights = Option<Arc<dyn TensorSource>>;
-
-impl DataArgs {
-    /// The weights that `tg compile` left beside the plan at `path`.
-    pub fn weights_beside(&self, path: &Path) -> Result<OwnWeights, CliError> {
-        let beside = crate::weights_beside(path);
-        Ok(if self.weights.is_empty() && beside.exists() { Some(Arc::new(TensorFiles::open([beside])?)) } else { None })
-    }
-
-    /// The source of the plan's params.
-    pub fn weights(&self, plan: &Plan, own: OwnWeights) -> Result<Arc<dyn TensorSource>, CliError> {
-        if let Some(own) = own.filter(|_| self.weights.is_empty()) {
-            return Ok(own);
-        }
-        let params = plan.storage.iter().filter(|stored| stored.kind == StorageKind::Param);
-        let ports = params.map(|param| &param.port).collect();
-        self.open(crate::Role::Weights, &self.weights, ports, Random::weights(self.seed)).map(Arc::from)
-    }
-
-    /// The source of the inputs of one of the plan's entries.
-    pub fn inputs(&self, plan: &Plan, entry: &str) -> Result<Box<dyn TensorSource>, CliError> {
-        let ports = plan.entries[entry_number(plan, entry)?].inputs.iter().collect();
-        self.open(crate::Role::Inputs, &self.inputs, ports, Random::inputs(self.seed))
-    }
-
-    fn open(
-        &self,
-        role: crate::Role,
-        paths: &[PathBuf],
-        ports: Vec<&Port>,
-        random: Random,
-    ) -> Result<Box<dyn TensorSource>, CliError> {
-        if paths.is_empty() && (self.random || ports.is_empty()) {
-            return Ok(Box::new(random));
-        }
-        if paths.is_empty() {
-            return Err(CliError::NoTensors { role, names: ports.iter().map(|port| port.name.clone()).collect() });
-        }
-        let mut files = TensorFiles::open(paths)?;
-        if let [only] = ports[..] {
-            files.name_lone_array(&only.name);
-        }
-        Ok(Box::new(files))
     }
 }
 
@@ -141,7 +85,8 @@ pub struct RunArgs {
     pub entry: Option<String>,
     #[command(flatten)]
     pub data: DataArgs,
-    /// Write the last call's outputs here: .safetensors, .npz, or .npy for a single one
+    /// Write the outputs here: .safetensors, .npz, or .npy for a single one. They are the last step's, or those of all
+    /// batches if the entry changes no param or state
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Call the entry this many times, each with the next batch of any input that has one more leading dimension
@@ -154,6 +99,9 @@ pub struct RunArgs {
     /// Also save after every N steps
     #[arg(long, value_name = "N", requires = "save", value_parser = clap::value_parser!(u64).range(1..))]
     pub save_every: Option<u64>,
+    /// Let --save replace a checkpoint that this run did not resume from
+    #[arg(long, requires = "save")]
+    pub overwrite: bool,
     /// Start from the params and state that --save wrote, on any topology
     #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
@@ -171,6 +119,34 @@ pub struct RunArgs {
     pub json: bool,
     #[command(flatten)]
     pub devices: DeviceArgs,
+}
+
+impl RunArgs {
+    /// Tells `guard` of the files that a run reads and writes, other than its model or plan.
+    pub fn guard(&self, guard: &mut Guard) -> Result<(), CliError> {
+        guard.reads_tensors("the inputs", &self.data.inputs)?;
+        let saved = self.save.as_ref().map(|folder| folder.join(checkpoint::FILE));
+        saved.iter().try_for_each(|file| guard.writes_with_folder("--save", file))?;
+        // A run may save over the checkpoint that it resumes, and with --overwrite over the one that gives its weights.
+        let is_saved = |file: &PathBuf| saved.as_ref().is_some_and(|saved| destination(saved) == destination(file));
+        if let Some(file) = self.resume.as_deref().map(checkpoint::file).filter(|file| !is_saved(file)) {
+            guard.reads("the checkpoint", &file)?;
+        }
+        let weights = self.data.weights.iter().flat_map(|path| crate::TensorFiles::behind(path));
+        weights
+            .filter(|file| !(self.overwrite && is_saved(file)))
+            .try_for_each(|file| guard.reads("the weights", &file))?;
+        for (flag, path) in [("-o", &self.output), ("--profile", &self.profile), ("--trace", &self.trace)] {
+            path.iter().try_for_each(|path| guard.writes(flag, path))?;
+        }
+        Ok(())
+    }
+}
+
+/// Tells `guard` that a command reads the plan at `path`, to which its weights belong.
+pub fn guard_plan(guard: &mut Guard, path: &Path) -> Result<(), CliError> {
+    guard.reads("the plan", path)?;
+    guard.reads("the plan's weights", &crate::weights_beside(path))
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -238,13 +214,15 @@ struct Command {
 
 /// The whole of `tg-run`.
 pub fn main() -> ExitCode {
-    let command = Command::parse();
-    let action = if command.bench { bench } else { |plan, own, args: &RunArgs| run(plan, own, args, None) };
-    let Command { plan: path, args, .. } = &command;
-    match crate::read_plan(path)
-        .map_err(CliError::from)
-        .and_then(|plan| action(plan, args.data.weights_beside(path)?, args))
-    {
+    let Command { plan: path, args, bench: is_timed } = Command::parse();
+    let attempt = || {
+        let mut guard = Guard::default();
+        guard_plan(&mut guard, &path)?;
+        args.guard(&mut guard)?;
+        let (plan, own) = (crate::read_plan(&path)?, OwnWeights::BesidePlan(path.clone()));
+        if is_timed { bench(plan, own, &args) } else { run(plan, own, &args, None) }
+    };
+    match attempt() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             _ = writeln!(io::stderr(), "error: {error}");

@@ -14,13 +14,15 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub struct Progress {
     steps: std::ops::RangeInclusive<u64>,
     last_line: Instant,
+    /// Whether every scalar output so far has been finite.
+    is_finite: bool,
     /// Every step, for `--json`.
     pub log: Option<Vec<Value>>,
 }
 
 impl Progress {
     pub fn new(steps: std::ops::RangeInclusive<u64>, keeps_log: bool) -> Self {
-        Self { steps, last_line: Instant::now(), log: keeps_log.then(Vec::new) }
+        Self { steps, last_line: Instant::now(), is_finite: true, log: keeps_log.then(Vec::new) }
     }
 
     pub fn note(&mut self, step: u64, time: Seconds, outputs: &[(String, Tensor)]) {
@@ -31,6 +33,11 @@ impl Progress {
             let scalars: Value =
                 scalars.clone().map(|(name, value, _)| (name.clone(), report::number(value))).collect();
             log.push(json!({ "step": step, "time_s": time, "scalars": scalars }));
+        }
+        let not_finite = scalars.clone().find(|(_, value, _)| !value.as_f64().is_finite());
+        if let Some((name, ..)) = not_finite.filter(|_| self.is_finite && step < last) {
+            remark(format_args!("warning: the output `{name}` is not finite at step {step}"));
+            self.is_finite = false;
         }
         let is_wanted = scalars.clone().next().is_some() && (step - first < ALL_SHOWN || step == last);
         if first < last && (is_wanted || self.last_line.elapsed() > PAUSE) {

@@ -50,7 +50,7 @@ impl Arena {
 }
 
 /// What the system and the process's control groups have left, if they say.
-fn free_memory() -> Option<Bytes> {
+pub fn free_memory() -> Option<Bytes> {
     let field = |text: &str, name: &str| -> Option<u64> {
         text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
     };

@@ -15,7 +15,7 @@ pub fn lendable(plan: &Plan, entry: usize, rank: usize, steps: &[Step]) -> Vec<R
     };
     let procedure = &program.procedures[entry];
     let inputs = signature.inputs.iter().zip(&procedure.inputs).map(range);
-    let ports: Vec<Range<u64>> = inputs.chain(signature.outputs.iter().zip(&procedure.outputs).map(range)).collect();
+    let ports: Vec<Range<u64>> = inputs.chain(signature.fetched().zip(&procedure.outputs).map(range)).collect();
     let stored: Vec<Range<u64>> = plan.storage.iter().map(|each| &each.port).zip(&program.storage).map(range).collect();
     let meet = |a: &Range<u64>, b: &Range<u64>| a.start < b.end && b.start < a.end;
     let is_lendable = |&(number, port): &(usize, &Range<u64>)| {

@@ -10,6 +10,8 @@ mod panels;
 mod relocate;
 mod transports;
 
+pub use arena::free_memory;
+
 use crate::device::{Device, Drain, Failure, Fill, Log, Machine, Team, Visit, interpret};
 use crate::error::{Error, Result};
 use crate::hosts::{Ownership, Pending};

@@ -13,7 +13,7 @@ use tg_ir::layout::Mesh;
 use tg_ir::plan::Kernel;
 use tg_ir::units::{Bytes, Seconds};
 
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 
 /// Times and counts are means for one step.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! The inputs of successive calls. A tensor with one more leading dimension than its input holds a batch for each call;
 //! any other is the same in all.
 
-use super::{Reader, TensorSource, find_all, zeros};
+use super::{Digest, Reader, TensorSource, find_all, zeros};
 use crate::error::{Error, Note, Result, Role};
 use std::collections::BTreeMap;
 use tg_ir::plan::Port;
@@ -38,6 +38,16 @@ impl<'a> Batches<'a> {
     /// How many batches there are, if any input has some.
     pub fn count(&self) -> Option<u64> {
         self.count
+    }
+
+    /// A digest of all the inputs of all batches, for which they are read. It is empty if there are no batches.
+    pub fn digest(&self) -> Result<String> {
+        let Some(count) = self.count else { return Ok(String::new()) };
+        let mut digest = Digest::default();
+        for (port, has_batches, reader) in &self.inputs {
+            digest.add(port, reader, port.ty.elements() * if *has_batches { count } else { 1 })?;
+        }
+        Ok(digest.finish())
     }
 
     /// All the inputs of one call. After the last batch comes the first again.

@@ -1,11 +1,12 @@
 //! The element types that files hold, which are more than the language's, and the conversions between them.
 //!
-//! A float converts to any float, rounding as the language's `cast` does. An integer converts to any integer type that
-//! holds its value. Nothing else converts.
+//! A float converts to any float, rounding as the language's `cast` does, unless that would make it infinite. An integer
+//! converts to any integer type that holds its value. Nothing else converts.
 
 use half::{bf16, f16};
 use std::fmt;
 use strum::VariantArray;
+use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, Scalar};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +67,7 @@ impl Element {
     }
 
     /// Fills `out` with the first elements of `stored`. The error is a value and the type that it does not fit in.
-    pub fn convert(self, stored: &[u8], to: Self, out: &mut [u8]) -> Result<(), (i128, DType)> {
+    pub fn convert(self, stored: &[u8], to: Self, out: &mut [u8]) -> Result<(), (String, DType)> {
         // Any byte but zero is a true bool in a file, and kernels expect 1.
         if self == to && self.kind != Kind::Bool {
             out.copy_from_slice(&stored[..out.len()]);
@@ -83,8 +84,15 @@ impl Element {
             (Some(DType::Bool), _) => each(stored, out, |[x]| [u8::from(x != 0)]),
             _ => {
                 for (stored, out) in stored.chunks_exact(self.size).zip(out.chunks_exact_mut(to.size)) {
-                    self.value(stored, dtype).map_err(|value| (value, dtype))?.write(dtype, out);
+                    self.value(stored, dtype).map_err(|value| (value.to_string(), dtype))?.write(dtype, out);
                 }
+            }
+        }
+        if not_finite(dtype, out) > 0 {
+            let mut values =
+                stored.chunks_exact(self.size).take(out.len() / to.size).flat_map(|own| self.value(own, dtype));
+            if let Some(value) = values.find(|value| value.overflows(dtype)) {
+                return Err((value.to_string(), dtype));
             }
         }
         Ok(())
@@ -109,6 +117,24 @@ impl Element {
     }
 }
 
+/// How many elements are infinite or NaN.
+pub fn count_not_finite(tensor: &Tensor) -> usize {
+    not_finite(tensor.ty.dtype, &tensor.bytes)
+}
+
+fn not_finite(dtype: DType, bytes: &[u8]) -> usize {
+    fn count<const SIZE: usize>(bytes: &[u8], is_finite: impl Fn([u8; SIZE]) -> bool) -> usize {
+        bytes.as_chunks().0.iter().filter(|&&element| !is_finite(element)).count()
+    }
+    match dtype {
+        DType::F64 => count(bytes, |x| f64::from_le_bytes(x).is_finite()),
+        DType::F32 => count(bytes, |x| f32::from_le_bytes(x).is_finite()),
+        DType::Bf16 => count(bytes, |x| bf16::from_le_bytes(x).is_finite()),
+        DType::F16 => count(bytes, |x| f16::from_le_bytes(x).is_finite()),
+        _ => 0,
+    }
+}
+
 /// The conversions that whole checkpoints go through, in loops that the compiler vectorises.
 fn each<const FROM: usize, const TO: usize>(stored: &[u8], out: &mut [u8], convert: impl Fn([u8; FROM]) -> [u8; TO]) {
     for (stored, out) in stored.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
@@ -121,14 +147,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn floats_convert_as_the_language_casts_them() {
+    fn floats_convert_as_the_language_casts_them_unless_they_overflow() {
         let floats = [DType::F64, DType::F32, DType::Bf16, DType::F16];
         for (from, to) in floats.into_iter().flat_map(|from| floats.map(|to| (from, to))) {
             for value in [0.0, -0.0, 1.0 / 3.0, -1e-7, 1e-41, 65519.0, 65520.0, 1e39, f64::NEG_INFINITY, 1.003_906_25] {
                 let (mut stored, mut out) = (vec![0; from.size() as usize], vec![0; to.size() as usize]);
                 Scalar::Float(value).write(from, &mut stored);
-                Element::from(from).convert(&stored, to.into(), &mut out).unwrap();
-                assert_eq!(Scalar::read(to, &out), Scalar::Float(value).cast(from).cast(to), "{value} {from} {to}");
+                let converted = Element::from(from).convert(&stored, to.into(), &mut out);
+                let (before, after) = (Scalar::Float(value).cast(from), Scalar::Float(value).cast(from).cast(to));
+                let overflows = before.as_f64().is_finite() && !after.as_f64().is_finite();
+                assert_eq!(converted.is_err(), overflows, "{value} {from} {to}");
+                assert!(overflows || Scalar::read(to, &out) == after, "{value} {from} {to}");
             }
         }
     }

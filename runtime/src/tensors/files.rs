@@ -1,5 +1,6 @@
 //! Tensors in files. Opening reads only headers; a file's kind is told from its contents, not from its name.
 
+use super::folder::choose;
 use super::{Data, Format, TensorSource, TensorView, npy, safetensors, zeroed};
 use crate::error::{Error, Result, Role};
 use crate::file::Contents;
@@ -7,7 +8,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Cursor, Read};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use tg_ir::layout::Layout;
 use tg_ir::plan::Port;
 use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, TensorType};
@@ -17,6 +17,8 @@ use zip::ZipArchive;
 #[derive(Default)]
 pub struct TensorFiles {
     files: Vec<File>,
+    /// Those that listed shards.
+    indices: Vec<PathBuf>,
     tensors: BTreeMap<String, Stored>,
     /// What tg wrote into the header of a safetensors file among them.
     pub(crate) remark: Option<String>,
@@ -86,8 +88,8 @@ impl Member<'_> {
 impl TensorFiles {
     /// Opens files, folders of them, and the `.index.json` files of sharded checkpoints.
     ///
-    /// A `.npy` file holds the tensor that is named like the file. Of a folder, the index is used if it has one, else
-    /// its `model.safetensors`, else all its safetensors files, else all its NumPy files.
+    /// A `.npy` file holds the tensor that is named like the file. Of a folder, its `model.safetensors` is used if
+    /// it has one, else its index, else all its safetensors files, else all its NumPy files.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         let mut files = Self::default();
         for path in paths {
@@ -100,16 +102,15 @@ impl TensorFiles {
 
     /// The tensor of this name with the shape that it is stored in. Integers of a type that tg lacks become i64.
     pub fn as_stored(&self, role: Role, name: &str) -> Result<Tensor> {
-        self.tensor(
-            role,
-            &Port {
-                name: name.into(),
-                ty: self.ty(name),
-                layout: Layout(Vec::new()),
-                holders: tg_ir::plan::Holders::All,
-                index_bound: None,
-            },
-        )
+        self.tensor(role, &Port::unplaced(name, self.ty(name)))
+    }
+
+    /// The files that opening `path` would read. A pipe is left unread.
+    pub(crate) fn behind(path: &Path) -> Vec<PathBuf> {
+        let Some(opened) = (path.is_file() || path.is_dir()).then(|| Self::open([path]).ok()).flatten() else {
+            return vec![path.into()];
+        };
+        opened.files.into_iter().map(|file| file.path).chain(opened.indices).collect()
     }
 
     pub(crate) fn ty(&self, name: &str) -> TensorType {
@@ -165,6 +166,7 @@ impl TensorFiles {
             weight_map: BTreeMap<String, PathBuf>,
         }
         let malformed = |error| Error::read(index, format!("it is not the index of a sharded checkpoint: {error}"));
+        self.indices.push(index.into());
         let mut shards: BTreeMap<PathBuf, BTreeSet<String>> = BTreeMap::new();
         for (name, shard) in serde_json::from_slice::<Index>(json).map_err(malformed)?.weight_map {
             shards.entry(shard).or_default().insert(name);
@@ -181,25 +183,6 @@ impl TensorFiles {
         }
         Ok(())
     }
-}
-
-/// The files of a folder that hold its tensors.
-fn choose(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let paths: BTreeSet<PathBuf> = entries.map_err(|error| Error::read(folder, error))?;
-    let preferences: [fn(&str) -> bool; 4] = [
-        |name| name.ends_with(".safetensors.index.json"),
-        |name| name == "model.safetensors",
-        |name| name.ends_with(".safetensors"),
-        |name| name.ends_with(".npy") || name.ends_with(".npz"),
-    ];
-    let matching = |wanted: fn(&str) -> bool| -> Vec<PathBuf> {
-        let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        // macOS leaves a hidden `._NAME` beside each file on foreign disks.
-        paths.iter().filter(|path| wanted(&name(path)) && !name(path).starts_with('.')).cloned().collect()
-    };
-    let chosen = preferences.into_iter().map(matching).find(|paths| !paths.is_empty());
-    chosen.ok_or_else(|| Error::read(folder, "the folder holds no .safetensors, .npy or .npz file"))
 }
 
 type Found = (String, Result<Format, String>, Location);

@@ -1,16 +1,20 @@
 //! Where tensors come from and go to: memory, files and a random generator.
 
 mod batches;
+mod digest;
 mod element;
 mod files;
+mod folder;
 mod npy;
 mod output;
 mod random;
 mod safetensors;
 
 pub use batches::Batches;
+pub use digest::Digest;
+pub use element::count_not_finite;
 pub use files::TensorFiles;
-pub use output::{OutputFile, write_safetensors, write_weights};
+pub use output::{OutputFile, stage_safetensors};
 pub use random::{Random, random_tensor};
 
 use crate::error::{Error, Note, Result, Role};
@@ -21,11 +25,11 @@ use random::Generator;
 use std::alloc::{Layout, alloc_zeroed};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use tg_ir::plan::Port;
 use tg_ir::spelling::nearest;
 use tg_ir::tensor::Tensor;
-use tg_ir::types::TensorType;
+use tg_ir::types::{DType, TensorType};
 use tg_ir::units::Bytes;
 
 /// Tensors by name.
@@ -49,6 +53,22 @@ impl TensorSource for BTreeMap<String, Tensor> {
 
     fn find(&self, port: &Port) -> Result<Option<TensorView<'_>>> {
         Ok(self.get(&port.name).map(TensorView::from))
+    }
+}
+
+/// The tensors of the first source, and of the second where the first has none. `S` is a pointer to a source.
+pub struct Overlay<S>(pub S, pub S);
+
+impl<S: Deref<Target: TensorSource>> TensorSource for Overlay<S> {
+    fn names(&self) -> Vec<&str> {
+        let mut names = [self.0.names(), self.1.names()].concat();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    fn find(&self, port: &Port) -> Result<Option<TensorView<'_>>> {
+        self.0.find(port)?.map_or_else(|| self.1.find(port), |view| Ok(Some(view)))
     }
 }
 
@@ -103,6 +123,15 @@ impl<'a> TensorView<'a> {
 }
 
 impl<'a> TensorView<'a> {
+    pub(crate) fn shape(&self) -> &[u64] {
+        &self.format.shape
+    }
+
+    /// The type that it is stored in, if the language has that.
+    pub(crate) fn dtype(&self) -> Option<DType> {
+        self.format.element.dtype()
+    }
+
     /// Makes the elements available in the type of a port that the view suits.
     pub(crate) fn open(&self, port: &Port) -> Result<Reader<'a>> {
         let origin = match self.data {

@@ -1,15 +1,13 @@
 //! Writes tensors to a file in the format that its name asks for.
 
 use super::element::Element;
-use super::{TensorSource, find_all, npy, safetensors};
-use crate::error::{Error, Result, Role};
-use crate::file::{folder_of, write_atomically};
+use super::{npy, safetensors};
+use crate::error::{Error, Result};
+use crate::file::{Staged, check_writable, write_atomically};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use tg_ir::module::StorageKind;
-use tg_ir::plan::Plan;
 use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, TensorType};
 use zip::write::SimpleFileOptions;
@@ -39,10 +37,7 @@ impl OutputFile {
             Some("npy") => Kind::Npy,
             _ => Kind::Safetensors,
         };
-        if path.is_dir() {
-            return Err(Error::write(path, "it is a folder"));
-        }
-        folder_of(path).map_err(|error| Error::write(path, error))?;
+        check_writable(path)?;
         let file = Self { path: path.into(), kind };
         file.check(tensors).map(|()| file)
     }
@@ -81,26 +76,17 @@ impl OutputFile {
     }
 }
 
-/// Copies the params of `plan` from `weights` to a safetensors file, with one at a time in memory.
-pub fn write_weights(path: &Path, plan: &Plan, weights: &dyn TensorSource) -> Result<()> {
-    let params = plan.storage.iter().filter(|stored| stored.kind == StorageKind::Param);
-    let ports: BTreeMap<_, _> = params.map(|param| (&param.port.name, &param.port)).collect();
-    find_all(weights, Role::Weights, ports.values().copied(), &mut Vec::new())?;
-    let types = ports.values().map(|port| (port.name.clone(), port.ty.clone())).collect();
-    write_safetensors(path, &types, None, |name| weights.tensor(Role::Weights, ports[name]))
-}
-
-/// Replaces a file by one of tensors of these names and types, asking for each only when its turn comes.
-pub fn write_safetensors(
+/// A file of tensors of these names and types, of which each is asked for only when its turn comes.
+pub fn stage_safetensors(
     path: &Path,
     types: &BTreeMap<String, TensorType>,
     remark: Option<String>,
     mut fetch: impl FnMut(&String) -> Result<Tensor>,
-) -> Result<()> {
+) -> Result<Staged> {
     // With the widest elements first, every tensor is aligned.
     let mut sorted: Vec<_> = types.iter().collect();
     sorted.sort_by_key(|(_, ty)| Reverse(ty.dtype.size()));
-    write_atomically(path, |file| {
+    Staged::new(path, |file| {
         file.write_all(&safetensors::header(sorted.iter().copied(), remark)?)?;
         sorted.iter().try_for_each(|(name, _)| file.write_all(&fetch(name).map_err(io::Error::other)?.bytes))
     })

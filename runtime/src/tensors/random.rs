@@ -3,13 +3,14 @@
 
 use super::{Data, Format, TensorSource, TensorView};
 use crate::error::Result;
-use tg_ir::plan::Port;
+use tg_ir::check::Interval;
+use tg_ir::plan::{Domain, Port};
 use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, Scalar};
 
 /// A source that has every tensor.
 ///
-/// Floats are uniform about zero. Integers that index something are in range, and other integers are small.
+/// Floats are uniform about zero, or about one if they must be positive. Integers that index something are in range, and other integers are small.
 #[derive(Clone, Copy, Debug)]
 pub struct Random {
     seed: u64,
@@ -36,13 +37,17 @@ impl Random {
             0 | 1 => 1.0,
             _ => (3.0 / longest.max(port.ty.elements() / longest) as f64).sqrt(),
         };
-        let (least, count) = match (dtype, port.index_bound) {
-            (DType::Bool, _) => (0, 2),
-            (_, Some(bound)) => (0, bound.min(dtype.limits().1.as_i64() as u64 + 1)),
-            (DType::U8, None) => (0, 17),
-            (_, None) => (-8, 17),
+        let integers = match (dtype, port.domain) {
+            (DType::Bool, _) => Interval::new(0, 1),
+            (_, Domain::Integers(wanted)) => {
+                wanted.intersection(Interval::of_type(dtype)).unwrap_or(Interval::new(0, 0))
+            }
+            (DType::U8, _) => Interval::new(0, 16),
+            _ => Interval::new(-8, 8),
         };
-        Generator { key, dtype, amplitude, least, count }
+        let count = integers.greatest.abs_diff(integers.least).saturating_add(1);
+        let (centre, amplitude) = if port.domain == Domain::Positive { (1.0, 0.5) } else { (0.0, amplitude) };
+        Generator { key, dtype, centre, amplitude, least: integers.least, count }
     }
 }
 
@@ -68,7 +73,8 @@ pub fn random_tensor(port: &Port, seed: u64) -> Tensor {
 pub struct Generator {
     key: u64,
     dtype: DType,
-    /// Floats are in `-amplitude..amplitude`.
+    /// Floats are within `amplitude` of `centre`.
+    centre: f64,
     amplitude: f64,
     /// Integers are in `least..least + count`.
     least: i64,
@@ -78,12 +84,12 @@ pub struct Generator {
 impl Generator {
     pub fn fill(&self, first: u64, out: &mut [u8]) {
         let bits = (first..).map(|position| mix(self.key.wrapping_add(position.wrapping_mul(GOLDEN))));
-        let float = |bits: u64| bits as i64 as f64 * (self.amplitude / (1u64 << 63) as f64);
+        let float = |bits: u64| self.centre + bits as i64 as f64 * (self.amplitude / (1u64 << 63) as f64);
         if self.dtype == DType::F32 {
             return bits.zip(out.as_chunks_mut().0).for_each(|(bits, out)| *out = (float(bits) as f32).to_le_bytes());
         }
         for (bits, out) in bits.zip(out.chunks_exact_mut(self.dtype.size() as usize)) {
-            let integer = || self.least + ((u128::from(bits) * u128::from(self.count)) >> 64) as i64;
+            let integer = || self.least.wrapping_add(((u128::from(bits) * u128::from(self.count)) >> 64) as i64);
             let value = if self.dtype.is_float() { Scalar::Float(float(bits)) } else { Scalar::Int(integer()) };
             value.write(self.dtype, out);
         }

@@ -37,7 +37,7 @@ fn assert_gathers(session: &mut Session) {
 
 fn wide_gather(devices: usize, each: u64) -> Plan {
     let mut plan = gather(devices, each);
-    plan.entries[0].inputs[0].index_bound = Some(1 << 30);
+    plan.entries[0].inputs[0].domain = tg_ir::plan::Domain::Integers(tg_ir::check::Interval::new(0, 1 << 30));
     plan
 }
 

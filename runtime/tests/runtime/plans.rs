@@ -18,7 +18,7 @@ pub fn port(name: &str, dtype: DType, shape: &[u64], part: Part) -> Port {
         ty: TensorType::new(dtype, shape),
         layout: Layout(vec![part]),
         holders: Holders::All,
-        index_bound: None,
+        domain: Default::default(),
     }
 }
 
@@ -87,6 +87,7 @@ pub fn identity(devices: usize, ports: &[Port]) -> Plan {
             inputs: ports.into(),
             outputs: ports.into(),
             predicted: Seconds(1e-3),
+            checks: vec![],
         }],
         collectives: vec![Collective {
             entry: 0,
@@ -102,6 +103,9 @@ pub fn identity(devices: usize, ports: &[Port]) -> Plan {
         programs: vec![program],
         kernels: vec![],
         code: vec![],
+        sidecar: Default::default(),
+        embedded: vec![],
+        optional_inputs: vec![],
     }
 }
 

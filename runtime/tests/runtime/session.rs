@@ -1,8 +1,10 @@
 use crate::plans::*;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use tg_ir::check::Interval;
 use tg_ir::layout::{IndexSet, Part};
 use tg_ir::module::StorageKind;
+use tg_ir::plan::Domain;
 use tg_ir::plan::Peer::Member;
 use tg_runtime::*;
 
@@ -124,7 +126,13 @@ fn random_tensors_depend_on_seed_and_name_and_stay_in_range() {
         assert!(moment(1).powi(2) < 1e-3 * variance && (moment(2) / variance - 1.0).abs() < 0.03);
     }
     for (dtype, bound, greatest) in [(DType::I32, 50, 49), (DType::I8, 1000, 127), (DType::I64, 0, 0)] {
-        let ids = random_tensor(&Port { index_bound: Some(bound), ..port("i", dtype, &[5000], Part::Replicated) }, 0);
+        let ids = random_tensor(
+            &Port {
+                domain: Domain::Integers(Interval::new(0, bound - 1)),
+                ..port("i", dtype, &[5000], Part::Replicated)
+            },
+            0,
+        );
         let values = || ids.scalars().map(Scalar::as_i64);
         assert_eq!((values().min(), values().max()), (Some(0), Some(greatest)));
     }

@@ -122,6 +122,6 @@ fn a_file_is_read_back_only_if_it_is_whole() {
         assert!(Plan::from_bytes(&altered).is_err());
     }
     assert_eq!(Plan::from_bytes(&[&bytes[..], &[0]].concat()), Err(PlanFileError::Altered));
-    assert_eq!(Plan::from_bytes(&[&bytes[..8], &[2, 0, 0, 0]].concat()), Err(PlanFileError::Version(2)));
+    assert_eq!(Plan::from_bytes(&[&bytes[..8], &[3, 0, 0, 0]].concat()), Err(PlanFileError::Version(3)));
     assert_eq!(Plan::from_bytes(b"entry main() {}"), Err(PlanFileError::NotAPlan));
 }

@@ -149,7 +149,7 @@ impl Explainer<'_> {
 impl Planned {
     /// The most that the arena of `rank` was allowed to be.
     pub(in crate::report) fn limit(&self, rank: usize) -> tg_ir::units::Bytes {
-        tg_passes::partition::capacity(self.topology.device(self.outline().mesh.devices[rank]), self.memory_limit)
+        tg_passes::reserve::capacities(self.outline(), &self.topology, self.memory_limit)[rank]
     }
 
     /// Such as `results at line 9 ("hidden")`.

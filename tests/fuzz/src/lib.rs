@@ -77,18 +77,21 @@ pub fn onnx(bytes: &[u8]) {
     }
 }
 
-/// The body of a plan's file. It gets a true header, since the checksum would otherwise refuse every change.
+/// The body of a plan's file, of any version. It gets a true header, since the checksum would otherwise refuse every change.
 pub fn plan(body: &[u8]) {
     let length = (body.len() as u64).to_le_bytes();
-    let file =
-        [&b"\x89TGP\r\n\x1a\n"[..], &FORMAT_VERSION.to_le_bytes(), &length, &Sha256::digest(body), body].concat();
-    match Plan::from_bytes(&file) {
-        Ok(plan) => assert!(!plan.to_string().is_empty()),
-        Err(error) => assert!(!error.to_string().contains("checksum")),
+    let checksum = Sha256::digest(body);
+    for version in 1..=FORMAT_VERSION {
+        let file = [&b"\x89TGP\r\n\x1a\n"[..], &version.to_le_bytes(), &length, &checksum, body].concat();
+        match Plan::from_bytes(&file) {
+            Ok(plan) => assert!(!plan.to_string().is_empty()),
+            Err(error) => assert!(!error.to_string().contains("checksum")),
+        }
     }
 }
 
-/// The bodies of some small plans with no code: for both targets, with exchanges, panels, attention and a pipeline.
+/// The bodies of some small plans with no code: for both targets, with exchanges, panels, attention and a pipeline. The last
+/// is of version 1.
 pub fn plans() -> Vec<Vec<u8>> {
     let layers = "param a: bf16[64, 96]; param b: bf16[96, 64];";
     let forward = "entry main(x: bf16[1, 2, 64, 64]) { output y = softmax(attention(x, x, x, causal: true) @ a) @ b; }";
@@ -102,11 +105,11 @@ pub fn plans() -> Vec<Vec<u8>> {
     ];
     let body = |(entry, topology, strategy): (&str, &str, &str)| {
         let model = Model::parse("a.tg", &[layers, entry].concat(), &Default::default()).unwrap();
-        let options =
-            SearchOptions { spread: true, strategy: strategy.parse().unwrap_or_default(), ..Default::default() };
+        let options = SearchOptions { spread: true, strategy: strategy.parse().unwrap(), ..Default::default() };
         model.plan(&Topology::preset(topology).unwrap(), &options).unwrap().outline().to_bytes().split_off(HEADER_BYTES)
     };
-    cases.map(body).into()
+    let old = include_bytes!("../../compat/x86_64.tgp")[HEADER_BYTES..].to_vec();
+    cases.map(body).into_iter().chain([old]).collect()
 }
 
 #[cfg(test)]

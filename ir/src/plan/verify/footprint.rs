@@ -40,6 +40,29 @@ pub fn accesses(plan: &Plan, action: &Action) -> Vec<Access> {
     all
 }
 
+impl Plan {
+    /// Whether a call of an entry of a verified plan writes to any param or state.
+    pub fn changes_storage(&self, entry: usize) -> bool {
+        self.ranks_by_program().into_iter().any(|ranks| {
+            // The devices of one program have shards of equal extents, so the first stands for all.
+            let rank = ranks[0];
+            let program = self.program(rank);
+            let mut stored = Vec::new();
+            for (each, &offset) in self.storage.iter().zip(&program.storage) {
+                let elements = each.port.shard(&self.mesh, rank).map_or(0, |shard| shard.elements());
+                stored.extend((elements > 0).then(|| offset..offset + elements * each.port.ty.dtype.size()));
+            }
+            let all = program.procedures[entry].counted().flat_map(|(each, _)| accesses(self, &each.action));
+            // A base leads only to the values of a micro-batch.
+            let mut written = all.filter(|access| access.writes && access.place.base.is_none());
+            written.any(|access| {
+                let start = access.place.resolve(&self.members[rank].table, &[]);
+                stored.iter().any(|range| range.contains(&start))
+            })
+        })
+    }
+}
+
 /// The bytes that an instruction reads and writes, as sorted ranges that do not overlap.
 pub struct Footprint {
     pub reads: Vec<Range<i128>>,

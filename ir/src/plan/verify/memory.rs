@@ -116,7 +116,7 @@ impl<'a> Arena<'a> {
             let inputs = entry.inputs.iter().zip(&procedure.inputs).map(&mut region);
             self.disjoint(lasting.iter().copied().chain(inputs).collect())?;
             // An output may be an input, a stored tensor or another output.
-            let mut outputs = entry.outputs.iter().zip(&procedure.outputs).map(&mut region);
+            let mut outputs = entry.fetched().zip(&procedure.outputs).map(&mut region);
             outputs.try_for_each(|output| self.disjoint(vec![output]))?;
         }
         Ok(())

@@ -1,13 +1,14 @@
 //! Checks that the tables of a plan agree with one another, so that the other checks can index them freely.
 
 use super::{Check, InvalidPlan, at, require};
+use crate::check::Checked;
 use crate::ids::{AxisId, EventId, RoutineId};
-
 use crate::layout::{Layout, Mesh, Part};
 use crate::plan::{
     Action, Exchange, Holders, Image, Instruction, Kernel, Launch, LibraryCall, Peer, Place, Plan, Port,
 };
-use crate::plan::{Position, Program, Stream, Target};
+use crate::plan::{Position, Program, Signature, Stream, Target};
+use crate::tensor::Tensor;
 use crate::types::TensorType;
 use rustc_hash::FxHashSet;
 use std::hash::Hash;
@@ -15,9 +16,15 @@ use std::hash::Hash;
 pub fn verify(plan: &Plan) -> Result<(), InvalidPlan> {
     at(|| "the mesh".into(), mesh(plan))?;
     let mut suitable = FxHashSet::default();
-    let signatures = plan.entries.iter().flat_map(|entry| entry.inputs.iter().chain(&entry.outputs));
+    let signatures = plan.entries.iter().flat_map(|entry| entry.inputs.iter().chain(entry.fetched()));
     for each in plan.storage.iter().map(|stored| &stored.port).chain(signatures) {
         at(|| format!("tensor `{}`", each.name), port(each, &plan.mesh, &mut suitable))?;
+    }
+    for entry in &plan.entries {
+        at(|| format!("the checks of `{}`", entry.name), checks(plan, entry))?;
+    }
+    for each in &plan.embedded {
+        at(|| format!("tensor `{}`", each.name), embedded(&each.tensor))?;
     }
     for (number, each) in plan.collectives.iter().enumerate() {
         let known = each.entry < plan.entries.len() && each.origin.file.index() < plan.files.len();
@@ -48,6 +55,24 @@ pub fn verify(plan: &Plan) -> Result<(), InvalidPlan> {
 fn distinct<T: Hash + Eq>(items: impl IntoIterator<Item = T>) -> bool {
     let mut seen = FxHashSet::default();
     items.into_iter().all(|item| seen.insert(item))
+}
+
+fn checks(plan: &Plan, entry: &Signature) -> Check {
+    for check in &entry.checks {
+        let port = match &check.tensor {
+            Checked::Input(number) => entry.inputs.get(*number),
+            Checked::Stored(storage) => plan.storage.get(storage.index()).map(|stored| &stored.port),
+            Checked::Computed(port) => Some(port),
+        };
+        require!(port.is_some_and(|port| port.ty.dtype.is_integer()), "one is of no tensor of integers");
+        require!(check.rule.origin.file.index() < plan.files.len(), "the source file of one does not exist");
+    }
+    Ok(())
+}
+
+fn embedded(Tensor { ty, bytes }: &Tensor) -> Check {
+    require!(ty.is_within_limits() && ty.bytes().0 == bytes.len() as u64, "it is {ty}, but has {} bytes", bytes.len());
+    Ok(())
 }
 
 fn mesh(plan: &Plan) -> Check {
@@ -141,7 +166,7 @@ fn program(plan: &Plan, program: &Program, ranks: &[usize]) -> Check {
     }
     require!(program.procedures.len() == plan.entries.len(), "it does not have one procedure for each entry");
     for (procedure, entry) in program.procedures.iter().zip(&plan.entries) {
-        let placed = procedure.inputs.len() == entry.inputs.len() && procedure.outputs.len() == entry.outputs.len();
+        let placed = procedure.inputs.len() == entry.inputs.len() && procedure.outputs.len() == entry.fetched().count();
         require!(placed, "it does not place each input and output of `{}` once", entry.name);
     }
     Ok(())

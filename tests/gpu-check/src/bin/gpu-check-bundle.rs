@@ -143,7 +143,10 @@ type Results = Vec<(String, Tensor, f64)>;
 fn from_the_interpreter(model: &Model, plan: &Plan, entry: usize) -> Result<Results, Error> {
     let inputs = plan.entries[entry].inputs.iter().map(|port| Random::inputs(SEED).tensor(Role::Inputs, port));
     let mut reference = Reference::new(model, plan, &Random::weights(SEED), None)?;
-    let results = reference.call(entry, &inputs.collect::<Result<Vec<_>, _>>()?).into_iter();
+    let results = reference
+        .call(entry, &inputs.collect::<Result<Vec<_>, _>>()?)
+        .map_err(tg::runtime::Error::OutOfRange)?
+        .into_iter();
     Ok(results.filter(|each| each.role != "param").map(|each| (each.name, each.tensor, each.allowed)).collect())
 }
 

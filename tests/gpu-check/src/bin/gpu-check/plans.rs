@@ -5,7 +5,6 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 use tg_gpu_check::{Case, Error, SEED, plan_file, sample};
-use tg_ir::layout::Layout;
 use tg_ir::units::Seconds;
 use tg_runtime::{Call, CudaError, Options, Port, Random, Role, Session, TensorFiles, TensorSource, TransportKind};
 
@@ -74,13 +73,7 @@ fn compare(bundle: &Path, case: &Case, session: &mut Session, call: &Call) -> Re
             Some((_, output)) => sample(output),
             None => sample(&session.stored(name)?),
         };
-        let port = Port {
-            name: name.clone(),
-            ty: got.ty.clone(),
-            layout: Layout(vec![]),
-            holders: tg_ir::plan::Holders::All,
-            index_bound: None,
-        };
+        let port = Port::unplaced(name, got.ty.clone());
         for (got, expected) in got.scalars().zip(files.tensor(Role::Inputs, &port)?.scalars()) {
             let error = if got == expected { 0.0 } else { (got.as_f64() - expected.as_f64()).abs() };
             if error.is_nan() || error > *allowed {

@@ -1,10 +1,16 @@
-//! The `.tgp` file: a fixed header, then the plan in postcard's encoding. `docs/plan-format.md` has the layout.
+//! The `.tgp` file: a fixed header, then the plan in MessagePack. `docs/plan-format.md` has the layout.
+//!
+//! The body names every field and variant, and no type. So a type may be renamed and its fields reordered freely. A new field
+//! needs `#[serde(default)]`, and a renamed field or variant `#[serde(rename = "old")]`. `tests/compat/` holds files that
+//! notice if either is forgotten.
+
+mod v1;
 
 use super::{InvalidPlan, Plan};
 use sha2::{Digest, Sha256};
 
-/// Changes whenever the encoding of a plan does.
-pub const FORMAT_VERSION: u32 = 1;
+/// The version that is written. It goes up when an older tg would run a new plan wrongly, as by ignoring a field.
+pub const FORMAT_VERSION: u32 = 2;
 
 /// The first byte is not text, and the line ends show up a transfer that rewrote them.
 const MAGIC: [u8; 8] = *b"\x89TGP\r\n\x1a\n";
@@ -15,7 +21,7 @@ const HEADER_BYTES: u64 = 8 + 4 + 8 + 32;
 pub enum PlanFileError {
     #[error("it is not a plan; `tg compile` makes one")]
     NotAPlan,
-    #[error("the plan has format version {0}, and this version of tg reads only {FORMAT_VERSION}")]
+    #[error("the plan has format version {0}, and this version of tg reads only 1 to {FORMAT_VERSION}")]
     Version(u32),
     #[error("the plan is truncated: it has {found} bytes and needs {needed}")]
     Truncated { found: u64, needed: u64 },
@@ -30,7 +36,7 @@ pub enum PlanFileError {
 impl Plan {
     /// The contents of a `.tgp` file. Equal plans give equal bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let body = postcard::to_stdvec(self).expect("every sequence in a plan knows its length");
+        let body = rmp_serde::to_vec_named(self).expect("writing to memory cannot fail");
         let length = body.len() as u64;
         [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &length.to_le_bytes(), &Sha256::digest(&body), &body].concat()
     }
@@ -48,8 +54,9 @@ impl Plan {
             return Err(if cut_short { truncated(HEADER_BYTES) } else { PlanFileError::NotAPlan });
         };
         let (version, rest) = rest.split_first_chunk().ok_or(truncated(HEADER_BYTES))?;
-        if u32::from_le_bytes(*version) != FORMAT_VERSION {
-            return Err(PlanFileError::Version(u32::from_le_bytes(*version)));
+        let version = u32::from_le_bytes(*version);
+        if !(1..=FORMAT_VERSION).contains(&version) {
+            return Err(PlanFileError::Version(version));
         }
         let (length, rest) = rest.split_first_chunk().ok_or(truncated(HEADER_BYTES))?;
         let (checksum, body) = rest.split_first_chunk::<32>().ok_or(truncated(HEADER_BYTES))?;
@@ -60,8 +67,19 @@ impl Plan {
         if body.len() as u64 > length || Sha256::digest(body)[..] != checksum[..] {
             return Err(PlanFileError::Altered);
         }
-        let plan: Self = postcard::from_bytes(body).map_err(|error| PlanFileError::Undecodable(error.to_string()))?;
+        let plan = match version {
+            1 => decode(&v1::migrate(body).map_err(undecodable)?)?,
+            _ => decode(body)?,
+        };
         plan.verify()?;
         Ok(plan)
     }
+}
+
+fn decode(body: &[u8]) -> Result<Plan, PlanFileError> {
+    rmp_serde::from_slice(body).map_err(undecodable)
+}
+
+fn undecodable(error: impl std::error::Error) -> PlanFileError {
+    PlanFileError::Undecodable(crate::spelling::printable(&error.to_string()))
 }

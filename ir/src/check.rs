@@ -1,0 +1,142 @@
+//! Range checks: integers that must be in range, or else the call fails.
+//!
+//! Kernels never trap. A lookup clips or drops a wild index, so that every device ends its program and no collective hangs,
+//! and the host looks at the integers themselves. It looks at an input or a stored tensor before the call, which costs the
+//! devices nothing. It fetches any other value afterwards, as it does an output.
+
+use crate::graph::Origin;
+use crate::ids::StorageId;
+use crate::tensor::Tensor;
+use crate::types::{DType, Scalar};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// `V` names a computed tensor: a value in a module, and a port in a plan.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Check<V> {
+    pub tensor: Checked<V>,
+    pub rule: Rule,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Checked<V> {
+    /// The entry's input of this number.
+    Input(usize),
+    /// A param or state, as it is when the call begins.
+    Stored(StorageId),
+    Computed(V),
+}
+
+/// What every element of a tensor must keep to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    /// What a message calls an element, such as `index` or `label`.
+    pub noun: String,
+    pub allowed: Vec<Interval>,
+    pub origin: Origin,
+}
+
+/// The integers from `least` to `greatest`, both included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Interval {
+    pub least: i64,
+    pub greatest: i64,
+}
+
+impl Interval {
+    pub fn new(least: i64, greatest: i64) -> Self {
+        Self { least, greatest }
+    }
+
+    /// All the values of a type of integers or bools.
+    pub fn of_type(dtype: DType) -> Self {
+        let (least, greatest) = dtype.limits();
+        Self::new(least.as_i64(), greatest.as_i64())
+    }
+
+    pub fn contains(self, value: i64) -> bool {
+        self.least <= value && value <= self.greatest
+    }
+
+    pub fn includes(self, other: Self) -> bool {
+        self.least <= other.least && other.greatest <= self.greatest
+    }
+
+    /// The least interval that includes both.
+    pub fn hull(self, other: Self) -> Self {
+        Self::new(self.least.min(other.least), self.greatest.max(other.greatest))
+    }
+
+    pub fn intersection(self, other: Self) -> Option<Self> {
+        let common = Self::new(self.least.max(other.least), self.greatest.min(other.greatest));
+        (common.least <= common.greatest).then_some(common)
+    }
+}
+
+impl fmt::Display for Interval {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.least == self.greatest {
+            write!(f, "{}", self.least)
+        } else {
+            write!(f, "from {} to {}", self.least, self.greatest)
+        }
+    }
+}
+
+impl<V> Check<V> {
+    pub fn computed(&self) -> Option<&V> {
+        if let Checked::Computed(value) = &self.tensor { Some(value) } else { None }
+    }
+
+    /// The same check, with another name for a computed tensor.
+    pub fn map<W>(&self, rename: impl FnOnce(&V) -> W) -> Check<W> {
+        let tensor = match &self.tensor {
+            Checked::Input(number) => Checked::Input(*number),
+            Checked::Stored(storage) => Checked::Stored(*storage),
+            Checked::Computed(value) => Checked::Computed(rename(value)),
+        };
+        Check { tensor, rule: self.rule.clone() }
+    }
+}
+
+impl Rule {
+    /// Whether every integer of `interval` is allowed.
+    pub fn allows(&self, interval: Interval) -> bool {
+        self.allowed.iter().any(|allowed| allowed.includes(interval))
+    }
+
+    /// The first element of a tensor of integers that is out of range.
+    pub fn offender(&self, tensor: &Tensor) -> Option<i64> {
+        let is_out = |&value: &i64| !self.allowed.iter().any(|allowed| allowed.contains(value));
+        // A batch may have millions of ids, so the usual types get loops of their own.
+        match tensor.ty.dtype {
+            DType::I32 => tensor.bytes.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes).into()).find(is_out),
+            DType::I64 => tensor.bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).find(is_out),
+            _ => tensor.scalars().map(Scalar::as_i64).find(is_out),
+        }
+    }
+
+    /// The error for an element with this `value`. Origins refer to `files`.
+    pub fn broken_by(&self, value: i64, files: &[String]) -> OutOfRange {
+        let noun = crate::spelling::printable(&self.noun);
+        OutOfRange { at: self.origin.locate(files), noun, value, allowed: self.allowed.clone() }
+    }
+}
+
+/// A check that failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{at}: the {noun} {value} is out of range: {}", advice(allowed))]
+pub struct OutOfRange {
+    /// The line of the source, or the node of an imported model.
+    pub at: String,
+    pub noun: String,
+    pub value: i64,
+    pub allowed: Vec<Interval>,
+}
+
+fn advice(allowed: &[Interval]) -> String {
+    if allowed.is_empty() {
+        return "there is nothing to choose from".into();
+    }
+    format!("it must be {}", allowed.iter().map(ToString::to_string).collect::<Vec<_>>().join(", or "))
+}

@@ -1,0 +1,127 @@
+//! Decides which sums of 16-bit floats are made in f32, so that splitting them over devices or micro-batches rounds no part.
+//!
+//! | Sum | Is |
+//! | --- | --- |
+//! | A gradient that the program uses only in f32, as that of an f32 weight is | f32 from the matmul to its use |
+//! | Any other that it uses in f32 | f32, and rounded once when it is whole |
+//! | A reduction, whose result is small | The same |
+//! | Any of f16, of which a part could overflow where the whole does not | The same |
+//! | Any under `--exact-math` | The same |
+//! | Any other matmul of bf16, which is an activation | Left, since f32 would double its traffic |
+//!
+//! Attention's kernels give only their operands' type, so where the table says f32 its sums are not split.
+
+use crate::simplify::{Builder, prune};
+use tg_ir::graph::{Graph, Node};
+use tg_ir::ids::ValueId;
+use tg_ir::module::{Entry, Module};
+use tg_ir::op::{Elementwise, Op, Reduction};
+use tg_ir::turns::Phase;
+use tg_ir::types::{DType, TensorType};
+
+/// How a program goes on with one float value.
+#[derive(Clone, Copy, Default)]
+struct Uses {
+    /// Of a wide value: a result or a matmul is computed from it with no rounding to 16 bits on the way. The f32 inside a
+    /// norm or a softmax of 16-bit floats does not last.
+    lasts: bool,
+    /// Of a narrow value: it is cast to a wide one that matters, perhaps behind views.
+    is_widened: bool,
+    /// Of a narrow value: all its uses end in wide values that last, with no matmul on the way.
+    is_only_widened: bool,
+}
+
+fn is_wide(node: &Node) -> bool {
+    node.ty.dtype.is_float() && !node.ty.dtype.is_narrow()
+}
+
+fn uses(entry: &Entry) -> Vec<Uses> {
+    let graph = &entry.graph;
+    let mut is_result = vec![false; graph.len()];
+    entry.results().for_each(|result| is_result[result.index()] = true);
+    let mut all = vec![Uses::default(); graph.len()];
+    for (value, node) in graph.nodes().rev() {
+        let mut own = Uses {
+            lasts: is_wide(node) && is_result[value.index()],
+            is_widened: false,
+            is_only_widened: node.ty.dtype.is_narrow() && !is_result[value.index()],
+        };
+        for user in graph.users(value) {
+            let theirs = all[user.index()];
+            let user = &graph[user];
+            if is_wide(node) {
+                // The gradient of a 16-bit table is scattered in f32 and cast back, on its way to being widened again.
+                let resumes = matches!(node.op, Op::Scatter { .. }) && theirs.is_only_widened;
+                own.lasts |= theirs.lasts || user.op.is_product() || resumes;
+            } else if is_wide(user) && user.op == Op::Map(Elementwise::Cast) {
+                // In the backward pass such a cast is only the mirror of a rounding, so it matters only if it lasts.
+                own.is_widened |= theirs.lasts || user.phase != Phase::Backward;
+                own.is_only_widened &= theirs.lasts;
+            } else {
+                own.is_widened |= user.op.is_view() && theirs.is_widened;
+                own.is_only_widened &= theirs.is_only_widened && !user.op.is_product();
+            }
+        }
+        all[value.index()] = own;
+    }
+    all
+}
+
+fn has_exact_parts(node: &Node, uses: Uses, exact_math: bool) -> bool {
+    let can_overflow = match &node.op {
+        // A part of an average is no larger than the values.
+        Op::Attention(attention) => attention.gives.is_gradient(),
+        op => matches!(op, Op::Contract(_)),
+    };
+    let is_reduction = matches!(node.op, Op::Reduce { reduction: Reduction::Sum, .. });
+    let must = exact_math || is_reduction || uses.is_widened || uses.is_only_widened;
+    node.ty.dtype.is_narrow() && (must || can_overflow && node.ty.dtype == DType::F16)
+}
+
+/// For each value, whether it has 16 bits and yet no partial sum of it may be rounded to them.
+pub fn exact_parts(entry: &Entry, exact_math: bool) -> Vec<bool> {
+    let nodes = entry.graph.nodes().zip(uses(entry));
+    nodes.map(|((_, node), uses)| has_exact_parts(node, uses, exact_math)).collect()
+}
+
+/// A simplified module with those of its matmuls and reductions in f32 whose parts may not be rounded.
+pub fn widen_sums(module: &Module, exact_math: bool) -> Module {
+    let has_narrow = |graph: &Graph| graph.nodes().any(|(_, node)| node.ty.dtype.is_narrow());
+    let widened = |entry: &Entry| if has_narrow(&entry.graph) { widen(entry, exact_math) } else { entry.clone() };
+    Module { entries: module.entries.iter().map(widened).collect(), ..module.clone() }
+}
+
+fn widen(entry: &Entry, exact_math: bool) -> Entry {
+    let mut builder = Builder::<Op>::default();
+    let mut values: Vec<ValueId> = Vec::with_capacity(entry.graph.len());
+    for ((_, node), uses) in entry.graph.nodes().zip(uses(entry)) {
+        builder.origin = node.origin;
+        builder.phase = node.phase;
+        let mut operands: Vec<ValueId> = node.operands.iter().map(|operand| values[operand.index()]).collect();
+        let wide = TensorType::new(DType::F32, node.ty.shape.clone());
+        let is_sum = matches!(node.op, Op::Contract(_) | Op::Reduce { reduction: Reduction::Sum, .. });
+        let has_widened_operand =
+            node.operands.iter().zip(&operands).any(|(&old, &new)| entry.graph[old].ty != *builder.ty(new));
+        let value = if has_widened_operand && node.op != Op::Map(Elementwise::Cast) {
+            // The op lies between a gradient's matmul and its use in f32.
+            for operand in &mut operands {
+                if builder.ty(*operand).dtype.is_narrow() {
+                    *operand = builder.cast(*operand, DType::F32);
+                }
+            }
+            builder.add(node.op.clone(), &operands, wide)
+        } else if is_sum && has_exact_parts(node, uses, exact_math) {
+            let sum = builder.add(node.op.clone(), &operands, wide);
+            // An activation is rounded again, so that it is kept in half the memory.
+            let stays_wide = uses.is_only_widened && node.phase == Phase::Backward;
+            if stays_wide { sum } else { builder.cast(sum, node.ty.dtype) }
+        } else {
+            builder.add(node.op.clone(), &operands, node.ty.clone())
+        };
+        if let Some(name) = &node.name {
+            builder.graph.name(value, name.clone());
+        }
+        values.push(value);
+    }
+    prune(&entry.with_graph(builder.graph, |value| values[value.index()]))
+}
