@@ -90,3 +90,19 @@ fn rewrites_make_no_f16_intermediate_that_overflows() {
         assert!(folder.output("model.tg --inputs in.npz", "y").iter().all(|&y| y == expected), "{expression}");
     }
 }
+
+/// The user wrote neither the product of the first two operands nor that of the queries and the scale.
+#[test]
+fn builtins_make_no_f16_intermediate_that_overflows() {
+    for (expression, expected) in [
+        ("einsum(\"abij,abjk,abkl->abil\", large, large, small)", 1024.0),
+        ("attention(large, small, large, scale: large[0, 0, 0, 0])", 1024.0),
+    ] {
+        let folder = Folder::with_model(&format!(
+            "entry main(large: f16[1, 1, 1, 1], small: f16[1, 1, 1, 1]) {{ output y = {expression}; }}"
+        ));
+        let lone = |value: f64| tensor(DType::F16, &[1; 4], &[value]);
+        folder.write_tensors("in.npz", [("large", lone(1024.0)), ("small", lone(1.0 / 1024.0))]);
+        assert_eq!(folder.output("model.tg --inputs in.npz", "y"), [expected], "{expression}");
+    }
+}
