@@ -1,12 +1,12 @@
 //! ONNX models through the whole compiler and its commands.
 
-use crate::folder::Folder;
+use crate::folder::{Folder, tensor};
 use crate::harness::{defined, failure, json, plan, spread, stdout, tg, verify_spread};
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 use tg::Model;
-use tg::runtime::{Role, TensorFiles};
+use tg::runtime::{DType, Role, TensorFiles};
 use tg_ir::kernel::Form;
 
 const SIZES: &str = "-D batch=2 -D length=5";
@@ -52,6 +52,16 @@ fn an_input_that_decides_a_shape_is_fixed_from_the_inputs() {
     stdout(tg(at, &format!("run {fixed} -o out.npz")));
     check(at, "reshape", "y");
     assert!(failure(tg(at, "check reshape.onnx --const sizes"), 2).contains("--inputs"));
+}
+
+/// ONNX's reference evaluator interpolates the one, and gives nothing for the other.
+#[test]
+fn a_resize_to_the_same_size_and_a_backward_slice_to_the_end_are_as_in_onnx_runtime() {
+    let folder = Folder::with_onnx_models();
+    let row = [1.0, 2.0, 3.0, 4.0, 5.0];
+    folder.write_tensors("x.npz", [("x", tensor(DType::F32, &[1, 1, 5], &row))]);
+    assert_eq!(folder.output("edges.onnx --inputs x.npz", "resized"), row);
+    assert_eq!(folder.output("edges.onnx --inputs x.npz", "reversed"), [5.0, 4.0, 3.0, 2.0, 1.0]);
 }
 
 #[test]

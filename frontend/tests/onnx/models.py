@@ -156,6 +156,18 @@ for name, w in [("affine", 1), ("retrained", 3)]:
         {"gain": np.array(2, np.float32), "w": np.full(2, w, np.float32), "shift": np.array([100, 200], np.float32)},
     )
 
+model(
+    "edges",
+    """
+    main (float[1, 1, 5] x) => (float[?, ?, ?] resized, float[?, ?, ?] reversed) {
+        scales = Constant <value = float[3] {1, 1, 1.1}> ()
+        resized = Resize <mode = "linear"> (x, , scales)
+        last = Constant <value = int64[1] {-1}> ()
+        greatest = Constant <value = int64[1] {9223372036854775807}> ()
+        reversed = Slice(x, last, greatest, last, last)
+    }""",
+)
+
 model("half", "main (float16[2] x) => (float16[2] y) { y = Neg(x) }")
 
 model(
