@@ -7,7 +7,7 @@ use tg_ir::check::{Check, Checked, Interval};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::module::{Entry, Module};
-use tg_ir::op::{Elementwise, Op};
+use tg_ir::op::{Elementwise, Op, Reduction};
 use tg_ir::plan::{Domain, Plan, Port};
 
 /// Gives the ports of a plan of `module` their domains.
@@ -94,6 +94,15 @@ fn wanted_integers(
 ) -> Option<Interval> {
     if let (Some(dim), 1) = (node.op.looked_up(), operand) {
         return Some(Interval::new(0, graph[node.operands[0]].ty.shape[dim].saturating_sub(1) as i64));
+    }
+    let elements = graph[node.operands[operand]].ty.elements();
+    let terms = match node.op {
+        Op::Scan { axis } => node.ty.shape[axis],
+        Op::Reduce { reduction: Reduction::Sum, .. } => elements / node.ty.elements().max(1),
+        _ => 1,
+    };
+    if terms > 1 {
+        return Some(Interval::new(own?.least / terms as i64, own?.greatest / terms as i64));
     }
     let Op::Map(function) = node.op else { return own };
     let other = || known[node.operands[1 - operand].index()];

@@ -11,6 +11,7 @@
 //!
 //! Attention's kernels give only their operands' type, so where the table says f32 its sums are not split.
 
+use crate::pipeline::varying;
 use crate::simplify::{Builder, prune};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
@@ -29,6 +30,8 @@ struct Uses {
     is_widened: bool,
     /// Of a narrow value: all its uses end in wide values that last, with no matmul on the way.
     is_only_widened: bool,
+    /// See [`weight_gradients`].
+    is_weight_gradient: bool,
 }
 
 fn is_wide(node: &Node) -> bool {
@@ -39,12 +42,14 @@ fn uses(entry: &Entry) -> Vec<Uses> {
     let graph = &entry.graph;
     let mut is_result = vec![false; graph.len()];
     entry.results().for_each(|result| is_result[result.index()] = true);
+    let is_weight_gradient = weight_gradients(entry);
     let mut all = vec![Uses::default(); graph.len()];
     for (value, node) in graph.nodes().rev() {
         let mut own = Uses {
             lasts: is_wide(node) && is_result[value.index()],
             is_widened: false,
             is_only_widened: node.ty.dtype.is_narrow() && !is_result[value.index()],
+            is_weight_gradient: is_weight_gradient[value.index()],
         };
         for user in graph.users(value) {
             let theirs = all[user.index()];
@@ -67,6 +72,29 @@ fn uses(entry: &Entry) -> Vec<Uses> {
     all
 }
 
+/// For each value of the backward pass, whether it is a weight's gradient that the program goes on with in f32, or is all that
+/// such a gradient is made of besides weights. An activation's gradient is none, since it meets another activation on its way.
+fn weight_gradients(entry: &Entry) -> Vec<bool> {
+    let graph = &entry.graph;
+    let is_varying = varying(graph);
+    let mut marked = vec![false; graph.len()];
+    entry.results().for_each(|result| marked[result.index()] = is_wide(&graph[result]));
+    for (value, node) in graph.nodes().rev() {
+        let (backward, others): (Vec<ValueId>, Vec<ValueId>) =
+            graph.users(value).partition(|&user| graph[user].phase == Phase::Backward);
+        let is_used_wide = others.iter().any(|&user| is_wide(node) || is_wide(&graph[user]));
+        let passes_on = |&user: &ValueId| {
+            let is_joined = matches!(graph[user].op, Op::Map(Elementwise::Add | Elementwise::Sub) | Op::Concat { .. });
+            let is_plain = |operand: &ValueId| *operand == value || !is_varying[operand.index()];
+            marked[user.index()] && (is_joined || graph[user].operands.iter().all(is_plain))
+        };
+        let is_passed_on = !backward.is_empty() && backward.iter().all(passes_on);
+        marked[value.index()] =
+            node.phase == Phase::Backward && (marked[value.index()] || is_used_wide || is_passed_on);
+    }
+    marked
+}
+
 fn has_exact_parts(node: &Node, uses: Uses, exact_math: bool) -> bool {
     let can_overflow = match &node.op {
         // A part of an average is no larger than the values.
@@ -74,7 +102,7 @@ fn has_exact_parts(node: &Node, uses: Uses, exact_math: bool) -> bool {
         op => matches!(op, Op::Contract(_)),
     };
     let is_reduction = matches!(node.op, Op::Reduce { reduction: Reduction::Sum, .. });
-    let must = exact_math || is_reduction || uses.is_widened || uses.is_only_widened;
+    let must = exact_math || is_reduction || uses.is_widened || uses.is_only_widened || uses.is_weight_gradient;
     node.ty.dtype.is_narrow() && (must || can_overflow && node.ty.dtype == DType::F16)
 }
 
@@ -124,4 +152,42 @@ fn widen(entry: &Entry, exact_math: bool) -> Entry {
         values.push(value);
     }
     prune(&entry.with_graph(builder.graph, |value| values[value.index()]))
+}
+
+/// A partitioned entry in which each matmul of bf16 that was widened, and then not split along its sum, is as it was written.
+/// That spares a result in f32. One of f16 stays, so that it overflows on all topologies or on none.
+pub fn narrow_whole_sums(entry: &Entry) -> Entry {
+    let source = &entry.graph;
+    let mut is_result = vec![false; source.len()];
+    entry.results().for_each(|result| is_result[result.index()] = true);
+    let is_narrowed = |value: ValueId| {
+        let node = &source[value];
+        let only_rounds = |user: ValueId| {
+            let user = &source[user];
+            let is_in_place = user.layout == node.layout && user.stage == node.stage && user.phase == node.phase;
+            user.op == Op::Map(Elementwise::Cast) && user.ty.dtype == DType::Bf16 && is_in_place
+        };
+        matches!(node.op, Op::Contract(_))
+            && is_wide(node)
+            && source[node.operands[0]].ty.dtype == DType::Bf16
+            && node.layout.as_ref().is_some_and(|layout| layout.owed().is_none())
+            && !is_result[value.index()]
+            && source.users(value).all(only_rounds)
+    };
+    let mut graph = Graph::default();
+    let mut values: Vec<ValueId> = Vec::with_capacity(source.len());
+    for (value, node) in source.nodes() {
+        let operands: Vec<ValueId> = node.operands.iter().map(|operand| values[operand.index()]).collect();
+        if node.op == Op::Map(Elementwise::Cast) && is_narrowed(node.operands[0]) {
+            node.name.iter().for_each(|name| graph.name(operands[0], name.clone()));
+            values.push(operands[0]);
+            continue;
+        }
+        let mut copy = Node { operands, ..node.clone() };
+        if is_narrowed(value) {
+            copy.ty.dtype = DType::Bf16;
+        }
+        values.push(graph.push(copy));
+    }
+    entry.with_graph(graph, |value| values[value.index()])
 }

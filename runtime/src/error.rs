@@ -56,7 +56,7 @@ pub enum Error {
     Spoilt,
     #[error("the {role} give `{name}` another value than the plan has for it; {}", remedy(*role))]
     Contradiction { role: Role, name: String },
-    #[error("cannot take the plan's weights from {}: {cause}; compile again, or give --weights", path.display())]
+    #[error("cannot take the plan's weights from {}: {cause}; put its own there, or name the weights in --weights", path.display())]
     Sidecar { path: PathBuf, cause: String },
     #[error("the run has diverged: after step {step}, `{name}` has become {value}{}",
         if *is_kept { ", so the last checkpoint stays as it is" } else { ", so nothing is saved" })]

@@ -117,6 +117,14 @@ pub fn destination(path: &Path) -> PathBuf {
     resolve(&std::path::absolute(path).unwrap_or_else(|_| path.into()), 0)
 }
 
+/// Whether `path` is written to in place: a pipe, a device, or an open descriptor such as `/dev/stdout`, whose file the shell
+/// has already emptied if that was meant.
+pub fn is_stream(path: &Path) -> bool {
+    let is_descriptor =
+        ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"].iter().any(|name| path.starts_with(name));
+    is_descriptor || fs::metadata(path).is_ok_and(|old| !old.is_file())
+}
+
 /// Refuses a path at which no file can be put.
 pub fn check_writable(path: &Path) -> Result<()> {
     if path.is_dir() {
@@ -159,8 +167,8 @@ impl Staged {
         };
         let attempt = || {
             let old = fs::metadata(path).ok();
-            if old.as_ref().is_some_and(|old| !old.is_file()) {
-                return fill(&File::options().write(true).open(path)?).map(|()| None);
+            if is_stream(path) {
+                return fill(&File::options().append(true).open(path)?).map(|()| None);
             }
             let target = destination(path);
             let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());

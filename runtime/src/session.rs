@@ -61,7 +61,7 @@ pub struct Session {
     entries: Vec<Ports>,
     watched: Watched,
     /// Whether a call has written params or state from an index that was out of range.
-    is_spoilt: bool,
+    pub(crate) is_spoilt: bool,
     check_replicas: bool,
     world: Option<Arc<World>>,
     pub(crate) ownership: Ownership,

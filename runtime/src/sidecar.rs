@@ -4,7 +4,7 @@
 //! so that tg replaces no file that it did not write, nor one that has been changed since.
 
 use crate::error::{Error, Result, Role};
-use crate::file::{Staged, read_plan};
+use crate::file::{Staged, destination, is_stream};
 use crate::tensors::{Digest, TensorFiles, TensorSource, find_all, stage_safetensors};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -14,9 +14,17 @@ use tg_ir::plan::{Plan, Port, Sidecar};
 /// What comes before the digest in the header.
 const MARK: &str = "weights of a plan: ";
 
-/// Where `tg compile` puts the weights that came with a model: a safetensors file, named like the plan and `.weights`.
+/// Where `tg compile` puts the weights that came with a model: a safetensors file, named like the plan and `.weights`. If the
+/// plan is a link that has none beside it, they are beside the file that it leads to.
 pub fn weights_beside(plan: &Path) -> PathBuf {
-    plan.with_added_extension("weights")
+    let beside = plan.with_added_extension("weights");
+    let follows = plan.is_symlink() && beside.symlink_metadata().is_err() && !is_stream(plan);
+    if follows { destination(plan).with_added_extension("weights") } else { beside }
+}
+
+/// Nothing is beside a pipe or a device.
+pub fn is_possible(plan: &Path) -> bool {
+    !is_stream(plan)
 }
 
 fn params(plan: &Plan) -> BTreeMap<&String, &Port> {
@@ -34,9 +42,10 @@ fn digest(ports: &[&Port], weights: &dyn TensorSource) -> Result<String> {
     Ok(digest.finish())
 }
 
-fn digest_of_file(files: &TensorFiles) -> Option<String> {
+/// The digest of what `source` has for the tensors of `files`.
+fn digest_of(files: &TensorFiles, source: &dyn TensorSource) -> Option<String> {
     let ports: Vec<Port> = files.names().into_iter().map(|name| Port::unplaced(name, files.ty(name))).collect();
-    digest(&Vec::from_iter(&ports), files).ok()
+    digest(&Vec::from_iter(&ports), source).ok()
 }
 
 /// The digest that a file's header gives, if tg wrote that.
@@ -57,16 +66,17 @@ pub fn stage(path: &Path, plan: &mut Plan, weights: &dyn TensorSource) -> Result
     staged
 }
 
-/// Whether tg wrote the file that is beside the plan at `path`.
-pub fn is_ours(path: &Path) -> bool {
+/// Whether nothing is lost if the file beside the plan at `path` is replaced by a copy of the model's `weights`.
+pub fn is_replaceable(path: &Path, weights: Option<&dyn TensorSource>) -> bool {
     let beside = weights_beside(path);
     let Some(files) = beside.is_file().then(|| TensorFiles::open([beside]).ok()).flatten() else { return false };
-    if files.remark.is_some() {
-        return mark(&files).is_some_and(|marked| digest_of_file(&files).as_deref() == Some(marked));
+    let Some(digest_now) = digest_of(&files, &files) else { return false };
+    match (&files.remark, weights) {
+        (Some(_), _) => mark(&files) == Some(&digest_now),
+        // Beside a plan of format version 1 it has no mark, and may as well be the user's, unless it is such a copy.
+        (None, Some(weights)) => digest_of(&files, weights) == Some(digest_now),
+        (None, None) => false,
     }
-    // The sidecar of a plan of format version 1 has no mark, so it is known by holding just that plan's params.
-    let Some(old) = path.is_file().then(|| read_plan(path).ok()).flatten() else { return false };
-    old.sidecar == Sidecar::Unverified { is_required: true } && params(&old).into_keys().eq(files.names())
 }
 
 /// The weights beside the plan that was read from `path`, if it has any there.
@@ -77,14 +87,14 @@ pub fn open(path: &Path, plan: &Plan) -> Result<Option<TensorFiles>> {
     match (&plan.sidecar, beside.exists()) {
         (Sidecar::None | Sidecar::Unverified { is_required: false }, false) => Ok(None),
         (_, false) => Err(refuse("there is no such file, and it must be moved together with the plan")),
-        (Sidecar::None, true) => Err(refuse(FOREIGN)),
+        (Sidecar::None, true) => Err(refuse("no weights were written with this plan")),
         (Sidecar::Unverified { .. }, true) => {
             let files = TensorFiles::open([&beside])?;
             if mark(&files).is_some() { Err(refuse(FOREIGN)) } else { Ok(Some(files)) }
         }
         (Sidecar::Digest(expected), true) => {
             let files = TensorFiles::open([&beside])?;
-            let is_own = digest_of_file(&files).as_ref() == Some(expected);
+            let is_own = digest_of(&files, &files).as_ref() == Some(expected);
             if is_own { Ok(Some(files)) } else { Err(refuse(FOREIGN)) }
         }
     }

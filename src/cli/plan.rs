@@ -54,22 +54,17 @@ pub struct Compile {
     planning: Planning,
 }
 
-/// Nothing is beside a pipe or a device.
-fn may_have_sidecar(plan: &Path) -> bool {
-    plan.is_file() || !plan.exists()
-}
-
 /// Tells `guard` of a plan and its weights, and refuses to put those in the place of a file that tg did not write.
 fn guard_plan(guard: &mut Guard, path: &Path, model: &Model) -> Outcome {
     guard.writes("-o", path)?;
     let beside = weights_beside(path);
-    let is_ours = sidecar::is_ours(path);
-    if may_have_sidecar(path) && (is_ours || model.has_weights_to_copy()) {
+    let is_ours = sidecar::is_replaceable(path, model.weights().as_deref());
+    if sidecar::is_possible(path) && (is_ours || model.has_weights_to_copy()) {
         guard.writes("-o", &beside)?;
         if beside.symlink_metadata().is_ok() && !is_ours {
             let advice = "move it, or give the plan another name";
             return Err(Failure::Check(format!(
-                "the plan's weights would replace {beside:?}, which tg did not write; {advice}"
+                "the plan's weights would replace {beside:?}, which tg did not write or cannot tell that it did; {advice}"
             )));
         }
     }
@@ -79,12 +74,12 @@ fn guard_plan(guard: &mut Guard, path: &Path, model: &Model) -> Outcome {
 /// Stages a plan and, beside it, the weights that came with its model. If there are none, it gives the path of any that an
 /// earlier plan left there.
 fn stage_plan(files: &mut Vec<Staged>, path: &Path, mut plan: Plan, model: &Model) -> Outcome<Option<PathBuf>> {
-    let weights = model.weights().filter(|_| may_have_sidecar(path) && !params_to_read(&plan).is_empty());
+    let weights = model.weights().filter(|_| sidecar::is_possible(path) && !params_to_read(&plan).is_empty());
     if let Some(weights) = &weights {
         files.push(sidecar::stage(path, &mut plan, &**weights)?);
     }
     files.push(stage(path, &plan.to_bytes())?);
-    Ok((weights.is_none() && sidecar::is_ours(path)).then(|| weights_beside(path)))
+    Ok((weights.is_none() && sidecar::is_replaceable(path, None)).then(|| weights_beside(path)))
 }
 
 /// The summary, fitted to the terminal if it goes to one, with a line left for the prompt.

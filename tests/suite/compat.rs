@@ -69,7 +69,9 @@ fn stored_plans_of_imported_models_find_their_weights() {
         assert!(failure(alone, 1).contains("there is no such file"));
     }
     folder.write_tensors("in.npz", [("x", floats(&[1.0, 2.0])), ("shift", floats(&[7.0, 8.0]))]);
-    assert_eq!(run("old/version-2/affine.tgp"), [10.0, 13.0]);
+    for version in VERSIONS {
+        assert_eq!(run(&format!("{version}/affine.tgp")), [10.0, 13.0]);
+    }
 }
 
 #[test]

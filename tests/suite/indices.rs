@@ -3,7 +3,7 @@
 use crate::differential::seeds;
 use crate::examples::{SMALL_GPT2, SMALL_LLAMA};
 use crate::folder::{Folder, floats, integers, numbers, tensor};
-use crate::harness::{example_with, failure, file, plan, source, spread, tg_on};
+use crate::harness::{example_with, failure, file, json, plan, source, spread, tg_on};
 use crate::random_program::generate;
 use std::collections::BTreeMap;
 use tg::runtime::{DType, Error, Options, Random, Role, Session, TensorSource};
@@ -167,6 +167,7 @@ fn a_prompt_that_is_too_long_and_a_full_cache_are_refused() {
         folder.succeed(&format!("compile model.tg{defines} --entry decode -o decode.tgp"));
         folder.succeed("run decode.tgp --random --steps 6");
         folder.refuse("run decode.tgp --random --steps 7", 1, " 6 is out of range");
+        assert!(json(folder.tg("bench decode.tgp --random --json"))["median_s"].is_f64());
     }
 }
 
@@ -186,6 +187,31 @@ fn onnx_lookups_and_scatters_name_their_node() {
         write(node);
         let message = failure(folder.tg(run), 1);
         assert!(message.contains(&format!("at_{node}")) && message.contains(" 3 is out of range"), "{node}: {message}");
+    }
+}
+
+#[test]
+fn onnx_attention_checks_its_lengths_and_rotary_embedding_its_positions() {
+    let folder = Folder::with_onnx_models();
+    let write = |length: f64, position: f64| {
+        let x = tensor(DType::F32, &[1, 1, 3, 2], &[1.0; 6]);
+        let positions = tensor(DType::I64, &[1, 3], &[0.0, 1.0, position]);
+        folder.write_tensors("in.npz", [("x", x), ("lengths", tensor(DType::I64, &[1], &[length])), ("at", positions)]);
+    };
+    let run = "run padded.onnx --inputs in.npz";
+    write(3.0, 3.0);
+    folder.succeed(run);
+    write(4.0, 3.0);
+    folder.refuse(run, 1, "the length 4 is out of range: it must be from 0 to 3");
+    write(3.0, -1.0);
+    folder.refuse(run, 1, "the position -1 is out of range: it must be from 0 to 3");
+}
+
+#[test]
+fn made_up_integers_stay_in_range_through_sums_and_quotients() {
+    for index in ["cumsum(i)", "sum(i)", "floor_divide(i, 4)", "i * 3 + 2"] {
+        let folder = Folder::with_model(&format!("entry main(x: f32[40], i: i32[9]) {{ output y = x[{index}]; }}"));
+        folder.succeed("verify model.tg --steps 2");
     }
 }
 

@@ -1,7 +1,7 @@
 //! No command destroys a file, a checkpoint or a result that the user did not ask it to replace.
 
 use crate::folder::{Folder, floats, numbers, tensor};
-use crate::harness::{failure, shell};
+use crate::harness::{failure, file, shell};
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::symlink;
@@ -25,6 +25,7 @@ fn project() -> Folder {
 #[test]
 fn no_command_writes_over_what_it_reads() {
     let folder = project();
+    folder.write("config.json", "{}");
     let run = "--weights w.safetensors --inputs x.npz";
     for command in [
         "compile model.tg -o model.tg".to_owned(),
@@ -43,7 +44,9 @@ fn no_command_writes_over_what_it_reads() {
         format!("run plan.tgp {run} --profile plan.tgp"),
         format!("bench plan.tgp {run} --trace x.npz"),
         "run plan.tgp --weights . --inputs x.npz -o w.safetensors".to_owned(),
+        "run plan.tgp --weights . --inputs x.npz --trace config.json".to_owned(),
         "run plan.tgp --resume saved --inputs x.npz -o saved/checkpoint.safetensors".to_owned(),
+        "run plan.tgp --weights saved --inputs x.npz --save saved --overwrite".to_owned(),
     ] {
         folder.refuse(&command, 2, "which this command reads");
     }
@@ -66,11 +69,14 @@ fn links_and_other_spellings_hide_nothing_from_the_guard() {
         "compile model.tg -o new --html new",
         "compile model.tg -o new --write-lock here/dangling",
         "run model.tg --random --trace new --profile ./new",
+        "run model.tg --random --save next -o next",
         "run model.tg --random --save next -o next/checkpoint.safetensors",
     ] {
         folder.refuse(command, 2, "would both write");
     }
     folder.succeed("run model.tg --random --trace /dev/null --profile /dev/null");
+    let log = shell(folder.path(), "echo kept > log; tg topo detect -o /dev/stdout >> log; cat log");
+    assert!(log.stdout.starts_with(b"kept\n") && log.stdout.len() > 50);
 }
 
 #[test]
@@ -99,6 +105,28 @@ fn compile_replaces_only_the_weights_that_it_wrote() {
     assert_ne!(folder.read("q.weights"), first);
     folder.succeed("compile model.tg -o q");
     assert!(!folder.at("q.weights").exists());
+}
+
+#[test]
+fn weights_without_a_mark_are_replaced_only_by_their_own_values() {
+    let folder = Folder::with_onnx_models();
+    for name in ["affine.tgp", "affine.tgp.weights"] {
+        folder.write(name, fs::read(file(&format!("tests/compat/version-1/{name}"))).unwrap());
+    }
+    folder.refuse("compile retrained.onnx -o affine.tgp", 1, "which tg did not write or cannot tell that it did");
+    folder.succeed("compile affine.onnx -o affine.tgp");
+    folder.succeed("compile retrained.onnx -o affine.tgp");
+}
+
+#[test]
+fn a_plans_weights_stay_with_it_behind_a_link() {
+    let folder = Folder::with_onnx_models();
+    folder.write_tensors("x.npz", [("x", floats(&[1.0, 2.0]))]);
+    folder.succeed("compile affine.onnx -o first.tgp");
+    symlink("first.tgp", folder.at("current.tgp")).unwrap();
+    assert_eq!(folder.output("current.tgp --inputs x.npz", "y"), [103.0, 205.0]);
+    folder.succeed("compile retrained.onnx -o current.tgp");
+    assert_eq!(folder.output("first.tgp --inputs x.npz", "y"), [105.0, 207.0]);
 }
 
 /// A limit on the size of files stands for a full disk. With `blocks` of 512 bytes, a small file is still written.
@@ -208,4 +236,8 @@ fn the_results_of_all_batches_are_written_unless_the_entry_changes_something() {
     assert_eq!(folder.tensor("out.npz", "y"), tensor(DType::F32, &[3, 2], &[2.0, 4.0, 6.0, 8.0, 10.0, 12.0]));
     assert_eq!(folder.tensor("out.npz", "sum"), floats(&[3.0, 7.0, 11.0]));
     assert_eq!(folder.output("plan.tgp --entry count --inputs x.npz --steps 3", "sum"), [21.0]);
+
+    folder.succeed("run plan.tgp --entry count --inputs x.npz --steps 1 --save saved");
+    let scores = folder.output("plan.tgp --entry score --inputs x.npz --steps 3 --resume saved", "sum");
+    assert_eq!(scores, [3.0, 7.0, 11.0]);
 }

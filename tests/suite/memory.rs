@@ -1,7 +1,7 @@
 //! "It fits" is judged against what CUDA reports, less what the context and NCCL take.
 
 use crate::folder::Folder;
-use crate::harness::failure;
+use crate::harness::{failure, json};
 
 const GIB: f64 = (1 << 30) as f64;
 
@@ -40,4 +40,17 @@ fn nccl_takes_more_for_each_communicator_and_peer() {
     let all_to_all = taken(limit("_, a"));
     assert!((0.5..0.7).contains(&gather), "{gather} GB");
     assert!((3.2..3.4).contains(&all_to_all), "{all_to_all} GB");
+}
+
+#[test]
+fn a_plan_gives_up_direct_exchanges_if_their_buffers_do_not_fit() {
+    let folder = Folder::with_model(
+        "const N = 1; mesh { a: 8 }
+        entry main(ballast: u8[N] on [_], x: f32[65] on [a]) { output y = x on [_]; }",
+    );
+    let algorithm = |gib: f64| {
+        let report = json(folder.tg(&format!("plan model.tg -t dgx-h100 -D N={} --json", (gib * GIB) as u64)));
+        report["entries"][0]["collectives"][0]["algorithm"].clone()
+    };
+    assert_eq!([algorithm(70.0), algorithm(77.5)], ["direct", "library"]);
 }

@@ -54,13 +54,15 @@ fn an_input_that_decides_a_shape_is_fixed_from_the_inputs() {
     assert!(failure(tg(at, "check reshape.onnx --const sizes"), 2).contains("--inputs"));
 }
 
-/// ONNX's reference evaluator interpolates the one, and gives nothing for the other.
+/// The values are ONNX Runtime's. ONNX's reference evaluator interpolates the rows, and gives an empty slice.
 #[test]
-fn a_resize_to_the_same_size_and_a_backward_slice_to_the_end_are_as_in_onnx_runtime() {
+fn the_edges_of_resize_slice_and_pow_are_as_in_onnx_runtime() {
     let folder = Folder::with_onnx_models();
     let row = [1.0, 2.0, 3.0, 4.0, 5.0];
     folder.write_tensors("x.npz", [("x", tensor(DType::F32, &[1, 1, 5], &row))]);
     assert_eq!(folder.output("edges.onnx --inputs x.npz", "resized"), row);
+    assert_eq!(folder.output("edges.onnx --inputs x.npz", "smoothed"), [row, row].concat());
+    assert!(folder.output("edges.onnx --inputs x.npz", "power").iter().all(|power| power.is_nan()));
     assert_eq!(folder.output("edges.onnx --inputs x.npz", "reversed"), [5.0, 4.0, 3.0, 2.0, 1.0]);
 }
 

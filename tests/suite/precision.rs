@@ -34,6 +34,34 @@ fn a_sum_that_is_used_in_f32_is_not_rounded_in_parts() {
 }
 
 #[test]
+fn a_weights_gradient_is_not_rounded_in_parts_whatever_comes_before_or_after_it() {
+    for (weight, output) in [
+        ("cast(w, T)", "cast(g, T)"),
+        ("cast(w, T)", "where(g > 2, 3.0, 0.0)"),
+        ("cumsum(cast(w, T), axis: 0)", "g"),
+        ("(cast(w, T) @ cast(w + 1, T))", "g"),
+    ] {
+        let body = format!("let g = grad(sum(cast((x @ {weight}) * ones, f32)), w); output y = {output};");
+        let folder = summing(DType::Bf16, &ROWS, &body);
+        assert_eq!(folder.output("model.tg -t cpu:3 --spread --inputs in.npz", "y"), [3.0], "{body}");
+    }
+}
+
+/// The logits are used in f32, so their matmul is widened in case it is split.
+#[test]
+fn a_widened_matmul_is_kept_for_the_backward_pass_in_16_bits() {
+    let folder = Folder::with_model(
+        "param w: f32[64, 32768];
+        entry main(x: bf16[8192, 64], labels: i32[8192]) {
+            w = w - grad(cross_entropy(cast(x @ cast(w, bf16), f32), labels), w);
+        }",
+    );
+    let report = json(folder.tg("plan model.tg -t dgx-h100:1 --strategy micro_batch=8192,recompute=none --json"));
+    let logits = 8192.0 * 32768.0 * 2.0;
+    assert!(report["entries"][0]["peak_bytes"].as_f64().unwrap() < 1.1 * logits, "{report}");
+}
+
+#[test]
 fn micro_batches_round_no_part_of_a_gradient() {
     let folder = Folder::with_model(
         "state w: f32[1, 1];

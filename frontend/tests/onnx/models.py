@@ -159,13 +159,31 @@ for name, w in [("affine", 1), ("retrained", 3)]:
 model(
     "edges",
     """
-    main (float[1, 1, 5] x) => (float[?, ?, ?] resized, float[?, ?, ?] reversed) {
+    main (float[1, 1, 5] x) => (
+        float[?, ?, ?] resized, float[?, ?, ?] smoothed, float[?, ?, ?] reversed, float[?, ?, ?] power
+    ) {
         scales = Constant <value = float[3] {1, 1, 1.1}> ()
         resized = Resize <mode = "linear"> (x, , scales)
+        taller = Constant <value = float[3] {1, 2, 1.1}> ()
+        smoothed = Resize <mode = "linear", antialias = 1> (x, , taller)
+        negative = Neg(x)
+        almost_whole = Constant <value = double {3.0000001}> ()
+        power = Pow(negative, almost_whole)
         last = Constant <value = int64[1] {-1}> ()
         greatest = Constant <value = int64[1] {9223372036854775807}> ()
         reversed = Slice(x, last, greatest, last, last)
     }""",
+)
+
+model(
+    "padded",
+    """
+    main (float[1, 1, 3, 2] x, int64[1] lengths, int64[1, 3] at) => (float[1, 1, 3, 2] y) {
+        turned = RotaryEmbedding(x, table, table, at)
+        y = Attention(turned, turned, x, , , , lengths)
+    }""",
+    {"table": np.ones((4, 1), np.float32)},
+    opset=24,
 )
 
 model("half", "main (float16[2] x) => (float16[2] y) { y = Neg(x) }")

@@ -21,19 +21,22 @@ use crate::cost::basis;
 use crate::simulate::simulate;
 use program::Linker;
 use tg_ir::module::Module;
+use tg_ir::plan::Algorithm;
 use tg_ir::plan::{Plan, Target};
 use tg_ir::topology::Topology;
 use tg_ir::units::Bytes;
 
 /// Overlap adds no more to an arena than this many times the largest collective.
 const MOST_IN_FLIGHT: u64 = 8;
+/// NCCL's buffers for the peers of direct exchanges are seldom more than this.
+const MOST_FOR_PEERS: Bytes = Bytes(6 << 30);
 
 /// The plan of a partitioned module, with its predicted times.
 pub fn lower(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
     lower_within(module, topology, tactics, &|plan| vec![Bytes(u64::MAX); plan.members.len()]).0
 }
 
-/// Like [`lower`], but gives up as much overlap as it takes to keep each arena within what `capacities` gives its rank. If none is
+/// Like [`lower`], but gives up direct exchanges and as much overlap as it takes to keep each arena within what `capacities` gives its rank. If none is
 /// enough, the plan is the smallest that was tried. It gives the tactics that it ended with too.
 pub fn lower_within(
     module: &Module,
@@ -45,10 +48,17 @@ pub fn lower_within(
         let over = |(rank, capacity): (usize, Bytes)| plan.program(rank).arena.0.saturating_sub(capacity.0);
         capacities(plan).into_iter().enumerate().map(over).max().unwrap_or(0)
     };
-    let (mut plan, most) = (untimed(module, topology, tactics), tactics.overlap);
+    let mut plan = untimed(module, topology, tactics);
+    let is_on_cpus = matches!(plan.programs[0].target, Target::Cpu { .. });
+    // NCCL's own collectives need no buffers for each peer, as direct exchanges do.
+    if !is_on_cpus && tactics.algorithm.is_none() && (1..=MOST_FOR_PEERS.0).contains(&excess(&plan)) {
+        let by_library = Tactics { algorithm: Some(Algorithm::Library), ..tactics };
+        let tried = (untimed(module, topology, by_library), by_library);
+        (plan, tactics) = std::cmp::min_by_key((plan, tactics), tried, |each| excess(&each.0));
+    }
+    let most = tactics.overlap;
     for overlap in [Overlap::Reductions, Overlap::None].into_iter().filter(|&less| less < most) {
         let largest = plan.collectives.iter().map(|collective| collective.bytes.0).max().unwrap_or(0);
-        let is_on_cpus = matches!(plan.programs[0].target, Target::Cpu { .. });
         if excess(&plan) == 0 || excess(&plan) > largest.saturating_mul(MOST_IN_FLIGHT) {
             break;
         } else if !is_on_cpus || overlap == Overlap::None {

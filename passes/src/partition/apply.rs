@@ -5,6 +5,7 @@ use super::extract::Holding;
 use super::fold::Folded;
 use super::prices::{LayoutId, Prices};
 use super::strategies::Strategy;
+use crate::precision::narrow_whole_sums;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use tg_ir::graph::{Graph, Node};
@@ -135,7 +136,7 @@ pub fn apply(
         let mut next = || fetched.next().expect("each fetched value was handed over");
         let outputs = entry.outputs.iter().map(|output| (output.0.clone(), next())).collect();
         let checks = entry.checks.iter().map(|check| check.map(|_| next())).collect();
-        entries.push(Entry {
+        entries.push(narrow_whole_sums(&Entry {
             name: entry.name.clone(),
             inputs: entry.inputs.iter().map(|input| Input { pin: None, ..input.clone() }).collect(),
             graph: writer.graph,
@@ -143,7 +144,7 @@ pub fn apply(
             checks,
             writes,
             turns: entry.turns,
-        });
+        }));
     }
     let storage =
         module.storage.iter().zip(layouts).map(|(storage, layout)| Storage { pin: None, layout, ..storage.clone() });

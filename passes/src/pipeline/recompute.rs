@@ -71,6 +71,10 @@ pub fn kept(entry: &Entry, mode: Recompute) -> Vec<bool> {
             }
             Op::Map(Elementwise::Cast) if is_weight[value.index()] => true,
             _ if is_in_block || mode >= Recompute::Attention && is_table[value.index()] => false,
+            // A matmul that was widened for the sake of its partial sums is kept as rounded, in half the memory.
+            Op::Map(Elementwise::Cast) if node.ty.dtype.is_narrow() && is_widened_matmul(graph, node.operands[0]) => {
+                true
+            }
             Op::Map(_) | Op::Concat { .. } | Op::Pad { .. } => {
                 let is_small = graph.users(value).any(|user| graph[user].ty.elements() >= 8 * node.ty.elements());
                 is_residual
@@ -82,6 +86,11 @@ pub fn kept(entry: &Entry, mode: Recompute) -> Vec<bool> {
         chains.push(if kept[value.index()] { 0 } else { chain });
     }
     kept
+}
+
+fn is_widened_matmul(graph: &Graph, value: ValueId) -> bool {
+    let node = &graph[value];
+    matches!(node.op, Op::Contract(_)) && graph[node.operands[0]].ty.dtype != node.ty.dtype
 }
 
 /// The values between repeated blocks, first and last included. Without repeats, every bottleneck is one.

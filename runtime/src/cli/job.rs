@@ -45,11 +45,17 @@ pub trait Replanner {
 /// A replanner hears of this many steps at a time.
 const WATCHED_STEPS: u64 = 3;
 
-/// Where a run starts whose batches have this digest. It goes on with the next batch only if they are those of the saved run.
-fn first_position(batches: &Batches, digest: String, resumed: Option<&Resumed>) -> Result<Position, CliError> {
+/// Where a run starts whose batches have this digest. It goes on with the next batch only if they are those of the saved run,
+/// and its entry `changes_storage`. The results of any other entry belong to the batches in their order.
+fn first_position(
+    batches: &Batches,
+    digest: String,
+    resumed: Option<&Resumed>,
+    changes_storage: bool,
+) -> Result<Position, CliError> {
     let Some(resumed) = resumed else { return Ok(Position { steps: 0, batches: digest, batch: 0 }) };
     let saved = resumed.position();
-    let batch = if resumed.had(batches, &digest)? { saved.batch } else { 0 };
+    let batch = if changes_storage && resumed.had(batches, &digest)? { saved.batch } else { 0 };
     let at = batches.count().map(|count| format!(", with batch {} of {count}", batch % count + 1));
     remark(format_args!("resuming after step {}{}", saved.steps, at.unwrap_or_default()));
     Ok(Position { steps: saved.steps, batches: digest, batch })
@@ -113,7 +119,7 @@ impl<'a> Job<'a> {
         // The digest takes a pass over all batches, so it is made only for those who compare it.
         let is_compared = args.save.is_some() || resumed.is_some() || options.world.is_some();
         let batches_digest = if is_compared { batches.digest()? } else { String::new() };
-        let position = first_position(&batches, batches_digest, resumed.as_deref())?;
+        let position = first_position(&batches, batches_digest, resumed.as_deref(), plan.changes_storage(entry))?;
         if let Some(world) = &options.world {
             world.agree("plan", digest([&plan.to_bytes()[..]]).into())?;
             let RunArgs { steps, save, save_every, profile, trace, data, .. } = args;
@@ -180,6 +186,11 @@ impl<'a> Job<'a> {
             remark("note: the summary is of the last batch; -o writes the outputs of all");
         }
         Ok(())
+    }
+
+    /// Whether a call that failed its range check was refused for its state, and changed nothing.
+    fn can_stop_early(&self) -> bool {
+        self.batches.count().is_none() && self.options.world.is_none() && !self.session.is_spoilt
     }
 
     fn outputs(&self) -> &[(String, Tensor)] {
@@ -316,7 +327,17 @@ pub fn bench(plan: Plan, own: OwnWeights, args: &RunArgs) -> Result<(), CliError
             if job.options.world.as_ref().map_or(Ok(goes_on.clone()), |world| world.broadcast(goes_on))? == [0] {
                 break;
             }
-            times.push(job.step()?);
+            match job.step() {
+                Ok(time) => times.push(time),
+                // Calls that the user did not count may use up what the state has room for, as decoding fills a cache.
+                Err(CliError::Runtime(error @ crate::Error::OutOfRange(_)))
+                    if args.steps.is_none() && !times.is_empty() && job.can_stop_early() =>
+                {
+                    remark(format_args!("note: {} calls were timed, since the next fails at {error}", times.len()));
+                    break;
+                }
+                Err(error) => return Err(error),
+            }
         }
         job.finish(args, |job| report::times(&job.session, job.entry, times, args.json))
     })

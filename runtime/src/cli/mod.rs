@@ -127,15 +127,14 @@ impl RunArgs {
         guard.reads_tensors("the inputs", &self.data.inputs)?;
         let saved = self.save.as_ref().map(|folder| folder.join(checkpoint::FILE));
         saved.iter().try_for_each(|file| guard.writes_with_folder("--save", file))?;
-        // A run may save over the checkpoint that it resumes, and with --overwrite over the one that gives its weights.
+        let mut new_folder = self.save.iter().filter(|folder| !folder.exists());
+        new_folder.try_for_each(|folder| guard.writes_with_folder("--save", folder))?;
+        // A run may save over the checkpoint that it resumes.
         let is_saved = |file: &PathBuf| saved.as_ref().is_some_and(|saved| destination(saved) == destination(file));
         if let Some(file) = self.resume.as_deref().map(checkpoint::file).filter(|file| !is_saved(file)) {
             guard.reads("the checkpoint", &file)?;
         }
-        let weights = self.data.weights.iter().flat_map(|path| crate::TensorFiles::behind(path));
-        weights
-            .filter(|file| !(self.overwrite && is_saved(file)))
-            .try_for_each(|file| guard.reads("the weights", &file))?;
+        guard.reads_tensors("the weights", &self.data.weights)?;
         for (flag, path) in [("-o", &self.output), ("--profile", &self.profile), ("--trace", &self.trace)] {
             path.iter().try_for_each(|path| guard.writes(flag, path))?;
         }

@@ -110,7 +110,8 @@ impl TensorFiles {
         let Some(opened) = (path.is_file() || path.is_dir()).then(|| Self::open([path]).ok()).flatten() else {
             return vec![path.into()];
         };
-        opened.files.into_iter().map(|file| file.path).chain(opened.indices).collect()
+        let config = Some(path.join(super::folder::CONFIG)).filter(|config| config.is_file());
+        opened.files.into_iter().map(|file| file.path).chain(opened.indices).chain(config).collect()
     }
 
     pub(crate) fn ty(&self, name: &str) -> TensorType {

@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+pub const CONFIG: &str = "config.json";
 const INDEX: &str = ".safetensors.index.json";
 
 pub fn choose(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -39,6 +40,6 @@ pub fn choose(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The file that `config.json` names in the place of the usual ones, if it does.
 fn named_in_config(folder: &Path) -> Option<PathBuf> {
-    let config: serde_json::Value = serde_json::from_slice(&std::fs::read(folder.join("config.json")).ok()?).ok()?;
+    let config: serde_json::Value = serde_json::from_slice(&std::fs::read(folder.join(CONFIG)).ok()?).ok()?;
     Some(folder.join(Path::new(config.get("transformers_weights")?.as_str()?).file_name()?))
 }

@@ -14,6 +14,9 @@ pub fn migrate(body: &[u8]) -> Result<Vec<u8>, postcard::Error> {
     let is_imported = plan.files.first().is_some_and(|model| model.to_ascii_lowercase().ends_with(".onnx"));
     let has_params = plan.storage.iter().any(|stored| matches!(stored.kind, StorageKind::Param));
     plan.sidecar = Sidecar::Unverified { is_required: is_imported && has_params };
+    // It does not say which params were inputs with a default, so the inputs may give any.
+    let params = plan.storage.iter().filter(|stored| is_imported && matches!(stored.kind, StorageKind::Param));
+    plan.optional_inputs = params.map(|param| param.port.name.clone()).collect();
     Ok(rmp_serde::to_vec_named(&plan).expect("writing to memory cannot fail"))
 }
 
@@ -62,6 +65,8 @@ frozen! {
         code: Vec<Code>,
         #[serde(skip_deserializing)]
         sidecar: Sidecar,
+        #[serde(skip_deserializing)]
+        optional_inputs: Vec<String>,
     }
     struct Mesh { axes: Vec<Axis>, devices: Vec<u32> }
     struct Axis { name: String, size: u64 }
