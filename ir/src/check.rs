@@ -110,10 +110,29 @@ impl Rule {
         let is_out = |&value: &i64| !self.allowed.iter().any(|allowed| allowed.contains(value));
         // A batch may have millions of ids, so the usual types get loops of their own.
         match tensor.ty.dtype {
+            DType::I32 if self.allows_every_i32(&tensor.bytes) => None,
             DType::I32 => tensor.bytes.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes).into()).find(is_out),
+            DType::I64 if self.allows_every_i64(&tensor.bytes) => None,
             DType::I64 => tensor.bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).find(is_out),
             _ => tensor.scalars().map(Scalar::as_i64).find(is_out),
         }
+    }
+
+    /// Whether the first interval alone holds all these integers. The loop has no branch, so it is vectorised.
+    fn allows_every_i32(&self, bytes: &[u8]) -> bool {
+        let usual = self.allowed.first().and_then(|first| first.intersection(Interval::of_type(DType::I32)));
+        let Some(Interval { least, greatest }) = usual else { return false };
+        let values = bytes.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes));
+        values.fold(true, |all, value| all & (value >= least as i32) & (value <= greatest as i32))
+    }
+
+    /// The same for i64, which baseline x86-64 cannot compare in vectors. So it looks at the signs of differences.
+    fn allows_every_i64(&self, bytes: &[u8]) -> bool {
+        let Some(&Interval { least, greatest }) = self.allowed.first() else { return false };
+        let values = bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes));
+        // The two differences add up to the interval's length, so wrapping cannot make both of them positive.
+        let signs = values.fold(0, |signs, value| signs | value.wrapping_sub(least) | greatest.wrapping_sub(value));
+        signs >= 0
     }
 
     /// The error for an element with this `value`. Origins refer to `files`.
@@ -139,4 +158,33 @@ fn advice(allowed: &[Interval]) -> String {
         return "there is nothing to choose from".into();
     }
     format!("it must be {}", allowed.iter().map(ToString::to_string).collect::<Vec<_>>().join(", or "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::TensorType;
+
+    #[test]
+    fn the_offender_is_found_at_the_limits_of_each_type() {
+        for dtype in [DType::I8, DType::I32, DType::I64] {
+            let Interval { least, greatest } = Interval::of_type(dtype);
+            let edges = [least, least + 1, -4, -3, -1, 0, 2, 3, greatest - 1, greatest];
+            let bounds = edges.into_iter().chain([i64::MIN, i64::MAX]);
+            let pairs = bounds.clone().flat_map(|low| bounds.clone().map(move |high| Interval::new(low, high)));
+            for allowed in pairs.filter(|interval| interval.least <= interval.greatest) {
+                let rule = Rule {
+                    noun: "index".into(),
+                    allowed: vec![allowed],
+                    origin: Origin::of_node(crate::ids::FileId::new(0)),
+                };
+                for value in edges {
+                    let tensor =
+                        Tensor::from_scalars(TensorType::new(dtype, [37]), std::iter::repeat(Scalar::Int(value)));
+                    let is_out = value < allowed.least || value > allowed.greatest;
+                    assert_eq!(rule.offender(&tensor), is_out.then_some(value), "{value} in {allowed}");
+                }
+            }
+        }
+    }
 }
