@@ -7,6 +7,7 @@ use crate::{Plan, Port, Random, Role, TensorFiles, TensorSource, sidecar};
 use clap::Args;
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 use tg_ir::module::StorageKind;
 
@@ -43,7 +44,7 @@ impl DataArgs {
         plan: &Plan,
         own: OwnWeights,
         inputs: &dyn TensorSource,
-    ) -> Result<Arc<dyn TensorSource>, CliError> {
+    ) -> Result<Rc<dyn TensorSource>, CliError> {
         let weights = match self.real_weights(plan, own)? {
             Some(weights) => weights,
             None => self.made_up(Role::Weights, &params_to_read(plan), Random::weights(self.seed))?,
@@ -52,18 +53,18 @@ impl DataArgs {
     }
 
     /// Those of `--weights`, or else the model's or the plan's own.
-    pub(super) fn real_weights(&self, plan: &Plan, own: OwnWeights) -> Result<Option<Arc<dyn TensorSource>>, CliError> {
+    pub(super) fn real_weights(&self, plan: &Plan, own: OwnWeights) -> Result<Option<Rc<dyn TensorSource>>, CliError> {
         let ports = params_to_read(plan);
         Ok(match own {
             _ if !self.weights.is_empty() => Some(open(plan, &self.weights, &ports)?),
-            OwnWeights::OfModel(weights) => weights,
+            OwnWeights::OfModel(weights) => weights.map(|shared| Rc::new(shared) as _),
             OwnWeights::BesidePlan(_) if ports.is_empty() => None,
-            OwnWeights::BesidePlan(path) => sidecar::open(&path, plan)?.map(|files| Arc::new(files) as _),
+            OwnWeights::BesidePlan(path) => sidecar::open(&path, plan)?.map(|files| Rc::new(files) as _),
         })
     }
 
     /// The source of the inputs of one of the plan's entries.
-    pub fn inputs(&self, plan: &Plan, entry: &str) -> Result<Arc<dyn TensorSource>, CliError> {
+    pub fn inputs(&self, plan: &Plan, entry: &str) -> Result<Rc<dyn TensorSource>, CliError> {
         let ports: Vec<&Port> = plan.entries[entry_number(plan, entry)?].inputs.iter().collect();
         if self.inputs.is_empty() {
             self.made_up(Role::Inputs, &ports, Random::inputs(self.seed))
@@ -72,9 +73,9 @@ impl DataArgs {
         }
     }
 
-    fn made_up(&self, role: Role, ports: &[&Port], random: Random) -> Result<Arc<dyn TensorSource>, CliError> {
+    fn made_up(&self, role: Role, ports: &[&Port], random: Random) -> Result<Rc<dyn TensorSource>, CliError> {
         if self.random || ports.is_empty() {
-            return Ok(Arc::new(random));
+            return Ok(Rc::new(random));
         }
         Err(CliError::NoTensors { role, names: ports.iter().map(|port| port.name.clone()).collect() })
     }
@@ -88,7 +89,7 @@ pub fn params_to_read(plan: &Plan) -> Vec<&Port> {
 }
 
 /// Opens the files that are to give `ports`.
-fn open(plan: &Plan, paths: &[PathBuf], ports: &[&Port]) -> Result<Arc<dyn TensorSource>, CliError> {
+fn open(plan: &Plan, paths: &[PathBuf], ports: &[&Port]) -> Result<Rc<dyn TensorSource>, CliError> {
     let mut files = TensorFiles::open(paths)?;
     // A lone array stands for the one tensor that is needed, unless it is named like another that may be given.
     let state = plan.storage.iter().filter(|stored| stored.kind == StorageKind::State).map(|state| &state.port.name);
@@ -97,15 +98,15 @@ fn open(plan: &Plan, paths: &[PathBuf], ports: &[&Port]) -> Result<Arc<dyn Tenso
     if let ([only], false) = (ports, optional.any(|name| names == [name])) {
         files.name_lone_array(&only.name);
     }
-    Ok(Arc::new(files))
+    Ok(Rc::new(files))
 }
 
 /// `weights`, with what `inputs` has for the inputs that a model declares with a default.
 pub(super) fn with_optional_inputs(
     plan: &Plan,
-    weights: Arc<dyn TensorSource>,
+    weights: Rc<dyn TensorSource>,
     inputs: &dyn TensorSource,
-) -> Result<Arc<dyn TensorSource>, CliError> {
+) -> Result<Rc<dyn TensorSource>, CliError> {
     let names: HashSet<&str> = inputs.names().into_iter().collect();
     let given: HashSet<&String> = plan.optional_inputs.iter().filter(|name| names.contains(name.as_str())).collect();
     if given.is_empty() {
@@ -116,5 +117,5 @@ pub(super) fn with_optional_inputs(
     for port in params_to_read(plan).into_iter().filter(|port| given.contains(&port.name)) {
         values.insert(port.name.clone(), inputs.tensor(Role::Inputs, port)?);
     }
-    Ok(Arc::new(Overlay::<Arc<dyn TensorSource>>(Arc::new(values), weights)))
+    Ok(Rc::new(Overlay::<Rc<dyn TensorSource>>(Rc::new(values), weights)))
 }

@@ -13,6 +13,7 @@ use crate::tensors::{Batches, Overlay, count_not_finite};
 use crate::{Call, Options, OutputFile, Plan, Session, Tensor, TensorSource, World};
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -66,8 +67,8 @@ fn resumed_weights(
     plan: &Plan,
     own: OwnWeights,
     args: &RunArgs,
-    resumed: &Arc<Resumed>,
-) -> Result<Arc<dyn TensorSource>, CliError> {
+    resumed: &Rc<Resumed>,
+) -> Result<Rc<dyn TensorSource>, CliError> {
     let refuse = |cause| CliError::Resume { path: args.resume.clone().unwrap_or_default(), cause };
     let missing: Vec<String> = resumed.missing(plan).iter().map(|port| port.name.clone()).collect();
     if missing.is_empty() && args.data.weights.is_empty() {
@@ -86,7 +87,7 @@ fn resumed_weights(
             "it has all the params, and --weights gives `{name}` another value; leave one out"
         )));
     }
-    Ok(Arc::new(Overlay::<Arc<dyn TensorSource>>(resumed.clone(), weights)))
+    Ok(Rc::new(Overlay::<Rc<dyn TensorSource>>(resumed.clone(), weights)))
 }
 
 impl<'a> Job<'a> {
@@ -113,7 +114,7 @@ impl<'a> Job<'a> {
         if let Some(count) = batches.count().filter(|_| args.steps.is_none()) {
             return Err(CliError::Batches(count));
         }
-        let resumed = args.resume.as_ref().map(|path| Resumed::open(path, &plan).map(Arc::new)).transpose()?;
+        let resumed = args.resume.as_ref().map(|path| Resumed::open(path, &plan).map(Rc::new)).transpose()?;
         let save = args.save.as_deref().filter(|_| leads);
         let mut saver = save.map(|folder| Saver::new(folder, resumed.as_deref(), args.overwrite)).transpose()?;
         // The digest takes a pass over all batches, so it is made only for those who compare it.

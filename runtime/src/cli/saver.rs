@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::rc::Rc;
 use tg_ir::module::StorageKind;
 
 /// A run's exclusive hold on a folder. The system lets go of it when the process ends, however that happens.
@@ -54,7 +54,7 @@ pub struct Saver {
     path: PathBuf,
     _lock: FolderLock,
     /// What the run read its params and state from.
-    source: Arc<dyn TensorSource>,
+    source: Rc<dyn TensorSource>,
     /// The tensors of the resumed checkpoint that this plan does not use. They are passed on.
     inherited: BTreeMap<String, TensorType>,
 }
@@ -79,11 +79,11 @@ impl Saver {
                 _ = fs::remove_file(entry.path());
             }
         }
-        Ok(Self { path, _lock: lock, source: Arc::new(BTreeMap::new()), inherited: BTreeMap::new() })
+        Ok(Self { path, _lock: lock, source: Rc::new(BTreeMap::new()), inherited: BTreeMap::new() })
     }
 
     /// Takes note of where the tensors of `plan` came from.
-    pub fn read_from(&mut self, source: Arc<dyn TensorSource>, resumed: Option<&Resumed>, plan: &Plan) {
+    pub fn read_from(&mut self, source: Rc<dyn TensorSource>, resumed: Option<&Resumed>, plan: &Plan) {
         self.source = source;
         self.inherited = resumed.map(|resumed| resumed.unused_by(plan)).unwrap_or_default();
     }

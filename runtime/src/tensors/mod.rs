@@ -56,6 +56,16 @@ impl TensorSource for BTreeMap<String, Tensor> {
     }
 }
 
+impl TensorSource for std::sync::Arc<dyn TensorSource> {
+    fn names(&self) -> Vec<&str> {
+        (**self).names()
+    }
+
+    fn find(&self, port: &Port) -> Result<Option<TensorView<'_>>> {
+        (**self).find(port)
+    }
+}
+
 /// The tensors of the first source, and of the second where the first has none. `S` is a pointer to a source.
 pub struct Overlay<S>(pub S, pub S);
 
