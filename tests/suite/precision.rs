@@ -17,6 +17,16 @@ fn summing(dtype: DType, rows: &[f64], body: &str) -> Folder {
     folder
 }
 
+/// The output `y` on three devices, which must have exchanged partial sums for it.
+#[track_caller]
+fn split_result(folder: &Folder, flags: &str) -> Vec<f64> {
+    let model = format!("model.tg -t cpu:3 --spread {flags}");
+    let report = json(folder.tg(&format!("plan {model} --json")));
+    let mut collectives = report["entries"][0]["collectives"].as_array().unwrap().iter();
+    assert!(collectives.any(|collective| collective["kind"].as_str().unwrap().contains("reduce")), "{report}");
+    folder.output(&format!("{model} --inputs in.npz"), "y")
+}
+
 #[test]
 fn a_sum_that_is_used_in_f32_is_not_rounded_in_parts() {
     for (body, flags) in [
@@ -26,10 +36,7 @@ fn a_sum_that_is_used_in_f32_is_not_rounded_in_parts() {
         ("output y = transpose(x) @ ones;", "--exact-math"),
     ] {
         let folder = summing(DType::Bf16, &ROWS, body);
-        let run = format!("model.tg -t cpu:3 --spread {flags} --inputs in.npz");
-        let sent = &json(folder.tg(&format!("run {run} --json")))["sent_bytes"];
-        assert!(sent[0].as_u64().unwrap() > 0, "{body}");
-        assert_eq!(folder.output(&run, "y"), [3.0], "{body}");
+        assert_eq!(split_result(&folder, flags), [3.0], "{body}");
     }
 }
 
@@ -43,7 +50,7 @@ fn a_weights_gradient_is_not_rounded_in_parts_whatever_comes_before_or_after_it(
     ] {
         let body = format!("let g = grad(sum(cast((x @ {weight}) * ones, f32)), w); output y = {output};");
         let folder = summing(DType::Bf16, &ROWS, &body);
-        assert_eq!(folder.output("model.tg -t cpu:3 --spread --inputs in.npz", "y"), [3.0], "{body}");
+        assert_eq!(split_result(&folder, ""), [3.0], "{body}");
     }
 }
 
@@ -95,7 +102,7 @@ fn no_part_of_an_f16_sum_overflows_where_the_whole_does_not() {
     let rows = [60000.0, 60000.0, -60000.0, -60000.0, 3.0, 0.0];
     for body in ["output y = transpose(x) @ ones;", "output y = sum(x);"] {
         let folder = summing(DType::F16, &rows, body);
-        assert_eq!(folder.output("model.tg -t cpu:3 --spread --inputs in.npz", "y"), [3.0], "{body}");
+        assert_eq!(split_result(&folder, ""), [3.0], "{body}");
     }
 }
 
