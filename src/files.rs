@@ -4,6 +4,7 @@ use crate::{Error, onnx};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use tg_ir::encoding;
 use tg_ir::plan::Plan;
 use tg_ir::units::Bytes;
 
@@ -21,7 +22,8 @@ pub fn read_text(path: &Path, wanted: &'static str) -> Result<String, Error> {
 }
 
 fn read(path: &Path, most: u64, wanted: &'static str) -> Result<String, Error> {
-    let (mut bytes, unreadable) = (Vec::new(), |cause| Error::Read { path: path.into(), cause });
+    let unreadable = |cause| Error::Read { path: path.into(), cause };
+    let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes)).map_err(unreadable)?;
     let wrong = |found| Error::WrongFile { path: path.into(), found, wanted };
     if Plan::has_magic(&bytes) {
@@ -36,14 +38,9 @@ fn read(path: &Path, most: u64, wanted: &'static str) -> Result<String, Error> {
             Bytes(most)
         ))));
     }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (units, odd) = bytes.as_chunks();
-        String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty())
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    text.ok_or_else(|| wrong("not UTF-8 text"))
+    let decoded = encoding::decode(&bytes);
+    if decoded.is_malformed {
+        return Err(wrong("not UTF-8 text"));
+    }
+    Ok(decoded.text.into_owned())
 }

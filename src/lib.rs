@@ -42,10 +42,10 @@ pub mod verify;
 pub use error::Error;
 pub use model::{Model, ModelOptions, Planned};
 pub use tg_ir::ids::DeviceId;
-pub use tg_ir::topology::{InstructionSet, Topology};
 pub use tg_passes::compress::{Compression, CompressionError};
 pub use tg_passes::partition::{Options as SearchOptions, Strategy, StrategyError};
 pub use tg_runtime as runtime;
+pub use tg_topology::{InstructionSet, Topology};
 
 /// The topology that `-t` would name: a preset, a TOML file or, with the kind of its `gpu`, the output of `nvidia-smi topo -m`.
 ///

@@ -3,8 +3,8 @@
 use crate::{Error, Model, Planned, SearchOptions, Topology};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
-use tg_ir::layout::Axis;
-use tg_ir::lock::{self, Laid, Lock, Subject, Tally, Whence};
+use tg_ir::layout::MeshAxis;
+use tg_ir::lock::{self, DecisionSource, Lock, LockSubject, LockedCollectives, LockedLayout};
 use tg_ir::text::lock::laid;
 use tg_passes::partition::Steering;
 
@@ -19,12 +19,12 @@ impl Planned {
     /// two has is no departure, since layouts and collectives are what the lock keeps.
     pub(crate) fn departures(&self, lock: &Lock, file: &str) -> Vec<String> {
         let (module, ours) = (&self.found.best.module, self.lock());
-        let at = |whence: Whence| match whence {
-            Whence::Model(origin) => module.locate(origin),
-            Whence::File(line) => format!("{file}:{line}"),
+        let at = |whence: DecisionSource| match whence {
+            DecisionSource::Model(origin) => module.locate(origin),
+            DecisionSource::File(line) => format!("{file}:{line}"),
         };
         if ours.axes != lock.axes {
-            let [ours, locked] = [&ours, lock].map(|each| Axis::describe(&each.axes));
+            let [ours, locked] = [&ours, lock].map(|each| MeshAxis::describe(&each.axes));
             return vec![format!("{file}: the mesh {locked} cannot be had here; the search found {ours}")];
         }
         if ours.strategy != lock.strategy {
@@ -34,7 +34,7 @@ impl Planned {
             )];
         }
         let (mut lines, mut met, mut told) = (Vec::new(), FxHashSet::default(), FxHashSet::default());
-        let is_tensor = |each: &Laid| !matches!(each.subject, Subject::Op(_));
+        let is_tensor = |each: &LockedLayout| !matches!(each.subject, LockSubject::Op(_));
         let of_entries = module.entries.iter().map(|entry| (entry.name.as_str(), lock::values(entry)));
         for (entry, all) in std::iter::once(("", lock::stored(module))).chain(of_entries) {
             for each in all {
@@ -42,34 +42,34 @@ impl Planned {
                 met.extend(locked.iter().map(|&locked| std::ptr::from_ref(locked)));
                 let fault = match locked.first() {
                     _ if locked.iter().any(|locked| locked.layout == each.layout) => continue,
-                    Some(first) => format!("but {} has {}", at(first.whence), laid(lock, first)),
+                    Some(first) => format!("but {} has {}", at(first.source), laid(lock, first)),
                     // One element has no layout to decide.
                     None if is_tensor(&each) && each.ty.elements() > 1 => "which is not in the lock".into(),
                     None => continue,
                 };
                 if told.insert((each.subject.stem(), each.ty.clone(), each.layout.clone())) {
-                    lines.push(format!("{}: {}, {fault}", at(each.whence), laid(&ours, &each)));
+                    lines.push(format!("{}: {}, {fault}", at(each.source), laid(&ours, &each)));
                 }
             }
         }
         let listed = lock.storage.iter().chain(lock.entries.iter().flat_map(|entry| &entry.values));
         let unmet = listed.filter(|&each| is_tensor(each) && !met.contains(&std::ptr::from_ref(each)));
-        lines.extend(unmet.map(|each| format!("{}: the plan has no {}: {}", at(each.whence), each.subject, each.ty)));
+        lines.extend(unmet.map(|each| format!("{}: the plan has no {}: {}", at(each.source), each.subject, each.ty)));
         let mut changed = Vec::new();
         for entry in &ours.entries {
             let locked = lock.entries.iter().find(|own| own.name == entry.name).map_or(&[][..], |own| &own.collectives);
-            let count = |all: &[Tally], like: &Tally| {
+            let count = |all: &[LockedCollectives], like: &LockedCollectives| {
                 all.iter().filter(|each| each.is_like(like)).fold(0, |sum, each| each.count.saturating_add(sum))
             };
             for each in
                 entry.collectives.iter().chain(locked.iter().filter(|each| count(&entry.collectives, each) == 0))
             {
-                let (Tally { kind, bytes, axes, .. }, has, allowed) =
+                let (LockedCollectives { kind, bytes, axes, .. }, has, allowed) =
                     (each, count(&entry.collectives, each), count(locked, each));
                 let what = format!("{kind} of {bytes} over {}", tg_ir::spelling::printable(&axes.join(", ")));
                 changed.extend(
                     (has != allowed)
-                        .then(|| format!("{}: {has} × {what}, but the lock has {allowed}", at(each.whence))),
+                        .then(|| format!("{}: {has} × {what}, but the lock has {allowed}", at(each.source))),
                 );
             }
         }
@@ -84,7 +84,7 @@ impl Model {
         lock: &Arc<Lock>,
         topology: &Topology,
         options: &SearchOptions,
-        progress: &mut dyn FnMut(&[Axis]),
+        progress: &mut dyn FnMut(&[MeshAxis]),
     ) -> Result<Planned, Error> {
         self.plan_with_progress(
             topology,
@@ -99,7 +99,7 @@ impl Model {
         (lock, file): (Lock, &str),
         topology: &Topology,
         options: &SearchOptions,
-        progress: &mut dyn FnMut(&[Axis]),
+        progress: &mut dyn FnMut(&[MeshAxis]),
     ) -> Result<Planned, Error> {
         if let Err(error) = lock.strategy.parse::<crate::Strategy>() {
             return Err(Error::Locked { file: file.into(), departures: format!("{file}:3: {error}") });

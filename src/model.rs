@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use tg_ir::layout::Axis;
+use tg_ir::layout::MeshAxis;
 use tg_ir::module::Module;
 use tg_ir::plan::Plan;
 use tg_passes::partition::{Partitioned, partition};
@@ -137,7 +137,7 @@ impl Model {
         &self,
         topology: &Topology,
         options: &SearchOptions,
-        progress: &mut dyn FnMut(&[Axis]),
+        progress: &mut dyn FnMut(&[MeshAxis]),
     ) -> Result<Planned, Error> {
         let mut found = partition(&self.simplified()?, topology, options, progress)?;
         after("partition", found.best.module.verify())?;

@@ -8,12 +8,12 @@ use crate::{Error, Topology};
 use std::collections::BTreeMap;
 use std::path::Path;
 use tg_ir::ids::DeviceId;
-use tg_ir::kernel::Form;
+use tg_ir::kernel::NestKind;
 use tg_ir::plan::{Kernel, Launch};
-use tg_ir::topology::{Basis, Device, Processor};
 use tg_ir::units::{Bytes, Seconds};
 use tg_passes::cost::{Fabric, KernelCost};
 use tg_runtime::profile::{DeviceProfile, Profile};
+use tg_topology::{Basis, Device, Processor};
 
 /// Like devices within this ratio of their median are taken to be alike, so that noise does not make shards unequal.
 const NOISE: f64 = 1.15;
@@ -36,8 +36,7 @@ impl Measured {
         let malformed =
             |cause| refuse(format!("it is not a profile that `tg run --profile` or `tg tune` wrote: {cause}"));
         let text = crate::files::read_text(path, "a profile")?;
-        let mut json: serde_json::Value =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
+        let mut json: serde_json::Value = serde_json::from_str(&text).map_err(malformed)?;
         let is_tuning = json.get("tuned").is_some();
         let known = if is_tuning { tune::VERSION } else { tg_runtime::profile::VERSION };
         match json["version"].as_u64() {
@@ -75,15 +74,15 @@ pub fn scaled(device: &Device, [products, others]: Factors) -> Device {
     (new.speeds.f32, new.speeds.tensor) =
         (device.speeds.f32 * products, device.speeds.tensor.map(|rate| rate * products));
     (new.speeds.memory, new.speeds.cache) = (device.speeds.memory * others, device.speeds.cache * others);
-    new.tuning.elementwise_efficiency *= others / products;
-    new.tuning.sustained = 1.0;
+    new.fitted.elementwise_efficiency *= others / products;
+    new.fitted.sustained = 1.0;
     new
 }
 
 /// How much faster than `device` one is that ran each kernel so often in such a time. A kind of kernel that took under a
 /// twentieth of the time follows the other.
 pub fn fit(device: &Device, is_cold: bool, timed: &[(&Kernel, f64, Seconds)]) -> Factors {
-    let kind = |kernel: &Kernel| usize::from(!matches!(kernel.nest.form(), Form::Matmul | Form::Attention));
+    let kind = |kernel: &Kernel| usize::from(!matches!(kernel.nest.kind(), NestKind::Matmul | NestKind::Attention));
 
     let mut factors = [1.0; 2];
     for _ in 0..12 {
@@ -168,7 +167,7 @@ pub fn profiled(topology: &Topology, profile: &Profile) -> Result<Topology, Erro
     let fitted: BTreeMap<DeviceId, Factors> = profile.devices.iter().map(fit).collect();
     let mut usual: BTreeMap<&str, Option<Factors>> = BTreeMap::new();
     let links = link_factors(topology, profile);
-    let (mut machines, mut first) = (Vec::<(tg_ir::topology::Machine, usize)>::new(), 0);
+    let (mut machines, mut first) = (Vec::<(tg_topology::Machine, usize)>::new(), 0);
     for number in 0..topology.machine_count() {
         let (design, mut machine) = (topology.machine(number), topology.machine(number).clone());
         for (slot, device) in design.devices().iter().enumerate() {

@@ -50,7 +50,7 @@ impl<'a> Rebalancer<'a> {
         let [expected, found] = [&self.planned.topology, measured].map(|topology| simulate(plan, 0, topology).devices);
         // The simulator plays one of several devices that are alike, so the expectation may be that of a twin.
         let expectation = |rank: usize| {
-            let twin = || expected.iter().find(|own| plan.members[own.rank].program == plan.members[rank].program);
+            let twin = || expected.iter().find(|own| plan.ranks[own.rank].program == plan.ranks[rank].program);
             expected
                 .iter()
                 .find(|own| own.rank == rank)
@@ -74,7 +74,7 @@ impl Replanner for Rebalancer<'_> {
         self.lagging = laggard.map(|(device, _)| (device, count(device)));
         let (device, ratio) = laggard.filter(|_| self.lagging.is_some_and(|(_, count)| count >= self.patience))?;
         // No plan can do better than to spread the laggard's extra time over all devices.
-        let devices = self.planned.outline().members.len() as f64;
+        let devices = self.planned.outline().ranks.len() as f64;
         let most = profile.time_s * (1.0 - devices / (ratio * (devices - 1.0) + 1.0)) * remaining as f64;
         if most < self.compiling + moving {
             return None;

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tg_ir::check::OutOfRange;
 use tg_ir::ids::StorageId;
 use tg_ir::interpret::{self, largest};
-use tg_ir::kernel::{Config, CudaSchedule};
+use tg_ir::kernel::{CudaSchedule, KernelConfig};
 use tg_ir::module::{Module, StorageKind};
 use tg_ir::op::Op;
 use tg_ir::plan::{Kernel, Plan};
@@ -58,8 +58,7 @@ pub fn tolerance(dtype: DType) -> f64 {
 
 /// The type that has as many digits as a kernel keeps of f32, if it multiplies in tf32.
 pub fn rounding(kernel: &Kernel) -> Option<DType> {
-    let is_own =
-        matches!(kernel.config, Config::Cuda { schedule: CudaSchedule::Pipelined(own), .. } if own.element_bytes == 4);
+    let is_own = matches!(kernel.config, KernelConfig::Cuda { schedule: CudaSchedule::MultistageGemm(own), .. } if own.element_bytes == 4);
     (is_own || kernel.library.is_some_and(|gemm| gemm.is_tf32)).then_some(DType::F16)
 }
 

@@ -18,8 +18,8 @@ pub use ptxas::version as ptxas_version;
 use rayon::prelude::*;
 use std::path::PathBuf;
 use tg_ir::ids::KernelId;
-use tg_ir::kernel::Config;
-use tg_ir::plan::{Code, Image, Kernel, Plan, Target};
+use tg_ir::kernel::KernelConfig;
+use tg_ir::plan::{Code, CodeImage, Kernel, Plan, ProgramTarget};
 
 /// Kernels are compiled a few at a time: that shares the cost of starting LLVM and `ptxas`, and leaves enough modules
 /// to keep several threads busy.
@@ -65,7 +65,8 @@ pub fn generate(plan: &mut Plan) -> Result<(), BackendError> {
     let compile = |(machine, ids): (Machine, Vec<KernelId>)| {
         let kernels: Vec<&Kernel> = ids.iter().map(|id| &plan.kernels[id.index()]).collect();
         let mut image = machine.compile(&kernels)?;
-        if let (Image::Cuda { ptx, cubin, .. }, Machine::Cuda(gpu), Some(assembler)) = (&mut image, machine, &assembler)
+        if let (CodeImage::Cuda { ptx, cubin, .. }, Machine::Cuda(gpu), Some(assembler)) =
+            (&mut image, machine, &assembler)
         {
             *cubin = ptxas::assemble(assembler, ptx, &gpu.architecture())?;
         }
@@ -87,15 +88,15 @@ fn machines(plan: &Plan) -> Result<Vec<Machine>, BackendError> {
     let mut launchers = vec![None; plan.kernels.len()];
     for program in &plan.programs {
         for (instruction, _) in program.procedures.iter().flat_map(|procedure| procedure.counted()) {
-            if let Some(kernel) = instruction.action.kernel() {
+            if let Some(kernel) = instruction.kind.kernel() {
                 *launchers.get_mut(kernel.index()).ok_or(BackendError::NoKernel(kernel))? = Some(program.target);
             }
         }
     }
     let machine = |(kernel, launcher): (&Kernel, Option<_>)| {
         let mut targets = plan.programs.iter().map(|program| program.target);
-        let is_cpu = matches!(kernel.config, Config::Cpu { .. });
-        let target = launcher.or_else(|| targets.find(|target| matches!(target, Target::Cpu { .. }) == is_cpu));
+        let is_cpu = matches!(kernel.config, KernelConfig::Cpu { .. });
+        let target = launcher.or_else(|| targets.find(|target| matches!(target, ProgramTarget::Cpu { .. }) == is_cpu));
         Machine::of(kernel, target.ok_or_else(|| BackendError::Mismatch(kernel.name.clone()))?)
     };
     plan.kernels.iter().zip(launchers).map(machine).collect()

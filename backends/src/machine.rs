@@ -3,8 +3,8 @@
 use crate::llvm::{self, Cpu, Nvptx, Output, Target};
 use crate::{BackendError, Listing, generators};
 use object::{Object, ObjectSymbol};
-use tg_ir::kernel::{Config, Cores, CudaSchedule};
-use tg_ir::plan::{self, Image, Kernel};
+use tg_ir::kernel::{Cores, CudaSchedule, KernelConfig};
+use tg_ir::plan::{self, CodeImage, Kernel};
 
 /// What code is generated for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,33 +15,37 @@ pub enum Machine {
 
 impl Machine {
     /// The machine for a kernel of a program with this target.
-    pub fn of(kernel: &Kernel, target: plan::Target) -> Result<Self, BackendError> {
+    pub fn of(kernel: &Kernel, target: plan::ProgramTarget) -> Result<Self, BackendError> {
         match (&kernel.config, target) {
-            (Config::Cpu { vector_bytes, .. }, plan::Target::Cpu { .. }) => Ok(Self::Cpu(Cpu::of(*vector_bytes))),
-            (Config::Cuda { schedule, .. }, plan::Target::Cuda { capability }) => {
+            (KernelConfig::Cpu { vector_bytes, .. }, plan::ProgramTarget::Cpu { .. }) => {
+                Ok(Self::Cpu(Cpu::of(*vector_bytes)))
+            }
+            (KernelConfig::Cuda { schedule, .. }, plan::ProgramTarget::Cuda { capability }) => {
                 let cores = match schedule {
-                    CudaSchedule::Pipelined(own) => own.cores,
-                    CudaSchedule::Flash(own) => own.cores,
-                    _ => Cores::Plain,
+                    CudaSchedule::MultistageGemm(own) => own.cores,
+                    CudaSchedule::FlashAttention(own) => own.cores,
+                    _ => Cores::Simt,
                 };
-                Nvptx::new(capability, cores == Cores::Grouped).map(Self::Cuda)
+                Nvptx::new(capability, cores == Cores::Wgmma).map(Self::Cuda)
             }
             _ => Err(BackendError::Mismatch(kernel.name.clone())),
         }
     }
 
     /// An image with no cubin.
-    pub fn compile(self, kernels: &[&Kernel]) -> Result<Image, BackendError> {
+    pub fn compile(self, kernels: &[&Kernel]) -> Result<CodeImage, BackendError> {
         Ok(match self {
             Self::Cpu(cpu) => {
                 let object = self.translate(kernels, Output::Object)?;
                 check_self_contained(&object)?;
                 let features = cpu.features().iter().map(|&feature| feature.into()).collect();
-                Image::Cpu { architecture: cpu.architecture().into(), features, object }
+                CodeImage::Cpu { architecture: cpu.architecture().into(), features, object }
             }
-            Self::Cuda(gpu) => {
-                Image::Cuda { capability: gpu.capability, ptx: self.listing(kernels, Listing::Assembly)?, cubin: None }
-            }
+            Self::Cuda(gpu) => CodeImage::Cuda {
+                capability: gpu.capability,
+                ptx: self.listing(kernels, Listing::Assembly)?,
+                cubin: None,
+            },
         })
     }
 

@@ -13,9 +13,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use table::Row;
-use tg_ir::topology::Gpu;
 use tg_ir::units::{Bytes, Seconds};
 use tg_passes::cost::{Collective, Fabric, Work, kernel_time};
+use tg_topology::GpuSpec;
 
 /// The search makes a great many small allocations.
 #[global_allocator]
@@ -120,7 +120,7 @@ fn collective(row: &Row, _: Settings) -> Result<Comparison, String> {
 }
 
 fn gemm(row: &Row, _: Settings) -> Result<Comparison, String> {
-    let gpu = Gpu::find(row.text("gpu")).map_err(|error| error.to_string())?;
+    let gpu = GpuSpec::find(row.text("gpu")).map_err(|error| error.to_string())?;
     let dtype = row.text("dtype").replace("fp", "f").replace("bfloat", "bf").replace("float", "f");
     let dtype = dtype.parse().map_err(|_| format!("tg has no element type {:?}", row.text("dtype")))?;
     let (m, n, k) = (row.whole("m")?, row.whole("n")?, row.whole("k")?);

@@ -4,8 +4,8 @@
 
 use crate::table::Row;
 use tg_ir::quantity::Quantity;
-use tg_ir::topology::{Gpu, Interconnect, Link, LinkKind, Machine, Server, Topology};
 use tg_ir::units::{Bandwidth, Bytes};
+use tg_topology::{GpuSpec, Interconnect, Link, LinkKind, Machine, Server, Topology};
 
 /// A GPU of the table for each kind of link, to stand for those that are not in it.
 const STAND_INS: [(&str, &str); 6] = [
@@ -44,10 +44,10 @@ pub fn of(row: &Row) -> Result<(Topology, Vec<String>), String> {
     }
     let mut assumed = Vec::new();
     let (name, link) = (row.text("gpu"), row.text("intra_link").to_lowercase());
-    let gpu = Gpu::find(name).or_else(|unknown| {
+    let gpu = GpuSpec::find(name).or_else(|unknown| {
         let (_, stand_in) = STAND_INS.iter().find(|(kind, _)| link.starts_with(kind)).ok_or(unknown)?;
         assumed.push(format!("like {stand_in}"));
-        Gpu::find(stand_in)
+        GpuSpec::find(stand_in)
     });
     let gpu = gpu.map_err(|error| format!("{error}, and no link {link:?}"))?;
 
@@ -77,7 +77,7 @@ pub fn of(row: &Row) -> Result<(Topology, Vec<String>), String> {
 pub fn of_training(row: &Row, room: u64, assumed: &mut Vec<String>) -> Result<Topology, String> {
     let (gpus, words) = (row.whole("gpus")? as usize, row.text("gpu").split(' ').collect::<Vec<_>>());
     let count = gpus.min(8);
-    let gpu = Gpu::find(&words[..words.len().min(2)].join(" ")).or_else(|_| Gpu::find(words[0]));
+    let gpu = GpuSpec::find(&words[..words.len().min(2)].join(" ")).or_else(|_| GpuSpec::find(words[0]));
     let gpu = gpu.map_err(|error| error.to_string())?;
     let mut device = gpu.device();
     for word in &words[1..] {
@@ -95,7 +95,7 @@ pub fn of_training(row: &Row, room: u64, assumed: &mut Vec<String>) -> Result<To
 }
 
 /// The count and the port of a node's NICs.
-fn nics(row: &Row, gpu: &Gpu, gpus: usize, assumed: &mut Vec<String>) -> Result<(usize, Link), String> {
+fn nics(row: &Row, gpu: &GpuSpec, gpus: usize, assumed: &mut Vec<String>) -> Result<(usize, Link), String> {
     let network = row.text("network");
     let lower = network.to_lowercase();
     let mentions = |word: &str| lower.split(|c: char| !c.is_alphanumeric()).any(|own| own.starts_with(word));

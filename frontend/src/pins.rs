@@ -6,7 +6,7 @@ use crate::source::Source;
 use crate::syntax::{self, ast};
 use tg_ir::graph::{Node, Origin};
 use tg_ir::ids::{AxisId, FileId};
-use tg_ir::layout::{Axis, Pin};
+use tg_ir::layout::{MeshAxis, Pin};
 use tg_ir::module::{Module, ModuleMesh};
 use tg_ir::op::Op;
 use tg_ir::types::TensorType;
@@ -52,7 +52,7 @@ fn hint(help: &Option<String>) -> String {
 }
 
 /// Appends an axis to a mesh.
-pub(crate) fn add_axis(axes: &mut Vec<Axis>, name: &str, size: i64) -> Result<(), PinError> {
+pub(crate) fn add_axis(axes: &mut Vec<MeshAxis>, name: &str, size: i64) -> Result<(), PinError> {
     let is_word =
         name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     if !is_word || name == "_" {
@@ -67,12 +67,12 @@ pub(crate) fn add_axis(axes: &mut Vec<Axis>, name: &str, size: i64) -> Result<()
     if axes.iter().fold(size as u64, |devices, axis| devices.saturating_mul(axis.size as u64)) > limits::DEVICES {
         return Err(PinError::TooManyDevices);
     }
-    axes.push(Axis { name: name.into(), size: size as usize });
+    axes.push(MeshAxis { name: name.into(), size: size as usize });
     Ok(())
 }
 
 /// Looks up the axes that `pin` names.
-pub(crate) fn resolve(pin: &ast::Pin<'_>, mesh: Option<&[Axis]>) -> Result<Pin, PinError> {
+pub(crate) fn resolve(pin: &ast::Pin<'_>, mesh: Option<&[MeshAxis]>) -> Result<Pin, PinError> {
     let mut used = Vec::new();
     let mut find = |name: &ast::Name<'_>| {
         let name = name.text;

@@ -50,7 +50,8 @@ pub struct Source {
 
 impl Source {
     pub fn new(name: impl Into<String>, text: &str) -> Self {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        // A caller of the library may have read the file itself, and left its byte-order mark in.
+        let text = tg_ir::encoding::decode(text.as_bytes()).text.replace("\r\n", "\n").replace('\r', "\n");
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at as u32 + 1)).collect();
         Self { name: name.into(), text, line_starts }
     }

@@ -13,13 +13,13 @@ use std::fmt;
 
 /// `V` names a computed tensor: a value in a module, and a port in a plan.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Check<V> {
-    pub tensor: Checked<V>,
-    pub rule: Rule,
+pub struct RangeCheck<V> {
+    pub tensor: CheckedTensor<V>,
+    pub rule: RangeRule,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Checked<V> {
+pub enum CheckedTensor<V> {
     /// The entry's input of this number.
     Input(usize),
     /// A param or state, as it is when the call begins.
@@ -29,7 +29,7 @@ pub enum Checked<V> {
 
 /// What every element of a tensor must keep to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rule {
+pub struct RangeRule {
     /// What a message calls an element, such as `index` or `label`.
     pub noun: String,
     pub allowed: Vec<Interval>,
@@ -83,23 +83,23 @@ impl fmt::Display for Interval {
     }
 }
 
-impl<V> Check<V> {
+impl<V> RangeCheck<V> {
     pub fn computed(&self) -> Option<&V> {
-        if let Checked::Computed(value) = &self.tensor { Some(value) } else { None }
+        if let CheckedTensor::Computed(value) = &self.tensor { Some(value) } else { None }
     }
 
     /// The same check, with another name for a computed tensor.
-    pub fn map<W>(&self, rename: impl FnOnce(&V) -> W) -> Check<W> {
+    pub fn map<W>(&self, rename: impl FnOnce(&V) -> W) -> RangeCheck<W> {
         let tensor = match &self.tensor {
-            Checked::Input(number) => Checked::Input(*number),
-            Checked::Stored(storage) => Checked::Stored(*storage),
-            Checked::Computed(value) => Checked::Computed(rename(value)),
+            CheckedTensor::Input(number) => CheckedTensor::Input(*number),
+            CheckedTensor::Stored(storage) => CheckedTensor::Stored(*storage),
+            CheckedTensor::Computed(value) => CheckedTensor::Computed(rename(value)),
         };
-        Check { tensor, rule: self.rule.clone() }
+        RangeCheck { tensor, rule: self.rule.clone() }
     }
 }
 
-impl Rule {
+impl RangeRule {
     /// Whether every integer of `interval` is allowed.
     pub fn allows(&self, interval: Interval) -> bool {
         self.allowed.iter().any(|allowed| allowed.includes(interval))
@@ -173,7 +173,7 @@ mod tests {
             let bounds = edges.into_iter().chain([i64::MIN, i64::MAX]);
             let pairs = bounds.clone().flat_map(|low| bounds.clone().map(move |high| Interval::new(low, high)));
             for allowed in pairs.filter(|interval| interval.least <= interval.greatest) {
-                let rule = Rule {
+                let rule = RangeRule {
                     noun: "index".into(),
                     allowed: vec![allowed],
                     origin: Origin::of_node(crate::ids::FileId::new(0)),

@@ -2,8 +2,8 @@
 
 use crate::ids::{FileId, ValueId};
 use crate::layout::Layout;
-use crate::op::{Op, Sharding, TypeError};
-use crate::turns::Phase;
+use crate::microbatch::Phase;
+use crate::op::{AsOp, Op, OpResult, ShardingRule, TypeError};
 use crate::types::TensorType;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
@@ -45,7 +45,7 @@ impl Origin {
     }
 }
 
-/// An op applied to operands. `O` is [`Op`] for whole tensors; the graph of one device has a few more ops.
+/// One result of an op applied to operands. `O` is [`Op`] for whole tensors; the graph of one device has a few more ops.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Node<O = Op> {
     pub op: O,
@@ -140,6 +140,27 @@ impl<O> Graph<O> {
     }
 }
 
+impl<O: AsOp> Graph<O> {
+    /// The nodes that are results of the same application of an op as `value`, itself included, latest first. It is
+    /// empty if the op has only one result.
+    pub fn results_with(&self, value: ValueId) -> Vec<(OpResult, ValueId)> {
+        let node = &self[value];
+        let Some(Op::Result(own)) = node.op.as_op() else { return Vec::new() };
+        let mut results = Vec::new();
+        for user in self.users(node.operands[0]) {
+            if let Some(&Op::Result(result)) = self[user].op.as_op()
+                && result.op == own.op
+                && self[user].operands == node.operands
+            {
+                results.push((result, user));
+            }
+        }
+        // A node that takes one value as two operands is listed as its user twice.
+        results.dedup();
+        results
+    }
+}
+
 impl Graph {
     /// Appends a node if it is well typed.
     pub fn add(&mut self, node: Node) -> Result<ValueId, TypeError> {
@@ -147,7 +168,11 @@ impl Graph {
         Ok(self.push(node))
     }
 
-    pub fn sharding(&self, node: &Node) -> Sharding {
-        Sharding::new(&node.op, node.operands.iter().map(|&operand| (&self[operand].ty, &self[operand].op)), &node.ty)
+    pub fn sharding_rule(&self, node: &Node) -> ShardingRule {
+        ShardingRule::new(
+            &node.op,
+            node.operands.iter().map(|&operand| (&self[operand].ty, &self[operand].op)),
+            &node.ty,
+        )
     }
 }

@@ -3,20 +3,20 @@
 //! It computes floats in f64 and rounds only at a cast and where a result is stored. It ignores layouts and does not
 //! use the ops' factors, so that it checks both.
 
-use crate::check::Checked;
+use crate::check::CheckedTensor;
 use crate::graph::Node;
 use crate::ids::{StorageId, ValueId};
+use crate::microbatch::Carry;
 use crate::module::Entry;
-use crate::op::{Attention, Elementwise, Gives, Op, Subscripts};
+use crate::op::{Attention, AttentionResult, Elementwise, MultiResultOp, Op, Subscripts};
 use crate::tensor::Tensor;
-use crate::turns::Carry;
 use crate::types::{DType, Scalar, TensorType, for_each_index, strides};
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 /// What one call gave.
 #[derive(Debug)]
-pub struct Outcome {
+pub struct CallResult {
     pub outputs: Vec<Tensor>,
     /// For each output and then each write, the size of the numbers that it was computed from. Where they cancel, its
     /// rounding error is in proportion to this and not to its own size.
@@ -25,29 +25,39 @@ pub struct Outcome {
     pub failed_check: Option<(usize, i64)>,
 }
 
-/// Calls `entry`, or takes its first turn if it has several. `storage` holds every tensor that it reads, and receives those that it writes.
-pub fn call(entry: &Entry, inputs: &[Tensor], storage: &mut BTreeMap<StorageId, Tensor>) -> Outcome {
+/// Calls `entry`, or runs its first micro-batch if it has several. `storage` holds every tensor that it reads, and receives those that it writes.
+pub fn call(entry: &Entry, inputs: &[Tensor], storage: &mut BTreeMap<StorageId, Tensor>) -> CallResult {
     let graph = &entry.graph;
     let mut uses: Vec<usize> = graph.nodes().map(|(value, _)| graph.users(value).count()).collect();
     entry.results().for_each(|result| uses[result.index()] += 1);
     let mut values: Vec<Vec<Scalar>> = Vec::with_capacity(graph.len());
     let mut scales = Vec::<f64>::with_capacity(graph.len());
-    for (_, node) in graph.nodes() {
+    // The later results of an op that has been evaluated.
+    let mut evaluated: BTreeMap<ValueId, Vec<Scalar>> = BTreeMap::new();
+    for (value, node) in graph.nodes() {
         let operands: Vec<Array<'_>> =
             node.operands.iter().map(|&operand| Array::new(&graph[operand].ty, &values[operand.index()])).collect();
         let elements = match &node.op {
             Op::Input(number) => inputs[*number].scalars().collect(),
             Op::Read(stored) => storage[stored].scalars().collect(),
+            Op::Result(own) => {
+                if !evaluated.contains_key(&value) {
+                    let all = evaluate_all(own.op, &operands);
+                    let results = graph.results_with(value).into_iter();
+                    evaluated.extend(results.map(|(result, value)| (value, all[result.index].clone())));
+                }
+                evaluated.remove(&value).expect("a node is among the results of its own op")
+            }
             _ => evaluate(node, &operands),
         };
         let inherited = node.operands.iter().map(|operand| scales[operand.index()]);
         let inherited = match node.op {
             Op::Map(Elementwise::Mul) | Op::Contract(_) => inherited.map(|scale| scale.min(1.0)).product(),
-            Op::Attention(Attention { gives: Gives::Average | Gives::UnguardedAverage, .. }) => {
-                scales[node.operands[2].index()]
-            }
-            Op::Attention(Attention { gives: Gives::LogTotal, .. }) => 1.0,
-            Op::Attention(_) => scales[node.operands[6].index()],
+            Op::Result(result) => match result.attention() {
+                Some((_, AttentionResult::Output)) => scales[node.operands[Attention::V].index()],
+                Some((_, AttentionResult::LogSumExp)) => 1.0,
+                _ => scales[node.operands[Attention::OUTPUT_GRADIENT].index()],
+            },
             Op::Map(Elementwise::Div) => scales[node.operands[0].index()] / largest(operands[1].elements).max(1.0),
             _ => inherited.fold(0.0, f64::max),
         };
@@ -63,16 +73,16 @@ pub fn call(entry: &Entry, inputs: &[Tensor], storage: &mut BTreeMap<StorageId, 
     let tensor = |value: ValueId| Tensor::from_scalars(graph[value].ty.clone(), values[value.index()].iter().copied());
     let failed_check = entry.checks.iter().enumerate().find_map(|(number, check)| {
         let offender = match check.tensor {
-            Checked::Input(input) => check.rule.offender(&inputs[input]),
-            Checked::Stored(stored) => check.rule.offender(storage.get(&stored)?),
-            Checked::Computed(value) => check.rule.offender(&tensor(value)),
+            CheckedTensor::Input(input) => check.rule.offender(&inputs[input]),
+            CheckedTensor::Stored(stored) => check.rule.offender(storage.get(&stored)?),
+            CheckedTensor::Computed(value) => check.rule.offender(&tensor(value)),
         };
         Some((number, offender?))
     });
     storage.extend(entry.writes.iter().map(|&(stored, value)| (stored, tensor(value))));
     let outputs = entry.outputs.iter().map(|output| output.1);
     let scales = outputs.clone().chain(entry.writes.iter().map(|write| write.1)).map(|value| scales[value.index()]);
-    Outcome { outputs: outputs.map(tensor).collect(), scales: scales.collect(), failed_check }
+    CallResult { outputs: outputs.map(tensor).collect(), scales: scales.collect(), failed_check }
 }
 
 /// The greatest magnitude of the finite elements.
@@ -128,10 +138,10 @@ fn evaluate(node: &Node, operands: &[Array<'_>]) -> Vec<Scalar> {
     let zero = Scalar::Int(0).cast(dtype);
     let x = operands.first().unwrap_or(&result);
     match &node.op {
-        Op::Input(_) | Op::Read(_) => unreachable!("the caller supplies these"),
+        Op::Input(_) | Op::Read(_) | Op::Result(_) => unreachable!("the caller supplies these"),
         Op::Constant(value) => vec![*value],
         Op::Iota => tabulate(shape, |index| Scalar::Int(index[0] as i64)),
-        Op::Carry(Carry::Turn) => vec![zero],
+        Op::Carry(Carry::MicroBatchIndex) => vec![zero],
         Op::Reshape | Op::Pin(_) | Op::Reshard | Op::Carry(_) => x.elements.to_vec(),
         Op::Map(function) => tabulate(shape, |index| {
             let mut arguments = [zero; 3];
@@ -144,12 +154,11 @@ fn evaluate(node: &Node, operands: &[Array<'_>]) -> Vec<Scalar> {
             let mut totals = tabulate(shape, |_| reduction.identity(dtype));
             for_each_index(x.shape, |index| {
                 let total = &mut totals[result.offset(|dim| if axes.contains(&dim) { 0 } else { index[dim] })];
-                *total = reduction.step().apply(&[*total, x.at(|dim| index[dim])], dtype);
+                *total = reduction.combiner().apply(&[*total, x.at(|dim| index[dim])], dtype);
             });
             totals
         }
         Op::Contract(subscripts) => contract(subscripts, operands, &result, dtype),
-        Op::Attention(attention) => attend(attention, operands, &result),
         Op::Transpose(order) => {
             let inverse: Vec<usize> = (0..order.len()).filter_map(|dim| order.iter().position(|&d| d == dim)).collect();
             tabulate(shape, |index| x.at(|dim| index[inverse[dim]]))
@@ -263,7 +272,7 @@ fn contract(subscripts: &Subscripts, operands: &[Array<'_>], result: &Array<'_>,
 }
 
 /// The logarithm of the sum of the exponentials.
-pub(crate) fn log_total(scores: &[f64]) -> f64 {
+pub(crate) fn log_sum_exp(scores: &[f64]) -> f64 {
     let top = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let shift = if top == f64::NEG_INFINITY { 0.0 } else { top };
     shift + scores.iter().map(|score| (score - shift).exp()).sum::<f64>().ln()
@@ -279,51 +288,106 @@ pub(crate) fn softmax(scores: &[f64], is_guarded: bool) -> Vec<f64> {
     scores.iter().map(|score| (score - top).exp() / total).collect()
 }
 
-fn attend(attention: &Attention, operands: &[Array<'_>], result: &Array<'_>) -> Vec<Scalar> {
-    let Attention { gives, scale, mask_replaces } = *attention;
-    let [queries, keys, values, mask, last, positions, others @ ..] = operands else {
-        unreachable!("it is well typed")
+/// Every result of an op that has several.
+fn evaluate_all(op: MultiResultOp, operands: &[Array<'_>]) -> Vec<Vec<Scalar>> {
+    let results = match op {
+        MultiResultOp::Attention(attention) => attention_forward(attention, operands),
+        MultiResultOp::AttentionBackward(attention) => attention_backward(attention, operands),
     };
-    let (count, width, scale) = (keys.shape[2], keys.shape[3] as usize, scale.as_f64());
-    let start = |of: &Array<'_>, index: &[u64]| of.offset(|dim| index.get(dim).copied().unwrap_or(0));
-    let row = |of: &Array<'_>, index: &[u64]| -> Vec<f64> {
-        of.elements[start(of, index)..][..width].iter().map(|element| element.as_f64()).collect()
-    };
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    let mut sums = vec![0.0; result.shape.iter().product::<u64>() as usize];
+    results.into_iter().map(|result| result.into_iter().map(Scalar::Float).collect()).collect()
+}
+
+impl Array<'_> {
+    /// Where the row starts whose leading dimensions are at `index`.
+    fn row_start(&self, index: &[u64]) -> usize {
+        self.offset(|dim| index.get(dim).copied().unwrap_or(0))
+    }
+
+    /// The last dimension, with the others at `index`.
+    fn row(&self, index: &[u64]) -> Vec<f64> {
+        let length = self.shape[index.len()] as usize;
+        self.elements[self.row_start(index)..][..length].iter().map(|element| element.as_f64()).collect()
+    }
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// Adds `factor` times `row` to the start of `sums`.
+fn add_scaled(sums: &mut [f64], factor: f64, row: &[f64]) {
+    for (sum, term) in sums.iter_mut().zip(row) {
+        *sum += factor * term;
+    }
+}
+
+/// The index of a row of the keys or values that belongs with the row `query` of the queries.
+fn key_row(query: &[u64], key: usize) -> [u64; 3] {
+    [query[0], query[1], key as u64]
+}
+
+/// The masked score of each key, for one query.
+fn attention_scores(attention: Attention, operands: &[Array<'_>], query: &[u64]) -> Vec<f64> {
+    let keys = &operands[Attention::K];
+    let query_row = operands[Attention::Q].row(query);
+    let last = operands[Attention::LAST].broadcast(query).as_i64();
+    let mut scores = Vec::new();
+    for key in 0..keys.shape[2] {
+        let product = attention.scale.as_f64() * dot(&query_row, &keys.row(&key_row(query, key as usize)));
+        let is_visible = operands[Attention::POSITIONS].broadcast(&[key]).as_i64() <= last;
+        scores.push(match operands[Attention::MASK].broadcast(&[query, &[key]].concat()) {
+            _ if !is_visible => f64::NEG_INFINITY,
+            Scalar::Float(fill) if attention.mask_replaces && fill <= Attention::HIDDEN => fill,
+            Scalar::Float(bias) => product + bias,
+            Scalar::Int(0) => f64::NEG_INFINITY,
+            Scalar::Int(_) => product,
+        });
+    }
+    scores
+}
+
+/// The output and the log-sum-exp.
+fn attention_forward(attention: Attention, operands: &[Array<'_>]) -> Vec<Vec<f64>> {
+    let queries = &operands[Attention::Q];
+    let mut output = vec![0.0; queries.elements.len()];
+    let mut log_sums = Vec::new();
     for_each_index(&queries.shape[..4], |query| {
-        let (own, place) = (row(queries, query), |key| [query[0], query[1], key]);
-        let score = |key: u64| {
-            let product = scale * dot(&own, &row(keys, &place(key)));
-            match mask.broadcast(&[query, &[key]].concat()) {
-                _ if positions.broadcast(&[key]).as_i64() > last.broadcast(query).as_i64() => f64::NEG_INFINITY,
-                Scalar::Float(fill) if mask_replaces && fill <= Attention::HIDDEN => fill,
-                Scalar::Float(bias) => product + bias,
-                Scalar::Int(0) => f64::NEG_INFINITY,
-                Scalar::Int(_) => product,
-            }
-        };
-        let scores: Vec<f64> = (0..count).map(score).collect();
-        if gives == Gives::LogTotal {
-            sums[start(result, query)] = log_total(&scores);
-            return;
-        }
-        let given = |number: usize| others[number].elements[start(&others[number], query)].as_f64();
-        let weights = match gives.is_gradient() && given(1) != f64::NEG_INFINITY {
-            true => scores.iter().map(|score| (score - given(1)).exp()).collect(),
-            false => softmax(&scores, gives != Gives::UnguardedAverage),
-        };
-        for (key, weight) in (0..count).map(place).zip(weights) {
-            let slope = || weight * (dot(&row(&others[0], query), &row(values, &key)) - given(2)) * scale;
-            let (factor, terms) = match gives {
-                Gives::ByQueries => (slope(), row(keys, &key)),
-                Gives::ByKeys => (slope(), own.clone()),
-                Gives::ByValues => (weight, row(&others[0], query)),
-                _ => (weight, row(values, &key)),
-            };
-            let at = start(result, if gives.is_of_keys() { &key } else { query });
-            sums[at..].iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+        let scores = attention_scores(attention, operands, query);
+        log_sums.push(log_sum_exp(&scores));
+        for (key, weight) in softmax(&scores, attention.is_guarded).into_iter().enumerate() {
+            let value = operands[Attention::V].row(&key_row(query, key));
+            add_scaled(&mut output[queries.row_start(query)..], weight, &value);
         }
     });
-    sums.into_iter().map(Scalar::Float).collect()
+    vec![output, log_sums]
+}
+
+/// dQ, dK and dV.
+fn attention_backward(attention: Attention, operands: &[Array<'_>]) -> Vec<Vec<f64>> {
+    let queries = &operands[Attention::Q];
+    let keys = &operands[Attention::K];
+    let mut dq = vec![0.0; queries.elements.len()];
+    let mut dk = vec![0.0; keys.elements.len()];
+    let mut dv = dk.clone();
+    for_each_index(&queries.shape[..4], |query| {
+        let scores = attention_scores(attention, operands, query);
+        let query_row = queries.row(query);
+        let output_gradient = operands[Attention::OUTPUT_GRADIENT].row(query);
+        let log_sum = operands[Attention::LOG_SUM_EXP].row(query)[0];
+        let delta = operands[Attention::DELTA].row(query)[0];
+        let weights = if log_sum == f64::NEG_INFINITY {
+            softmax(&scores, true)
+        } else {
+            scores.iter().map(|score| (score - log_sum).exp()).collect()
+        };
+        for (key, weight) in weights.into_iter().enumerate() {
+            let key = key_row(query, key);
+            let weight_gradient = dot(&output_gradient, &operands[Attention::V].row(&key));
+            let score_gradient = weight * (weight_gradient - delta) * attention.scale.as_f64();
+            add_scaled(&mut dq[queries.row_start(query)..], score_gradient, &keys.row(&key));
+            add_scaled(&mut dk[keys.row_start(&key)..], score_gradient, &query_row);
+            add_scaled(&mut dv[keys.row_start(&key)..], weight, &output_gradient);
+        }
+    });
+    vec![dq, dk, dv]
 }

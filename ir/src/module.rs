@@ -1,10 +1,10 @@
 //! A whole program on whole tensors: its stored tensors and its entries.
 
-use crate::check::Check;
+use crate::check::RangeCheck;
 use crate::graph::{Graph, Origin};
 use crate::ids::{DeviceId, StorageId, ValueId};
-use crate::layout::{Axis, Layout, Mesh, Pin};
-use crate::turns::{Phase, Turns};
+use crate::layout::{Layout, Mesh, MeshAxis, Pin};
+use crate::microbatch::{MicroBatching, Phase};
 use crate::types::TensorType;
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,7 @@ pub struct Module {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ModuleMesh {
-    Declared { axes: Vec<Axis>, origin: Origin },
+    Declared { axes: Vec<MeshAxis>, origin: Origin },
     Placed(Mesh),
 }
 
@@ -62,17 +62,17 @@ pub struct Entry {
     pub graph: Graph,
     pub outputs: Vec<(String, ValueId)>,
     /// The integers that must be in range, in the order of the source.
-    pub checks: Vec<Check<ValueId>>,
+    pub checks: Vec<RangeCheck<ValueId>>,
     /// The values that stored tensors have after the call, at most one for each.
     pub writes: Vec<(StorageId, ValueId)>,
     /// Present if the graph is that of one micro-batch of several.
-    pub turns: Option<Turns>,
+    pub micro_batching: Option<MicroBatching>,
 }
 
 impl Entry {
     /// What the host fetches after a call: the outputs, and then the computed values that it checks.
     pub fn fetched(&self) -> impl Iterator<Item = ValueId> + '_ {
-        self.outputs.iter().map(|output| output.1).chain(self.checks.iter().filter_map(Check::computed).copied())
+        self.outputs.iter().map(|output| output.1).chain(self.checks.iter().filter_map(RangeCheck::computed).copied())
     }
 
     /// The values that a call must compute: those that are fetched, then the writes.
@@ -82,7 +82,7 @@ impl Entry {
 
     /// How often a node of this phase runs in one call.
     pub fn runs(&self, phase: Phase) -> u64 {
-        self.turns.filter(|_| phase.is_in_turns()).map_or(1, |turns| turns.count)
+        self.micro_batching.filter(|_| phase.is_per_micro_batch()).map_or(1, |turns| turns.count)
     }
 
     pub fn trains(&self) -> bool {
@@ -98,7 +98,7 @@ impl Entry {
             outputs: self.outputs.iter().map(|(name, value)| (name.clone(), renumber(*value))).collect(),
             checks: self.checks.iter().map(|check| check.map(|&value| renumber(value))).collect(),
             writes: self.writes.iter().map(|&(storage, value)| (storage, renumber(value))).collect(),
-            turns: self.turns,
+            micro_batching: self.micro_batching,
         }
     }
 }

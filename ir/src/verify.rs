@@ -1,12 +1,12 @@
 //! The verifier of modules, before and after partitioning.
 
-use crate::check::Checked as Subject;
+use crate::check::CheckedTensor as Subject;
 use crate::graph::{Node, Origin};
 use crate::ids::AxisId;
-use crate::layout::{Layout, Mesh, Part, Pin};
+use crate::layout::{Layout, Mesh, Pin, Placement};
+use crate::microbatch::{Carry, Phase};
 use crate::module::{Entry, Module, ModuleMesh};
-use crate::op::{Op, Parts, Way};
-use crate::turns::{Carry, Phase};
+use crate::op::{Op, OpPlacements, OpStrategy};
 use crate::types::TensorType;
 use std::collections::BTreeSet;
 
@@ -79,7 +79,10 @@ impl Module {
     /// Checks the layout of a tensor that the host writes or reads.
     fn verify_port(&self, layout: &Layout, ty: &TensorType) -> Checked {
         require(self.placed_mesh().is_some_and(|mesh| layout.suits(&ty.shape, mesh)), "the layout does not suit it")?;
-        require(layout.is_complete() && layout.owed().is_none(), "the host cannot read or write it in this layout")
+        require(
+            layout.is_complete() && layout.partial_reduction().is_none(),
+            "the host cannot read or write it in this layout",
+        )
     }
 
     fn verify_signature(&self, entry: &Entry) -> Checked {
@@ -136,15 +139,20 @@ impl Module {
 
 /// Checks that a value of one turn leaves it only through a total, and goes through the stages in the order of its phase.
 fn verify_phase(entry: &Entry, node: &Node) -> Checked {
-    let Some(turns) = entry.turns else {
-        return require(!matches!(node.op, Op::Carry(Carry::Turn | Carry::Total)), "the entry has no turns");
+    let Some(turns) = entry.micro_batching else {
+        return require(
+            !matches!(node.op, Op::Carry(Carry::MicroBatchIndex | Carry::Accumulator)),
+            "the entry has no turns",
+        );
     };
     let is_in_order = |from: &Node| match (from.phase, node.phase) {
         _ if matches!(from.op, Op::Constant(_)) => true,
-        (earlier, later) if from.op == Op::Carry(Carry::Total) => earlier.is_in_turns() && later == Phase::Update,
+        (earlier, later) if from.op == Op::Carry(Carry::Accumulator) => {
+            earlier.is_per_micro_batch() && later == Phase::Update
+        }
         (Phase::Forward, Phase::Forward) => from.stage <= node.stage,
         (Phase::Backward, Phase::Backward) => from.stage >= node.stage,
-        (earlier, Phase::Update) => !earlier.is_in_turns(),
+        (earlier, Phase::Update) => !earlier.is_per_micro_batch(),
         (earlier, later) => earlier <= later,
     };
     let holds = turns.count > 1 && node.operands.iter().all(|&operand| is_in_order(&entry.graph[operand]));
@@ -157,21 +165,24 @@ fn verify_layouts(entry: &Entry, node: &Node, layout: &Layout, mesh: &Mesh) -> C
     let operands: Vec<&Layout> =
         node.operands.iter().filter_map(|&operand| entry.graph[operand].layout.as_ref()).collect();
     if node.op == Op::Reshard {
-        let sums_bools = layout.owed().is_some_and(|owed| owed.step().result(&[node.ty.dtype; 2]).is_none());
+        let sums_bools =
+            layout.partial_reduction().is_some_and(|owed| owed.combiner().result(&[node.ty.dtype; 2]).is_none());
         return require(operands[0].is_complete() && !sums_bools, "the layout cannot be reached from its operand's");
     }
-    let sharding = entry.graph.sharding(node);
+    let sharding = entry.graph.sharding_rule(node);
     let mut splits: Vec<(AxisId, usize, _)> = Vec::new();
-    for (axis, result) in layout.parts() {
+    for (axis, result) in layout.placements() {
         let operands = operands.iter().map(|layout| layout.0[axis.index()].clone()).collect();
-        match sharding.way_of(&Parts { operands, result: Part::clone(result) }) {
+        match sharding.strategy_of(&OpPlacements { operands, result: Placement::clone(result) }) {
             None => {
                 return Err(format!(
                     "along {:?} it cannot get its layout from its operands'",
                     mesh.axes[axis.index()].name
                 ));
             }
-            Some(Way::Split { factor, cut }) if sharding.needs_interval(factor) => splits.push((axis, factor, cut)),
+            Some(OpStrategy::Split { factor, cut }) if sharding.needs_interval(factor) => {
+                splits.push((axis, factor, cut))
+            }
             Some(_) => {}
         }
     }

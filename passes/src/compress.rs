@@ -9,10 +9,10 @@ use std::fmt;
 use std::str::FromStr;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{AxisId, StorageId, ValueId};
-use tg_ir::layout::{Cut, Layout, Mesh, Part};
+use tg_ir::layout::{Layout, Mesh, Placement, ShardRanges};
+use tg_ir::microbatch::Phase;
 use tg_ir::module::{Entry, Module, Storage, StorageKind};
 use tg_ir::op::{Elementwise, Op, Reduction, Subscripts};
-use tg_ir::turns::Phase;
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// A way to compress gradients, read from text such as `int8` or `top-k=0.01`.
@@ -91,10 +91,10 @@ fn gradients(entry: &Entry) -> Vec<bool> {
     let (graph, is_backward) = (&entry.graph, descendants(&entry.graph, |node| node.phase == Phase::Backward));
     let is_written = graph.needed_by(entry.writes.iter().map(|write| write.1));
     let multiplying = graph.nodes().filter(|(_, node)| {
-        node.phase == Phase::Backward && (node.op.is_product() || matches!(node.op, Op::Scatter { .. }))
+        node.phase == Phase::Backward && (node.op.is_matmul() || matches!(node.op, Op::Scatter { .. }))
     });
     let is_passed_back = graph.needed_by(multiplying.flat_map(|(_, node)| node.operands.iter().copied()));
-    let owes = |node: &Node| node.layout.as_ref().and_then(Layout::owed);
+    let owes = |node: &Node| node.layout.as_ref().and_then(Layout::partial_reduction);
     let is_gradient = |(value, node): (ValueId, &Node)| {
         let (at, is_matrix) = (value.index(), node.ty.shape.iter().filter(|&&size| size > 1).count() > 1);
         let sums =
@@ -136,17 +136,17 @@ impl Form {
     }
 
     /// With `part` on each axis that cuts one of `dims`.
-    fn joined(&self, dims: std::ops::Range<usize>, part: &Part) -> Self {
-        let join = |own: &Part| {
-            if matches!(own, Part::Split { dim, .. } if dims.contains(dim)) { part.clone() } else { own.clone() }
+    fn joined(&self, dims: std::ops::Range<usize>, part: &Placement) -> Self {
+        let join = |own: &Placement| {
+            if matches!(own, Placement::Split { dim, .. } if dims.contains(dim)) { part.clone() } else { own.clone() }
         };
         Self { shape: self.shape.clone(), layout: Layout(self.layout.0.iter().map(join).collect()) }
     }
 
     /// With `leading` dimensions, which nothing cuts, in the place of the first `dropped`.
     fn led_by(&self, leading: &[u64], dropped: usize) -> Self {
-        let shift = |part: &Part| match part {
-            Part::Split { dim, cut } => Part::Split { dim: dim + leading.len() - dropped, cut: cut.clone() },
+        let shift = |part: &Placement| match part {
+            Placement::Split { dim, cut } => Placement::Split { dim: dim + leading.len() - dropped, cut: cut.clone() },
             other => other.clone(),
         };
         Self {
@@ -229,13 +229,14 @@ impl Writer<'_> {
     fn reduce(&mut self, partial: ValueId) -> Option<ValueId> {
         let (form, dtype, target) = (self.form(partial), self.like.ty.dtype, self.like.layout.clone()?);
         let axes: Vec<AxisId> =
-            form.layout.parts().filter(|(_, part)| matches!(part, Part::Partial(_))).map(|it| it.0).collect();
+            form.layout.placements().filter(|(_, part)| matches!(part, Placement::Partial(_))).map(|it| it.0).collect();
         let sizes: Vec<u64> = axes.iter().map(|&axis| self.mesh.size(axis) as u64).collect();
         let mut stack = form.led_by(&sizes, 0);
         for (dim, &axis) in axes.iter().enumerate() {
-            stack.layout.0[axis.index()] = Part::split(dim, Cut::even(sizes[dim], &[], sizes[dim] as usize));
+            stack.layout.0[axis.index()] =
+                Placement::split(dim, ShardRanges::even(sizes[dim], &[], sizes[dim] as usize));
         }
-        let (depth, uncut) = (axes.len(), (0..form.shape.len()).filter(|&dim| form.layout.cuts(dim).is_empty()));
+        let (depth, uncut) = (axes.len(), (0..form.shape.len()).filter(|&dim| form.layout.splits(dim).is_empty()));
         let along = depth + uncut.max_by_key(|&dim| form.shape[dim])?;
         let count = |share: u64| (stack.shape[along] * share).div_ceil(MILLION);
         if sizes.contains(&1) || self.compression.0 == Method::Bf16 && dtype != DType::F32 {
@@ -266,8 +267,8 @@ impl Writer<'_> {
                 .map(|number| this.number(Scalar::Float(number), DType::F32));
             let (form, size) = (this.form(value), this.map(Abs, &[value]));
             let greatest = Op::Reduce { reduction: Reduction::Max, axes: vec![along] };
-            let greatest = this.alter(greatest, &[size], &rows(&form, &Part::Partial(Reduction::Max)));
-            let greatest = this.reshard(greatest, &rows(&form, &Part::Replicated).layout);
+            let greatest = this.alter(greatest, &[size], &rows(&form, &Placement::Partial(Reduction::Max)));
+            let greatest = this.reshard(greatest, &rows(&form, &Placement::Replicated).layout);
             let scale = this.map(Div, &[greatest, top]);
             let scale = this.map(Max, &[scale, least]);
             let (steps, is_negative) =
@@ -280,7 +281,7 @@ impl Writer<'_> {
             ([bytes, scale], this.map(Sub, &[value, kept]))
         });
         let (bytes, scale) =
-            (self.reshard(bytes, &to.layout), self.reshard(scale, &rows(to, &Part::Replicated).layout));
+            (self.reshard(bytes, &to.layout), self.reshard(scale, &rows(to, &Placement::Replicated).layout));
         let wide = self.cast(bytes, DType::F32);
         self.map(Mul, &[wide, scale])
     }
@@ -290,9 +291,9 @@ impl Writer<'_> {
         let (depth, stack) = (axes.len(), self.form(terms));
         let target = Form { shape: stack.shape[depth..].into(), layout: target.clone() };
         let mut pieces = target.clone();
-        if pieces.layout.0[axes[0].index()] == Part::Replicated && pieces.layout.cuts(along - depth).is_empty() {
+        if pieces.layout.0[axes[0].index()] == Placement::Replicated && pieces.layout.splits(along - depth).is_empty() {
             pieces.layout.0[axes[0].index()] =
-                Part::split(along - depth, Cut::even(stack.shape[along], &[], self.mesh.size(axes[0])));
+                Placement::split(along - depth, ShardRanges::even(stack.shape[along], &[], self.mesh.size(axes[0])));
         }
         let terms = self.send_bytes(terms, along, &pieces.led_by(&stack.shape[..depth], 0));
         let summing = Op::Reduce { reduction: Reduction::Sum, axes: (0..depth).collect() };
@@ -319,7 +320,8 @@ impl Writer<'_> {
     /// Zeros like one term of a stack, to which `values` are added.
     fn spread(&mut self, stack: &Form, depth: usize, along: usize, [ids, values]: [(ValueId, Vec<u8>); 2]) -> ValueId {
         let [rows, _] = labels(stack.shape.len(), along);
-        let (result, form) = (rows[depth..].to_vec(), stack.joined(0..depth, &Part::Replicated).led_by(&[], depth));
+        let (result, form) =
+            (rows[depth..].to_vec(), stack.joined(0..depth, &Placement::Replicated).led_by(&[], depth));
         let (subscripts, zeros) =
             (Subscripts { operands: vec![result.clone(), ids.1, values.1], result }, self.zeros(&form));
         self.alter(Op::Scatter { subscripts, add: true }, &[zeros, ids.0, values.0], &form)
@@ -335,7 +337,7 @@ impl Writer<'_> {
             ([ids, values], rest)
         });
         let gathered =
-            sent.map(|own| (self.reshard(own, &stack.joined(0..depth, &Part::Replicated).layout), picked.clone()));
+            sent.map(|own| (self.reshard(own, &stack.joined(0..depth, &Placement::Replicated).layout), picked.clone()));
         self.spread(&stack, depth, along, gathered)
     }
 
@@ -354,7 +356,7 @@ impl Writer<'_> {
         let places = self.map(Add, &[places, start]);
         let ids = self.map(Mod, &[places, size]);
         let values = self.with_feedback(terms, |this, terms| this.pick(terms, along, ids, &picked[along..=along]));
-        let [owed, summed] = [Part::Partial(Reduction::Sum), Part::Replicated]
+        let [owed, summed] = [Placement::Partial(Reduction::Sum), Placement::Replicated]
             .map(|part| stack.sized(along, count).joined(0..depth, &part).led_by(&[], depth));
         let values = self.alter(Op::Reshape, &[values], &owed);
         let values = self.reshard(values, &summed.layout);

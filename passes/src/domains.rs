@@ -3,12 +3,12 @@
 //! It walks back from each op that is defined for only some operands. The answer is a good guess, not a proof.
 
 use crate::intervals::intervals;
-use tg_ir::check::{Check, Checked, Interval};
+use tg_ir::check::{CheckedTensor, Interval, RangeCheck};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::module::{Entry, Module};
 use tg_ir::op::{Elementwise, Op, Reduction};
-use tg_ir::plan::{Domain, Plan, Port};
+use tg_ir::plan::{Plan, Port, ValueDomain};
 
 /// Gives the ports of a plan of `module` their domains.
 pub fn annotate(plan: &mut Plan, module: &Module) {
@@ -17,7 +17,7 @@ pub fn annotate(plan: &mut Plan, module: &Module) {
             let narrow = |port: &mut Port| port.domain = both(port.domain, domain);
             match node.op {
                 Op::Input(number) => narrow(&mut signature.inputs[number]),
-                Op::Read(storage) if domain != Domain::Any => {
+                Op::Read(storage) if domain != ValueDomain::Any => {
                     let name = &module.storage[storage.index()].name;
                     let ports = plan.storage.iter_mut().map(|stored| &mut stored.port);
                     ports.filter(|port| port.name == *name).for_each(narrow);
@@ -29,23 +29,23 @@ pub fn annotate(plan: &mut Plan, module: &Module) {
 }
 
 /// What suits two uses. Where nothing does, the `first` has its way.
-fn both(first: Domain, second: Domain) -> Domain {
+fn both(first: ValueDomain, second: ValueDomain) -> ValueDomain {
     match (first, second) {
-        (Domain::Integers(a), Domain::Integers(b)) => Domain::Integers(a.intersection(b).unwrap_or(a)),
-        (Domain::Any, _) => second,
+        (ValueDomain::Integers(a), ValueDomain::Integers(b)) => ValueDomain::Integers(a.intersection(b).unwrap_or(a)),
+        (ValueDomain::Any, _) => second,
         _ => first,
     }
 }
 
-fn domains(entry: &Entry) -> Vec<Domain> {
+fn domains(entry: &Entry) -> Vec<ValueDomain> {
     let graph = &entry.graph;
     let known = intervals(graph);
-    let mut domains = vec![Domain::Any; graph.len()];
-    for Check { tensor, rule } in &entry.checks {
+    let mut domains = vec![ValueDomain::Any; graph.len()];
+    for RangeCheck { tensor, rule } in &entry.checks {
         // The first interval is the ordinary one, of which indices that count from the end are left out.
-        if let (Checked::Computed(value), Some(&allowed)) = (tensor, rule.allowed.first()) {
+        if let (CheckedTensor::Computed(value), Some(&allowed)) = (tensor, rule.allowed.first()) {
             let usual = allowed.intersection(Interval::new(0, i64::MAX)).unwrap_or(allowed);
-            domains[value.index()] = both(domains[value.index()], Domain::Integers(usual));
+            domains[value.index()] = both(domains[value.index()], ValueDomain::Integers(usual));
         }
     }
     for (value, node) in graph.nodes().rev() {
@@ -53,15 +53,15 @@ fn domains(entry: &Entry) -> Vec<Domain> {
             let dtype = graph[*operand].ty.dtype;
             let wanted = if dtype.is_float() {
                 if must_be_positive(graph, node, number, domains[value.index()]) {
-                    Domain::Positive
+                    ValueDomain::Positive
                 } else {
-                    Domain::Any
+                    ValueDomain::Any
                 }
             } else if dtype.is_integer() {
-                let own = if let Domain::Integers(own) = domains[value.index()] { Some(own) } else { None };
-                wanted_integers(graph, node, number, own, &known).map_or(Domain::Any, Domain::Integers)
+                let own = if let ValueDomain::Integers(own) = domains[value.index()] { Some(own) } else { None };
+                wanted_integers(graph, node, number, own, &known).map_or(ValueDomain::Any, ValueDomain::Integers)
             } else {
-                Domain::Any
+                ValueDomain::Any
             };
             domains[operand.index()] = both(domains[operand.index()], wanted);
         }
@@ -70,14 +70,14 @@ fn domains(entry: &Entry) -> Vec<Domain> {
 }
 
 /// `own` is the domain of the node's result.
-fn must_be_positive(graph: &Graph, node: &Node, operand: usize, own: Domain) -> bool {
+fn must_be_positive(graph: &Graph, node: &Node, operand: usize, own: ValueDomain) -> bool {
     use Elementwise::*;
     let constant =
         |value: ValueId| if let Op::Constant(number) = graph[value].op { Some(number.as_f64()) } else { None };
     match &node.op {
         Op::Map(Sqrt | Rsqrt | Log) => true,
         Op::Map(Pow) => operand == 0 && constant(node.operands[1]).is_none_or(|power| power.fract() != 0.0),
-        _ if own != Domain::Positive => false,
+        _ if own != ValueDomain::Positive => false,
         Op::Map(Mul | Div) => constant(node.operands[1 - operand]).is_some_and(|factor| factor > 0.0),
         Op::Map(function) => matches!(function, Add | Cast | Broadcast),
         op => op.is_view() || matches!(op, Op::Pin(_) | Op::Concat { .. } | Op::Gather(_)),

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use tg_ir::module::Module;
 use tg_ir::plan::Peer;
 use tg_ir::text;
-use tg_ir::topology::{Device, Topology};
 use tg_ir::units::Bytes;
+use tg_topology::{Device, Topology};
 
 /// How much has been decided about tasks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,7 +1,7 @@
 //! The transformations of tg and its cost model. This crate is internal: its API may change in any release.
 //!
 //! A module goes through [`simplify`] and [`partition`]. [`lower`] then runs [`communicate`], [`fuse`], [`arrange`],
-//! [`select`], [`schedule`] and [`allocate`] to make a plan. [`cost`], [`simulate`], [`placement`] and [`solve`] serve
+//! [`select`], [`schedule`] and [`allocate`] to make a plan. [`cost`], [`simulate`] and [`solve`] serve
 //! the search.
 
 pub mod allocate;
@@ -17,7 +17,6 @@ pub mod lower;
 mod numbering;
 pub mod partition;
 pub mod pipeline;
-pub mod placement;
 mod precision;
 pub mod reserve;
 pub mod schedule;

@@ -15,9 +15,9 @@ use crate::pipeline::varying;
 use crate::simplify::{Builder, prune};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
+use tg_ir::microbatch::Phase;
 use tg_ir::module::{Entry, Module};
 use tg_ir::op::{Elementwise, Op, Reduction};
-use tg_ir::turns::Phase;
 use tg_ir::types::{DType, TensorType};
 
 /// How a program goes on with one float value.
@@ -57,14 +57,14 @@ fn uses(entry: &Entry) -> Vec<Uses> {
             if is_wide(node) {
                 // The gradient of a 16-bit table is scattered in f32 and cast back, on its way to being widened again.
                 let resumes = matches!(node.op, Op::Scatter { .. }) && theirs.is_only_widened;
-                own.lasts |= theirs.lasts || user.op.is_product() || resumes;
+                own.lasts |= theirs.lasts || user.op.is_matmul() || resumes;
             } else if is_wide(user) && user.op == Op::Map(Elementwise::Cast) {
                 // In the backward pass such a cast is only the mirror of a rounding, so it matters only if it lasts.
                 own.is_widened |= theirs.lasts || user.phase != Phase::Backward;
                 own.is_only_widened &= theirs.lasts;
             } else {
                 own.is_widened |= user.op.is_view() && theirs.is_widened;
-                own.is_only_widened &= theirs.is_only_widened && !user.op.is_product();
+                own.is_only_widened &= theirs.is_only_widened && !user.op.is_matmul();
             }
         }
         all[value.index()] = own;
@@ -98,7 +98,7 @@ fn weight_gradients(entry: &Entry) -> Vec<bool> {
 fn has_exact_parts(node: &Node, uses: Uses, exact_math: bool) -> bool {
     let can_overflow = match &node.op {
         // A part of an average is no larger than the values.
-        Op::Attention(attention) => attention.gives.is_gradient(),
+        op if let Some((_, result)) = op.attention() => result.is_gradient(),
         op => matches!(op, Op::Contract(_)),
     };
     let is_reduction = matches!(node.op, Op::Reduce { reduction: Reduction::Sum, .. });
@@ -170,7 +170,7 @@ pub fn narrow_whole_sums(entry: &Entry) -> Entry {
         matches!(node.op, Op::Contract(_))
             && is_wide(node)
             && source[node.operands[0]].ty.dtype == DType::Bf16
-            && node.layout.as_ref().is_some_and(|layout| layout.owed().is_none())
+            && node.layout.as_ref().is_some_and(|layout| layout.partial_reduction().is_none())
             && !is_result[value.index()]
             && source.users(value).all(only_rounds)
     };

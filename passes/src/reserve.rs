@@ -3,9 +3,9 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use tg_ir::ids::AxisId;
-use tg_ir::plan::{Action, Operation, Peer, Plan};
-use tg_ir::topology::{Device, Processor, Topology};
+use tg_ir::plan::{InstructionKind, LibraryOp, Peer, Plan};
 use tg_ir::units::Bytes;
+use tg_topology::{Device, Processor, Topology};
 
 /// The CUDA context, with the plan's code and graphs.
 const CONTEXT: Bytes = Bytes(600_000_000);
@@ -34,9 +34,9 @@ pub fn capacities(plan: &Plan, topology: &Topology, limit: Option<Bytes>) -> Vec
     let needs: Vec<Needs<'_>> = (0..plan.programs.len()).map(|program| Needs::of(plan, program)).collect();
     let capacity = |rank: usize| {
         let device = topology.device(plan.mesh.devices[rank]);
-        left(device, needs[plan.members[rank].program].reserve(plan, topology, rank), limit)
+        left(device, needs[plan.ranks[rank].program].reserve(plan, topology, rank), limit)
     };
-    (0..plan.members.len()).map(capacity).collect()
+    (0..plan.ranks.len()).map(capacity).collect()
 }
 
 fn left(device: &Device, reserve: Bytes, limit: Option<Bytes>) -> Bytes {
@@ -66,14 +66,16 @@ impl<'a> Needs<'a> {
     fn of(plan: &'a Plan, program: usize) -> Self {
         let mut needs = Self::default();
         for (instruction, _) in plan.programs[program].procedures.iter().flat_map(|procedure| procedure.counted()) {
-            match &instruction.action {
-                Action::Launch { kernel, .. } => needs.has_cublas |= plan.kernels[kernel.index()].library.is_some(),
-                Action::Exchange(exchange) => {
+            match &instruction.kind {
+                InstructionKind::Launch { kernel, .. } => {
+                    needs.has_cublas |= plan.kernels[kernel.index()].library.is_some()
+                }
+                InstructionKind::Exchange(exchange) => {
                     let peers = exchange.sends.iter().chain(&exchange.receives).map(|transfer| transfer.peer);
                     needs.communicators.entry(&exchange.axes).or_default().listed.extend(peers);
                 }
-                Action::Library(call) => {
-                    needs.communicators.entry(&call.axes).or_default().is_all |= call.operation == Operation::AllToAll;
+                InstructionKind::Library(call) => {
+                    needs.communicators.entry(&call.axes).or_default().is_all |= call.operation == LibraryOp::AllToAll;
                 }
                 _ => {}
             }

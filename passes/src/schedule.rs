@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::ops::Range;
 use tg_ir::ids::{AxisId, EventId};
-use tg_ir::kernel::Form;
+use tg_ir::kernel::NestKind;
 use tg_ir::plan::Stream;
 
 /// Buffers that are kept only for the communication stream's sake are at most this many times those of its largest run.
@@ -47,7 +47,7 @@ fn runs(work: &Work) -> Vec<Range<usize>> {
                 (current, written) = (Some(collective), vec![]);
                 runs.push(number..number + 1);
             }
-            (Job::Launch { nest, .. }, _) if nest.form() == Form::Matmul => continue,
+            (Job::Launch { nest, .. }, _) if nest.kind() == NestKind::Matmul => continue,
             (_, Some(run)) if run.end == number && buffers.iter().any(|it| written.contains(&it.0)) => run.end += 1,
             _ => continue,
         }

@@ -4,17 +4,17 @@
 //! which are from the Nebius example of github.com/dstackai/dstack. The constants were fitted to these among others.
 
 use tg_ir::ids::DeviceId;
-use tg_ir::topology::{Device, Gpu, Topology};
 use tg_ir::types::DType;
 use tg_ir::units::{Bytes, Flops, Seconds};
 use tg_passes::cost::Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
 use tg_passes::cost::{Algorithm, Fabric, Work, kernel_time, launch_time};
+use tg_topology::{Device, GpuSpec, Topology};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
 fn gpu(name: &str) -> Device {
-    Gpu::find(name).unwrap().device()
+    GpuSpec::find(name).unwrap().device()
 }
 
 fn matmul(device: &Device, dtype: DType, [m, n, k]: [u64; 3]) -> f64 {
@@ -88,7 +88,7 @@ fn one_row_more_than_a_full_wave_costs_much_more() {
 #[test]
 fn no_kernel_beats_the_datasheet_or_its_launch() {
     let mut random = fastrand::Rng::with_seed(1);
-    for device in Gpu::ALL.map(|gpu| gpu.device()) {
+    for device in GpuSpec::ALL.map(|gpu| gpu.device()) {
         for _ in 0..200 {
             let sizes = [(); 3].map(|()| (random.f64() * 17.0).exp2() as u64);
             let [m, n, k] = sizes.map(|size| size as f64);

@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use crate::tensors::zeros;
 use std::collections::BTreeMap;
-use tg_ir::check::{Check, Checked};
+use tg_ir::check::{CheckedTensor, RangeCheck};
 use tg_ir::plan::{Plan, Port};
 use tg_ir::tensor::Tensor;
 
@@ -14,7 +14,7 @@ pub type Watched = BTreeMap<usize, Tensor>;
 pub fn watched(plan: &Plan) -> Result<Watched> {
     let mut all = Watched::new();
     for check in plan.entries.iter().flat_map(|entry| &entry.checks) {
-        if let Checked::Stored(storage) = check.tensor {
+        if let CheckedTensor::Stored(storage) = check.tensor {
             all.insert(storage.index(), zeros(&plan.storage[storage.index()].port)?);
         }
     }
@@ -24,8 +24,8 @@ pub fn watched(plan: &Plan) -> Result<Watched> {
 /// Checks what is known before a call. A process that does not lead has no `watched` tensors.
 pub fn before(plan: &Plan, entry: usize, inputs: &[(String, Tensor)], watched: Option<&Watched>) -> Result<()> {
     plan.entries[entry].checks.iter().try_for_each(|check| match (&check.tensor, watched) {
-        (Checked::Input(number), _) => make(plan, check, &inputs[*number].1),
-        (Checked::Stored(storage), Some(watched)) => make(plan, check, &watched[&storage.index()]),
+        (CheckedTensor::Input(number), _) => make(plan, check, &inputs[*number].1),
+        (CheckedTensor::Stored(storage), Some(watched)) => make(plan, check, &watched[&storage.index()]),
         _ => Ok(()),
     })
 }
@@ -36,7 +36,7 @@ pub fn after(plan: &Plan, entry: usize, computed: &[(String, Tensor)]) -> Result
     checks.zip(computed).try_for_each(|(check, (_, tensor))| make(plan, check, tensor))
 }
 
-fn make(plan: &Plan, check: &Check<Port>, tensor: &Tensor) -> Result<()> {
+fn make(plan: &Plan, check: &RangeCheck<Port>, tensor: &Tensor) -> Result<()> {
     match check.rule.offender(tensor) {
         Some(value) => Err(Error::OutOfRange(check.rule.broken_by(value, &plan.files))),
         None => Ok(()),

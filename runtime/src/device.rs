@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 use tg_ir::ids::{EventId, KernelId};
-use tg_ir::plan::{LibraryCall, Position, Stream};
+use tg_ir::plan::{InstructionPosition, LibraryCall, Stream};
 use tg_ir::units::{Bytes, Seconds};
 
 /// Supplies one chunk of a write, given the chunk's distance from the start of the write.
@@ -63,7 +63,7 @@ pub trait Transport<D>: Send + Sync {
 /// One step of a timed call.
 #[derive(Clone, Debug)]
 pub struct Timed {
-    pub position: Position,
+    pub position: InstructionPosition,
     pub stream: Stream,
     pub sent: Bytes,
     /// From the start of the device's call.
@@ -75,7 +75,7 @@ pub struct Timed {
 pub struct Log {
     pub sent: Bytes,
     /// The instruction at which it failed by itself.
-    pub failed_at: Option<Position>,
+    pub failed_at: Option<InstructionPosition>,
     /// Whether steps are to be timed; and if so, when the call began and how they went.
     pub is_timed: bool,
     pub began: Option<Instant>,

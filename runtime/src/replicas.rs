@@ -53,7 +53,7 @@ impl Destination {
 impl Replicas {
     pub fn new(plan: &Plan, port: &Port, offset: impl Fn(&Program) -> u64) -> Self {
         let mut holders: HashMap<Shard, Vec<usize>> = HashMap::new();
-        for rank in 0..plan.members.len() {
+        for rank in 0..plan.ranks.len() {
             let nothing = || Shard(vec![IndexSet::full(0)]);
             holders.entry(port.shard(&plan.mesh, rank).unwrap_or_else(nothing)).or_default().push(rank);
         }

@@ -14,7 +14,7 @@ use crate::tensors::{Overlay, Reader, TensorSource, find_all, zeros};
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use tg_ir::module::StorageKind;
-use tg_ir::plan::{Embedded, Plan, Port, Signature, Stored, Target};
+use tg_ir::plan::{Embedded, Plan, Port, ProgramTarget, Signature, StoredTensor};
 use tg_ir::spelling::nearest;
 use tg_ir::tensor::Tensor;
 use tg_ir::units::Bytes;
@@ -85,7 +85,8 @@ impl Session {
         let embedded = embedded::resolve(&plan.embedded, weights, Role::Weights)?;
         let weights: &dyn TensorSource = &Overlay::<&dyn TensorSource>(&embedded, weights);
         let given: HashSet<&str> = weights.names().into_iter().filter(|name| !is_compilers(name)).collect();
-        let is_read = |stored: &Stored| stored.kind == StorageKind::Param || given.contains(stored.port.name.as_str());
+        let is_read =
+            |stored: &StoredTensor| stored.kind == StorageKind::Param || given.contains(stored.port.name.as_str());
         let read = plan.storage.iter().filter(|stored| is_read(stored));
         let views = find_all(weights, Role::Weights, read.map(|stored| &stored.port), &mut notes)?;
         let stored = plan.storage.iter().map(|stored| &stored.port.name);
@@ -97,7 +98,7 @@ impl Session {
         let ownership = Ownership::new(&plan, options.world.as_deref())?;
         let mut machine = open_devices(&plan, options, &ownership)?;
         machine.visit(&|rank, device| {
-            let table: Vec<u8> = plan.members[rank].table.iter().flat_map(|value| value.to_le_bytes()).collect();
+            let table: Vec<u8> = plan.ranks[rank].table.iter().flat_map(|value| value.to_le_bytes()).collect();
             device.write(plan.program(rank).table, table.len() as u64, &|at, chunk| {
                 chunk.copy_from_slice(&table[at as usize..][..chunk.len()]);
                 Ok(())
@@ -121,7 +122,7 @@ impl Session {
         let most_fetched = entries.iter().map(|entry| entry.fetched.len()).max().unwrap_or(0);
         let mut session = Self {
             destinations: Vec::with_capacity(most_fetched + watched.len()),
-            logs: plan.members.iter().map(|_| Mutex::default()).collect(),
+            logs: plan.ranks.iter().map(|_| Mutex::default()).collect(),
             check_replicas: options.check_replicas,
             world: options.world.clone(),
             is_spoilt: false,
@@ -325,7 +326,7 @@ impl Session {
 
     /// Gives each state of the compiler's own for which `source` has a tensor that value.
     pub(crate) fn restore(&mut self, source: &dyn TensorSource) -> Result<()> {
-        for (Stored { kind, port }, replicas) in self.plan.storage.iter().zip(&self.storage) {
+        for (StoredTensor { kind, port }, replicas) in self.plan.storage.iter().zip(&self.storage) {
             if *kind == StorageKind::State && is_compilers(&port.name) && source.find(port)?.is_some() {
                 let reader = find_all(source, Role::Weights, [port], &mut self.notes)?[0].open(port)?;
                 self.machine.visit(&|rank, device| replicas.feed(rank, device, &reader))?;
@@ -373,7 +374,7 @@ pub(crate) fn entry_number(plan: &Plan, name: &str) -> Result<usize> {
 }
 
 fn open_devices(plan: &Plan, options: &Options, ownership: &Ownership) -> Result<Box<dyn Machine>> {
-    match plan.programs.iter().filter(|program| matches!(program.target, Target::Cpu { .. })).count() {
+    match plan.programs.iter().filter(|program| matches!(program.target, ProgramTarget::Cpu { .. })).count() {
         cpus if cpus == plan.programs.len() => Ok(Box::new(CpuMachine::open(plan, options, ownership)?)),
         0 => Ok(Box::new(CudaMachine::open(plan, options, ownership)?)),
         _ => Err(Error::MixedTargets),

@@ -5,7 +5,9 @@ use crate::substitute::{rooms, substitute};
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use tg_ir::ids::{AxisId, EventId, KernelId};
-use tg_ir::plan::{Action, LibraryCall, Line, Peer, Place, Plan, Position, Stream, Transfer};
+use tg_ir::plan::{
+    ArenaAddress, InstructionKind, InstructionPosition, LibraryCall, Peer, Plan, Stream, Transfer, UnrolledInstruction,
+};
 use tg_ir::units::Bytes;
 
 /// For each entry and each rank, its steps.
@@ -16,7 +18,7 @@ pub struct Step {
     pub stream: Stream,
     pub work: Work,
     /// The instruction that it is part of.
-    pub position: Position,
+    pub position: InstructionPosition,
 }
 
 /// Addresses are offsets into the device's arena.
@@ -79,7 +81,7 @@ pub enum Library {
 /// The steps of a verified plan, for the `local` ranks. Of a leg's end at another, only the rank and the member are known.
 pub fn schedule(plan: &Plan, library: Library, local: &[usize]) -> Schedule {
     let entry = |entry| {
-        let mut ranks: Vec<Vec<Step>> = plan.members.iter().map(|_| vec![]).collect();
+        let mut ranks: Vec<Vec<Step>> = plan.ranks.iter().map(|_| vec![]).collect();
         local.iter().for_each(|&rank| ranks[rank] = steps(plan, entry, rank, library));
         join(&mut ranks);
         ranks
@@ -97,7 +99,7 @@ pub fn routes(schedule: &Schedule) -> impl Iterator<Item = &Route> {
 pub struct Writer<'a> {
     pub plan: &'a Plan,
     pub rank: usize,
-    pub line: &'a Line<'a>,
+    pub line: &'a UnrolledInstruction<'a>,
     pub rooms: Range<u64>,
     steps: &'a mut Vec<Step>,
 }
@@ -115,7 +117,7 @@ impl Writer<'_> {
     /// Each leg has only its own end filled in.
     pub fn exchange(&mut self, axes: &[AxisId], sends: Vec<Piece>, receives: Vec<Piece>) {
         let (mesh, rank, stream) = (&self.plan.mesh, self.rank, self.line.stream);
-        let own = mesh.member(rank, axes);
+        let own = mesh.group_rank(rank, axes);
         let [(kept, sends), (arriving, receives)] = [sends, receives]
             .map(|all| all.into_iter().filter(|piece| piece.2 > 0).partition::<Vec<_>, _>(|piece| piece.0 == own));
         for ((_, from, bytes), (_, to, _)) in kept.into_iter().zip(arriving) {
@@ -147,15 +149,17 @@ impl Writer<'_> {
 
 fn steps(plan: &Plan, entry: usize, rank: usize, library: Library) -> Vec<Step> {
     let (mut steps, rooms) = (Vec::new(), rooms(plan, rank, library));
-    for line in &plan.program(rank).procedures[entry].lines(None, |_| true) {
+    for line in &plan.program(rank).procedures[entry].unrolled(None, |_| true) {
         let mut writer = Writer { plan, rank, line, rooms: rooms.clone(), steps: &mut steps };
-        let at = |place: &Place| place.resolve(&plan.members[rank].table, line.bases);
-        match &*line.action {
-            Action::Launch { kernel, buffers } => {
+        let at = |place: &ArenaAddress| place.resolve(&plan.ranks[rank].table, line.bases);
+        match &*line.kind {
+            InstructionKind::Launch { kernel, buffers } => {
                 writer.push(Work::Launch { kernel: *kernel, buffers: buffers.iter().map(at).collect() });
             }
-            Action::Copy { from, to, bytes } => writer.push(Work::Copy { from: at(from), to: at(to), bytes: bytes.0 }),
-            Action::Exchange(exchange) => {
+            InstructionKind::Copy { from, to, bytes } => {
+                writer.push(Work::Copy { from: at(from), to: at(to), bytes: bytes.0 })
+            }
+            InstructionKind::Exchange(exchange) => {
                 let member = |peer: Peer| peer.member(&plan.mesh, rank, &exchange.axes);
                 let piece =
                     |&Transfer { peer, place, bytes: Bytes(bytes) }: &Transfer| (member(peer), at(&place), bytes);
@@ -163,16 +167,20 @@ fn steps(plan: &Plan, entry: usize, rank: usize, library: Library) -> Vec<Step> 
                     [&exchange.sends, &exchange.receives].map(|all| all.iter().map(piece).collect());
                 writer.exchange(&exchange.axes, sends, receives);
             }
-            Action::Library(call) => {
-                let call = LibraryCall { from: Place::at(at(&call.from)), to: Place::at(at(&call.to)), ..call.clone() };
+            InstructionKind::Library(call) => {
+                let call = LibraryCall {
+                    from: ArenaAddress::at(at(&call.from)),
+                    to: ArenaAddress::at(at(&call.to)),
+                    ..call.clone()
+                };
                 match library {
                     Library::Present => writer.push(Work::Library(call)),
                     Library::Absent => substitute(&mut writer, &call),
                 }
             }
-            Action::Record(event) => writer.push(Work::Record(*event)),
-            Action::Wait(event) => writer.push(Work::Wait(*event)),
-            Action::Call { .. } => unreachable!("every routine is inlined"),
+            InstructionKind::Record(event) => writer.push(Work::Record(*event)),
+            InstructionKind::Wait(event) => writer.push(Work::Wait(*event)),
+            InstructionKind::Call { .. } => unreachable!("every routine is inlined"),
         }
     }
     steps

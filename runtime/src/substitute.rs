@@ -6,14 +6,14 @@
 use crate::steps::{Library, Piece, Work, Writer};
 use std::ops::Range;
 use tg_ir::layout::even_piece;
-use tg_ir::plan::{ALIGNMENT, Action, LibraryCall, Operation, Plan, Stream};
+use tg_ir::plan::{ALIGNMENT, InstructionKind, LibraryCall, LibraryOp, Plan, Stream};
 use tg_ir::units::Bytes;
 
 /// The room that one stream of `rank` needs for a sum and its terms.
 fn room(plan: &Plan, rank: usize) -> u64 {
     let instructions = plan.program(rank).procedures.iter().flat_map(|procedure| procedure.counted());
-    let adders =
-        instructions.filter_map(|(each, _)| if let Action::Library(call) = &each.action { call.adder } else { None });
+    let adders = instructions
+        .filter_map(|(each, _)| if let InstructionKind::Library(call) = &each.kind { call.adder } else { None });
     let buffers = adders.map(|adder| plan.kernels[adder.index()].nest.buffers.iter());
     let bytes = buffers.map(|all| all.map(|it| (it.elements * it.dtype.size()).next_multiple_of(ALIGNMENT)).sum());
     bytes.max().unwrap_or(0)
@@ -34,20 +34,20 @@ pub fn memory(plan: &Plan, rank: usize, library: Library) -> Bytes {
 pub fn substitute(writer: &mut Writer, call: &LibraryCall) {
     let (mesh, element) = (&writer.plan.mesh, call.dtype.size());
     let (size, own, share) =
-        (mesh.group_size(&call.axes), mesh.member(writer.rank, &call.axes), call.elements * element);
+        (mesh.group_size(&call.axes), mesh.group_rank(writer.rank, &call.axes), call.elements * element);
     let (from, to) = (call.from.offset, call.to.offset);
     let each = |piece: &dyn Fn(usize) -> (u64, u64)| -> Vec<Piece> {
         (0..size).map(|member| (member, piece(member).0, piece(member).1)).collect()
     };
     let rows = |start: u64| each(&|member| (start + member as u64 * share, share));
     let Some(adder) = call.adder else {
-        let sends = if call.operation == Operation::AllGather { each(&|_| (from, share)) } else { rows(from) };
+        let sends = if call.operation == LibraryOp::AllGather { each(&|_| (from, share)) } else { rows(from) };
         return writer.exchange(&call.axes, sends, rows(to));
     };
 
     // The bytes of the operand that each member sums.
     let owned = |member: usize| {
-        let all = if call.operation == Operation::AllReduce { call.elements } else { call.elements * size as u64 };
+        let all = if call.operation == LibraryOp::AllReduce { call.elements } else { call.elements * size as u64 };
         let Range { start, end } = even_piece(&(0..all), size, member);
         (start * element, (end - start) * element)
     };
@@ -61,7 +61,7 @@ pub fn substitute(writer: &mut Writer, call: &LibraryCall) {
         writer.exchange(&call.axes, of(from), each(&|member| (terms + member as u64 * row, length(own))));
         writer.push(Work::Launch { kernel: adder, buffers: vec![sum, terms] });
         match call.operation {
-            Operation::AllReduce => writer.exchange(&call.axes, each(&|_| (sum, length(own))), of(to)),
+            LibraryOp::AllReduce => writer.exchange(&call.axes, each(&|_| (sum, length(own))), of(to)),
             _ => writer.push(Work::Copy { from: sum, to: to + done, bytes: length(own) }),
         }
     }

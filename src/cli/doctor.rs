@@ -23,7 +23,7 @@ pub fn version() -> String {
 
 fn cpu() -> Finding {
     let topology = Topology::preset("cpu:1").map_err(|error| error.to_string())?;
-    let tg_ir::topology::Processor::Cpu { threads, vector_bytes, .. } = topology.device(crate::DeviceId(0)).processor
+    let tg_topology::Processor::Cpu { threads, vector_bytes, .. } = topology.device(crate::DeviceId(0)).processor
     else {
         unreachable!("the preset is a CPU")
     };

@@ -8,14 +8,14 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use tg_ir::layout::Axis;
-use tg_ir::plan::Algorithm;
+use tg_ir::layout::MeshAxis;
+use tg_ir::plan::CollectiveAlgorithm;
 use tg_ir::spelling::printable;
-use tg_ir::topology::{InstructionSet, PartKind};
 use tg_ir::units::Bytes;
 use tg_runtime::cli::{CliError, DataArgs, Guard};
 use tg_runtime::profile::Profile;
 use tg_runtime::{Role, TensorFiles};
+use tg_topology::{ComponentKind, InstructionSet};
 
 /// A search that has taken this long starts to say what it is doing.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -24,8 +24,8 @@ fn define(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("expected NAME=VALUE")
 }
 
-fn algorithms() -> impl TypedValueParser<Value = Algorithm> {
-    PossibleValuesParser::new(Algorithm::ALL.iter().map(<&str>::from)).try_map(|name| name.parse())
+fn algorithms() -> impl TypedValueParser<Value = CollectiveAlgorithm> {
+    PossibleValuesParser::new(CollectiveAlgorithm::ALL.iter().map(<&str>::from)).try_map(|name| name.parse())
 }
 
 fn instruction_sets() -> impl TypedValueParser<Value = InstructionSet> {
@@ -126,7 +126,7 @@ pub struct SearchFlags {
     locked: Option<PathBuf>,
     /// Use this algorithm for every collective to which it applies, instead of the fastest
     #[arg(long, value_name = "ALGORITHM", value_parser = algorithms())]
-    collective: Option<Algorithm>,
+    collective: Option<CollectiveAlgorithm>,
     /// Compress gradients before summing them, which changes results: bf16, int8, top-k[=SHARE] or random-k[=SHARE]
     #[arg(long, value_name = "METHOD")]
     pub compress: Option<Compression>,
@@ -195,7 +195,7 @@ impl SearchFlags {
                     self.adapted(topo::load(&format!("{}:{count}", spec.split(':').next().unwrap_or(spec)), None)?)
                 );
             }
-            [(machine, _)] if machine.parts().any(|(_, part)| part.kind == PartKind::Network) => {
+            [(machine, _)] if machine.parts().any(|(_, part)| part.kind == ComponentKind::Network) => {
                 vec![((*machine).clone(), count.div_ceil(machine.devices().len()))]
             }
             designs => designs.iter().map(|&(machine, copies)| (machine.clone(), copies)).collect(),
@@ -215,7 +215,7 @@ impl SearchFlags {
 }
 
 /// Runs searches, and says on standard error what they are `doing` once they have taken a while.
-pub fn with_progress<T>(doing: &str, search: impl FnOnce(&mut dyn FnMut(&[Axis])) -> T) -> T {
+pub fn with_progress<T>(doing: &str, search: impl FnOnce(&mut dyn FnMut(&[MeshAxis])) -> T) -> T {
     let (start, is_terminal) = (Instant::now(), std::io::stderr().is_terminal());
     // On a terminal each line takes the place of the last.
     let say = |line: String| {
@@ -225,7 +225,7 @@ pub fn with_progress<T>(doing: &str, search: impl FnOnce(&mut dyn FnMut(&[Axis])
     let result = search(&mut |axes| {
         tried += 1;
         if start.elapsed() > PATIENCE {
-            say(format!("{doing}: mesh {tried}, {}", Axis::describe(axes)));
+            say(format!("{doing}: mesh {tried}, {}", MeshAxis::describe(axes)));
         }
     });
     if is_terminal && start.elapsed() > PATIENCE {

@@ -6,6 +6,7 @@ mod explain;
 mod flags;
 mod format;
 mod inspect;
+mod log;
 mod opt;
 mod output;
 mod plan;
@@ -149,9 +150,9 @@ fn topology(command: &topo::Command) -> Outcome {
     Ok(command.run()?)
 }
 
-/// The whole of `tg`.
-pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+fn run(command: Command) -> Outcome {
+    log::start()?;
+    match command {
         Command::Check { source, flags, constants, json } => check::run(&source, &flags, &constants.inputs, json),
         Command::Plan(command) => command.run(),
         Command::Compile(command) => command.run(),
@@ -172,8 +173,12 @@ pub fn main() -> ExitCode {
             print(&String::from_utf8_lossy(&script))
         }
         Command::Topo(command) => topology(&command),
-    };
-    let Err(failure) = outcome else { return ExitCode::SUCCESS };
+    }
+}
+
+/// The whole of `tg`.
+pub fn main() -> ExitCode {
+    let Err(failure) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
     let status = if let Failure::Runtime(error) = &failure { error.exit_status() } else { 1 };
     match failure {
         Failure::Compiler(Error::Source(diagnostics)) => remark(diagnostics.render().trim_end()),

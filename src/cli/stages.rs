@@ -51,7 +51,7 @@ pub struct View<'a> {
 
 /// An editor may change line ends and trailing space.
 fn checksum(listing: &str) -> String {
-    let bytes = listing.trim_start_matches('\u{feff}').split_whitespace().flat_map(|word| word.bytes().chain([b' ']));
+    let bytes = listing.split_whitespace().flat_map(|word| word.bytes().chain([b' ']));
     format!("{:016x}", bytes.fold(0, |sum, byte| tg_ir::op::split_mix(sum, byte.into())))
 }
 

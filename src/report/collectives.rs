@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use tg_ir::ids::CollectiveId;
 use tg_ir::plan::{Collective, Plan};
 use tg_ir::spelling::stem;
-use tg_ir::topology::Topology;
 use tg_ir::units::Seconds;
+use tg_topology::Topology;
 
 /// Collectives that differ only in the numbers in their tensors' names.
 pub struct Group<'a> {

@@ -5,7 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::ValueId;
-use tg_ir::layout::{Layout, Part, Pin};
+use tg_ir::layout::{Layout, Pin, Placement};
 use tg_ir::module::{Module, ModuleMesh};
 use tg_ir::op::Op;
 use tg_ir::plan::Collective;
@@ -62,9 +62,9 @@ pub struct Tracer<'a> {
 
 fn is_kept_by(pin: &Pin, layout: &Layout) -> bool {
     let agrees = |(dim, axes): (usize, &Option<Vec<_>>)| {
-        axes.as_ref().is_none_or(|axes| axes.is_empty() == layout.cuts(dim).is_empty())
+        axes.as_ref().is_none_or(|axes| axes.is_empty() == layout.splits(dim).is_empty())
     };
-    layout.owed().is_none() && pin.dims.iter().enumerate().all(agrees)
+    layout.partial_reduction().is_none() && pin.dims.iter().enumerate().all(agrees)
 }
 
 impl Pinned {
@@ -143,7 +143,7 @@ impl<'a> Tracer<'a> {
         let moves = |value: ValueId| {
             let node = &graph[value];
             let parts = |node: &'a Node| node.layout.iter().flat_map(|layout| &layout.0);
-            let differs = |(from, to): (&Part, &Part)| from != to && *from != Part::Replicated;
+            let differs = |(from, to): (&Placement, &Placement)| from != to && *from != Placement::Replicated;
             node.op == Op::Reshard && parts(&graph[node.operands[0]]).zip(parts(node)).any(differs)
         };
         let (mut seen, mut ring) = (FxHashSet::from_iter([start]), vec![start]);
@@ -181,7 +181,7 @@ impl<'a> Tracer<'a> {
         let first = spoken_of.next()?;
         let size = |(_, node): &(ValueId, &Node)| {
             let (mut joined, mesh) = (graph[node.operands[0]].layout.clone()?, self.partitioned.placed_mesh()?);
-            collective.axes.iter().for_each(|axis| joined.0[axis.index()] = Part::Replicated);
+            collective.axes.iter().for_each(|axis| joined.0[axis.index()] = Placement::Replicated);
             Some(joined.shard(&graph[node.operands[0]].ty.shape, mesh, 0).elements() * node.ty.dtype.size())
         };
         let mut all = std::iter::once(first).chain(spoken_of);
@@ -219,8 +219,8 @@ impl<'a> Tracer<'a> {
         };
         // What is whole on every device of the group cannot be why the value is not.
         let is_shared_out = |other: ValueId| {
-            let mut parts = graph[other].layout.iter().flat_map(Layout::parts);
-            parts.any(|(axis, part)| collective.axes.contains(&axis) && *part != Part::Replicated)
+            let mut parts = graph[other].layout.iter().flat_map(Layout::placements);
+            parts.any(|(axis, part)| collective.axes.contains(&axis) && *part != Placement::Replicated)
         };
         let made = Demand { text: made, pins: self.nearest_pins(entry, node.operands[0], is_shared_out) };
         let mut pins = self.nearest_pins(entry, value, |other| !node.operands.contains(&other));

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{CollectiveId, RoutineId};
-use tg_ir::plan::{Action, Instruction};
+use tg_ir::plan::{Instruction, InstructionKind};
 use tg_ir::units::Seconds;
 use tg_passes::simulate::{Simulation, Step, timelines};
 
@@ -28,7 +28,7 @@ impl Span<'_> {
     }
 
     pub fn collective(&self) -> Option<CollectiveId> {
-        self.instruction.action.collective().map(|collective| collective.0)
+        self.instruction.kind.collective().map(|collective| collective.0)
     }
 }
 
@@ -90,8 +90,8 @@ impl<'a> Course<'a> {
         outer: &'s Span<'a>,
         parts: impl Fn(&'s Routine<'a>) -> Option<&'s Vec<Span<'a>>>,
     ) -> impl Iterator<Item = Span<'a>> + 's {
-        let (parts, bases, start): (&[Span<'a>], &'a [u64], _) = match &outer.instruction.action {
-            Action::Call { routine, bases } => {
+        let (parts, bases, start): (&[Span<'a>], &'a [u64], _) = match &outer.instruction.kind {
+            InstructionKind::Call { routine, bases } => {
                 (parts(&self.routines[routine.index()]).map_or(&[], |parts| parts), bases, outer.start)
             }
             _ => (std::slice::from_ref(outer), &[], Seconds(0.0)),

@@ -60,9 +60,9 @@ impl<'a> Difference<'a> {
             let is_same = |rank| {
                 a.layout.shard(&a.ty.shape, &before.mesh, rank) == b.layout.shard(&b.ty.shape, &after.mesh, rank)
             };
-            let ranks = before.members.len();
+            let ranks = before.ranks.len();
             before.mesh.axes != after.mesh.axes
-                && (ranks, &a.ty) == (after.members.len(), &b.ty)
+                && (ranks, &a.ty) == (after.ranks.len(), &b.ty)
                 && (0..ranks).all(is_same)
         };
         let relaid = keys.filter(|key| !lies_alike(key)).map(|key| {

@@ -9,9 +9,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use tg_ir::graph::Origin;
-use tg_ir::kernel::{ExprKind, Form};
+use tg_ir::kernel::{ExprKind, NestKind};
 use tg_ir::module::StorageKind;
-use tg_ir::plan::{Action, Place, Plan, Port, Transfer};
+use tg_ir::plan::{ArenaAddress, InstructionKind, Plan, Port, Transfer};
 use tg_ir::units::{Bytes, Seconds};
 
 /// What put some bytes where they are.
@@ -56,9 +56,9 @@ pub struct Holding {
 }
 
 /// The places that an action reads, and those that it writes, each with its size.
-fn accesses(plan: &Plan, action: &Action) -> [Vec<(Place, u64)>; 2] {
+fn accesses(plan: &Plan, action: &InstructionKind) -> [Vec<(ArenaAddress, u64)>; 2] {
     match action {
-        Action::Launch { kernel, buffers } => {
+        InstructionKind::Launch { kernel, buffers } => {
             let nest = &plan.kernels[kernel.index()].nest;
             let sized = |at: usize| {
                 let bytes = nest.buffers[at].elements * nest.buffers[at].dtype.size();
@@ -70,23 +70,23 @@ fn accesses(plan: &Plan, action: &Action) -> [Vec<(Place, u64)>; 2] {
                 _ => None,
             });
             // A scatter keeps the elements that it does not write.
-            let kept = stores().filter(|_| nest.form() == Form::Scatter);
+            let kept = stores().filter(|_| nest.kind() == NestKind::Scatter);
             [loads.chain(kept).flat_map(sized).collect(), stores().flat_map(sized).collect()]
         }
-        Action::Copy { from, to, bytes } => [vec![(*from, bytes.0)], vec![(*to, bytes.0)]],
-        Action::Exchange(exchange) => [&exchange.sends, &exchange.receives]
+        InstructionKind::Copy { from, to, bytes } => [vec![(*from, bytes.0)], vec![(*to, bytes.0)]],
+        InstructionKind::Exchange(exchange) => [&exchange.sends, &exchange.receives]
             .map(|list| list.iter().map(|Transfer { place, bytes, .. }| (*place, bytes.0)).collect()),
-        Action::Library(call) => {
+        InstructionKind::Library(call) => {
             let [read, written] = call.extents(plan.mesh.group_size(&call.axes));
             [vec![(call.from, read.0)], vec![(call.to, written.0)]]
         }
-        Action::Record(_) | Action::Wait(_) | Action::Call { .. } => Default::default(),
+        InstructionKind::Record(_) | InstructionKind::Wait(_) | InstructionKind::Call { .. } => Default::default(),
     }
 }
 
 /// Sorted ranges, with those that touch joined.
-fn ranges(accesses: Vec<(Place, u64)>, table: &[i64], bases: &[u64]) -> Vec<Range<u64>> {
-    let range = |(place, bytes): (Place, u64)| place.resolve(table, bases)..place.resolve(table, bases) + bytes;
+fn ranges(accesses: Vec<(ArenaAddress, u64)>, table: &[i64], bases: &[u64]) -> Vec<Range<u64>> {
+    let range = |(place, bytes): (ArenaAddress, u64)| place.resolve(table, bases)..place.resolve(table, bases) + bytes;
     let mut ranges: Vec<_> = accesses.into_iter().map(range).filter(|range| !range.is_empty()).collect();
     ranges.sort_unstable_by_key(|range| range.start);
     ranges.dedup_by(|next, last| {
@@ -146,7 +146,7 @@ impl<'a> Usage<'a> {
         }
         for (number, span) in spans.iter().enumerate() {
             let [reads, writes] =
-                accesses(plan, &span.instruction.action).map(|all| ranges(all, &plan.members[rank].table, span.bases));
+                accesses(plan, &span.instruction.kind).map(|all| ranges(all, &plan.ranks[rank].table, span.bases));
             let mut feeders = Vec::new();
             for space in reads {
                 for block in arena.meeting(space) {
@@ -176,8 +176,8 @@ impl<'a> Usage<'a> {
 
     /// The addresses that a span of this device writes to.
     pub fn written(&self, span: &Span<'_>) -> Vec<Range<u64>> {
-        let [_, writes] = accesses(self.plan, &span.instruction.action);
-        ranges(writes, &self.plan.members[self.rank].table, span.bases)
+        let [_, writes] = accesses(self.plan, &span.instruction.kind);
+        ranges(writes, &self.plan.ranks[self.rank].table, span.bases)
     }
 
     pub fn arena(&self) -> Bytes {

@@ -39,7 +39,7 @@ struct Figures {
 
 impl Figures {
     fn of(plan: &Plan, entry: usize) -> Self {
-        let first_of = |program| plan.members.iter().position(|member| member.program == program);
+        let first_of = |program| plan.ranks.iter().position(|member| member.program == program);
         let ranks: Vec<usize> = (0..plan.programs.len()).filter_map(first_of).collect();
         Self {
             flops: Flops(ranks.iter().map(|&rank| plan.flops(entry, rank).0).fold(0.0, f64::max)),
@@ -102,7 +102,7 @@ fn family(name: &str, count: usize) -> String {
 /// The shape of a shard, with the least and the greatest size where devices differ, as in `[3-4, 8]`.
 fn local_shape(ty: &TensorType, layout: &Layout, mesh: &Mesh) -> String {
     let size = |(dim, &size): (usize, &u64)| {
-        let cuts = layout.cuts(dim);
+        let cuts = layout.splits(dim);
         let ranks = mesh.group(0, &cuts.iter().map(|cut| cut.0).collect::<Vec<_>>());
         let lengths = ranks.into_iter().map(|rank| tg_ir::layout::held_by(mesh, rank, size, &cuts).len());
         let (least, most) = lengths.fold((u64::MAX, 0), |(least, most), length| (least.min(length), most.max(length)));

@@ -16,7 +16,7 @@ pub struct Source {
 impl Source {
     pub fn read(path: &Path) -> Self {
         let text = path.is_file().then(|| crate::files::read_text(path, "a model").ok()).flatten().unwrap_or_default();
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         Self { lines: text.lines().map(|line| printable(&line.replace('\t', "    "))).collect() }
     }
 

@@ -19,8 +19,8 @@ impl Planned {
     /// Such as `dgx-h100:8: 8 of 8 devices, as mesh { a: 8 }`.
     pub(super) fn headline(&self) -> String {
         let (plan, available) = (self.outline(), self.topology.device_count());
-        let mut text = format!("{}: {} of {available} devices", printable(&plan.topology), plan.members.len());
-        if plan.members.len() < available && plan.members.len() <= MOST_LISTED {
+        let mut text = format!("{}: {} of {available} devices", printable(&plan.topology), plan.ranks.len());
+        if plan.ranks.len() < available && plan.ranks.len() <= MOST_LISTED {
             text += &format!(" ({})", super::some_of(plan.mesh.devices.iter().map(|device| device.0), MOST_LISTED));
         }
         if !plan.mesh.axes.is_empty() {
@@ -44,7 +44,7 @@ impl Planned {
     /// Tensors that differ only in the numbers in their names share a row. The largest come first.
     fn layouts(&self) -> Table {
         let plan = self.outline();
-        let split = ports(plan).filter(|_| plan.members.len() > 1);
+        let split = ports(plan).filter(|_| plan.ranks.len() > 1);
         let mut groups = alike(split, |&(role, port)| (role, stem(&port.name), &port.ty, &port.layout));
         groups.sort_by_key(|group| (!group[0].0.ends_with("put"), Reverse(group[0].1.ty.bytes() * group.len() as u64)));
         let mut table = Table::new("<<<<", &["", "tensor", "type", "layout"]);

@@ -29,7 +29,7 @@ impl Sweep {
             Ok(planned) => {
                 let plan = planned.outline();
                 self.basis = Some(plan.basis.clone());
-                let (used, strategy) = (plan.members.len(), super::strategy(&planned.found.best));
+                let (used, strategy) = (plan.ranks.len(), super::strategy(&planned.found.best));
                 Ok(Fit { used, strategy, totals: Figures::totals(plan), json: json::totals(plan) })
             }
             Err(Error::Partition(PartitionError::TooLarge { needed, .. })) => Err(needed),

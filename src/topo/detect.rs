@@ -2,9 +2,9 @@
 
 use super::Error;
 use super::matrix::{Card, Cell, Matrix};
-use tg_ir::topology::{Basis, Gpu, Host, Link, Machine, Processor, TopologyError};
 use tg_ir::units::FlopRate;
 use tg_runtime::probe::{self, Ancestor, GpuReport, ProbeError, Wiring};
+use tg_topology::{Basis, GpuSpec, HostCpu, Link, Machine, Processor, TopologyError};
 
 /// This machine's GPUs, or its processor if it has none. With `cpus`, it is its processor as that many devices.
 pub(super) fn machine(cpus: Option<usize>) -> Result<Machine, Error> {
@@ -14,7 +14,7 @@ pub(super) fn machine(cpus: Option<usize>) -> Result<Machine, Error> {
     let reports = if cpus.is_some() { Vec::new() } else { probe::gpus().map_err(unanswered)? };
     if reports.is_empty() {
         return match (cpus.unwrap_or(1), Machine::MAX_DEVICES) {
-            (count, most) if (1..=most).contains(&count) => Ok(Host::this().machine(count)),
+            (count, most) if (1..=most).contains(&count) => Ok(HostCpu::this().machine(count)),
             (count, most) => Err(TopologyError::DeviceCount { count: count.to_string(), most }.into()),
         };
     }
@@ -46,8 +46,8 @@ pub(super) fn assemble(reports: &[GpuReport], wiring: Option<&[Wiring]>) -> Mach
 /// A GPU of the table keeps its datasheet's speeds. Another's follow from its clocks and from the most similar row.
 fn card(report: &GpuReport, slot: Option<Link>) -> Card {
     let GpuReport { capability, multiprocessors, shared_bytes, .. } = *report;
-    let known = Gpu::find(&report.name).ok();
-    let Card { gpu, mut device, slot: usual } = known.unwrap_or_else(|| Gpu::like(capability)).into();
+    let known = GpuSpec::find(&report.name).ok();
+    let Card { gpu, mut device, slot: usual } = known.unwrap_or_else(|| GpuSpec::like(capability)).into();
     if known.is_none() {
         let speeds = &mut device.speeds;
         let lanes = if capability <= 80 { 64.0 } else { 128.0 };

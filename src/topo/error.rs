@@ -3,7 +3,7 @@
 use miette::{Diagnostic, NamedSource, SourceSpan};
 use std::ops::Range;
 use std::sync::Arc;
-use tg_ir::topology::TopologyError;
+use tg_topology::TopologyError;
 
 /// Why a topology could not be read, detected or shown.
 #[derive(Debug, thiserror::Error, Diagnostic)]

@@ -4,9 +4,9 @@ use super::error::Mistake;
 use super::fields::{Field, Table};
 use super::settings;
 use std::ops::Range;
-use tg_ir::topology::{Basis, Device, Gpu, Host, Interconnect, Link, LinkKind, Machine, PartId, PartKind};
-use tg_ir::topology::{Processor, Server, Topology, TopologyError};
 use tg_ir::units::Bandwidth;
+use tg_topology::{Basis, ComponentId, ComponentKind, Device, GpuSpec, HostCpu, Interconnect, Link, LinkKind, Machine};
+use tg_topology::{Processor, Server, Topology, TopologyError};
 use toml::de::DeTable;
 
 /// The version of the format.
@@ -19,7 +19,7 @@ const WIRINGS: [&str; 4] = ["pcie", "pairs", "nvswitch", "custom"];
 struct Described {
     device: Device,
     slot: Link,
-    gpu: Option<Gpu>,
+    gpu: Option<GpuSpec>,
     span: Range<usize>,
 }
 
@@ -85,20 +85,20 @@ fn devices(machine: &Table) -> Result<Vec<Described>, Mistake> {
 }
 
 /// The GPU that a device's `kind` names; none for `cpu`.
-fn gpu(device: &Table) -> Result<Option<Gpu>, Mistake> {
+fn gpu(device: &Table) -> Result<Option<GpuSpec>, Mistake> {
     let field = device.require("kind", r#"kind = "h100""#)?;
     let kind = field.text()?;
-    let kinds = std::iter::once("cpu").chain(Gpu::ALL.map(|gpu| gpu.name));
-    let found = || Gpu::find(kind).map_err(|_| Mistake::unknown(field.span(), "kind of device", kind, kinds));
+    let kinds = std::iter::once("cpu").chain(GpuSpec::ALL.map(|gpu| gpu.name));
+    let found = || GpuSpec::find(kind).map_err(|_| Mistake::unknown(field.span(), "kind of device", kind, kinds));
     (!kind.eq_ignore_ascii_case("cpu")).then(found).transpose()
 }
 
 /// A device of the table, or one of `cpus` shares of this host, with the figures that `table` changes.
-fn device(table: &Table, gpu: Option<Gpu>, cpus: usize) -> Result<Described, Mistake> {
+fn device(table: &Table, gpu: Option<GpuSpec>, cpus: usize) -> Result<Described, Mistake> {
     let (mut device, mut slot) = match gpu {
         Some(gpu) => (gpu.device(), gpu.pcie()),
         None => {
-            let host = Host::this();
+            let host = HostCpu::this();
             (host.device(cpus), host.link(cpus))
         }
     };
@@ -222,9 +222,9 @@ fn connect(machine: &mut Machine, table: &Table) -> Result<(), Mistake> {
     Ok(())
 }
 
-fn part(machine: &Machine, field: Field) -> Result<PartId, Mistake> {
+fn part(machine: &Machine, field: Field) -> Result<ComponentId, Mistake> {
     let name = field.text()?;
-    let parts = || machine.parts().filter(|(_, part)| part.kind != PartKind::Network);
+    let parts = || machine.parts().filter(|(_, part)| part.kind != ComponentKind::Network);
     let found = parts().find(|(_, part)| part.name.eq_ignore_ascii_case(name)).map(|(id, _)| id);
     found.ok_or_else(|| Mistake::unknown(field.span(), "part", name, parts().map(|(_, part)| part.name.as_str())))
 }

@@ -4,7 +4,7 @@ use super::matrix::Card;
 use super::{Error, file, smi, text};
 use std::io::Read;
 use std::path::Path;
-use tg_ir::topology::{Gpu, Preset, Topology, TopologyError};
+use tg_topology::{GpuSpec, Preset, Topology, TopologyError};
 
 /// No topology needs a longer file, and a wrong path may name a checkpoint or a device that never ends.
 const MOST_BYTES: u64 = 16 << 20;
@@ -46,10 +46,11 @@ pub fn parse(path: &str, bytes: &[u8], gpu: Option<&str>) -> Result<Topology, Er
     }
     let matrix = smi::read(&text).map_err(|mistake| mistake.in_file(&path, text))?;
     let Some(kinds) = gpu else {
-        let help = format!("add `--gpu KIND`, with one of {}", Gpu::ALL.map(|gpu| gpu.name).join(", "));
+        let help = format!("add `--gpu KIND`, with one of {}", GpuSpec::ALL.map(|gpu| gpu.name).join(", "));
         return Err(Error::request(format!("{path} is the output of nvidia-smi, which does not name its GPUs"), help));
     };
-    let cards = kinds.split(',').map(|kind| Gpu::find(kind.trim()).map(Card::from)).collect::<Result<Vec<_>, _>>()?;
+    let cards =
+        kinds.split(',').map(|kind| GpuSpec::find(kind.trim()).map(Card::from)).collect::<Result<Vec<_>, _>>()?;
     let cards = match (&cards[..], matrix.gpu_count()) {
         ([card], count) => vec![card.clone(); count],
         (_, count) if cards.len() == count => cards,

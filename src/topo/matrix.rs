@@ -5,8 +5,8 @@
 
 use petgraph::unionfind::UnionFind;
 use std::collections::BTreeMap;
-use tg_ir::topology::{Device, Gpu, Link, LinkKind, Machine, PartId, PartKind};
 use tg_runtime::probe::Ancestor;
+use tg_topology::{ComponentId, ComponentKind, Device, GpuSpec, Link, LinkKind, Machine};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Cell {
@@ -28,13 +28,13 @@ pub(super) struct Matrix {
 #[derive(Clone)]
 pub(super) struct Card {
     /// Its row of the table, or the most similar.
-    pub gpu: Gpu,
+    pub gpu: GpuSpec,
     pub device: Device,
     pub slot: Link,
 }
 
-impl From<Gpu> for Card {
-    fn from(gpu: Gpu) -> Self {
+impl From<GpuSpec> for Card {
+    fn from(gpu: GpuSpec) -> Self {
         Self { gpu, device: gpu.device(), slot: gpu.pcie() }
     }
 }
@@ -50,7 +50,7 @@ impl Matrix {
         let slots = cards.iter().map(|card| card.slot);
         let Some(widest) = slots.max_by(|a, b| a.bandwidth.0.total_cmp(&b.bandwidth.0)) else { return machine };
         // The subtrees so far: a row in each, the part at its top, and the link that leads up from there.
-        let mut tops: Vec<(usize, PartId, Link)> = Vec::new();
+        let mut tops: Vec<(usize, ComponentId, Link)> = Vec::new();
         tops.extend(
             cards.iter().enumerate().map(|(row, card)| (row, machine.add_device(card.device.clone()), card.slot)),
         );
@@ -60,7 +60,7 @@ impl Matrix {
         let mut counts = BTreeMap::new();
         for level in [Ancestor::Switch, Ancestor::Switches, Ancestor::HostBridge, Ancestor::Node, Ancestor::System] {
             self.merge(&mut sets, level);
-            let mut families: Vec<Vec<(usize, PartId, Link)>> = Vec::new();
+            let mut families: Vec<Vec<(usize, ComponentId, Link)>> = Vec::new();
             for top in tops {
                 match families.iter_mut().find(|family| sets.equiv(family[0].0, top.0)) {
                     Some(family) => family.push(top),
@@ -75,7 +75,7 @@ impl Matrix {
             };
             tops = Vec::new();
             for family in families {
-                let is_host = |part| machine.part(part).kind == PartKind::HostBridge;
+                let is_host = |part| machine.part(part).kind == ComponentKind::HostBridge;
                 match family[..] {
                     [only] if level != Ancestor::HostBridge => tops.push(only),
                     [(_, a, link), (_, b, _)] if level == Ancestor::System && is_host(a) && is_host(b) => {

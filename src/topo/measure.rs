@@ -8,9 +8,9 @@ use crate::runtime::{Random, Session};
 use crate::{DeviceId, Model, ModelOptions, Planned, SearchOptions};
 use std::time::{Duration, Instant};
 use tg_ir::plan::Plan;
-use tg_ir::topology::{Basis, Device, LinkKind, Machine, Processor, Topology};
 use tg_ir::units::Seconds;
 use tg_passes::simulate::simulate;
+use tg_topology::{Basis, Device, LinkKind, Machine, Processor, Topology};
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -101,7 +101,9 @@ impl Figure {
 
     /// Makes this figure of every device of `kind`, or of every such link, `factor` times as fast.
     fn scale(self, machine: &mut Machine, kind: &str, factor: f64) {
-        for Device { speeds, tuning, .. } in machine.devices_mut().iter_mut().filter(|device| device.kind == kind) {
+        for Device { speeds, fitted: tuning, .. } in
+            machine.devices_mut().iter_mut().filter(|device| device.kind == kind)
+        {
             match self {
                 Self::Launch => tuning.launch.0 /= factor,
                 Self::Matmul => speeds.f32.0 *= factor,
@@ -204,8 +206,8 @@ pub(super) fn run(what: &'static str, planned: &Planned) -> Result<Seconds, Fail
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tg_ir::topology::Host;
     use tg_ir::units::Bytes;
+    use tg_topology::HostCpu;
 
     /// Times the probes in the simulator, on a machine whose figures are off by known factors, and expects them back.
     fn check_recovery(guess: Machine) {
@@ -217,7 +219,7 @@ mod tests {
         let real = topology(&real);
         let fitted = calibrate(guess, &mut |_, planned| Ok(simulate(planned.outline(), 0, &real).time)).unwrap();
         let figures = |topology: &Topology| {
-            let Device { speeds, tuning, .. } = topology.device(DeviceId(0));
+            let Device { speeds, fitted: tuning, .. } = topology.device(DeviceId(0));
             let links = topology.device_ids().skip(1).map(|to| topology.path(DeviceId(0), to).sustained.0);
             let rates = [speeds.f32.0, speeds.tensor.map_or(1.0, |rate| rate.0), speeds.cache.0, speeds.memory.0];
             let others = [tuning.launch.0, tuning.exchange_launch.0, tuning.elementwise_efficiency];
@@ -230,8 +232,8 @@ mod tests {
 
     #[test]
     fn the_probes_determine_the_figures_of_cpu_devices() {
-        check_recovery(Host::typical(8, 32, Bytes(64 << 30)).machine(1));
-        check_recovery(Host::typical(6, 64, Bytes(64 << 30)).machine(3));
+        check_recovery(HostCpu::typical(8, 32, Bytes(64 << 30)).machine(1));
+        check_recovery(HostCpu::typical(6, 64, Bytes(64 << 30)).machine(3));
     }
 
     #[test]

@@ -29,10 +29,10 @@ pub use write::to_toml;
 
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use tg_ir::topology::Topology;
 use tg_ir::units::Bytes;
 use tg_passes::cost::Collective;
 use tg_runtime::cli::{CliError, Guard};
+use tg_topology::Topology;
 
 /// The options that name a topology.
 #[derive(Clone, Debug, clap::Args)]

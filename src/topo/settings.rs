@@ -3,8 +3,8 @@
 use super::error::Mistake;
 use super::fields::{Field, Table};
 use tg_ir::quantity::Quantity;
-use tg_ir::topology::{Device, Link, Processor};
 use tg_ir::units::{Bandwidth, Bytes, FlopRate, Seconds};
+use tg_topology::{Device, Link, Processor};
 
 /// A figure, and how it is spelt.
 pub(super) enum Setting<'a> {
@@ -42,7 +42,7 @@ pub(super) fn build(device: &mut Device) -> Settings<'_> {
 
 /// How fast a device is.
 pub(super) fn speed(device: &mut Device) -> Settings<'_> {
-    let (speeds, tuning) = (&mut device.speeds, &mut device.tuning);
+    let (speeds, tuning) = (&mut device.speeds, &mut device.fitted);
     let mut settings = vec![("f32", Setting::Arithmetic(&mut speeds.f32))];
     settings.extend(speeds.tensor.as_mut().map(|rate| ("tensor", Setting::Arithmetic(rate))));
     settings.push(("memory_bandwidth", Setting::Rate(&mut speeds.memory)));

@@ -4,8 +4,8 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 use std::io::{self, Write};
 use tg_ir::ids::DeviceId;
-use tg_ir::topology::{Device, Gpu, Link, Machine, Preset, Processor, Topology};
 use tg_passes::cost;
+use tg_topology::{Device, GpuSpec, Link, Machine, Preset, Processor, Topology};
 
 /// The text shows the matrix of this many devices at most.
 const MOST_COLUMNS: usize = 16;
@@ -54,12 +54,12 @@ pub(super) fn list(out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "Presets, for `-t NAME` or `-t NAME:DEVICES`")?;
     Preset::ALL.iter().try_for_each(|preset| writeln!(out, "  {:16}{}", preset.name, preset.summary()))?;
     writeln!(out, "\nKinds of GPU, for `--gpu` and for topology files")?;
-    Gpu::ALL.iter().try_for_each(|gpu| writeln!(out, "  {:16}{}", gpu.name, figures(&gpu.device())))
+    GpuSpec::ALL.iter().try_for_each(|gpu| writeln!(out, "  {:16}{}", gpu.name, figures(&gpu.device())))
 }
 
 pub(super) fn list_json() -> Value {
     let presets = Preset::ALL.map(|preset| json!({ "name": preset.name, "summary": preset.summary() }));
-    json!({ "presets": presets, "gpus": Gpu::ALL.map(|gpu| device_json(&gpu.device())) })
+    json!({ "presets": presets, "gpus": GpuSpec::ALL.map(|gpu| device_json(&gpu.device())) })
 }
 
 pub(super) fn text(topology: &Topology, out: &mut dyn Write) -> io::Result<()> {

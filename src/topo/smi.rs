@@ -6,8 +6,8 @@
 use super::error::Mistake;
 use super::matrix::{Cell, Matrix};
 use std::ops::Range;
-use tg_ir::topology::Machine;
 use tg_runtime::probe::Ancestor;
+use tg_topology::Machine;
 
 const CODES: [&str; 7] = ["X", "NV1", "PIX", "PXB", "PHB", "NODE", "SYS"];
 

@@ -1,7 +1,7 @@
 //! Draws a topology: for each kind of machine, its devices and NICs in a row, the PCIe tree above and NVLinks below.
 
 use super::show::{link_counts, plural, title};
-use tg_ir::topology::{Link, LinkKind, Machine, PartId, PartKind, Topology};
+use tg_topology::{ComponentId, ComponentKind, Link, LinkKind, Machine, Topology};
 
 const COLUMN: f64 = 92.0;
 const ROW: f64 = 72.0;
@@ -67,14 +67,14 @@ impl<'a> Tree<'a> {
         let only = |part, test: fn(&Link) -> bool| machine.links_of(part).all(|(_, link)| test(link));
         // Trees grow from the highest parts first. NVSwitches go under the devices, and the network is not drawn.
         let priority = |(id, kind)| match kind {
-            PartKind::Network => None,
-            PartKind::Switch if only(id, is_nvlink) => None,
-            PartKind::Switch if only(id, |link| link.kind == LinkKind::Socket) => {
+            ComponentKind::Network => None,
+            ComponentKind::Switch if only(id, is_nvlink) => None,
+            ComponentKind::Switch if only(id, |link| link.kind == LinkKind::Socket) => {
                 Some((0, usize::MAX - id.index(), id))
             }
-            PartKind::HostBridge => Some((1, 0, id)),
-            PartKind::Switch => Some((2, 0, id)),
-            PartKind::Device(_) | PartKind::Nic => Some((3, 0, id)),
+            ComponentKind::HostBridge => Some((1, 0, id)),
+            ComponentKind::Switch => Some((2, 0, id)),
+            ComponentKind::Device(_) | ComponentKind::Nic => Some((3, 0, id)),
         };
         let mut roots: Vec<_> = machine.parts().map(|(id, part)| (id, part.kind)).filter_map(priority).collect();
         roots.sort();
@@ -85,7 +85,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Places `part` over its descendants, unless it has a place already.
-    fn place(&mut self, part: PartId, depth: usize) -> Option<(f64, f64)> {
+    fn place(&mut self, part: ComponentId, depth: usize) -> Option<(f64, f64)> {
         /// A longer chain of switches than this goes on as a tree of its own, which bounds the recursion.
         const DEEPEST: usize = 32;
         if self.places[part.index()].is_some() || depth > DEEPEST {
@@ -93,12 +93,12 @@ impl<'a> Tree<'a> {
         }
         self.places[part.index()] = Some((0.0, 0.0));
         let kind = |part| self.machine.part(part).kind;
-        let is_child = |(far, link): &(PartId, &Link)| match kind(part) {
-            PartKind::HostBridge => !is_nvlink(link) && kind(*far) != PartKind::HostBridge,
-            PartKind::Switch => !is_nvlink(link),
+        let is_child = |(far, link): &(ComponentId, &Link)| match kind(part) {
+            ComponentKind::HostBridge => !is_nvlink(link) && kind(*far) != ComponentKind::HostBridge,
+            ComponentKind::Switch => !is_nvlink(link),
             _ => false,
         };
-        let mut children: Vec<PartId> = self.machine.links_of(part).filter(is_child).map(|(far, _)| far).collect();
+        let mut children: Vec<ComponentId> = self.machine.links_of(part).filter(is_child).map(|(far, _)| far).collect();
         children.sort_by_key(|&child| (self.first_device(child, part), child));
         let below: Vec<_> = children.into_iter().filter_map(|child| self.place(child, depth + 1)).collect();
         let place = match (below.first(), below.last()) {
@@ -114,10 +114,10 @@ impl<'a> Tree<'a> {
     }
 
     /// The lowest-numbered part at or just under `part`, by which siblings are put in the devices' order.
-    fn first_device(&self, part: PartId, parent: PartId) -> PartId {
-        let is_inner = matches!(self.machine.part(part).kind, PartKind::Switch | PartKind::HostBridge);
+    fn first_device(&self, part: ComponentId, parent: ComponentId) -> ComponentId {
+        let is_inner = matches!(self.machine.part(part).kind, ComponentKind::Switch | ComponentKind::HostBridge);
         let under = self.machine.links_of(part).map(|(far, _)| far).filter(|&far| is_inner && far != parent);
-        under.fold(part, PartId::min)
+        under.fold(part, ComponentId::min)
     }
 }
 
@@ -159,7 +159,7 @@ impl Canvas {
         let tree = Tree::new(machine);
         let rows = tree.places.iter().flatten().map(|place| place.1).fold(0.0, f64::max);
         let base = self.y + 1.5 * LINE + rows * ROW;
-        let at = |part: PartId| {
+        let at = |part: ComponentId| {
             tree.places[part.index()].map(|(x, up)| (MARGIN + BOX.0 / 2.0 + x * COLUMN, base - up * ROW))
         };
         let span = (tree.columns - 1.0) * COLUMN + BOX.0;
@@ -179,7 +179,7 @@ impl Canvas {
                 self.path(format!("M{} {}L{} {}", a.0, a.1 + edge, b.0, b.1 - edge), link);
             }
         }
-        for (id, part) in machine.parts().filter(|(id, part)| part.kind == PartKind::Switch && at(*id).is_none()) {
+        for (id, part) in machine.parts().filter(|(id, part)| part.kind == ComponentKind::Switch && at(*id).is_none()) {
             self.y += ROW - BOX.1 / 2.0;
             for (link, (x, y)) in machine.links_of(id).filter_map(|(far, link)| Some((link, at(far)?))) {
                 self.path(format!("M{x} {y}V{}", self.y), link);
@@ -189,8 +189,8 @@ impl Canvas {
         }
         for (id, part) in machine.parts() {
             let (fill, detail) = match part.kind {
-                PartKind::Device(slot) => ("#d9f0e6", Some(machine.devices()[slot].kind.clone())),
-                PartKind::Nic => ("#f7e3ee", machine.port(id).map(|port| port.bandwidth.to_string())),
+                ComponentKind::Device(slot) => ("#d9f0e6", Some(machine.devices()[slot].kind.clone())),
+                ComponentKind::Nic => ("#f7e3ee", machine.port(id).map(|port| port.bandwidth.to_string())),
                 _ => ("#f2f2f2", None),
             };
             let lines: Vec<&str> = std::iter::once(&part.name).chain(&detail).map(String::as_str).collect();

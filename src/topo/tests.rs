@@ -2,7 +2,7 @@ use super::*;
 use clap::Parser;
 use serde_json::{Value, json};
 use tg_ir::ids::DeviceId;
-use tg_ir::topology::{Basis, LinkKind, Preset};
+use tg_topology::{Basis, LinkKind, Preset};
 
 /// Two bridged pairs on two sockets, with a NIC beside the second pair.
 const MATRIX: &str = "\

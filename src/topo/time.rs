@@ -3,10 +3,10 @@
 use serde_json::json;
 use std::io::{self, Write};
 use tg_ir::quantity::Quantity;
-use tg_ir::topology::Topology;
 use tg_ir::units::{Bandwidth, Bytes};
 use tg_passes::cost::{self, Algorithm, Collective, Fabric};
-use tg_passes::placement::place;
+use tg_topology::Topology;
+use tg_topology::assignment::assign_devices;
 
 /// The collectives, under the names that nccl-tests has for them too.
 const COLLECTIVES: [(&str, Collective); 5] = [
@@ -43,7 +43,7 @@ pub(super) fn report(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let devices: Vec<_> = topology.device_ids().collect();
-    let fabric = Fabric::new(topology, &[place(topology, &devices, &[devices.len()], &[bytes])]);
+    let fabric = Fabric::new(topology, &[assign_devices(topology, &devices, &[devices.len()], &[bytes])]);
     let (chosen, time) = fabric.library_time(collective, bytes);
     let timed = |algorithm| Some((algorithm, fabric.collective_time(collective, algorithm, bytes)?));
     let all = Algorithm::ALL.into_iter().filter_map(timed);

@@ -2,7 +2,7 @@
 
 use super::{file, settings};
 use tg_ir::quantity::Quantity;
-use tg_ir::topology::{Basis, Device, Gpu, Link, Machine, PartId, PartKind, Processor, Topology};
+use tg_topology::{Basis, ComponentId, ComponentKind, Device, GpuSpec, Link, Machine, Processor, Topology};
 
 /// The text of a topology file for `topology`. Its last machine is written whole, even if only part of it is in use.
 pub fn to_toml(topology: &Topology) -> String {
@@ -14,13 +14,14 @@ pub fn to_toml(topology: &Topology) -> String {
             format!("count = {copies}"),
             r#"wiring = "custom""#.into(),
         ]);
-        for (key, kind) in [("hosts", PartKind::HostBridge), ("switches", PartKind::Switch)] {
+        for (key, kind) in [("hosts", ComponentKind::HostBridge), ("switches", ComponentKind::Switch)] {
             let names: Vec<_> = machine.parts().filter(|(_, p)| p.kind == kind).map(|(_, p)| quoted(&p.name)).collect();
             lines.extend((!names.is_empty()).then(|| format!("{key} = [{}]", names.join(", "))));
         }
         // A NIC whose port is unknown, as in the output of nvidia-smi, carries nothing and is left out.
-        let nics = machine.parts().filter(|(_, part)| part.kind == PartKind::Nic);
-        let (nics, ports): (Vec<PartId>, Vec<&Link>) = nics.filter_map(|(id, _)| Some((id, machine.port(id)?))).unzip();
+        let nics = machine.parts().filter(|(_, part)| part.kind == ComponentKind::Nic);
+        let (nics, ports): (Vec<ComponentId>, Vec<&Link>) =
+            nics.filter_map(|(id, _)| Some((id, machine.port(id)?))).unzip();
         let ports = ports.chunk_by(|a, b| a == b).map(|run| format!("count = {}, {}", run.len(), link(run[0])));
         lines.extend(list("nics", ports.collect()));
         lines.extend(list("links", links(machine, &nics)));
@@ -43,10 +44,10 @@ fn list(key: &str, tables: Vec<String>) -> Option<String> {
 }
 
 /// The links inside a machine. Equal links to one part are written together.
-fn links(machine: &Machine, nics: &[PartId]) -> Vec<String> {
+fn links(machine: &Machine, nics: &[ComponentId]) -> Vec<String> {
     let name = |id| match machine.part(id).kind {
-        PartKind::Network => None,
-        PartKind::Nic => nics.iter().position(|&nic| nic == id).map(|number| format!("\"nic{number}\"")),
+        ComponentKind::Network => None,
+        ComponentKind::Nic => nics.iter().position(|&nic| nic == id).map(|number| format!("\"nic{number}\"")),
         _ => Some(quoted(&machine.part(id).name)),
     };
     let mut stars: Vec<(Vec<String>, String, &Link)> = Vec::new();
@@ -77,7 +78,7 @@ fn device(mut device: Device, count: usize) -> Vec<String> {
     let (kind, usual) = match device.processor {
         Processor::Cpu { .. } => ("cpu", Vec::new()),
         Processor::Cuda { capability, .. } => {
-            let gpu = Gpu::find(&device.kind).unwrap_or_else(|_| Gpu::like(capability));
+            let gpu = GpuSpec::find(&device.kind).unwrap_or_else(|_| GpuSpec::like(capability));
             (gpu.name, figures(&mut gpu.device(), true))
         }
     };

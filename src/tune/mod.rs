@@ -6,12 +6,12 @@ use crate::profiled::{fit, scaled};
 use crate::{Error, Planned, Topology};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
-use tg_ir::kernel::{Config, Gemm, Nest};
+use tg_ir::kernel::{CublasGemm, KernelConfig, Nest};
 use tg_ir::plan::Kernel;
-use tg_ir::topology::{Processor, Timed};
 use tg_ir::units::Seconds;
 use tg_passes::select::candidates;
 use tg_runtime::driver::Driver;
+use tg_topology::{KernelTiming, Processor};
 
 pub const VERSION: u64 = 2;
 
@@ -39,15 +39,19 @@ pub struct Tuned {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Candidate {
-    pub config: Config,
+    pub config: KernelConfig,
     pub time_s: Seconds,
 }
 
 impl Tuned {
-    pub fn best(&self) -> Option<Timed> {
+    pub fn best(&self) -> Option<KernelTiming> {
         let own = self.candidates.iter().min_by(|a, b| a.time_s.0.total_cmp(&b.time_s.0))?;
         let library = self.cublas_s.filter(|time| time.0 < LIBRARY_MARGIN * own.time_s.0);
-        Some(Timed { config: own.config.clone(), uses_library: library.is_some(), time: library.unwrap_or(own.time_s) })
+        Some(KernelTiming {
+            config: own.config.clone(),
+            uses_library: library.is_some(),
+            time: library.unwrap_or(own.time_s),
+        })
     }
 }
 
@@ -66,10 +70,11 @@ pub fn tune(planned: &Planned, progress: &mut dyn FnMut(&Tuned)) -> Result<Tunin
     let mut tuned: Vec<Tuned> = Vec::new();
     for Kernel { name, nest, .. } in &plan.kernels {
         let configs = candidates(nest, &device.processor);
-        let kernel =
-            |(number, config): (usize, &Config)| Kernel::new(format!("{name}_{number}"), nest.clone(), config.clone());
+        let kernel = |(number, config): (usize, &KernelConfig)| {
+            Kernel::new(format!("{name}_{number}"), nest.clone(), config.clone())
+        };
         let mut kernels: Vec<Kernel> = configs.iter().enumerate().map(kernel).collect();
-        let gemm = Gemm::of(nest, tf32).filter(|_| tg_runtime::has_cublas());
+        let gemm = CublasGemm::of(nest, tf32).filter(|_| tg_runtime::has_cublas());
         kernels.extend(gemm.map(|gemm| Kernel { library: Some(gemm), ..kernel((configs.len(), &configs[0])) }));
         let times = trial::times(kernels, device)?;
         let cublas_s = times.get(configs.len()).copied();
@@ -103,7 +108,7 @@ pub fn tuned(topology: Topology, tuning: &Tuning) -> Result<Topology, Error> {
     let (factors, timed) = (fit(device, true, &runs), Arc::new(timed));
     Ok(topology.with_devices(|device| {
         if suits(&device.processor) {
-            *device = tg_ir::topology::Device { timed: Arc::clone(&timed), ..scaled(device, factors) };
+            *device = tg_topology::Device { timed: Arc::clone(&timed), ..scaled(device, factors) };
         }
     }))
 }

@@ -7,17 +7,17 @@ use tg_ir::check::Interval;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{DeviceId, FileId, KernelId};
 use tg_ir::interpret::largest;
-use tg_ir::kernel::{Buffer, Role};
+use tg_ir::kernel::{KernelBuffer, LoopRole};
 use tg_ir::layout::{Layout, Mesh};
 use tg_ir::module::StorageKind;
 use tg_ir::plan::{
-    ALIGNMENT, Action, Domain, Holders, Instruction, Kernel, Member, Place, Plan, Port, Procedure, Program, Signature,
-    Stored, Stream, Target,
+    ALIGNMENT, ArenaAddress, Holders, Instruction, InstructionKind, Kernel, Plan, Port, Procedure, Program,
+    ProgramTarget, Rank, Signature, StoredTensor, Stream, ValueDomain,
 };
-use tg_ir::topology::{Device, Processor};
 use tg_ir::types::TensorType;
 use tg_ir::units::{Bytes, Seconds};
 use tg_runtime::{Random, Session, Tensor};
+use tg_topology::{Device, Processor};
 
 /// A timed call launches a kernel this often, and the quickest of so many calls counts. The first two warm up.
 const LAUNCHES: usize = 10;
@@ -31,35 +31,37 @@ const COLD_BYTES: u64 = 256 << 20;
 fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
     let Processor::Cuda { capability, .. } = device.processor else { unreachable!("only GPUs are tuned") };
     let (nest, mesh) = (&kernels[0].nest, Mesh { axes: vec![], devices: vec![DeviceId(0)] });
-    let (arguments, size): (Vec<(Buffer, bool)>, _) =
-        (nest.arguments().collect(), |it: Buffer| it.elements * it.dtype.size());
+    let (arguments, size): (Vec<(KernelBuffer, bool)>, _) =
+        (nest.arguments().collect(), |it: KernelBuffer| it.elements * it.dtype.size());
     let bytes: u64 = arguments.iter().map(|own| size(own.0)).sum();
     let sets = (COLD_BYTES.div_ceil(bytes.max(1)) as usize).min(LAUNCHES);
     let (mut storage, mut offsets, mut end) = (Vec::new(), Vec::new(), 0);
-    let mut add = |buffer: Buffer| {
+    let mut add = |buffer: KernelBuffer| {
         // Attention's integers are positions among its terms.
-        let positions = Domain::Integers(Interval::new(0, nest.extent(Role::Reduced) as i64 - 1));
-        let domain = nest.chain().map_or(Domain::Any, |_| positions);
+        let positions = ValueDomain::Integers(Interval::new(0, nest.extent(LoopRole::Reduced) as i64 - 1));
+        let domain = nest.attention().map_or(ValueDomain::Any, |_| positions);
         let (name, ty) = (storage.len().to_string(), TensorType::new(buffer.dtype, [buffer.elements]));
         let port = Port { name, ty, layout: Layout::replicated(&mesh), holders: Holders::All, domain };
-        storage.push(Stored { kind: StorageKind::Param, port });
+        storage.push(StoredTensor { kind: StorageKind::Param, port });
         offsets.push(end);
         end += size(buffer).next_multiple_of(ALIGNMENT);
-        Place::at(offsets[offsets.len() - 1])
+        ArenaAddress::at(offsets[offsets.len() - 1])
     };
-    let places: Vec<Vec<Place>> = (0..sets).map(|_| arguments.iter().map(|own| add(own.0)).collect()).collect();
+    let places: Vec<Vec<ArenaAddress>> = (0..sets).map(|_| arguments.iter().map(|own| add(own.0)).collect()).collect();
     let stored = arguments.iter().zip(&places[0]).filter(|(own, _)| own.1);
-    let resets: Vec<Action> =
-        stored.map(|(own, &to)| Action::Copy { from: add(own.0), to, bytes: Bytes(size(own.0)) }).collect();
-    let procedure = |actions: Vec<Action>| {
+    let resets: Vec<InstructionKind> =
+        stored.map(|(own, &to)| InstructionKind::Copy { from: add(own.0), to, bytes: Bytes(size(own.0)) }).collect();
+    let procedure = |actions: Vec<InstructionKind>| {
         let instruction =
-            |action| Instruction { stream: Stream::Compute, action, origin: Origin { file: FileId(0), line: 0 } };
+            |action| Instruction { stream: Stream::Compute, kind: action, origin: Origin { file: FileId(0), line: 0 } };
         Procedure { instructions: actions.into_iter().map(instruction).collect(), ..Procedure::default() }
     };
     let procedures: Vec<Procedure> = (0..kernels.len())
         .flat_map(|number| {
-            let launch =
-                |turn: usize| Action::Launch { kernel: KernelId::new(number), buffers: places[turn % sets].clone() };
+            let launch = |turn: usize| InstructionKind::Launch {
+                kernel: KernelId::new(number),
+                buffers: places[turn % sets].clone(),
+            };
             [resets.iter().cloned().chain([launch(0)]).collect(), (0..LAUNCHES).map(launch).collect()].map(procedure)
         })
         .collect();
@@ -73,13 +75,13 @@ fn plan(kernels: Vec<Kernel>, device: &Device) -> Plan {
         unused: vec![],
         entries: (0..procedures.len()).map(signature).collect(),
         collectives: vec![],
-        members: vec![Member { program: 0, table: vec![] }],
+        ranks: vec![Rank { program: 0, table: vec![] }],
         programs: vec![Program {
-            target: Target::Cuda { capability },
+            target: ProgramTarget::Cuda { capability },
             arena: Bytes(end),
             table: 0,
             storage: offsets,
-            panels: Default::default(),
+            prepacked: Default::default(),
             procedures,
         }],
         kernels,

@@ -2,7 +2,7 @@
 
 use crate::harness::{example, kinds, plan, source, spread, verify};
 use tg::{Planned, SearchOptions};
-use tg_ir::kernel::Form;
+use tg_ir::kernel::NestKind;
 use tg_passes::communicate::Overlap;
 
 fn exact() -> SearchOptions {
@@ -47,7 +47,7 @@ fn narrow_sibling_matmuls_read_their_operand_once() {
         ))
     };
     let matmuls = |planned: &Planned| {
-        planned.outline().kernels.iter().filter(|kernel| kernel.nest.form() == Form::Matmul).count()
+        planned.outline().kernels.iter().filter(|kernel| kernel.nest.kind() == NestKind::Matmul).count()
     };
     assert_eq!(matmuls(&plan(&program(1 << 22), "dgx-h100:1", &exact())), 1);
     let small = program(100);

@@ -4,25 +4,25 @@ use crate::gpus::{check, on_virtual_gpu};
 use crate::harness::{example_with, failure, plan, source, spread, stdout, tg, verify};
 use tg::runtime::{Options, Plan, Random, Session};
 use tg::{Model, Planned};
-use tg_ir::kernel::Form::{self, Attention, Map, Matmul, Rows};
-use tg_ir::plan::{Action, Image, Kernel};
+use tg_ir::kernel::NestKind::{self, Attention, Map, Matmul, Rows};
+use tg_ir::plan::{CodeImage, InstructionKind, Kernel};
 
 fn launches(plan: &Plan) -> Vec<&Kernel> {
-    let actions = plan.programs[0].procedures[0].instructions.iter().map(|instruction| &instruction.action);
-    let kernel = |action: &Action| match action {
-        Action::Launch { kernel, .. } => Some(&plan.kernels[kernel.index()]),
+    let actions = plan.programs[0].procedures[0].instructions.iter().map(|instruction| &instruction.kind);
+    let kernel = |action: &InstructionKind| match action {
+        InstructionKind::Launch { kernel, .. } => Some(&plan.kernels[kernel.index()]),
         _ => None,
     };
     actions.filter_map(kernel).collect()
 }
 
-fn forms(plan: &Plan) -> Vec<Form> {
-    launches(plan).iter().map(|kernel| kernel.nest.form()).collect()
+fn forms(plan: &Plan) -> Vec<NestKind> {
+    launches(plan).iter().map(|kernel| kernel.nest.kind()).collect()
 }
 
 fn in_panels(planned: &Planned) -> Vec<&str> {
     let plan = planned.outline();
-    plan.programs[0].panels.keys().map(|id| plan.storage[id.index()].port.name.as_str()).collect()
+    plan.programs[0].prepacked.keys().map(|id| plan.storage[id.index()].port.name.as_str()).collect()
 }
 
 /// `verify` compares the params too, as they are fetched from the panels.
@@ -117,7 +117,7 @@ fn on_gpu(model: &Model, preset: &str) -> Plan {
 fn long_sums_with_few_results_are_split() {
     let total = source("entry main(x: f32[512, 1024]) { output y = sqrt(sum(x * x)); }");
     let topology = tg::Topology::preset("cpu:1").unwrap().with_devices(|device| {
-        if let tg_ir::topology::Processor::Cpu { threads, .. } = &mut device.processor {
+        if let tg_topology::Processor::Cpu { threads, .. } = &mut device.processor {
             *threads = 4;
         }
     });
@@ -192,7 +192,7 @@ fn code_for_another_cpu_is_made_and_refused() {
     {
         stdout(tg(folder.path(), &format!("compile m.tg --cpu {set} -o m.tgp")));
         let plan = tg::runtime::read_plan(&folder.path().join("m.tgp")).unwrap();
-        let Image::Cpu { architecture: named, features, .. } = &plan.code[0].image else { panic!("not for a CPU") };
+        let CodeImage::Cpu { architecture: named, features, .. } = &plan.code[0].image else { panic!("not for a CPU") };
         assert!(named == architecture && features.iter().any(|own| own == feature), "{named} {features:?}");
         assert_eq!(features.iter().any(|own| own == "avx512f"), set == "avx512");
         if architecture != std::env::consts::ARCH {

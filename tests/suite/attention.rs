@@ -2,8 +2,8 @@
 
 use crate::harness::{kinds, plan, source, spread, verify};
 use tg::{Model, SearchOptions};
-use tg_ir::kernel::Form;
-use tg_ir::plan::{Action, Plan};
+use tg_ir::kernel::NestKind;
+use tg_ir::plan::{InstructionKind, Plan};
 
 /// Sizes that are ragged for every tile, with each way of hiding keys, forward and backward.
 pub fn programs(dtype: &str) -> Vec<Model> {
@@ -27,15 +27,15 @@ pub fn programs(dtype: &str) -> Vec<Model> {
     cases.into_iter().map(program).collect()
 }
 
-fn forms(plan: &Plan) -> Vec<Form> {
-    let form = |instruction: &tg_ir::plan::Instruction| match instruction.action {
-        Action::Launch { kernel, .. } => Some(plan.kernels[kernel.index()].nest.form()),
+fn forms(plan: &Plan) -> Vec<NestKind> {
+    let form = |instruction: &tg_ir::plan::Instruction| match instruction.kind {
+        InstructionKind::Launch { kernel, .. } => Some(plan.kernels[kernel.index()].nest.kind()),
         _ => None,
     };
     plan.programs[0].procedures[0].instructions.iter().filter_map(form).collect()
 }
 
-fn count(plan: &Plan, form: Form) -> usize {
+fn count(plan: &Plan, form: NestKind) -> usize {
     forms(plan).into_iter().filter(|&own| own == form).count()
 }
 
@@ -43,7 +43,7 @@ fn count(plan: &Plan, form: Form) -> usize {
 fn three_kernels_give_attention_and_its_gradients() {
     for model in programs("f32").iter().chain(&programs("bf16")[..1]) {
         let planned = plan(model, "cpu:1", &spread());
-        assert_eq!((count(planned.outline(), Form::Attention), count(planned.outline(), Form::Matmul)), (3, 0));
+        assert_eq!((count(planned.outline(), NestKind::Attention), count(planned.outline(), NestKind::Matmul)), (3, 0));
         verify(model, &planned);
     }
 }
@@ -64,7 +64,7 @@ fn it_means_what_its_decomposition_does() {
     let unfused = SearchOptions { strategy: "attention=unfused".parse().unwrap(), ..spread() };
     for (model, options) in [(&programs("f32")[2], &unfused), (&programs("f64")[2], &spread())] {
         let planned = plan(model, "cpu:1", options);
-        assert_eq!(count(planned.outline(), Form::Attention), 0);
+        assert_eq!(count(planned.outline(), NestKind::Attention), 0);
         verify(model, &planned);
     }
 }
@@ -116,7 +116,7 @@ fn it_is_recognised_however_it_is_spelt() {
             }}"
         ));
         let planned = plan(&model, "cpu:1", &spread());
-        assert_eq!(count(planned.outline(), Form::Attention), expected, "{spelling}");
+        assert_eq!(count(planned.outline(), NestKind::Attention), expected, "{spelling}");
         verify(&model, &planned);
     }
 }

@@ -4,7 +4,7 @@
 
 use tg::Topology;
 use tg::runtime::{Options, Plan, Random, Role, Scalar, Session, Tensor, TensorSource, TransportKind};
-use tg_ir::plan::{Action, Algorithm};
+use tg_ir::plan::{CollectiveAlgorithm, InstructionKind};
 use tg_passes::communicate::{Overlap, Tactics};
 use tg_passes::lower::lower;
 use tg_virtual_gpus::VirtualGpus;
@@ -58,7 +58,7 @@ fn lowered(entries: &[&[Case]], topology: &str, tactics: Tactics) -> Plan {
     plan
 }
 
-fn forced(algorithm: Algorithm) -> Tactics {
+fn forced(algorithm: CollectiveAlgorithm) -> Tactics {
     Tactics { algorithm: Some(algorithm), overlap: Overlap::None, compression: None }
 }
 
@@ -99,7 +99,7 @@ fn assert_defined(mut plan: Plan, entries: &[&[Case]], transports: &[TransportKi
                 let agree = |(a, b): (&f64, &f64)| (a - b).abs() <= allowed || a.is_nan() && b.is_nan();
                 assert!(got.len() == expected.len() && got.iter().zip(&expected).all(agree), "{name}: {got:?}\n{plan}");
             }
-            let planned: Vec<_> = (0..plan.members.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
+            let planned: Vec<_> = (0..plan.ranks.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
             assert_eq!(session.sent_bytes(), planned);
         }
     }
@@ -107,10 +107,10 @@ fn assert_defined(mut plan: Plan, entries: &[&[Case]], transports: &[TransportKi
 
 fn each_algorithm(topology: &str, transports: &[TransportKind]) {
     let entries: Vec<&[Case]> = CASES.chunks(1).collect();
-    for &algorithm in Algorithm::ALL {
+    for &algorithm in CollectiveAlgorithm::ALL {
         let plan = lowered(&entries, topology, forced(algorithm));
         let used: Vec<_> = plan.collectives.iter().map(|each| (each.kind.to_string(), each.algorithm)).collect();
-        let meant = CASES.iter().filter(|_| plan.members.len() > 1).map(|case| (case.0.to_string(), algorithm));
+        let meant = CASES.iter().filter(|_| plan.ranks.len() > 1).map(|case| (case.0.to_string(), algorithm));
         assert_eq!(used, meant.collect::<Vec<_>>(), "on {topology}");
         assert_defined(plan, &entries, transports);
     }
@@ -124,9 +124,12 @@ fn each_collective_equals_its_definition_on_cpus() {
 #[test]
 fn a_pair_swaps_its_long_terms_without_copying_its_own() {
     let entries: [&[Case]; 1] = [&[Case("all_reduce", [3, 20_001], "[a, _]", Some("sum"), "[_, _]")]];
-    let plan = lowered(&entries, "cpu:2", forced(Algorithm::Direct));
-    let mut actions = plan.program(0).procedures[0].instructions.iter().map(|each| &each.action);
-    assert!(actions.any(|action| matches!(action, Action::Exchange(exchange) if exchange.sends.len() == 1)), "{plan}");
+    let plan = lowered(&entries, "cpu:2", forced(CollectiveAlgorithm::Direct));
+    let mut actions = plan.program(0).procedures[0].instructions.iter().map(|each| &each.kind);
+    assert!(
+        actions.any(|action| matches!(action, InstructionKind::Exchange(exchange) if exchange.sends.len() == 1)),
+        "{plan}"
+    );
     assert_defined(plan, &entries, &[TransportKind::Auto]);
 }
 
@@ -146,7 +149,7 @@ fn each_collective_equals_its_definition_on_gpus() {
 }
 
 fn exchanges(plan: &Plan, rank: usize) -> usize {
-    plan.program(rank).procedures[0].instructions.iter().filter(|each| each.action.collective().is_some()).count()
+    plan.program(rank).procedures[0].instructions.iter().filter(|each| each.kind.collective().is_some()).count()
 }
 
 #[test]
@@ -155,7 +158,7 @@ fn small_collectives_share_an_exchange() {
     on_gpus([4], |topology| {
         // What moves inputs may be prefetched, so it has buckets of its own.
         // The library has one bucket for each operation; a maximum or minimum is an all-to-all and an all-gather.
-        for (algorithm, expected) in [(Algorithm::Direct, 2), (Algorithm::Library, 4 + 4 * 2)] {
+        for (algorithm, expected) in [(CollectiveAlgorithm::Direct, 2), (CollectiveAlgorithm::Library, 4 + 4 * 2)] {
             let plan = lowered(&[&cases], topology, Tactics { overlap: Overlap::Buckets, ..forced(algorithm) });
             assert_eq!((plan.collectives.len(), exchanges(&plan, 3)), (22, expected), "{plan}");
             assert_defined(plan, &[&cases], &[TransportKind::Nccl, TransportKind::Host]);
@@ -168,19 +171,19 @@ fn small_collectives_share_an_exchange() {
 fn long_collectives_go_in_chunks() {
     let broadcast = [Case("broadcast", [1, 300_001], "[last, _]", None, "[_, _]")];
     let reductions = ["[_, _]", "[_, a]"].map(|to| Case("", [3, 1_000_001], "[a, _]", Some("sum"), to));
-    for algorithm in [Algorithm::Ring, Algorithm::Tree, Algorithm::DoubleBinaryTree] {
+    for algorithm in [CollectiveAlgorithm::Ring, CollectiveAlgorithm::Tree, CollectiveAlgorithm::DoubleBinaryTree] {
         let plan = lowered(&[&broadcast], "cpu:5", forced(algorithm));
         assert!(exchanges(&plan, 4) > 1, "{plan}");
         assert_defined(plan, &[&broadcast], &[TransportKind::Auto]);
     }
-    for algorithm in [Algorithm::DoubleBinaryTree, Algorithm::Library] {
+    for algorithm in [CollectiveAlgorithm::DoubleBinaryTree, CollectiveAlgorithm::Library] {
         assert_defined(lowered(&[&reductions], "cpu:3", forced(algorithm)), &[&reductions], &[TransportKind::Auto]);
     }
 }
 
 #[test]
 fn the_algorithm_follows_the_size_and_the_topology() {
-    use Algorithm::*;
+    use CollectiveAlgorithm::*;
     let chosen = |topology: &str, reduction, rows: u64, columns: u64| {
         let case = [Case("", [rows, columns], if rows == 1 { "[last, _]" } else { "[a, _]" }, reduction, "[_, _]")];
         lowered(&[&case], topology, Tactics::default()).collectives[0].algorithm
@@ -207,7 +210,7 @@ fn a_plan_for_many_devices_lists_no_peers() {
     let plan = lowered(&[&cases], "dgx-h100:4096", Tactics::default());
     let instructions = plan.programs.iter().flat_map(|program| &program.procedures[0].instructions);
     assert!(plan.programs.len() <= 4 && instructions.clone().count() < 80, "{} programs", plan.programs.len());
-    assert!(instructions.clone().all(|each| !matches!(each.action, Action::Exchange(_))));
+    assert!(instructions.clone().all(|each| !matches!(each.kind, InstructionKind::Exchange(_))));
 }
 
 /// Llama-3 8B with one sequence of 8,192 tokens for each of 64 GPUs.
@@ -220,7 +223,7 @@ fn data_parallel_training_hides_its_gradient_reductions() {
     let (plan, topology) = (planned.outline(), Topology::preset("dgx-h100:64").unwrap());
     let (simulation, timelines) = tg_passes::simulate::timelines(plan, 0, &topology);
     let collective = |step: &tg_passes::simulate::Step| {
-        let id = plan.program(step.rank).procedures[0].instructions[step.instruction].action.collective()?.0;
+        let id = plan.program(step.rank).procedures[0].instructions[step.instruction].kind.collective()?.0;
         Some(&plan.collectives[id.index()]).filter(|each| each.kind.to_string().contains("reduce"))
     };
     // The embedding's gradient is made last, so nothing is left to hide it.

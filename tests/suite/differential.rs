@@ -10,7 +10,7 @@ use tg::runtime::{Options, Plan, Port, Random, Role, Session, Tensor, TensorSour
 use tg::verify::{Comparison, Reference};
 use tg::{Model, Planned, SearchOptions, Topology};
 use tg_ir::module::StorageKind;
-use tg_ir::plan::Algorithm;
+use tg_ir::plan::CollectiveAlgorithm;
 
 pub fn seeds(usual: Range<u64>) -> Range<u64> {
     let given = std::env::var("TG_SEEDS").ok();
@@ -38,7 +38,8 @@ fn for_each_plan(seeds: Range<u64>, scrambles: u64, presets: &[&str], check: imp
         let random = (0..scrambles).map(|number| {
             // Every other random plan has one of the algorithms forced on it.
             let scramble = seed * scrambles + number;
-            let collective = Algorithm::ALL.get(scramble as usize % (2 * Algorithm::ALL.len() + 1)).copied();
+            let collective =
+                CollectiveAlgorithm::ALL.get(scramble as usize % (2 * CollectiveAlgorithm::ALL.len() + 1)).copied();
             SearchOptions { scramble: Some(scramble), collective, ..chosen.clone() }
         });
         for options in [chosen.clone()].into_iter().chain(random) {
@@ -47,7 +48,7 @@ fn for_each_plan(seeds: Range<u64>, scrambles: u64, presets: &[&str], check: imp
             let preset = presets[(seed + options.scramble.unwrap_or(0)) as usize / 2 % presets.len()];
             let planned =
                 model.plan(&Topology::preset(&format!("{preset}:{}", program.devices)).unwrap(), &options).unwrap();
-            assert_eq!(planned.outline().members.len(), program.devices);
+            assert_eq!(planned.outline().ranks.len(), program.devices);
             kinds.extend(planned.outline().collectives.iter().map(|collective| collective.kind));
             communicating += u64::from(!planned.outline().collectives.is_empty());
             check(&model, &planned, seed);
@@ -96,7 +97,7 @@ fn compiled_plans_give_what_the_interpreter_does() {
             Session::load(plan.clone(), &data, &Options { check_replicas: true, ..Default::default() }).unwrap();
         for entry in calls(&plan) {
             reference.check(&mut session, entry, &data).unwrap().iter().for_each(assert_right);
-            let planned: Vec<_> = (0..plan.members.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
+            let planned: Vec<_> = (0..plan.ranks.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
             assert_eq!(session.sent_bytes(), planned);
         }
     });

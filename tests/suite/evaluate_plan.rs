@@ -2,7 +2,7 @@
 //! runtime, and is quick enough for thousands of programs.
 
 use std::collections::{HashMap, VecDeque};
-use tg_ir::plan::{Action, LibraryCall, Line, Operation, Place, Plan, Port};
+use tg_ir::plan::{ArenaAddress, InstructionKind, LibraryCall, LibraryOp, Plan, Port, UnrolledInstruction};
 use tg_ir::tensor::Tensor;
 use tg_ir::types::Scalar;
 
@@ -17,7 +17,7 @@ type Places<'a> = Box<dyn Iterator<Item = usize> + 'a>;
 fn stored_places(plan: &Plan, rank: usize, number: usize) -> Places<'_> {
     let (program, size) = (plan.program(rank), plan.storage[number].port.ty.dtype.size() as usize);
     let start = program.storage[number] as usize;
-    match program.panels.get(&tg_ir::ids::StorageId::new(number)) {
+    match program.prepacked.get(&tg_ir::ids::StorageId::new(number)) {
         Some(panels) => Box::new(panels.places().flat_map(move |at| (start + at as usize * size..).take(size))),
         None => Box::new(start..),
     }
@@ -26,9 +26,9 @@ fn stored_places(plan: &Plan, rank: usize, number: usize) -> Places<'_> {
 impl<'a> Machine<'a> {
     /// Unwritten memory reads as NaN.
     pub fn new(plan: &'a Plan, storage: &[Tensor]) -> Self {
-        let arenas = (0..plan.members.len()).map(|rank| {
+        let arenas = (0..plan.ranks.len()).map(|rank| {
             let mut arena = vec![0xff; plan.program(rank).arena.0 as usize];
-            let table: Vec<u8> = plan.members[rank].table.iter().flat_map(|word| word.to_le_bytes()).collect();
+            let table: Vec<u8> = plan.ranks[rank].table.iter().flat_map(|word| word.to_le_bytes()).collect();
             arena[plan.program(rank).table as usize..][..table.len()].copy_from_slice(&table);
             arena
         });
@@ -77,7 +77,8 @@ impl<'a> Machine<'a> {
         let mut mail: HashMap<(usize, usize), VecDeque<Vec<u8>>> = HashMap::new();
         // Each rank's next instruction, and whether it has made that exchange's sends.
         let mut progress = vec![(0, false); self.arenas.len()];
-        let lines: Vec<Vec<Line>> = (0..progress.len()).map(|rank| procedure(rank).lines(None, |_| true)).collect();
+        let lines: Vec<Vec<UnrolledInstruction>> =
+            (0..progress.len()).map(|rank| procedure(rank).unrolled(None, |_| true)).collect();
         while (0..progress.len()).any(|rank| progress[rank].0 < lines[rank].len()) {
             let before = progress.clone();
             for (rank, (next, has_sent)) in progress.iter_mut().enumerate() {
@@ -104,19 +105,19 @@ impl<'a> Machine<'a> {
     fn step(
         &mut self,
         rank: usize,
-        line: &Line,
+        line: &UnrolledInstruction,
         has_sent: &mut bool,
         mail: &mut HashMap<(usize, usize), VecDeque<Vec<u8>>>,
     ) -> bool {
         let (plan, arena) = (self.plan, &mut self.arenas[rank]);
-        let range = |place: &Place, bytes: u64| {
-            let start = place.resolve(&plan.members[rank].table, line.bases) as usize;
+        let range = |place: &ArenaAddress, bytes: u64| {
+            let start = place.resolve(&plan.ranks[rank].table, line.bases) as usize;
             start..start + bytes as usize
         };
-        match &*line.action {
-            Action::Record(_) | Action::Wait(_) => {}
-            Action::Call { .. } => unreachable!("every routine is inlined"),
-            Action::Library(call) => {
+        match &*line.kind {
+            InstructionKind::Record(_) | InstructionKind::Wait(_) => {}
+            InstructionKind::Call { .. } => unreachable!("every routine is inlined"),
+            InstructionKind::Library(call) => {
                 let group = plan.mesh.group(rank, &call.axes);
                 let [read, written] = call.extents(group.len());
                 for &peer in group.iter().filter(|_| !*has_sent) {
@@ -127,16 +128,16 @@ impl<'a> Machine<'a> {
                     return false;
                 }
                 let operands = group.iter().map(|&peer| mail.get_mut(&(peer, rank)).unwrap().pop_front().unwrap());
-                let result = library(call, plan.mesh.member(rank, &call.axes), operands.collect());
+                let result = library(call, plan.mesh.group_rank(rank, &call.axes), operands.collect());
                 arena[range(&call.to, written.0)].copy_from_slice(&result);
             }
-            Action::Copy { from, to, bytes } => arena.copy_within(range(from, bytes.0), range(to, 0).start),
-            Action::Launch { kernel, buffers } => {
+            InstructionKind::Copy { from, to, bytes } => arena.copy_within(range(from, bytes.0), range(to, 0).start),
+            InstructionKind::Launch { kernel, buffers } => {
                 let nest = &plan.kernels[kernel.index()].nest;
                 let all: Vec<_> = nest.arguments().collect();
                 let bytes =
                     |number: usize| range(&buffers[number], all[number].0.elements * all[number].0.dtype.size());
-                let read = |(number, buffer): (usize, tg_ir::kernel::Buffer)| {
+                let read = |(number, buffer): (usize, tg_ir::kernel::KernelBuffer)| {
                     arena[bytes(number)]
                         .chunks(buffer.dtype.size() as usize)
                         .map(|element| Scalar::read(buffer.dtype, element))
@@ -150,7 +151,7 @@ impl<'a> Machine<'a> {
                     places.zip(&elements[number]).for_each(|(place, element)| element.write(dtype, place));
                 }
             }
-            Action::Exchange(exchange) => {
+            InstructionKind::Exchange(exchange) => {
                 let peer = |transfer: &tg_ir::plan::Transfer| transfer.peer.rank(&plan.mesh, rank, &exchange.axes);
                 for send in exchange.sends.iter().filter(|_| !*has_sent) {
                     mail.entry((rank, peer(send)))
@@ -180,7 +181,7 @@ impl<'a> Machine<'a> {
 /// What a library call gives `member`, by its definition.
 fn library(call: &LibraryCall, member: usize, operands: Vec<Vec<u8>>) -> Vec<u8> {
     let (element, share) = (call.dtype.size() as usize, (call.elements * call.dtype.size()) as usize);
-    let is_cut = matches!(call.operation, Operation::ReduceScatter | Operation::AllToAll);
+    let is_cut = matches!(call.operation, LibraryOp::ReduceScatter | LibraryOp::AllToAll);
     let parts: Vec<&[u8]> =
         operands.iter().map(|all| &all[if is_cut { member * share } else { 0 }..][..share]).collect();
     if !call.operation.reduces() {

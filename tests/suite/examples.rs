@@ -3,7 +3,7 @@
 use crate::harness::{example, example_with, file, plan, spread, verify_spread};
 use std::collections::BTreeMap;
 use tg::runtime::{Random, Session};
-use tg_ir::plan::Image;
+use tg_ir::plan::CodeImage;
 
 pub const SMALL_GPT2: &str = "S=24 LAYERS=3 D=48 HEADS=6 VOCAB=101 POSITIONS=32";
 pub const SMALL_LLAMA: &str = "B=1 S=21 LAYERS=2 D=72 HEADS=9 KV_HEADS=3 FFN=96 VOCAB=83 T=f32";
@@ -35,7 +35,7 @@ fn ptxas_accepts_every_kernel_of_gpt2() {
         let compiled = plan(&example("gpt2", &format!("T={dtype}")), topology, &spread()).compile().unwrap();
         assert_eq!(compiled.code.iter().map(|code| code.kernels.len()).sum::<usize>(), compiled.kernels.len());
         for code in &compiled.code {
-            assert!(matches!(code.image, Image::Cuda { cubin: Some(_), .. }), "no cubin: is ptxas installed?");
+            assert!(matches!(code.image, CodeImage::Cuda { cubin: Some(_), .. }), "no cubin: is ptxas installed?");
         }
     }
 }

@@ -1,16 +1,16 @@
 //! Which ops share a kernel, and how much memory that leaves.
 
 use crate::harness::{plan, source, spread, verify};
-use tg_ir::kernel::Form::{self, Map, Matmul, Rows, Scatter};
-use tg_ir::plan::Action;
+use tg_ir::kernel::NestKind::{self, Map, Matmul, Rows, Scatter};
+use tg_ir::plan::InstructionKind;
 
 /// Checks the kernels that a program runs on one device and its results, and gives its arena on a GPU.
-fn check(program: &str, expected: &[Form]) -> u64 {
+fn check(program: &str, expected: &[NestKind]) -> u64 {
     let model = source(program);
     let planned = plan(&model, "cpu:1", &spread());
     let outline = planned.outline();
-    let forms = outline.programs[0].procedures[0].instructions.iter().map(|instruction| match instruction.action {
-        Action::Launch { kernel, .. } => outline.kernels[kernel.index()].nest.form(),
+    let forms = outline.programs[0].procedures[0].instructions.iter().map(|instruction| match instruction.kind {
+        InstructionKind::Launch { kernel, .. } => outline.kernels[kernel.index()].nest.kind(),
         _ => panic!("only kernels should run:\n{outline}"),
     });
     assert_eq!(forms.collect::<Vec<_>>(), expected, "{outline}");

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tg::SearchOptions;
 use tg::runtime::{DType, Options, Plan, Random, Scalar, Session, Tensor, TensorType};
 use tg_ir::module::StorageKind;
-use tg_ir::plan::{Action, Instruction};
+use tg_ir::plan::{Instruction, InstructionKind};
 
 const MODELS: [(&str, &str); 2] = [
     ("gpt2", "LAYERS=2 D=48 HEADS=6 VOCAB=50 POSITIONS=2048"),
@@ -69,14 +69,14 @@ fn cache_bytes(plan: &Plan) -> (u64, u64) {
 /// The iterations of the first device's kernels that write to params or state in one call, and the bytes that it copies.
 fn written(plan: &Plan, entry: usize) -> u64 {
     let program = plan.program(0);
-    let cost = |instruction: &Instruction| match &instruction.action {
-        Action::Launch { kernel, buffers } => {
+    let cost = |instruction: &Instruction| match &instruction.kind {
+        InstructionKind::Launch { kernel, buffers } => {
             let nest = &plan.kernels[kernel.index()].nest;
             let stores =
                 nest.stores.iter().any(|store| program.storage.contains(&buffers[store.address.buffer].offset));
             if stores { nest.loops.iter().map(|each| each.extent).product() } else { 0 }
         }
-        Action::Copy { bytes, .. } => bytes.0,
+        InstructionKind::Copy { bytes, .. } => bytes.0,
         _ => 0,
     };
     program.procedures[entry].instructions.iter().map(cost).sum()

@@ -10,8 +10,8 @@ use tg::runtime::{Options, Plan, Random, Session, TransportKind, Unverified};
 use tg::runtime::{Role, Tensor, TensorSource};
 use tg::verify::Reference;
 use tg::{Model, SearchOptions};
-use tg_ir::kernel::Config;
-use tg_ir::plan::{Action, Algorithm, Image, Kernel, Launch};
+use tg_ir::kernel::KernelConfig;
+use tg_ir::plan::{CodeImage, CollectiveAlgorithm, InstructionKind, Kernel, Launch};
 use tg_passes::select::candidates;
 use tg_virtual_gpus::{Architecture, FAULT_STATUS, VirtualGpus, call_counts};
 
@@ -43,7 +43,7 @@ pub fn on_virtual_gpu(capability: u32, scenario: impl FnOnce()) {
 
 fn compile(model: &Model, gpus: usize, options: &SearchOptions) -> Plan {
     let plan = plan(model, &format!("dgx-a100:{gpus}"), options).compile().unwrap();
-    assert_eq!(plan.members.len(), gpus);
+    assert_eq!(plan.ranks.len(), gpus);
     plan
 }
 
@@ -57,7 +57,7 @@ pub fn check(model: &Model, plan: &Plan, weights: Random, options: Options) -> O
         for comparison in reference.check(&mut session, entry, &Random::inputs(call)).unwrap() {
             assert!(comparison.is_ok(), "call {call} over {}: {comparison}", session.transport());
         }
-        let planned: Vec<_> = (0..plan.members.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
+        let planned: Vec<_> = (0..plan.ranks.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
         assert_eq!(session.sent_bytes(), planned);
         sent += planned.iter().map(|bytes| bytes.0).sum::<u64>();
     }
@@ -118,8 +118,9 @@ fn check_every_flash(preset: &str, expected: &[&str]) {
             }}"
         ));
         let mut plan = crate::harness::plan(&model, preset, &spread()).outline().clone();
-        let attends = |kernel: &Kernel| kernel.nest.chain().map(|_| candidates(&kernel.nest, &processor));
-        let all: Vec<Vec<Config>> = plan.kernels.iter().map(|kernel| attends(kernel).unwrap_or_default()).collect();
+        let attends = |kernel: &Kernel| kernel.nest.attention().map(|_| candidates(&kernel.nest, &processor));
+        let all: Vec<Vec<KernelConfig>> =
+            plan.kernels.iter().map(|kernel| attends(kernel).unwrap_or_default()).collect();
         let weights = Random::weights(1);
         let expected = Reference::new(&model, &plan, &weights, None).unwrap().call(0, &inputs(&plan)).unwrap();
         for number in 0..all.iter().map(Vec::len).max().unwrap() {
@@ -189,7 +190,7 @@ fn one_or_three_gpus_check_a_plan_for_eight() {
 fn without_wait(plan: &Plan, number: u64) -> Option<Plan> {
     let mut plan = plan.clone();
     let instructions = &mut plan.programs[0].procedures[0].instructions;
-    let mut waits = (0..instructions.len()).filter(|&at| matches!(instructions[at].action, Action::Wait(_)));
+    let mut waits = (0..instructions.len()).filter(|&at| matches!(instructions[at].kind, InstructionKind::Wait(_)));
     instructions.remove(waits.nth(number as usize)?);
     Some(plan)
 }
@@ -235,7 +236,7 @@ fn tg_run(plan: &Plan, machine: &VirtualGpus, flags: &str) -> Output {
 /// Which calls the driver and NCCL received, from `tg-run` with these flags.
 fn calls(plan: &Plan, flags: &str) -> impl Fn(&str) -> usize + use<> {
     let log = tempfile::NamedTempFile::new().unwrap();
-    let machine = VirtualGpus { call_log: Some(log.path().into()), ..VirtualGpus::new(plan.members.len()) };
+    let machine = VirtualGpus { call_log: Some(log.path().into()), ..VirtualGpus::new(plan.ranks.len()) };
     assert_eq!(stderr(&tg_run(plan, &machine, flags)), "");
     let counts = call_counts(log.path()).unwrap();
     move |name| counts.get(name).copied().unwrap_or(0)
@@ -243,7 +244,8 @@ fn calls(plan: &Plan, flags: &str) -> impl Fn(&str) -> usize + use<> {
 
 #[test]
 fn each_transport_makes_its_own_calls_and_repeated_calls_replay_graphs() {
-    let plan = compile(&example("mlp", MLP), 2, &SearchOptions { collective: Some(Algorithm::Direct), ..spread() });
+    let plan =
+        compile(&example("mlp", MLP), 2, &SearchOptions { collective: Some(CollectiveAlgorithm::Direct), ..spread() });
     let [nccl, peer, host] = TRANSPORTS.map(|(_, name)| calls(&plan, &format!("--transport {name}")));
     let used = |name| [&nccl, &peer, &host].map(|count| count(name) > 0);
     assert_eq!([used("ncclSend"), used("cuMemcpyPeerAsync")], [[true, false, false], [false, true, false]]);
@@ -280,7 +282,7 @@ fn an_unsuitable_machine_gets_one_line_before_any_work() {
 
     let with_ptx = |directive: &str, value: &str| {
         let mut plan = four.clone();
-        let Image::Cuda { ptx, .. } = &mut plan.code[0].image else { unreachable!() };
+        let CodeImage::Cuda { ptx, .. } = &mut plan.code[0].image else { unreachable!() };
         let line = ptx.lines().find(|line| line.starts_with(directive)).unwrap();
         *ptx = ptx.replace(line, &format!("{directive} {value}"));
         plan

@@ -8,16 +8,18 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use tg::runtime::{Bytes, DType, OutputFile, Plan, Random, Scalar, Session, Tensor, TensorType};
-use tg_ir::plan::{Action, Image, Launch, Place};
+use tg_ir::plan::{ArenaAddress, CodeImage, InstructionKind, Launch};
 
-fn first_launch(plan: &mut Plan) -> &mut Vec<Place> {
-    let mut actions = plan.programs[0].procedures[0].instructions.iter_mut().map(|each| &mut each.action);
-    actions.find_map(|action| if let Action::Launch { buffers, .. } = action { Some(buffers) } else { None }).unwrap()
+fn first_launch(plan: &mut Plan) -> &mut Vec<ArenaAddress> {
+    let mut actions = plan.programs[0].procedures[0].instructions.iter_mut().map(|each| &mut each.kind);
+    actions
+        .find_map(|action| if let InstructionKind::Launch { buffers, .. } = action { Some(buffers) } else { None })
+        .unwrap()
 }
 
 /// The architecture, the features and the object.
 fn image(plan: &mut Plan) -> (&mut String, &mut Vec<String>, &mut Vec<u8>) {
-    let Image::Cpu { architecture, features, object } = &mut plan.code[0].image else { unreachable!() };
+    let CodeImage::Cpu { architecture, features, object } = &mut plan.code[0].image else { unreachable!() };
     (architecture, features, object)
 }
 

@@ -14,7 +14,6 @@ mod differential;
 mod evaluate_plan;
 mod examples;
 mod extremes;
-mod file_tests;
 mod folder;
 mod fusion;
 mod generation;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use tg::Model;
 use tg::runtime::{DType, Role, TensorFiles};
-use tg_ir::kernel::Form;
+use tg_ir::kernel::NestKind;
 
 const SIZES: &str = "-D batch=2 -D length=5";
 
@@ -73,13 +73,13 @@ fn exported_attention_splits_by_heads_and_is_one_kernel() {
     verify_spread(&model, 3);
     let planned = plan(&model, "cpu:1", &spread());
     let outline = planned.outline();
-    let kernels: Vec<Form> = outline.kernels.iter().map(|kernel| kernel.nest.form()).collect();
+    let kernels: Vec<NestKind> = outline.kernels.iter().map(|kernel| kernel.nest.kind()).collect();
     let nodes: Vec<_> = outline.programs[0].procedures[0]
         .instructions
         .iter()
         .filter_map(|each| each.origin.node(&outline.files))
         .collect();
-    assert!(kernels.contains(&Form::Attention) && !nodes.iter().any(|node| node.starts_with("guard")), "{outline}");
+    assert!(kernels.contains(&NestKind::Attention) && !nodes.iter().any(|node| node.starts_with("guard")), "{outline}");
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn entries_agree_on_one_layout_for_a_param() {
 #[test]
 fn devices_stay_idle_when_that_is_faster_unless_told_otherwise() {
     let model = source("entry main(x: f32[1, 64], w: f32[64, 64]) { output y = softmax(tanh(x @ w) @ w, axis: 1); }");
-    assert_eq!(free(&model, "dgx-h100").members.len(), 1);
+    assert_eq!(free(&model, "dgx-h100").ranks.len(), 1);
     let devices = [0, 2, 5].map(DeviceId);
     let mut used = plan(&model, "dgx-h100", &SearchOptions { devices: Some(devices.into()), ..spread() })
         .outline()

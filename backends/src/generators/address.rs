@@ -2,7 +2,7 @@
 
 use super::point::{Cursor, Lanes, Point};
 use crate::builder::{Array, Element, Value};
-use tg_ir::kernel::{Address, Affine, Role, Run};
+use tg_ir::kernel::{Address, Affine, LoopRole, StridedRun};
 
 /// An affine function at a vector of points: a scalar, plus what differs from lane to lane.
 struct Offset<'k> {
@@ -62,7 +62,7 @@ impl<'k> Place<'k> {
 }
 
 /// The sum over `runs` of the digit of `position` times the stride, in `element`.
-fn displacement<'k>(runs: &[Run], position: Value<'k>, element: Element) -> Value<'k> {
+fn displacement<'k>(runs: &[StridedRun], position: Value<'k>, element: Element) -> Value<'k> {
     // Division by a constant takes a product of twice the width.
     let short = runs.len() > 1 && narrowest(runs.iter().map(|run| run.extent).product()) == Element::I32;
     let mut above = if short { position.to(Element::I32) } else { position };
@@ -190,7 +190,7 @@ impl<'k> Point<'k> {
         let loops = self.nest.loops.iter().enumerate();
         let repeats = loops.map(|(number, each)| {
             let moves = address.at.strides[number] != 0 || address.operands().any(|by| self.scope.depends(by, number));
-            i64::from(!moves && each.extent > 1 && each.role != Role::Serial && self.is_placed(number))
+            i64::from(!moves && each.extent > 1 && each.role != LoopRole::Serial && self.is_placed(number))
         });
         let strides: Vec<i64> = repeats.collect();
         let last: i64 =

@@ -18,7 +18,7 @@ use super::span::Span;
 use crate::builder::{Array, Element, Value};
 use crate::maths::small_exp;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Axis, Blocked, Chain, ExprKind, Weighing};
+use tg_ir::kernel::{AttentionLoops, CpuFlashAttention, ExprKind, FusedLoop, Weighting};
 use tg_ir::types::gcd;
 
 /// A score that is masked to this or less has no weight beside one that is not.
@@ -27,8 +27,8 @@ const HIDDEN: f64 = -1e30;
 struct Block<'a, 'k> {
     /// It is placed in the batch.
     point: Point<'k>,
-    chain: &'a Chain,
-    config: &'a Blocked,
+    chain: &'a AttentionLoops,
+    config: &'a CpuFlashAttention,
     /// The regions of [`Blocked::regions`].
     rows: Vec<Array<'k>>,
     terms: Vec<Array<'k>>,
@@ -40,7 +40,7 @@ struct Block<'a, 'k> {
     sights: Array<'k>,
 }
 
-pub fn generate(origin: &Point, chain: &Chain, config: &Blocked) {
+pub fn generate(origin: &Point, chain: &AttentionLoops, config: &CpuFlashAttention) {
     let (k, count, mut start) = (origin.k, chain.rows.extent().div_ceil(config.block[0]), 0);
     let mut region = |size: &u64| {
         start += size;
@@ -65,7 +65,7 @@ fn fold<'k>(mut value: Value<'k>, lanes: u32, step: impl Fn(Value<'k>, Value<'k>
 
 impl<'a, 'k> Block<'a, 'k> {
     fn run(&self, rows: Span<'_, 'k>) {
-        let (k, chain, Blocked { lanes, tile: [height, width, _], block: [_, stretch] }) =
+        let (k, chain, CpuFlashAttention { lanes, tile: [height, width, _], block: [_, stretch] }) =
             (self.point.k, self.chain, *self.config);
         self.sums.iter().for_each(|sums| sums.fill(rows.count * self.config.pitch(&chain.columns), lanes, 0.0));
         self.tops.fill(rows.count, lanes, f64::NEG_INFINITY);
@@ -126,8 +126,9 @@ impl<'a, 'k> Block<'a, 'k> {
 
     /// The scores of a softmax, if a mask may hide some of them.
     fn masked_scores(&self) -> Option<ExprId> {
-        let (Weighing::Softmax { scores, .. }, nest) = (self.chain.weighing, self.point.nest) else { return None };
-        let is_given = |expr: ExprId| matches!(nest.exprs[expr.index()].kind, ExprKind::Score(..) | ExprKind::Seen(..));
+        let (Weighting::Softmax { scores, .. }, nest) = (self.chain.weighting, self.point.nest) else { return None };
+        let is_given =
+            |expr: ExprId| matches!(nest.exprs[expr.index()].kind, ExprKind::Score(..) | ExprKind::IsVisible(..));
         let is_mask = |expr: ExprId| {
             matches!(nest.exprs[expr.index()].kind, ExprKind::Load(_) | ExprKind::Index(_))
                 && self.chain.terms.loops().any(|number| self.point.scope.depends(expr, number))
@@ -147,14 +148,14 @@ impl<'a, 'k> Block<'a, 'k> {
         hidden.get()
     }
 
-    fn pack_lines(&self, expr: ExprId, lines: Span<'_, 'k>, along: &Axis, packed: Array<'k>) {
+    fn pack_lines(&self, expr: ExprId, lines: Span<'_, 'k>, along: &FusedLoop, packed: Array<'k>) {
         let (spans, pitch) = ([lines, Span::whole(self.point.k, along)], self.config.pitch(along));
         pack(&self.point, expr, spans, self.config.lanes, false, &|line, offset| packed.at(line * pitch + offset));
     }
 
     /// Packs what the scores and the outputs need of some terms, which are at `offset` in their stretch.
     fn pack_panel(&self, terms: Span<'_, 'k>, offset: Value<'k>) {
-        let (k, chain, Blocked { lanes, tile: [_, width, _], .. }) = (self.point.k, self.chain, *self.config);
+        let (k, chain, CpuFlashAttention { lanes, tile: [_, width, _], .. }) = (self.point.k, self.chain, *self.config);
         for (score, packed) in chain.scores.iter().zip(&self.terms) {
             let (panel, inner) = (packed.at(offset * chain.inner.extent()), Span::whole(k, &chain.inner));
             if !terms.axis.extent().is_multiple_of(width) {
@@ -175,7 +176,7 @@ impl<'a, 'k> Block<'a, 'k> {
 
     /// Adds some terms, which are at `offset` in their stretch, to the sums of some rows, which are at `row` in the block.
     fn add(&self, rows: Span<'_, 'k>, row: Value<'k>, terms: Span<'_, 'k>, offset: Value<'k>) {
-        let (k, chain, Blocked { tile: [_, width, wide], .. }) = (self.point.k, self.chain, *self.config);
+        let (k, chain, CpuFlashAttention { tile: [_, width, wide], .. }) = (self.point.k, self.chain, *self.config);
         let ([inner, columns], pitch) =
             ([&chain.inner, &chain.columns].map(|axis| self.config.pitch(axis)), self.config.score_pitch());
         let depth = chain.inner.extent();
@@ -246,7 +247,7 @@ impl<'a, 'k> Block<'a, 'k> {
                 tops.set(tops.get().at_least(point.vector(root).padded(vector.active, width, f64::NEG_INFINITY)));
             }
         });
-        if chain.weighing == Weighing::Given {
+        if chain.weighting == Weighting::Given {
             return;
         }
         let (top, totals) = (fold(tops.get(), 1, Value::at_least), self.totals.at(row * lanes));

@@ -3,7 +3,7 @@
 use super::point::{Lanes, Point};
 use super::span::is_inside;
 use crate::builder::{Array, Value};
-use tg_ir::kernel::{Product, slab_pitch};
+use tg_ir::kernel::{MatmulLoops, slab_pitch};
 
 /// Consecutive blocks go down this many tiles before they move to the next columns. Those that run at once then cover a
 /// square of the result, and find one another's operands in L2.
@@ -16,7 +16,7 @@ pub struct Block<'a, 'k> {
     /// It is placed in the batch.
     pub point: Point<'k>,
     pub batch: Value<'k>,
-    pub product: &'a Product,
+    pub product: &'a MatmulLoops,
     pub tile: [u32; 2],
     /// The tile's first row and column.
     pub corner: [Value<'k>; 2],
@@ -24,7 +24,7 @@ pub struct Block<'a, 'k> {
 
 impl<'a, 'k> Block<'a, 'k> {
     /// Calls `body` if the block has a tile.
-    pub fn run(origin: &Point<'k>, product: &'a Product, tile: [u32; 2], body: impl FnOnce(&Self)) {
+    pub fn run(origin: &Point<'k>, product: &'a MatmulLoops, tile: [u32; 2], body: impl FnOnce(&Self)) {
         let (k, [rows, columns]) = (origin.k, [0, 1].map(|side| product.extents()[side].div_ceil(tile[side].into())));
         let [batch, number] = k.task().digits([product.batch.extent(), rows * columns]);
         let most = GROUP.min(rows);

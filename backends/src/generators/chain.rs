@@ -6,7 +6,7 @@ use super::span::Span;
 use crate::builder::{Element, Value};
 use crate::maths::{exp, log};
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Chain, Weighing};
+use tg_ir::kernel::{AttentionLoops, Weighting};
 
 /// The least or the greatest value of an i32 over a span.
 fn extreme<'k>(point: &Point<'k>, expr: ExprId, span: Span<'_, 'k>, greatest: bool) -> Value<'k> {
@@ -26,29 +26,35 @@ fn extreme<'k>(point: &Point<'k>, expr: ExprId, span: Span<'_, 'k>, greatest: bo
 pub struct Horizon<'k>(Option<Value<'k>>);
 
 impl<'k> Horizon<'k> {
-    pub fn of(point: &Point<'k>, chain: &Chain, rows: Span<'_, 'k>) -> Self {
+    pub fn of(point: &Point<'k>, chain: &AttentionLoops, rows: Span<'_, 'k>) -> Self {
         let own = 1 - chain.seen_term;
         Self(chain.seen.map(|seen| extreme(point, seen[own], rows, own == 1)))
     }
 
     /// How far all of some rows see, or from how far they are all seen.
-    pub fn nearest(point: &Point<'k>, chain: &Chain, rows: Span<'_, 'k>) -> Self {
+    pub fn nearest(point: &Point<'k>, chain: &AttentionLoops, rows: Span<'_, 'k>) -> Self {
         let own = 1 - chain.seen_term;
         Self(chain.seen.map(|seen| extreme(point, seen[own], rows, own == 0)))
     }
 
     /// Of a nearest horizon: whether all of `terms` count for all of the rows, unless they always do.
-    pub fn covers(self, point: &Point<'k>, chain: &Chain, terms: Span<'_, 'k>) -> Option<Value<'k>> {
+    pub fn covers(self, point: &Point<'k>, chain: &AttentionLoops, terms: Span<'_, 'k>) -> Option<Value<'k>> {
         self.compare(point, chain, terms, chain.seen_term == 0)
     }
 
     /// Whether any of `terms` counts for any of the rows, unless they all do.
-    pub fn reaches(self, point: &Point<'k>, chain: &Chain, terms: Span<'_, 'k>) -> Option<Value<'k>> {
+    pub fn reaches(self, point: &Point<'k>, chain: &AttentionLoops, terms: Span<'_, 'k>) -> Option<Value<'k>> {
         self.compare(point, chain, terms, chain.seen_term == 1)
     }
 
     /// Whether the least or the greatest of `terms` is on the right side.
-    fn compare(self, point: &Point<'k>, chain: &Chain, terms: Span<'_, 'k>, greatest: bool) -> Option<Value<'k>> {
+    fn compare(
+        self,
+        point: &Point<'k>,
+        chain: &AttentionLoops,
+        terms: Span<'_, 'k>,
+        greatest: bool,
+    ) -> Option<Value<'k>> {
         let (rows, is_greater) = (self.0?, chain.seen_term == 1);
         let terms = extreme(point, chain.seen?[chain.seen_term], terms, greatest);
         Some(if is_greater { rows.le(terms) } else { terms.le(rows) })
@@ -67,21 +73,26 @@ pub fn decay<'k>(old: Value<'k>, new: Value<'k>) -> Value<'k> {
 }
 
 /// Defines a row's log total, if it is wanted, and gives what the row's sums are to be multiplied by, if anything.
-pub fn conclude<'k>(point: &mut Point<'k>, chain: &Chain, top: Value<'k>, total: Value<'k>) -> Option<Value<'k>> {
-    let Weighing::Softmax { is_guarded, log_total, .. } = chain.weighing else { return None };
+pub fn conclude<'k>(
+    point: &mut Point<'k>,
+    chain: &AttentionLoops,
+    top: Value<'k>,
+    total: Value<'k>,
+) -> Option<Value<'k>> {
+    let Weighting::Softmax { is_guarded, log_total, .. } = chain.weighting else { return None };
     log_total.into_iter().for_each(|expr| point.define(expr, shift(top) + log(total)));
     Some(total.like(1.0) / if is_guarded { total.unless(total.eq(0.0), 1.0) } else { total })
 }
 
 /// The expressions that are evaluated for every score.
-pub fn weights(chain: &Chain) -> Vec<ExprId> {
-    match chain.weighing {
-        Weighing::Softmax { scores, .. } => vec![scores],
-        Weighing::Given => chain.outputs.iter().map(|output| output.weights).collect(),
+pub fn weights(chain: &AttentionLoops) -> Vec<ExprId> {
+    match chain.weighting {
+        Weighting::Softmax { scores, .. } => vec![scores],
+        Weighting::Given => chain.outputs.iter().map(|output| output.weights).collect(),
     }
 }
 
 /// Whether a store is of a log total, which a row has one of.
-pub fn is_per_row(chain: &Chain, value: ExprId) -> bool {
-    matches!(chain.weighing, Weighing::Softmax { log_total: Some(own), .. } if own == value)
+pub fn is_per_row(chain: &AttentionLoops, value: ExprId) -> bool {
+    matches!(chain.weighting, Weighting::Softmax { log_total: Some(own), .. } if own == value)
 }

@@ -14,7 +14,7 @@
 
 use super::fragments::multiplied;
 use crate::builder::{Array, Builder, Element, Special, Value, Variable};
-use tg_ir::kernel::{Cores, Tiled, WARP, slab_pitch};
+use tg_ir::kernel::{Cores, TiledGemm, WARP_SIZE, slab_pitch};
 use tg_ir::types::DType;
 
 /// The steps of the depth in one iteration of the plain cores' loop.
@@ -22,7 +22,7 @@ const UNROLL: u64 = 8;
 
 pub struct Sums<'a, 'k> {
     k: &'k Builder,
-    config: &'a Tiled,
+    config: &'a TiledGemm,
     /// The element that the tensor cores multiply.
     element: Element,
     /// The thread's number in its warp.
@@ -34,17 +34,16 @@ pub struct Sums<'a, 'k> {
 }
 
 impl<'a, 'k> Sums<'a, 'k> {
-    pub fn new(k: &'k Builder, config: &'a Tiled, operands: DType) -> Self {
+    pub fn new(k: &'k Builder, config: &'a TiledGemm, operands: DType) -> Self {
         let size = [0, 1].map(|side| config.tile[side] / config.warps[side]);
-        let warp = (k.thread() / WARP).digits(config.warps.map(u64::from));
-        let grid =
-            if config.cores == Cores::Tensor { [size[0] / 16, size[1] / 8] } else { [size[0] / 8, size[1] / 16] };
+        let warp = (k.thread() / WARP_SIZE).digits(config.warps.map(u64::from));
+        let grid = if config.cores == Cores::Mma { [size[0] / 16, size[1] / 8] } else { [size[0] / 8, size[1] / 16] };
         let zeros = k.constant(Element::F32.lanes(4), 0.0);
         Self {
             k,
             config,
             element: multiplied(operands),
-            lane: k.thread() % WARP,
+            lane: k.thread() % WARP_SIZE,
             corner: [0, 1].map(|side| warp[side] * size[side]),
             size,
             fragments: (0..grid[0]).map(|_| (0..grid[1]).map(|_| k.variable(zeros)).collect()).collect(),
@@ -54,7 +53,7 @@ impl<'a, 'k> Sums<'a, 'k> {
     /// Adds the product of the operands' tiles.
     pub fn multiply(&self, tiles: [Array<'k>; 2]) {
         match self.config.cores {
-            Cores::Plain => self.on_plain_cores(tiles),
+            Cores::Simt => self.on_plain_cores(tiles),
             _ => (0..self.config.tile[2]).step_by(16).for_each(|step| self.on_tensor_cores(tiles, step)),
         }
     }
@@ -98,15 +97,15 @@ impl<'a, 'k> Sums<'a, 'k> {
 
     /// Stores the sums of the tile's rows from `first` on in a slab, if this warp has them.
     pub fn store_slab(&self, first: Value<'k>, slab: Array<'k>) {
-        let (pitch, bands) = (slab_pitch(self.config.tile[1]), self.size[0] / Tiled::SLAB);
-        let (rows, columns) = if self.config.cores == Cores::Tensor { (1, 2) } else { (4, 4) };
+        let (pitch, bands) = (slab_pitch(self.config.tile[1]), self.size[0] / TiledGemm::SLAB);
+        let (rows, columns) = if self.config.cores == Cores::Mma { (1, 2) } else { (4, 4) };
         let start = slab.at(self.lane / 4 * (rows * pitch) + self.corner[1] + self.lane % 4 * columns);
         for (band, fragments) in (0u32..).zip(self.fragments.chunks(self.fragments.len() / bands as usize)) {
-            self.k.when(first.eq(self.corner[0] + band * Tiled::SLAB), || {
+            self.k.when(first.eq(self.corner[0] + band * TiledGemm::SLAB), || {
                 for (row, sums) in (0u32..).zip(fragments) {
                     for (column, sum) in (0u32..).zip(sums) {
                         match self.config.cores {
-                            Cores::Plain => start.at(row * pitch + column * 16).store(sum.get()),
+                            Cores::Simt => start.at(row * pitch + column * 16).store(sum.get()),
                             _ => (0..2).for_each(|half| {
                                 let pair = sum.get().pick([2 * half, 2 * half + 1]);
                                 start.at((row * 16 + half * 8) * pitch + column * 8).store(pair);

@@ -10,7 +10,7 @@
 //! A **band** is a row of fragments.
 
 use crate::builder::{Array, Builder, Element, Groups, Special, Value, Variable};
-use tg_ir::kernel::WARP;
+use tg_ir::kernel::WARP_SIZE;
 use tg_ir::types::DType;
 
 pub struct Band<'k>(pub Vec<Variable<'k>>);
@@ -51,7 +51,7 @@ impl<'k> Band<'k> {
 
     /// Stores the band in a matrix whose rows are `pitch` apart.
     pub fn store(&self, matrix: Array<'k>, pitch: u32) {
-        let lane = matrix.pointer().k.thread() % WARP;
+        let lane = matrix.pointer().k.thread() % WARP_SIZE;
         let start = matrix.at(lane / 4 * pitch + lane % 4 * 2);
         for (number, sum) in (0u32..).zip(&self.0) {
             (0..2).for_each(|half| {

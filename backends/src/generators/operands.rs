@@ -6,15 +6,15 @@ use super::span::Span;
 use crate::builder::{Array, Element, Space, Value};
 use crate::maths;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Address, Packed, Product, Source};
+use tg_ir::kernel::{Address, MatmulLoops, OperandPacking, PackedGemm};
 use tg_ir::types::DType;
 
 pub struct Operands<'a, 'k> {
     /// It is placed in the batch.
     pub point: Point<'k>,
     pub batch: Value<'k>,
-    pub product: &'a Product,
-    pub config: &'a Packed,
+    pub product: &'a MatmulLoops,
+    pub config: &'a PackedGemm,
     /// The first operand's block, by rows; or, if it is read in place, the zeros that stand for a masked row.
     pub left: Array<'k>,
     /// The second operand's panel: a tile's columns for each step of the depth.
@@ -64,7 +64,7 @@ impl<'k> Operands<'_, 'k> {
     }
 
     pub fn prepare_rows(&self, rows: Span<'_, 'k>, depth: Span<'_, 'k>) {
-        if self.config.sources[0] != Source::InPlace {
+        if self.config.sources[0] != OperandPacking::InPlace {
             self.pack(0, [rows, depth], &|row, step| self.left.at(row * self.config.pitch() + step));
         } else if self.address(0).mask.is_some() {
             self.left.fill(self.config.pitch(), self.config.lanes, 0.0);
@@ -73,7 +73,7 @@ impl<'k> Operands<'_, 'k> {
 
     /// Where `count` rows of a block are, from its row `first` and from a step of its depth on.
     pub fn rows(&self, [rows, depth]: [Span<'_, 'k>; 2], [first, step]: [Value<'k>; 2], count: u64) -> Rows<'k> {
-        if self.config.sources[0] != Source::InPlace {
+        if self.config.sources[0] != OperandPacking::InPlace {
             return Rows::Even(self.left.at(first * self.config.pitch() + step), self.config.pitch() as i64);
         }
         let address = self.address(0);
@@ -97,17 +97,17 @@ impl<'k> Operands<'_, 'k> {
     }
 
     pub fn panel(&self, depth: Span<'_, 'k>, columns: Span<'_, 'k>) -> Panel<'k> {
-        let (k, Packed { lanes, tile: [_, width], block: [_, _, stretch], .. }) = (self.point.k, *self.config);
+        let (k, PackedGemm { lanes, tile: [_, width], block: [_, _, stretch], .. }) = (self.point.k, *self.config);
         match self.config.sources[1] {
-            Source::InPlace => return self.stored_panel(depth.start, columns.start),
-            Source::Widened => {
+            OperandPacking::InPlace => return self.stored_panel(depth.start, columns.start),
+            OperandPacking::Widened => {
                 let stored = self.stored_panel(depth.start, columns.start);
                 k.for_range(0, depth.count * width, width, |line| {
                     let copy = |column| self.right.at(line).at(column).store(stored.at(line).vector(column, lanes));
                     (0..width).step_by(lanes as usize).for_each(copy);
                 });
             }
-            Source::AlongDepth | Source::AlongSide => {
+            OperandPacking::AlongDepth | OperandPacking::AlongSide => {
                 if !columns.axis.extent().is_multiple_of(width) {
                     // The columns past the end are never used, but what was in scratch could be slow to multiply.
                     k.when(columns.count.lt(width), || self.right.fill(width * stretch, lanes, 0.0));
@@ -119,7 +119,7 @@ impl<'k> Operands<'_, 'k> {
     }
 
     fn pack(&self, operand: usize, spans: [Span<'_, 'k>; 2], place: &dyn Fn(Value<'k>, Value<'k>) -> Array<'k>) {
-        let transposes = (self.config.sources[operand] == Source::AlongDepth) == (operand == 1);
+        let transposes = (self.config.sources[operand] == OperandPacking::AlongDepth) == (operand == 1);
         pack(&self.point, self.product.sides[operand].operand, spans, self.config.lanes, transposes, place);
     }
 }

@@ -18,14 +18,14 @@ use super::prefetch::BEAT;
 use super::registers::Tile;
 use super::span::Span;
 use crate::builder::{Array, Element, Value};
-use tg_ir::kernel::{LINE, Packed, Product};
+use tg_ir::kernel::{CACHE_LINE_BYTES, MatmulLoops, PackedGemm};
 use tg_ir::types::gcd;
 
 /// A panel that only one tile uses is read from this many places at once, each this many bytes ahead.
 const STREAMS: u64 = 8;
 const STREAM_LEAD: u64 = 1024;
 
-pub fn generate(origin: &Point, product: &Product, config: &Packed) {
+pub fn generate(origin: &Point, product: &MatmulLoops, config: &PackedGemm) {
     let (k, [m, n, _], [rows, columns, _]) = (origin.k, product.extents(), config.block);
     let [left_size, right_size, _] = config.scratch_elements(product);
     let [left, right, sums] = [0, left_size, left_size + right_size].map(|start| k.scratch(start * 4, Element::F32));
@@ -91,7 +91,7 @@ fn block<'k>(operands: &Operands<'_, 'k>, rows: Span<'_, 'k>, columns: Span<'_, 
 
 /// Adds the steps from `first` on that are at `offsets` from it.
 fn add<'k>(
-    (tile, config): (&Tile<'k>, &Packed),
+    (tile, config): (&Tile<'k>, &PackedGemm),
     (left, right): (&Rows<'k>, Panel<'k>),
     first: Value<'k>,
     offsets: impl Iterator<Item = u64>,
@@ -105,7 +105,7 @@ fn add<'k>(
 /// Calls `prefetch` with the first step of each beat.
 fn in_beats<'k>(
     tile: &Tile<'k>,
-    config: &Packed,
+    config: &PackedGemm,
     segment: Span<'_, 'k>,
     left: &Rows<'k>,
     right: Panel<'k>,
@@ -120,9 +120,9 @@ fn in_beats<'k>(
 }
 
 /// The segment is the whole depth.
-fn in_streams<'k>(tile: &Tile<'k>, config: &Packed, segment: Span<'_, 'k>, left: &Rows<'k>, right: Panel<'k>) {
+fn in_streams<'k>(tile: &Tile<'k>, config: &PackedGemm, segment: Span<'_, 'k>, left: &Rows<'k>, right: Panel<'k>) {
     let (k, length, width) = (segment.start.k, segment.axis.extent() / STREAMS, config.tile[1]);
-    let (lead, line) = (STREAM_LEAD / right.1.size(), LINE / right.1.size());
+    let (lead, line) = (STREAM_LEAD / right.1.size(), CACHE_LINE_BYTES / right.1.size());
     k.for_each(length, |step| {
         // Near its end, a stream asks for its beginning in the next panel.
         let ahead = step * width + lead;

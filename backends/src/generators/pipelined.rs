@@ -16,14 +16,14 @@ use super::fragments::{Band, multiplied};
 use super::point::Point;
 use super::shared::{Layout, Shared};
 use crate::builder::{Element, Groups, Special, Value, Variable};
-use tg_ir::kernel::{Along, Cores, Pipelined, Product, SWIZZLE_BYTES, TensorMap, slab_pitch};
+use tg_ir::kernel::{Cores, MatmulDim, MatmulLoops, MultistageGemm, SWIZZLE_BYTES, TmaDescriptor, slab_pitch};
 
 /// The products along the depth of one tile.
 const QUARTERS: u32 = 4;
 
 struct Matmul<'a, 'k> {
     block: &'a Block<'a, 'k>,
-    config: &'a Pipelined,
+    config: &'a MultistageGemm,
     element: Element,
     /// Each operand's tile in the first stage.
     tiles: [Shared<'k>; 2],
@@ -33,7 +33,7 @@ struct Matmul<'a, 'k> {
     steps: u64,
 }
 
-pub fn generate(origin: &Point, product: &Product, config: &Pipelined, maps: &[TensorMap]) {
+pub fn generate(origin: &Point, product: &MatmulLoops, config: &MultistageGemm, maps: &[TmaDescriptor]) {
     Block::run(origin, product, config.tile, |block| {
         let (k, size) = (origin.k, [0, 1].map(|side| config.tile[side] / config.warps[side]));
         let tiles = [0, 1].map(|operand| {
@@ -58,7 +58,7 @@ pub fn generate(origin: &Point, product: &Product, config: &Pipelined, maps: &[T
             bands: (0..size[0] / 16).map(|_| Band::zeros(k, size[1])).collect(),
             steps: product.depth.extent().div_ceil(config.depth().into()),
         };
-        if config.cores == Cores::Grouped {
+        if config.cores == Cores::Wgmma {
             matmul.in_groups(maps)
         } else {
             matmul.in_warps()
@@ -146,7 +146,7 @@ impl<'k> Matmul<'_, 'k> {
         k.perform(Special::WaitForCopies(0), &[]);
     }
 
-    fn in_groups(&self, maps: &[TensorMap]) {
+    fn in_groups(&self, maps: &[TmaDescriptor]) {
         let (config, k) = (self.config, self.block.point.k);
         let barrier = |stage: Value<'k>| k.scratch(config.barriers().into(), Element::I64).at(stage).pointer();
         let ask = |step: Value<'k>, stage: Value<'k>| {
@@ -189,15 +189,15 @@ impl<'k> Matmul<'_, 'k> {
     }
 
     /// Asks for the boxes of an operand's tile: one for each block of its lines.
-    fn copy_boxes(&self, operand: usize, map: &TensorMap, step: Value<'k>, stage: Value<'k>, barrier: Value<'k>) {
+    fn copy_boxes(&self, operand: usize, map: &TmaDescriptor, step: Value<'k>, stage: Value<'k>, barrier: Value<'k>) {
         let (block, tile) = (self.block, self.tile(operand, stage));
         let extents = [block.product.batch.extent(), block.product.extents()[operand], block.product.depth.extent()];
         for along in (0..tile.length).step_by(self.config.depth() as usize) {
             let coordinates = map.dimensions.iter().map(|dimension| {
                 let position = match dimension.along {
-                    Along::Batch => block.batch,
-                    Along::Columns => block.corner[operand] + along,
-                    Along::Depth => step * self.config.depth(),
+                    MatmulDim::Batch => block.batch,
+                    MatmulDim::Columns => block.corner[operand] + along,
+                    MatmulDim::Depth => step * self.config.depth(),
                 } / dimension.step;
                 // The outermost coordinate runs off the end, where the map gives zeros.
                 let is_outermost = dimension.step * dimension.extent == extents[dimension.along as usize];

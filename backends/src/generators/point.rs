@@ -5,7 +5,7 @@
 use crate::builder::{Builder, Element, Operand, Space, Special, Value};
 use crate::maths;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Axis, Config, ExprKind, Nest, Store};
+use tg_ir::kernel::{ExprKind, FusedLoop, KernelConfig, Nest, Store};
 use tg_ir::op::Elementwise;
 use tg_ir::plan::Kernel;
 use tg_ir::types::DType;
@@ -23,7 +23,7 @@ pub struct Scope<'k> {
 }
 
 impl<'k> Scope<'k> {
-    pub fn new(k: &'k Builder, Kernel { nest, config, maps, .. }: &'k Kernel) -> Self {
+    pub fn new(k: &'k Builder, Kernel { nest, config, tma_descriptors: maps, .. }: &'k Kernel) -> Self {
         let own = |count: usize, parameter: &dyn Fn(usize) -> Value<'k>| {
             let is_own = |copy: u32| k.special(Special::Copy, &[], Element::I32.lanes(1)).eq(copy);
             let choose = |number| {
@@ -37,7 +37,14 @@ impl<'k> Scope<'k> {
         let maps = own(maps.len(), &|number| {
             k.special(Special::TensorMap(number), &[], Element::Pointer(Space::Local).lanes(1))
         });
-        Self { k, nest, dependence: nest.dependence(), is_cpu: matches!(config, Config::Cpu { .. }), buffers, maps }
+        Self {
+            k,
+            nest,
+            dependence: nest.dependence(),
+            is_cpu: matches!(config, KernelConfig::Cpu { .. }),
+            buffers,
+            maps,
+        }
     }
 
     pub fn depends(&self, expr: ExprId, number: usize) -> bool {
@@ -62,7 +69,7 @@ impl Lanes {
 /// A position on an axis, and as many that follow it as there are lanes. It is a multiple of their count.
 #[derive(Clone)]
 pub struct Cursor<'k> {
-    pub axis: Axis,
+    pub axis: FusedLoop,
     pub position: Value<'k>,
     pub lanes: Lanes,
 }
@@ -86,11 +93,11 @@ impl<'k> Point<'k> {
         Self { k: scope.k, nest: scope.nest, scope, cursors: Vec::new(), values: unknown.clone(), narrow: unknown }
     }
 
-    pub fn at(&self, axis: &Axis, position: impl Operand<'k>) -> Self {
+    pub fn at(&self, axis: &FusedLoop, position: impl Operand<'k>) -> Self {
         self.along(axis, position, Lanes::of(1))
     }
 
-    pub fn along(&self, axis: &Axis, position: impl Operand<'k>, lanes: Lanes) -> Self {
+    pub fn along(&self, axis: &FusedLoop, position: impl Operand<'k>, lanes: Lanes) -> Self {
         let mut point = self.clone();
         point.cursors.push(Cursor { axis: axis.clone(), position: self.k.index(position), lanes });
         point
@@ -130,7 +137,7 @@ impl<'k> Point<'k> {
         for expr in self.missing(roots) {
             let kind = &self.nest.exprs[expr.index()].kind;
             let ready = kind.operands().iter().all(|&operand| point.known(operand).is_some())
-                && !(kind.is_total() || matches!(kind, ExprKind::Score(..)));
+                && !(kind.is_reduction() || matches!(kind, ExprKind::Score(..)));
             if ready && !open.iter().any(|&number| self.scope.depends(expr, number)) {
                 point.compute(expr);
             }
@@ -182,7 +189,7 @@ impl<'k> Point<'k> {
                 };
                 shortcut.unwrap_or_else(|| maths::apply(*function, &arguments, self.dtype(operands[0]), dtype))
             }
-            ExprKind::Seen(a, b) => self.value(*a).le(self.value(*b)),
+            ExprKind::IsVisible(a, b) => self.value(*a).le(self.value(*b)),
             kind => unreachable!("the schedule defines {kind:?}"),
         };
         self.define(expr, value);

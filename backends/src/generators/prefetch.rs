@@ -5,7 +5,7 @@
 use super::operands::Operands;
 use super::span::Span;
 use crate::builder::Value;
-use tg_ir::kernel::{Address, Axis, LINE, Nest, Source};
+use tg_ir::kernel::{Address, CACHE_LINE_BYTES, FusedLoop, Nest, OperandPacking};
 
 /// The steps of the depth in one beat.
 pub const BEAT: u64 = 16;
@@ -33,15 +33,15 @@ impl<'k> Operands<'_, 'k> {
     /// Asks for the share that a beat of a tile has of the panel at `column`, from `step` of the depth on.
     pub fn prefetch_panel(&self, when: [Value<'k>; 2], [step, column]: [Value<'k>; 2]) {
         let (nest, config, side) = (self.point.nest, self.config, &self.product.sides[1]);
-        if let Source::InPlace | Source::Widened = config.sources[1] {
+        if let OperandPacking::InPlace | OperandPacking::Widened = config.sources[1] {
             let panel = self.stored_panel(step, column);
-            let line = LINE / panel.1.size();
+            let line = CACHE_LINE_BYTES / panel.1.size();
             return self.share((config.block[2] * config.tile[1]).div_ceil(PIECE * line), when, |piece| {
                 (0..PIECE).for_each(|number| panel.0.at(piece * (PIECE * line)).at(number * line).prefetch());
             });
         }
         let mut spans = [(&self.product.depth, step, config.block[2]), (&side.axis, column, config.tile[1])];
-        spans.rotate_left(usize::from(config.sources[1] == Source::AlongDepth));
+        spans.rotate_left(usize::from(config.sources[1] == OperandPacking::AlongDepth));
         let [(across, first, lines), (along, start, length)] = spans;
         let loads = nest.loads(&nest.needed(&[side.operand], |_| false));
         for load in loads.into_iter().filter(|load| has_lines(nest, load, across, along)) {
@@ -79,12 +79,12 @@ impl<'k> Operands<'_, 'k> {
 }
 
 /// Whether an access fills cache lines along one axis, and has others for each position across it.
-fn has_lines(nest: &Nest, address: &Address, across: &Axis, along: &Axis) -> bool {
+fn has_lines(nest: &Nest, address: &Address, across: &FusedLoop, along: &FusedLoop) -> bool {
     let (across, along) = (across.runs(&address.at)[0], along.runs(&address.at)[0]);
     across.stride != 0 && along.stride == 1 && along.extent >= per_line(nest, address) && address.lookup.is_none()
 }
 
 /// The elements of an access's buffer in one cache line.
 fn per_line(nest: &Nest, address: &Address) -> u64 {
-    LINE / nest.buffers[address.buffer].dtype.size()
+    CACHE_LINE_BYTES / nest.buffers[address.buffer].dtype.size()
 }

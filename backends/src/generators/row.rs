@@ -6,7 +6,7 @@ use super::team::Team;
 use crate::builder::{Arithmetic, Array, Element, Value, Variable};
 use crate::maths;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Affine, ExprKind, Form, Role, Store, Sweep};
+use tg_ir::kernel::{Affine, ExprKind, LoopRole, NestKind, PointwiseOrReduction, Store};
 use tg_ir::op::{Elementwise, Reduction};
 use tg_ir::types::DType;
 
@@ -14,7 +14,7 @@ use tg_ir::types::DType;
 const LOADS_IN_FLIGHT: u64 = 4;
 
 pub struct Row<'a, 'k> {
-    pub sweep: &'a Sweep,
+    pub sweep: &'a PointwiseOrReduction,
     /// Where each of the sweep's kept expressions is saved.
     pub kept: Vec<Array<'k>>,
     /// On a GPU, the threads that share the row.
@@ -33,7 +33,7 @@ impl<'k> Total<'k> {
     fn step(&self, a: Value<'k>, b: Value<'k>) -> Value<'k> {
         match (self.reduction, self.dtype) {
             (Reduction::Max, DType::F32) if a.k.is_ampere => a.binary(Arithmetic::Greater, b),
-            _ => maths::apply(self.reduction.step(), &[a, b], self.dtype, self.dtype),
+            _ => maths::apply(self.reduction.combiner(), &[a, b], self.dtype, self.dtype),
         }
     }
 
@@ -56,14 +56,14 @@ impl<'k> Total<'k> {
 impl<'k> Row<'_, 'k> {
     pub fn run(&self, point: Point<'k>) {
         let nest = point.nest;
-        match nest.form() {
-            Form::Map | Form::Scatter => self.if_present(&point, || {
-                let serial = nest.loops_of(&[Role::Serial]);
+        match nest.kind() {
+            NestKind::Map | NestKind::Scatter => self.if_present(&point, || {
+                let serial = nest.loops_of(&[LoopRole::Serial]);
                 for_loops(&point.hoisting(&nest.stored()), &serial, &mut |mut point| point.store(&nest.stores));
             }),
-            Form::Rows | Form::Matmul => self.reduce(point),
-            Form::TopK => self.rank(&point),
-            Form::Attention => unreachable!("attention is never swept"),
+            NestKind::Rows | NestKind::Matmul => self.reduce(point),
+            NestKind::TopK => self.rank(&point),
+            NestKind::Attention => unreachable!("attention is never swept"),
         }
     }
 
@@ -79,10 +79,10 @@ impl<'k> Row<'_, 'k> {
     /// Calls `body` at each vector of the row that is this thread's, with the number of vectors before it.
     fn for_steps(&self, point: &Point<'k>, roots: &[ExprId], body: &mut dyn FnMut(Point<'k>, Value<'k>)) {
         let (k, nest, sweep) = (point.k, point.nest, self.sweep);
-        let outer = sweep.remaining(nest.loops_of(&[Role::Reduced]));
+        let outer = sweep.remaining(nest.loops_of(&[LoopRole::Reduced]));
         let (along, lanes) = match sweep.is_within_rows(nest) {
-            true => (nest.axis(sweep.along.iter().copied()), sweep.lanes),
-            false => (nest.axis([]), 1),
+            true => (nest.fused_loop(sweep.along.iter().copied()), sweep.lanes),
+            false => (nest.fused_loop([]), 1),
         };
         self.if_present(point, || {
             let point = point.hoisting(roots);
@@ -95,7 +95,7 @@ impl<'k> Row<'_, 'k> {
                     });
                 });
             };
-            let (outer, steps, size) = (nest.axis(outer), sweep.steps(nest), u64::from(team.size));
+            let (outer, steps, size) = (nest.fused_loop(outer), sweep.steps(nest), u64::from(team.size));
             let mut step = |done: Value<'k>| {
                 let ranges = [outer.extent(), along.extent() / u64::from(lanes)];
                 let [position, vector] = (done * size + team.member).digits(ranges);
@@ -130,7 +130,7 @@ impl<'k> Row<'_, 'k> {
 
     fn total(&self, point: &Point<'k>, reduction: Reduction, terms: DType) -> Total<'k> {
         let dtype = match terms.widened() {
-            DType::F32 if self.sweep.wide_sums && reduction.step() == Elementwise::Add => DType::F64,
+            DType::F32 if self.sweep.wide_sums && reduction.combiner() == Elementwise::Add => DType::F64,
             DType::Bool => DType::U8,
             other => other,
         };
@@ -173,7 +173,7 @@ impl<'k> Row<'_, 'k> {
             }
         }
 
-        let reduced = nest.loops_of(&[Role::Reduced]);
+        let reduced = nest.loops_of(&[LoopRole::Reduced]);
         let (varying, once): (Vec<&Store>, Vec<&Store>) = nest.stores.iter().partition(|store| {
             reduced
                 .iter()
@@ -201,13 +201,13 @@ impl<'k> Row<'_, 'k> {
     fn rank(&self, point: &Point<'k>) {
         let (k, nest) = (point.k, point.nest);
         let ranked = nest.exprs.iter().enumerate().find_map(|(number, expr)| match expr.kind {
-            ExprKind::Ranked(operand) => Some((ExprId::new(number), operand)),
+            ExprKind::TopKIndex(operand) => Some((ExprId::new(number), operand)),
             _ => None,
         });
         let (ranked, operand) = ranked.expect("a top-k has a ranking");
         let key_type = if point.dtype(operand).size() == 8 { DType::I64 } else { DType::I32 };
         let mut strides = vec![0; nest.loops.len()];
-        nest.loops_of(&[Role::Reduced]).into_iter().rev().fold(1, |stride, number| {
+        nest.loops_of(&[LoopRole::Reduced]).into_iter().rev().fold(1, |stride, number| {
             strides[number] = stride;
             stride * nest.loops[number].extent as i64
         });
@@ -217,7 +217,7 @@ impl<'k> Row<'_, 'k> {
         let (least, greatest) = key_type.limits();
         let last_key = k.variable(k.constant(Element::held(key_type).lanes(lanes), greatest));
         let last_position = k.variable(k.constant(Element::I32.lanes(lanes), -1));
-        for_loops(point, &nest.loops_of(&[Role::Serial]), &mut |mut point| {
+        for_loops(point, &nest.loops_of(&[LoopRole::Serial]), &mut |mut point| {
             let search = |reduction, dtype, term: &dyn Fn(Value<'k>, Value<'k>, Value<'k>) -> Value<'k>| {
                 let total = self.total(&point, reduction, dtype);
                 self.for_steps(&point, &[operand], &mut |mut point, _| {
@@ -253,6 +253,6 @@ fn ordered(value: Value<'_>) -> Value<'_> {
 /// Calls `body` inside `loops`, which are nested in order.
 fn for_loops<'k>(point: &Point<'k>, loops: &[usize], body: &mut dyn FnMut(Point<'k>)) {
     let Some((&outermost, inner)) = loops.split_first() else { return body(point.clone()) };
-    let axis = point.nest.axis([outermost]);
+    let axis = point.nest.fused_loop([outermost]);
     point.k.for_each(axis.extent(), |position| for_loops(&point.at(&axis, position), inner, body));
 }

@@ -16,7 +16,7 @@ use super::point::{Lanes, Point};
 use super::span::is_inside;
 use crate::builder::{Array, Element, Special, Value};
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Axis, CHUNK_BYTES, SWIZZLE_BYTES, WARP};
+use tg_ir::kernel::{CP_ASYNC_BYTES, FusedLoop, SWIZZLE_BYTES, WARP_SIZE};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
@@ -38,7 +38,7 @@ pub struct Shared<'k> {
 }
 
 /// An axis, and where on it a tile starts.
-pub type Edge<'a, 'k> = (&'a Axis, Value<'k>);
+pub type Edge<'a, 'k> = (&'a FusedLoop, Value<'k>);
 
 impl<'k> Shared<'k> {
     /// The same tile, some bytes on.
@@ -51,11 +51,11 @@ impl<'k> Shared<'k> {
     pub fn at(self, [line, offset]: [Value<'k>; 2], [down, along]: [u32; 2]) -> Array<'k> {
         let (byte, more) = (offset * self.element.bytes(), along * self.element.bytes());
         let (own, fixed) = if self.layout == Layout::Padded {
-            let pitch = self.length * self.element.bytes() + CHUNK_BYTES;
+            let pitch = self.length * self.element.bytes() + CP_ASYNC_BYTES;
             (line * pitch + byte, down * pitch + more)
         } else {
             let turn = if self.layout == Layout::Swizzled { line % 8 } else { line % 4 * 2 };
-            let within = (byte % SWIZZLE_BYTES) ^ (turn * CHUNK_BYTES) ^ (more % SWIZZLE_BYTES);
+            let within = (byte % SWIZZLE_BYTES) ^ (turn * CP_ASYNC_BYTES) ^ (more % SWIZZLE_BYTES);
             (
                 (byte / SWIZZLE_BYTES * self.lines + line) * SWIZZLE_BYTES + within,
                 (more / SWIZZLE_BYTES * self.lines + down) * SWIZZLE_BYTES,
@@ -67,7 +67,7 @@ impl<'k> Shared<'k> {
     /// Starts to copy a [copyable](tg_ir::kernel::Nest::copyable) operand, with zeros outside it. `is_open` says for the lines
     /// and for their direction whether the whole tile may lie past the end.
     pub fn copy(self, point: &Point<'k>, expr: ExprId, edges: [Edge<'_, 'k>; 2], is_open: [bool; 2], threads: u32) {
-        let (k, lanes, per_line) = (point.k, CHUNK_BYTES / self.element.bytes(), SWIZZLE_BYTES / CHUNK_BYTES);
+        let (k, lanes, per_line) = (point.k, CP_ASYNC_BYTES / self.element.bytes(), SWIZZLE_BYTES / CP_ASYNC_BYTES);
         let address = point.nest.copyable(expr, edges[1].0).expect("the operand is copyable");
         let (own, sizes, spacing) =
             ([k.thread() / per_line, k.thread() % per_line * lanes], [self.lines, self.length], threads / per_line);
@@ -89,7 +89,7 @@ impl<'k> Shared<'k> {
                     false => is_inside(edges[side].0, places[side], sizes[side]),
                 });
                 let present = inside.chain(address.mask.map(|mask| at(places).value(mask))).reduce(|a, b| a & b);
-                let whole = k.constant(Element::I32.lanes(1), CHUNK_BYTES);
+                let whole = k.constant(Element::I32.lanes(1), CP_ASYNC_BYTES);
                 let to = if down.is_multiple_of(8) {
                     self.at(own, more)
                 } else {
@@ -139,8 +139,8 @@ impl<'k> Shared<'k> {
     /// A **square** of four registers: 16 positions of a side, from `corner` plus `side` on, by two chunks of the depth, from
     /// number `step` of such pairs on. It is the first operand of one `mma`, or the second operands of two.
     pub fn square(self, operand: usize, corner: Value<'k>, [side, step]: [u32; 2], along_depth: bool) -> Value<'k> {
-        let (k, lanes) = (corner.k, CHUNK_BYTES / self.element.bytes());
-        let (lane, ty) = (k.thread() % WARP, Element::I32.lanes(4));
+        let (k, lanes) = (corner.k, CP_ASYNC_BYTES / self.element.bytes());
+        let (lane, ty) = (k.thread() % WARP_SIZE, Element::I32.lanes(4));
         // The registers of one operand must be neighbours, or the assembler has to move them.
         let [high, low, within] = lane.digits([2, 2, 8]);
         let (deep, far) = if operand == 0 { (high, low) } else { (low, high) };
@@ -162,14 +162,14 @@ impl<'k> Shared<'k> {
     /// What tells `wgmma` of the operand that starts at `corner` of a side, a multiple of 64, at a `step` of 16 of the depth.
     pub fn descriptor(self, corner: Value<'k>, step: u32, along_depth: bool) -> Value<'k> {
         const SWIZZLE_OF_128_BYTES: u64 = 1 << 62;
-        let (block, byte) = (self.lines * SWIZZLE_BYTES, step * 2 * CHUNK_BYTES);
+        let (block, byte) = (self.lines * SWIZZLE_BYTES, step * 2 * CP_ASYNC_BYTES);
         let (start, fixed, between_blocks) = match along_depth {
             true => (corner * SWIZZLE_BYTES, byte / SWIZZLE_BYTES * block + byte % SWIZZLE_BYTES, 0),
             false => (corner / 64 * block, step * 16 * SWIZZLE_BYTES, block),
         };
         // Its fields count chunks: the address, the distance between blocks, and that between groups of eight lines.
         let address = corner.k.special(Special::Address, &[self.start.at(start).pointer()], Element::I32.lanes(1));
-        let low = (address >> 4 & 0x3fff) + (fixed / CHUNK_BYTES + ((between_blocks / CHUNK_BYTES) << 16));
-        low.zero_extend(Element::I64) | (SWIZZLE_OF_128_BYTES | u64::from(8 * SWIZZLE_BYTES / CHUNK_BYTES) << 32)
+        let low = (address >> 4 & 0x3fff) + (fixed / CP_ASYNC_BYTES + ((between_blocks / CP_ASYNC_BYTES) << 16));
+        low.zero_extend(Element::I64) | (SWIZZLE_OF_128_BYTES | u64::from(8 * SWIZZLE_BYTES / CP_ASYNC_BYTES) << 32)
     }
 }

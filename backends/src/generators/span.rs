@@ -2,11 +2,11 @@
 
 use super::point::Lanes;
 use crate::builder::{Builder, Value};
-use tg_ir::kernel::Axis;
+use tg_ir::kernel::FusedLoop;
 
 #[derive(Clone, Copy)]
 pub struct Span<'a, 'k> {
-    pub axis: &'a Axis,
+    pub axis: &'a FusedLoop,
     pub start: Value<'k>,
     pub count: Value<'k>,
     /// The most that the count can be.
@@ -14,12 +14,12 @@ pub struct Span<'a, 'k> {
 }
 
 impl<'a, 'k> Span<'a, 'k> {
-    pub fn whole(k: &'k Builder, axis: &'a Axis) -> Self {
+    pub fn whole(k: &'k Builder, axis: &'a FusedLoop) -> Self {
         Self { axis, start: k.index(0), count: k.index(axis.extent()), size: axis.extent() }
     }
 
     /// The `size` positions from `start`, a multiple of it, or as many as the axis has left.
-    pub fn piece(axis: &'a Axis, start: Value<'k>, size: u64) -> Self {
+    pub fn piece(axis: &'a FusedLoop, start: Value<'k>, size: u64) -> Self {
         let count = match axis.extent() {
             extent if extent <= size => start.like(extent),
             extent if extent.is_multiple_of(size) => start.like(size),
@@ -82,7 +82,7 @@ impl<'a, 'k> Span<'a, 'k> {
 }
 
 /// Whether a position lies on its axis, if tiles of `size` overhang it.
-pub fn is_inside<'k>(axis: &Axis, position: Value<'k>, size: u32) -> Option<Value<'k>> {
+pub fn is_inside<'k>(axis: &FusedLoop, position: Value<'k>, size: u32) -> Option<Value<'k>> {
     (!axis.extent().is_multiple_of(size.into())).then(|| position.lt(axis.extent()))
 }
 

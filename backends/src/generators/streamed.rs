@@ -4,9 +4,9 @@
 use super::point::Point;
 use super::span::Span;
 use crate::builder::{Element, Value};
-use tg_ir::kernel::{Product, Streamed};
+use tg_ir::kernel::{Gemv, MatmulLoops};
 
-pub fn generate<'k>(origin: &Point<'k>, product: &Product, config: &Streamed) {
+pub fn generate<'k>(origin: &Point<'k>, product: &MatmulLoops, config: &Gemv) {
     let (k, [left, right], [m, n, depth]) = (origin.k, &product.sides, product.extents());
     let [batch, block] = k.task().digits([product.batch.extent(), n.div_ceil(config.columns)]);
     let point = origin.at(&product.batch, batch);

@@ -5,20 +5,20 @@ use super::row::Row;
 use super::span::Span;
 use super::team::Team;
 use crate::builder::{Element, Value};
-use tg_ir::kernel::{Axis, Sweep};
+use tg_ir::kernel::{FusedLoop, PointwiseOrReduction};
 
 /// The point of an item in the remaining loops, and its other two digits: the chunk, and the place in `across`.
-fn locate<'k>(origin: &Point<'k>, sweep: &Sweep, item: Value<'k>) -> (Point<'k>, Value<'k>, Value<'k>) {
+fn locate<'k>(origin: &Point<'k>, sweep: &PointwiseOrReduction, item: Value<'k>) -> (Point<'k>, Value<'k>, Value<'k>) {
     let nest = origin.nest;
     let [remaining, chunk, across] = item.digits(sweep.digits(nest));
-    (origin.at(&nest.axis(sweep.remaining(nest.independent_loops())), remaining), chunk, across)
+    (origin.at(&nest.fused_loop(sweep.remaining(nest.independent_loops())), remaining), chunk, across)
 }
 
-fn along(origin: &Point, sweep: &Sweep) -> Axis {
-    origin.nest.axis(sweep.along.iter().copied())
+fn along(origin: &Point, sweep: &PointwiseOrReduction) -> FusedLoop {
+    origin.nest.fused_loop(sweep.along.iter().copied())
 }
 
-pub fn on_cpu(origin: &Point, sweep: &Sweep, items: u64) {
+pub fn on_cpu(origin: &Point, sweep: &PointwiseOrReduction, items: u64) {
     let (k, nest, along) = (origin.k, origin.nest, along(origin, sweep));
     let starts = sweep.kept_bytes(nest).into_iter().scan(0, |end, bytes| Some(std::mem::replace(end, *end + bytes)));
     let kept = sweep.kept.iter().zip(starts).map(|(&expr, start)| k.scratch(start, Element::held(origin.dtype(expr))));
@@ -26,7 +26,7 @@ pub fn on_cpu(origin: &Point, sweep: &Sweep, items: u64) {
     let first = k.task() * items;
     k.for_range(first, (first + items).at_most(sweep.items(nest)), 1, |item| {
         let (point, chunk, place) = locate(origin, sweep, item);
-        let (across, lanes) = (nest.axis(sweep.across), u64::from(sweep.lanes));
+        let (across, lanes) = (nest.fused_loop(sweep.across), u64::from(sweep.lanes));
         if sweep.is_within_rows(nest) {
             return row.run(point.at(&across, place));
         }
@@ -40,7 +40,7 @@ pub fn on_cpu(origin: &Point, sweep: &Sweep, items: u64) {
 }
 
 /// Runs a map over a rectangle that is at most one vector `across`, a square at a time.
-fn map_squares<'k>(point: &Point<'k>, sweep: &Sweep, along: Span<'_, 'k>, across: Span<'_, 'k>) {
+fn map_squares<'k>(point: &Point<'k>, sweep: &PointwiseOrReduction, along: Span<'_, 'k>, across: Span<'_, 'k>) {
     let (k, size) = (point.k, sweep.lanes);
     let square = |&expr| (expr, k.local(Element::held(point.dtype(expr)).lanes(size), size));
     let squares: Vec<_> = sweep.transposed.iter().map(square).collect();
@@ -63,7 +63,7 @@ fn map_squares<'k>(point: &Point<'k>, sweep: &Sweep, along: Span<'_, 'k>, across
     });
 }
 
-pub fn on_gpu(origin: &Point, sweep: &Sweep, threads: u32, size: u32) {
+pub fn on_gpu(origin: &Point, sweep: &PointwiseOrReduction, threads: u32, size: u32) {
     let (k, nest) = (origin.k, origin.nest);
     let (within_rows, teams) = (sweep.is_within_rows(nest), threads / size);
     // Neighbouring threads take neighbouring vectors, so that their accesses coalesce.
@@ -74,7 +74,7 @@ pub fn on_gpu(origin: &Point, sweep: &Sweep, threads: u32, size: u32) {
     let number = k.task() * teams + team;
     let mut present = number.lt(sweep.items(nest) * sweep.chunk);
     let (point, chunk, place) = locate(origin, sweep, number / sweep.chunk);
-    let mut point = point.at(&nest.axis(sweep.across), place);
+    let mut point = point.at(&nest.fused_loop(sweep.across), place);
     if !within_rows {
         let vector = chunk * sweep.chunk + number % sweep.chunk;
         present = present & vector.lt(sweep.vectors(nest));

@@ -3,7 +3,7 @@
 
 use crate::builder::{Element, Special, Value};
 use std::cell::Cell;
-use tg_ir::kernel::WARP;
+use tg_ir::kernel::WARP_SIZE;
 
 pub struct Team<'k> {
     pub size: u32,
@@ -25,12 +25,12 @@ impl<'k> Team<'k> {
     /// Gives every member the total of all their values. A loop must join an even number of times.
     pub fn join(&self, mut total: Value<'k>, step: impl Fn(Value<'k>, Value<'k>) -> Value<'k>) -> Value<'k> {
         let (k, ty, reach) = (total.k, total.ty, self.spacing * self.size);
-        for distance in (self.spacing.ilog2()..reach.min(WARP).ilog2()).map(|bit| 1 << bit) {
+        for distance in (self.spacing.ilog2()..reach.min(WARP_SIZE).ilog2()).map(|bit| 1 << bit) {
             let exchange = |word: Value<'k>| k.special(Special::Exchange(distance), &[word], word.ty);
             total = step(total, total.reinterpret(Element::I32).map_lanes(exchange).reinterpret(ty.element));
         }
         // Each part is a run of threads in which a team has one distinct total left.
-        let part = self.spacing.max(WARP);
+        let part = self.spacing.max(WARP_SIZE);
         if reach <= part {
             return total;
         }

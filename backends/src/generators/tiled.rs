@@ -6,7 +6,7 @@ use super::cores::Sums;
 use super::point::{Lanes, Point};
 use super::span::is_inside;
 use crate::builder::{Array, Element, Value, Variable};
-use tg_ir::kernel::{Cores, Product, Tiled};
+use tg_ir::kernel::{Cores, MatmulLoops, TiledGemm};
 
 /// A thread's share of the vectors of a rectangle, which are dealt out in row-major order.
 struct Share<'k> {
@@ -36,8 +36,8 @@ impl<'k> Share<'k> {
 
 /// One operand on its way to shared memory.
 struct Stage<'a, 'k> {
-    config: &'a Tiled,
-    product: &'a Product,
+    config: &'a TiledGemm,
+    product: &'a MatmulLoops,
     operand: usize,
     share: Share<'k>,
     /// The vectors that have been read and not yet stored.
@@ -47,9 +47,9 @@ struct Stage<'a, 'k> {
 }
 
 impl<'a, 'k> Stage<'a, 'k> {
-    fn new(point: &Point<'k>, product: &'a Product, config: &'a Tiled, operand: usize) -> Self {
+    fn new(point: &Point<'k>, product: &'a MatmulLoops, config: &'a TiledGemm, operand: usize) -> Self {
         let (k, lanes) = (point.k, config.lanes[operand]);
-        let element = if config.cores == Cores::Tensor { Element::I16 } else { Element::F32 };
+        let element = if config.cores == Cores::Mma { Element::I16 } else { Element::F32 };
         let mut shape = [config.tile[2], config.tile[operand]];
         shape.rotate_left(usize::from(config.along_depth[operand]));
         let share = Share::new(k.thread(), config.threads(), shape, lanes);
@@ -77,7 +77,7 @@ impl<'a, 'k> Stage<'a, 'k> {
             let guards = [self.share.takes_part(), is_inside(across, line, lines), is_inside(along, offset, length)];
             register.set(k.computed_if(guards.into_iter().flatten(), k.constant(register.ty, 0), || {
                 let mut point = point.at(across, line).along(along, offset, Lanes::of(register.ty.lanes));
-                if config.cores == Cores::Tensor { point.bits(side.operand) } else { point.value(side.operand) }
+                if config.cores == Cores::Mma { point.bits(side.operand) } else { point.value(side.operand) }
             }));
         }
     }
@@ -98,7 +98,7 @@ impl<'a, 'k> Stage<'a, 'k> {
     }
 }
 
-pub fn generate(origin: &Point, product: &Product, config: &Tiled) {
+pub fn generate(origin: &Point, product: &MatmulLoops, config: &TiledGemm) {
     Block::run(origin, product, [config.tile[0], config.tile[1]], |block| {
         let (k, point) = (origin.k, &block.point);
         let stages = [0, 1].map(|operand| Stage::new(point, product, config, operand));
@@ -117,10 +117,10 @@ pub fn generate(origin: &Point, product: &Product, config: &Tiled) {
             k.barrier();
         });
         let slab = k.scratch(0, Element::F32);
-        k.for_range(0, config.tile[0], Tiled::SLAB.into(), |first| {
+        k.for_range(0, config.tile[0], TiledGemm::SLAB.into(), |first| {
             sums.store_slab(first, slab);
             k.barrier();
-            block.finish(slab, first, Tiled::SLAB, config.lanes[2], config.threads());
+            block.finish(slab, first, TiledGemm::SLAB, config.lanes[2], config.threads());
             k.barrier();
         });
     });

@@ -9,7 +9,7 @@ use inkwell::builder::BuilderError;
 use inkwell::module::Linkage;
 use inkwell::types::{AnyType, BasicType};
 use inkwell::values::{BasicValueEnum, FunctionValue};
-use tg_ir::kernel::{SWIZZLE_BYTES, WARP};
+use tg_ir::kernel::{SWIZZLE_BYTES, WARP_SIZE};
 use tg_ir::plan::{Kernel, Launch};
 
 /// LLVM's calling convention for a kernel.
@@ -56,7 +56,10 @@ impl Target for Nvptx {
     fn declare<'c>(&self, emitter: &Emitter<'_, 'c>, kernel: &Kernel) -> Result<FunctionValue<'c>, BuilderError> {
         let mut parameters = Emitter::buffer_parameters(kernel);
         let first_map = parameters.len();
-        parameters.resize(first_map + kernel.maps.len() * kernel.nest.copies as usize, Element::Pointer(Space::Local));
+        parameters.resize(
+            first_map + kernel.tma_descriptors.len() * kernel.nest.copies as usize,
+            Element::Pointer(Space::Local),
+        );
         let function = emitter.procedure(&kernel.name, &parameters, Linkage::External);
         // A tensor map is passed by value, and stays in the parameters' own memory.
         let (context, map) = (emitter.context, emitter.context.i8_type().array_type(128).as_any_type_enum());
@@ -119,10 +122,10 @@ impl Target for Nvptx {
             Special::Warp => {
                 let own = builder.build_int_unsigned_div(
                     register("tid.x")?.into_int_value(),
-                    emitter.i32(WARP).into_int_value(),
+                    emitter.i32(WARP_SIZE).into_int_value(),
                     "",
                 )?;
-                let [everyone, first, last] = [u32::MAX, 0, WARP - 1].map(|number| emitter.i32(number));
+                let [everyone, first, last] = [u32::MAX, 0, WARP_SIZE - 1].map(|number| emitter.i32(number));
                 emitter.call("nvvm.shfl.sync.idx.i32", &[], &[everyone, own.into(), first, last])?
             }
             Special::TensorMap(number) => {
@@ -143,7 +146,7 @@ impl Target for Nvptx {
                 return Ok(None);
             }
             Special::Exchange(distance) => {
-                let [everyone, distance, last] = [u32::MAX, distance, WARP - 1].map(|number| emitter.i32(number));
+                let [everyone, distance, last] = [u32::MAX, distance, WARP_SIZE - 1].map(|number| emitter.i32(number));
                 emitter.call("nvvm.shfl.sync.bfly.i32", &[], &[everyone, operands[0], distance, last])?
             }
             Special::LoadMatrices { transposed } => {

@@ -1,7 +1,7 @@
 //! Writes nests by hand.
 
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Address, Affine, Buffer, Expr, ExprKind, Loop, Nest, Role, Store};
+use tg_ir::kernel::{Address, Affine, Expr, ExprKind, KernelBuffer, Loop, LoopRole, Nest, Store};
 use tg_ir::op::Elementwise;
 use tg_ir::types::{DType, Scalar};
 
@@ -10,7 +10,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(loops: &[(Role, u64)]) -> Self {
+    pub fn new(loops: &[(LoopRole, u64)]) -> Self {
         let loops = loops.iter().map(|&(role, extent)| Loop { extent, role }).collect();
         Self { nest: Nest { buffers: Vec::new(), loops, exprs: Vec::new(), stores: Vec::new(), copies: 1 } }
     }
@@ -42,7 +42,7 @@ impl Draft {
         let spans = || strides.iter().zip(&self.nest.loops).map(|(stride, each)| stride * (each.extent as i64 - 1));
         let at = Affine { offset: -spans().filter(|&span| span < 0).sum::<i64>(), strides: strides.to_vec() };
         let elements = 1 + spans().map(i64::unsigned_abs).sum::<u64>();
-        self.nest.buffers.push(Buffer { dtype, elements, alignment: 64, panel_width: None });
+        self.nest.buffers.push(KernelBuffer { dtype, elements, alignment: 64, prepacked_width: None });
         Address { buffer: self.nest.buffers.len() - 1, at, lookup: None, mask: None }
     }
 
@@ -59,7 +59,7 @@ impl Draft {
 
 /// The product of row-major matrices, either of which may be stored transposed.
 pub fn matmul(dtype: DType, [m, n, k]: [u64; 3], transposed: [bool; 2]) -> Nest {
-    let mut draft = Draft::new(&[(Role::Row, m), (Role::Column, n), (Role::Reduced, k)]);
+    let mut draft = Draft::new(&[(LoopRole::Row, m), (LoopRole::Column, n), (LoopRole::Reduced, k)]);
     let [m, n, k] = [m, n, k].map(|extent| extent as i64);
     let a = draft.load(dtype, &if transposed[0] { [1, 0, m] } else { [k, 0, 1] });
     let b = draft.load(dtype, &if transposed[1] { [0, k, 1] } else { [0, 1, n] });
@@ -71,7 +71,7 @@ pub fn matmul(dtype: DType, [m, n, k]: [u64; 3], transposed: [bool; 2]) -> Nest 
 /// The softmax of each row of a matrix.
 pub fn softmax(rows: u64, columns: u64) -> Nest {
     use tg_ir::op::Reduction::{Max, Sum};
-    let mut draft = Draft::new(&[(Role::Parallel, rows), (Role::Reduced, columns)]);
+    let mut draft = Draft::new(&[(LoopRole::Parallel, rows), (LoopRole::Reduced, columns)]);
     let x = draft.load(DType::F32, &[columns as i64, 1]);
     let greatest = draft.push(ExprKind::Reduce(Max, x), DType::F32);
     let shifted = draft.map(Elementwise::Sub, &[x, greatest]);

@@ -6,11 +6,11 @@ use crate::run::{self, CPU, GPU, cpu, gpu};
 use std::ops::Range;
 use strum::VariantArray;
 use tg_gpu_emulator::Check;
-use tg_ir::kernel::{Config, CpuSchedule, ExprKind, Form, Nest, Role};
+use tg_ir::kernel::{CpuSchedule, ExprKind, KernelConfig, LoopRole, Nest, NestKind};
 use tg_ir::op::Reduction;
-use tg_ir::plan::{Image, Kernel};
-use tg_ir::topology::Processor;
+use tg_ir::plan::{CodeImage, Kernel};
 use tg_ir::types::{DType, Scalar};
+use tg_topology::Processor;
 
 /// The seeds of each form. `TG_SEEDS=100..200` picks others, for a longer run.
 pub fn seeds(count: u64) -> Range<u64> {
@@ -38,7 +38,7 @@ pub fn check_exactly(kernel: &Kernel, processor: Processor, buffers: &[Vec<Scala
 }
 
 /// Small caches and few multiprocessors bring out, on small nests, what large nests do on real ones.
-fn check_random(form: Form, count: u64) {
+fn check_random(form: NestKind, count: u64) {
     for seed in seeds(count) {
         let nest = random::nest(form, seed);
         let (buffers, mut rng) = (random::data(&nest, seed), fastrand::Rng::with_seed(!seed));
@@ -48,11 +48,13 @@ fn check_random(form: Form, count: u64) {
             let mut kernel = run::kernel(&nest, processor);
             // Only large nests get several tasks or wide indices.
             match &mut kernel.config {
-                Config::Cpu { schedule: CpuSchedule::Sweep { sweep, items }, .. } if rng.bool() => {
+                KernelConfig::Cpu { schedule: CpuSchedule::PointwiseOrReduction { sweep, items }, .. }
+                    if rng.bool() =>
+                {
                     (sweep.chunk, *items) = (rng.u64(1..=sweep.chunk), rng.u64(1..=*items));
                 }
-                Config::Cuda { wide_indices, .. } => *wide_indices = rng.u8(..4) == 0,
-                Config::Cpu { .. } => {}
+                KernelConfig::Cuda { wide_indices, .. } => *wide_indices = rng.u8(..4) == 0,
+                KernelConfig::Cpu { .. } => {}
             }
             kernel.launch = kernel.config.launch(&nest);
             check_exactly(&kernel, processor, &buffers, &format!("seed {seed}"));
@@ -62,27 +64,27 @@ fn check_random(form: Form, count: u64) {
 
 #[test]
 fn random_maps() {
-    check_random(Form::Map, 60);
+    check_random(NestKind::Map, 60);
 }
 
 #[test]
 fn random_rows() {
-    check_random(Form::Rows, 60);
+    check_random(NestKind::Rows, 60);
 }
 
 #[test]
 fn random_matmuls() {
-    check_random(Form::Matmul, 40);
+    check_random(NestKind::Matmul, 40);
 }
 
 #[test]
 fn random_scatters() {
-    check_random(Form::Scatter, 30);
+    check_random(NestKind::Scatter, 30);
 }
 
 #[test]
 fn random_top_ks() {
-    check_random(Form::TopK, 30);
+    check_random(NestKind::TopK, 30);
 }
 
 #[test]
@@ -107,7 +109,7 @@ fn several_blocks_of_a_transposed_first_operand() {
 #[test]
 fn every_other_element_up_to_the_end_of_a_buffer() {
     for dtype in [DType::F32, DType::Bf16, DType::I64] {
-        let mut draft = Draft::new(&[(Role::Parallel, 64)]);
+        let mut draft = Draft::new(&[(LoopRole::Parallel, 64)]);
         let value = draft.load(dtype, &[2]);
         draft.store(value, &[1]);
         draft.nest.buffers[0].alignment = dtype.size();
@@ -118,7 +120,8 @@ fn every_other_element_up_to_the_end_of_a_buffer() {
 #[test]
 fn transposes_of_every_type() {
     for (&dtype, extent) in DType::VARIANTS.iter().zip([64, 37, 70].into_iter().cycle()) {
-        let mut draft = Draft::new(&[(Role::Parallel, extent), (Role::Parallel, 2), (Role::Parallel, extent + 32)]);
+        let mut draft =
+            Draft::new(&[(LoopRole::Parallel, extent), (LoopRole::Parallel, 2), (LoopRole::Parallel, extent + 32)]);
         let value = draft.load(dtype, &[1, extent as i64, 2 * extent as i64 + 1]);
         draft.store(value, &[2 * extent as i64 + 65, extent as i64 + 32, 1]);
         for processor in [CPU, GPU] {
@@ -136,9 +139,9 @@ fn transposes_of_every_type() {
 fn top_k_ranks_nan_first_and_the_zeros_together() {
     let row = [0.0, f64::NEG_INFINITY, -0.0, f64::NAN, 1e-40, 0.0, f64::INFINITY, -f64::NAN, -1.0, -0.0];
     for dtype in [DType::F32, DType::F64] {
-        let mut draft = Draft::new(&[(Role::Serial, 10), (Role::Reduced, 10)]);
+        let mut draft = Draft::new(&[(LoopRole::Serial, 10), (LoopRole::Reduced, 10)]);
         let keys = draft.load(dtype, &[0, 1]);
-        let ranked = draft.push(ExprKind::Ranked(keys), DType::I32);
+        let ranked = draft.push(ExprKind::TopKIndex(keys), DType::I32);
         draft.store(ranked, &[1, 0]);
         let buffers = [row.map(|key| Scalar::Float(key).cast(dtype)).to_vec(), vec![Scalar::Int(0); 10]];
         for processor in [CPU, GPU] {
@@ -148,7 +151,7 @@ fn top_k_ranks_nan_first_and_the_zeros_together() {
 }
 
 fn reduction(reduction: Reduction, count: u64, stride: i64) -> Nest {
-    let mut draft = Draft::new(&[(Role::Reduced, count)]);
+    let mut draft = Draft::new(&[(LoopRole::Reduced, count)]);
     let term = draft.load(DType::F32, &[stride]);
     let total = draft.push(ExprKind::Reduce(reduction, term), DType::F32);
     draft.store(total, &[0]);
@@ -196,12 +199,12 @@ fn the_emulator_misses_no_barrier() {
     let matmuls = [DType::F32, DType::Bf16].map(|dtype| draft::matmul(dtype, [64, 64, 127], [false; 2]));
     for nest in matmuls.into_iter().chain([draft::softmax(2, 2048)]) {
         let (kernel, buffers) = (run::kernel(&nest, gpu(80, 1)), random::data(&nest, 0));
-        let Image::Cuda { capability, ptx, cubin } = run::compile(&kernel, GPU) else { panic!("not PTX") };
+        let CodeImage::Cuda { capability, ptx, cubin } = run::compile(&kernel, GPU) else { panic!("not PTX") };
         let barriers: Vec<_> = ptx.match_indices("bar.sync").collect();
         assert!(barriers.len() >= 2, "{ptx}");
         for (at, _) in barriers {
             let broken =
-                Image::Cuda { capability, ptx: format!("{}// {}", &ptx[..at], &ptx[at..]), cubin: cubin.clone() };
+                CodeImage::Cuda { capability, ptx: format!("{}// {}", &ptx[..at], &ptx[at..]), cubin: cubin.clone() };
             let check = run::launch(&kernel, &broken, &buffers).err().and_then(|error| error.check());
             assert!(matches!(check, Some(Check::DataRace | Check::UnwrittenRead)), "{check:?} in {}", kernel.config);
         }

@@ -5,7 +5,7 @@ use crate::run::{self, CPU, GPU};
 use fastrand::Rng;
 use std::f64::consts::FRAC_PI_2;
 use strum::VariantArray;
-use tg_ir::kernel::{ExprKind, Nest, Role};
+use tg_ir::kernel::{ExprKind, LoopRole, Nest};
 use tg_ir::op::Elementwise;
 use tg_ir::types::{DType, Scalar};
 
@@ -59,7 +59,7 @@ fn arguments(dtype: DType, count: usize) -> [Vec<Scalar>; 3] {
 
 /// A nest that stores every function that takes `dtype`, and every cast of it.
 pub fn all_functions(dtype: DType, count: usize) -> Nest {
-    let mut draft = Draft::new(&[(Role::Parallel, count as u64)]);
+    let mut draft = Draft::new(&[(LoopRole::Parallel, count as u64)]);
     let [x, y, z] = [0; 3].map(|_| draft.load(dtype, &[1]));
     let condition = draft.map(Elementwise::Lt, &[y, z]);
     for &function in Elementwise::VARIANTS {

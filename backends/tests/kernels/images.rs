@@ -7,18 +7,18 @@ use std::path::PathBuf;
 use strum::VariantArray;
 use tg_backends::{BackendError, Cpu, Listing, Machine};
 use tg_ir::ids::{DeviceId, KernelId};
-use tg_ir::kernel::{Config, Form, Nest, Role};
+use tg_ir::kernel::{KernelConfig, LoopRole, Nest, NestKind};
 use tg_ir::layout::Mesh;
-use tg_ir::plan::{Image, Kernel, Launch, Plan, Program, Target};
-use tg_ir::topology::Processor;
+use tg_ir::plan::{CodeImage, Kernel, Launch, Plan, Program, ProgramTarget};
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
+use tg_topology::Processor;
 
 /// A plan that has nothing but kernels.
 fn plan(nests: &[Nest], processor: Processor) -> Plan {
     let target = match processor {
-        Processor::Cpu { threads, .. } => Target::Cpu { threads, scratch: 0, scratch_bytes: Bytes(0) },
-        Processor::Cuda { capability, .. } => Target::Cuda { capability },
+        Processor::Cpu { threads, .. } => ProgramTarget::Cpu { threads, scratch: 0, scratch_bytes: Bytes(0) },
+        Processor::Cuda { capability, .. } => ProgramTarget::Cuda { capability },
     };
     let kernel = |(number, nest)| Kernel { name: format!("k{number}"), ..run::kernel(nest, processor) };
     Plan {
@@ -30,10 +30,10 @@ fn plan(nests: &[Nest], processor: Processor) -> Plan {
         unused: Vec::new(),
         entries: Vec::new(),
         collectives: Vec::new(),
-        members: Vec::new(),
+        ranks: Vec::new(),
         programs: vec![Program {
             target,
-            panels: Default::default(),
+            prepacked: Default::default(),
             arena: Bytes(0),
             table: 0,
             storage: Vec::new(),
@@ -49,7 +49,7 @@ fn plan(nests: &[Nest], processor: Processor) -> Plan {
 
 /// Some nests of every form, both kinds of matmul, and all the functions of one type.
 fn assortment(seed: u64) -> Vec<Nest> {
-    let forms = [Form::Map, Form::Rows, Form::Matmul, Form::Scatter, Form::TopK];
+    let forms = [NestKind::Map, NestKind::Rows, NestKind::Matmul, NestKind::Scatter, NestKind::TopK];
     let mut nests = forms.map(|form| random::nest(form, seed)).to_vec();
     nests.push(draft::matmul([DType::Bf16, DType::F32, DType::F16][seed as usize % 3], [2048, 2000, 520], [false; 2]));
     nests.push(functions::all_functions(DType::VARIANTS[seed as usize % DType::VARIANTS.len()], 1001));
@@ -63,7 +63,7 @@ fn ptxas_accepts_the_kernels_for_every_gpu() {
         let mut plan = plan(&assortment(seed), gpu(capability, 80));
         tg_backends::generate(&mut plan).unwrap();
         for code in plan.code {
-            let Image::Cuda { ptx, cubin, .. } = code.image else { panic!("not PTX") };
+            let CodeImage::Cuda { ptx, cubin, .. } = code.image else { panic!("not PTX") };
             if cubin.is_none() {
                 // CUDA 13 has dropped sm_70, but checks its PTX for a later GPU.
                 assert_eq!(capability, 70, "there is no cubin; is ptxas installed?");
@@ -83,7 +83,7 @@ fn every_instruction_set_needs_no_library() {
         for (set, vector_bytes) in [(Cpu::Avx512, 64), (Cpu::Neon, 16)] {
             let plan = plan(&assortment(seed), cpu(vector_bytes, 32 << 10));
             let image = Machine::Cpu(set).compile(&plan.kernels.iter().collect::<Vec<_>>()).unwrap();
-            assert!(matches!(image, Image::Cpu { architecture, .. } if architecture == set.architecture()));
+            assert!(matches!(image, CodeImage::Cpu { architecture, .. } if architecture == set.architecture()));
         }
     }
 }
@@ -105,7 +105,7 @@ fn register_tiles_stay_in_registers() {
 
 #[test]
 fn code_does_not_depend_on_the_threads_that_compile_it() {
-    let nests: Vec<Nest> = (0..9).map(|seed| random::nest(Form::Map, seed)).collect();
+    let nests: Vec<Nest> = (0..9).map(|seed| random::nest(NestKind::Map, seed)).collect();
     for processor in [CPU, GPU] {
         let [one, many] = [1, 3].map(|threads| {
             let mut plan = plan(&nests, processor);
@@ -120,7 +120,7 @@ fn code_does_not_depend_on_the_threads_that_compile_it() {
 
 #[test]
 fn a_huge_nest_gets_wide_indices_and_a_legal_grid() {
-    let mut draft = Draft::new(&[(Role::Parallel, (1 << 41) + 1)]);
+    let mut draft = Draft::new(&[(LoopRole::Parallel, (1 << 41) + 1)]);
     let value = draft.load(DType::U8, &[1]);
     draft.store(value, &[1]);
     let mut plan = plan(&[draft.nest, draft::matmul(DType::Bf16, [1 << 24, 1 << 24, 64], [false; 2])], GPU);
@@ -128,7 +128,7 @@ fn a_huge_nest_gets_wide_indices_and_a_legal_grid() {
     for (kernel, blocks) in plan.kernels.iter().zip([(1u64 << 33) + 1, 1 << 33]) {
         let Launch::Cuda { grid: [x, y, 1], .. } = kernel.launch else { panic!("{:?}", kernel.launch) };
         assert!(x < 1 << 31 && y < 1 << 16 && u64::from(x) * u64::from(y) >= blocks);
-        assert!(matches!(kernel.config, Config::Cuda { wide_indices: true, .. }));
+        assert!(matches!(kernel.config, KernelConfig::Cuda { wide_indices: true, .. }));
     }
 }
 

@@ -7,7 +7,7 @@ use crate::draft::Draft;
 use fastrand::Rng;
 use strum::VariantArray;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Address, Affine, ExprKind, Form, Nest, Role, Store};
+use tg_ir::kernel::{Address, Affine, ExprKind, LoopRole, Nest, NestKind, Store};
 use tg_ir::op::{Elementwise, Reduction};
 use tg_ir::types::{DType, Scalar};
 
@@ -21,24 +21,32 @@ pub fn data(nest: &Nest, seed: u64) -> Vec<Vec<Scalar>> {
     nest.arguments().map(|(buffer, _)| (0..buffer.elements).map(|_| number(buffer.dtype)).collect()).collect()
 }
 
-pub fn nest(form: Form, seed: u64) -> Nest {
+pub fn nest(form: NestKind, seed: u64) -> Nest {
     let mut rng = Rng::with_seed(seed);
-    let roles: &[(Role, usize, u64)] = match form {
-        Form::Map => &[(Role::Parallel, 0, 6000)],
-        Form::Rows if rng.bool() => &[(Role::Parallel, 0, 8), (Role::Reduced, 1, 3000)],
-        Form::Rows => &[(Role::Parallel, 0, 200), (Role::Reduced, 1, 100)],
-        Form::Matmul if rng.u8(..3) == 0 => {
-            &[(Role::Parallel, 0, 3), (Role::Row, 1, 8), (Role::Column, 1, 150), (Role::Reduced, 1, 100)]
+    let roles: &[(LoopRole, usize, u64)] = match form {
+        NestKind::Map => &[(LoopRole::Parallel, 0, 6000)],
+        NestKind::Rows if rng.bool() => &[(LoopRole::Parallel, 0, 8), (LoopRole::Reduced, 1, 3000)],
+        NestKind::Rows => &[(LoopRole::Parallel, 0, 200), (LoopRole::Reduced, 1, 100)],
+        NestKind::Matmul if rng.u8(..3) == 0 => &[
+            (LoopRole::Parallel, 0, 3),
+            (LoopRole::Row, 1, 8),
+            (LoopRole::Column, 1, 150),
+            (LoopRole::Reduced, 1, 100),
+        ],
+        NestKind::Matmul => {
+            &[(LoopRole::Parallel, 0, 2), (LoopRole::Row, 1, 70), (LoopRole::Column, 1, 70), (LoopRole::Reduced, 1, 50)]
         }
-        Form::Matmul => &[(Role::Parallel, 0, 2), (Role::Row, 1, 70), (Role::Column, 1, 70), (Role::Reduced, 1, 50)],
-        Form::Attention => unreachable!("attention is tested through the compiler"),
-        Form::Scatter => &[(Role::Parallel, 0, 300), (Role::Serial, 1, 20)],
-        Form::TopK => &[(Role::Parallel, 0, 20), (Role::Serial, 1, 1), (Role::Reduced, 1, 400)],
+        NestKind::Attention => unreachable!("attention is tested through the compiler"),
+        NestKind::Scatter => &[(LoopRole::Parallel, 0, 300), (LoopRole::Serial, 1, 20)],
+        NestKind::TopK => &[(LoopRole::Parallel, 0, 20), (LoopRole::Serial, 1, 1), (LoopRole::Reduced, 1, 400)],
     };
     let mut loops = Vec::new();
     for &(role, fewest, most) in roles {
-        let count =
-            if form == Form::TopK && role == Role::Serial { 1 } else { rng.usize(1..=6).saturating_sub(3).max(1) };
+        let count = if form == NestKind::TopK && role == LoopRole::Serial {
+            1
+        } else {
+            rng.usize(1..=6).saturating_sub(3).max(1)
+        };
         let count = if rng.u8(..8) == 0 { fewest } else { count };
         let mut left = most;
         for later in (0..count as u32).rev() {
@@ -51,12 +59,12 @@ pub fn nest(form: Form, seed: u64) -> Nest {
     }
     let mut writer = Writer { draft: Draft::new(&loops), rng };
     match form {
-        Form::Map => writer.map(),
-        Form::Rows => writer.rows(),
-        Form::Matmul => writer.matmul(),
-        Form::Attention => unreachable!("attention is tested through the compiler"),
-        Form::Scatter => writer.scatter(),
-        Form::TopK => writer.top_k(),
+        NestKind::Map => writer.map(),
+        NestKind::Rows => writer.rows(),
+        NestKind::Matmul => writer.matmul(),
+        NestKind::Attention => unreachable!("attention is tested through the compiler"),
+        NestKind::Scatter => writer.scatter(),
+        NestKind::TopK => writer.top_k(),
     }
     let Writer { draft: Draft { mut nest }, mut rng } = writer;
     for buffer in &mut nest.buffers {
@@ -83,7 +91,7 @@ impl Writer {
         if self.one_in(3) { DType::F32 } else { self.one_of(&DType::VARIANTS[..DType::VARIANTS.len() - 1]) }
     }
 
-    fn loops(&self, roles: &[Role]) -> Vec<usize> {
+    fn loops(&self, roles: &[LoopRole]) -> Vec<usize> {
         self.draft.nest.loops_of(roles)
     }
 
@@ -219,7 +227,7 @@ impl Writer {
     }
 
     fn map(&mut self) {
-        let (all, mut given) = (self.loops(&[Role::Parallel]), Vec::new());
+        let (all, mut given) = (self.loops(&[LoopRole::Parallel]), Vec::new());
         for number in 0..self.rng.usize(1..=2) {
             let (dtype, loops) = (self.number_type(), if number == 0 { all.clone() } else { self.some_of(&all) });
             let value = self.expr(dtype, &loops, if loops == all { &given } else { &[] }, 2 - number as u32);
@@ -232,7 +240,7 @@ impl Writer {
     }
 
     fn rows(&mut self) {
-        let (outer, all) = (self.loops(&[Role::Parallel]), self.loops(&[Role::Parallel, Role::Reduced]));
+        let (outer, all) = (self.loops(&[LoopRole::Parallel]), self.loops(&[LoopRole::Parallel, LoopRole::Reduced]));
         let dtype = self.number_type();
         let first = self.expr(dtype, &all, &[], 1);
         let mut given = vec![if self.rng.bool() { self.shrunk(first) } else { first }];
@@ -265,8 +273,8 @@ impl Writer {
 
     fn matmul(&mut self) {
         let dtype = self.one_of(&[DType::F32, DType::Bf16, DType::F16]);
-        let [a, b] = [Role::Row, Role::Column].map(|side| {
-            let loops = self.loops(&[Role::Parallel, side, Role::Reduced]);
+        let [a, b] = [LoopRole::Row, LoopRole::Column].map(|side| {
+            let loops = self.loops(&[LoopRole::Parallel, side, LoopRole::Reduced]);
             if self.one_in(4) { self.expr(dtype, &loops, &[], 1) } else { self.load(dtype, &loops) }
         });
         let (product, outer) = (self.draft.push(ExprKind::Dot(a, b), dtype), self.draft.nest.independent_loops());
@@ -277,7 +285,7 @@ impl Writer {
     }
 
     fn scatter(&mut self) {
-        let (outer, all) = (self.loops(&[Role::Parallel]), self.loops(&[Role::Parallel, Role::Serial]));
+        let (outer, all) = (self.loops(&[LoopRole::Parallel]), self.loops(&[LoopRole::Parallel, LoopRole::Serial]));
         let dtype = self.number_type();
         let value = self.expr(dtype, &all, &[], 1);
         let strides = self.layout(&outer);
@@ -287,12 +295,12 @@ impl Writer {
     }
 
     fn top_k(&mut self) {
-        let (serial, row) = (self.loops(&[Role::Serial])[0], self.draft.nest.extent(Role::Reduced));
+        let (serial, row) = (self.loops(&[LoopRole::Serial])[0], self.draft.nest.extent(LoopRole::Reduced));
         self.draft.nest.loops[serial].extent = self.rng.u64(1..=row.min(if row < 30 { 30 } else { 5 }));
-        let (dtype, loops) = (self.one_of(DType::VARIANTS), self.loops(&[Role::Parallel, Role::Reduced]));
+        let (dtype, loops) = (self.one_of(DType::VARIANTS), self.loops(&[LoopRole::Parallel, LoopRole::Reduced]));
         let keys = if dtype == DType::Bool { self.load(dtype, &loops) } else { self.expr(dtype, &loops, &[], 2) };
-        let ranked = self.draft.push(ExprKind::Ranked(keys), DType::I32);
-        let strides = self.layout(&self.loops(&[Role::Parallel, Role::Serial]));
+        let ranked = self.draft.push(ExprKind::TopKIndex(keys), DType::I32);
+        let strides = self.layout(&self.loops(&[LoopRole::Parallel, LoopRole::Serial]));
         self.draft.store(ranked, &strides);
     }
 }

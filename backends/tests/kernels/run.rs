@@ -3,13 +3,13 @@
 use memmap2::MmapMut;
 use tg_backends::Machine;
 use tg_gpu_emulator::{Counts, GlobalMemory, Module, TensorMap};
-use tg_ir::kernel::{Buffer, Config, MapDimension, Nest};
-use tg_ir::plan::{Image, Kernel, Launch, Target};
+use tg_ir::kernel::{KernelBuffer, KernelConfig, Nest, TmaDimension};
+use tg_ir::plan::{CodeImage, Kernel, Launch, ProgramTarget};
 use tg_ir::tensor::Tensor;
-use tg_ir::topology::Processor;
 use tg_ir::types::{Scalar, TensorType};
 use tg_ir::units::Bytes;
 use tg_runtime::CpuCode;
+use tg_topology::Processor;
 
 pub const CPU: Processor = cpu(32, 32 << 10);
 pub const GPU: Processor = gpu(80, 4);
@@ -33,9 +33,9 @@ pub fn kernel(nest: &Nest, processor: Processor) -> Kernel {
 }
 
 /// Code that runs here. LLVM splits vectors that are wider than this CPU's registers.
-pub fn compile(kernel: &Kernel, processor: Processor) -> Image {
+pub fn compile(kernel: &Kernel, processor: Processor) -> CodeImage {
     let machine = match processor {
-        Processor::Cuda { capability, .. } => Machine::of(kernel, Target::Cuda { capability }).unwrap(),
+        Processor::Cuda { capability, .. } => Machine::of(kernel, ProgramTarget::Cuda { capability }).unwrap(),
         Processor::Cpu { vector_bytes, .. } => {
             let own = if cfg!(target_arch = "aarch64") {
                 16
@@ -63,7 +63,7 @@ pub fn run(nest: &Nest, processor: Processor, buffers: &[Vec<Scalar>]) -> Vec<Ve
 
 pub fn launch(
     kernel: &Kernel,
-    image: &Image,
+    image: &CodeImage,
     buffers: &[Vec<Scalar>],
 ) -> Result<Vec<Vec<Scalar>>, tg_gpu_emulator::Error> {
     launch_counting(kernel, image, buffers, None)
@@ -71,20 +71,20 @@ pub fn launch(
 
 pub fn launch_counting(
     kernel: &Kernel,
-    image: &Image,
+    image: &CodeImage,
     buffers: &[Vec<Scalar>],
     counts: Option<&mut Counts>,
 ) -> Result<Vec<Vec<Scalar>>, tg_gpu_emulator::Error> {
-    let tensor = |((buffer, _), elements): ((Buffer, bool), &Vec<Scalar>)| {
+    let tensor = |((buffer, _), elements): ((KernelBuffer, bool), &Vec<Scalar>)| {
         Tensor::from_scalars(TensorType::new(buffer.dtype, [buffer.elements]), elements.iter().copied())
     };
     let mut tensors: Vec<Tensor> = kernel.nest.arguments().zip(buffers).map(tensor).collect();
     match kernel.config {
-        Config::Cpu { .. } => {
+        KernelConfig::Cpu { .. } => {
             on_cpu(kernel, image, &mut tensors.clone(), false);
             on_cpu(kernel, image, &mut tensors, true);
         }
-        Config::Cuda { .. } => on_gpu(kernel, image, &mut tensors, counts)?,
+        KernelConfig::Cuda { .. } => on_gpu(kernel, image, &mut tensors, counts)?,
     }
     Ok(tensors.iter().map(|tensor| tensor.scalars().collect()).collect())
 }
@@ -123,10 +123,11 @@ impl Guarded {
     }
 }
 
-fn on_cpu(kernel: &Kernel, image: &Image, tensors: &mut [Tensor], at_end: bool) {
+fn on_cpu(kernel: &Kernel, image: &CodeImage, tensors: &mut [Tensor], at_end: bool) {
     let Launch::Cpu { tasks, scratch_bytes } = kernel.launch else { panic!("not a CPU's launch") };
     let code = CpuCode::load(image).unwrap();
-    let guard = |(tensor, buffer): (&Tensor, &Buffer)| Guarded::new(&tensor.bytes, buffer.alignment as usize, at_end);
+    let guard =
+        |(tensor, buffer): (&Tensor, &KernelBuffer)| Guarded::new(&tensor.bytes, buffer.alignment as usize, at_end);
     let mut buffers: Vec<Guarded> = tensors.iter().zip(&kernel.nest.buffers).map(guard).collect();
     let pointers: Vec<*mut u8> = buffers.iter_mut().map(|buffer| buffer.bytes().as_mut_ptr()).collect();
     let mut scratch = Guarded::new(&vec![0; scratch_bytes.0 as usize], 256, at_end);
@@ -141,25 +142,26 @@ fn on_cpu(kernel: &Kernel, image: &Image, tensors: &mut [Tensor], at_end: bool) 
 
 fn on_gpu(
     kernel: &Kernel,
-    image: &Image,
+    image: &CodeImage,
     tensors: &mut [Tensor],
     counts: Option<&mut Counts>,
 ) -> Result<(), tg_gpu_emulator::Error> {
-    let (Launch::Cuda { grid, block, shared_bytes }, Image::Cuda { ptx, .. }) = (kernel.launch, image) else {
+    let (Launch::Cuda { grid, block, shared_bytes }, CodeImage::Cuda { ptx, .. }) = (kernel.launch, image) else {
         panic!("not a GPU's launch")
     };
     // Each buffer is no better aligned than it claims.
     let mut memory = GlobalMemory::new(0);
-    let upload = |(tensor, (buffer, _)): (&Tensor, (Buffer, bool))| {
+    let upload = |(tensor, (buffer, _)): (&Tensor, (KernelBuffer, bool))| {
         let address = memory.allocate(buffer.alignment as usize + tensor.bytes.len()) + buffer.alignment;
         memory.write(address, &tensor.bytes).map(|()| address)
     };
     let addresses: Vec<u64> = tensors.iter().zip(kernel.nest.arguments()).map(upload).collect::<Result<_, _>>()?;
     let mut parameters: Vec<Vec<u8>> = addresses.iter().map(|address| address.to_le_bytes().to_vec()).collect();
-    for (own, map) in
-        addresses.chunks(kernel.nest.buffers.len()).flat_map(|own| kernel.maps.iter().map(move |map| (own, map)))
+    for (own, map) in addresses
+        .chunks(kernel.nest.buffers.len())
+        .flat_map(|own| kernel.tma_descriptors.iter().map(move |map| (own, map)))
     {
-        let each = |of: fn(&MapDimension) -> u64| map.dimensions.iter().map(of).collect::<Vec<_>>();
+        let each = |of: fn(&TmaDimension) -> u64| map.dimensions.iter().map(of).collect::<Vec<_>>();
         let (extents, strides, box_extents) =
             (each(|it| it.extent), each(|it| it.stride)[1..].into(), each(|it| it.size.into()));
         let address = own[map.buffer] + map.offset;

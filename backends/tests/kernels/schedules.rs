@@ -2,14 +2,14 @@
 
 use crate::draft::{self, Draft};
 use crate::run::{self, CPU, gpu};
-use tg_ir::kernel::{ExprKind, Nest, Role};
+use tg_ir::kernel::{ExprKind, LoopRole, Nest};
 use tg_ir::op::Reduction;
-use tg_ir::plan::{Image, Launch};
+use tg_ir::plan::{CodeImage, Launch};
 use tg_ir::types::DType;
 
 /// The sum of each of 1024 lines of 512 elements.
 fn sums(strides: [i64; 2]) -> Nest {
-    let mut draft = Draft::new(&[(Role::Parallel, 1024), (Role::Reduced, 512)]);
+    let mut draft = Draft::new(&[(LoopRole::Parallel, 1024), (LoopRole::Reduced, 512)]);
     let term = draft.load(DType::F32, &strides);
     let total = draft.push(ExprKind::Reduce(Reduction::Sum, term), DType::F32);
     draft.store(total, &[1, 0]);
@@ -17,7 +17,7 @@ fn sums(strides: [i64; 2]) -> Nest {
 }
 
 fn copy(strides: [i64; 2]) -> Nest {
-    let mut draft = Draft::new(&[(Role::Parallel, 1024), (Role::Parallel, 1024)]);
+    let mut draft = Draft::new(&[(LoopRole::Parallel, 1024), (LoopRole::Parallel, 1024)]);
     let value = draft.load(DType::F32, &strides);
     draft.store(value, &[1024, 1]);
     draft.nest
@@ -52,7 +52,7 @@ fn aligned_gpu_kernels_use_only_the_widest_accesses_and_no_local_memory() {
     let tensor = draft::matmul(DType::Bf16, [4096; 3], [false; 2]);
     for nest in [copy([2048, 1]), draft::softmax(4096, 4096), matmul([4096; 3], true), tensor] {
         let kernel = run::kernel(&nest, gpu(80, 108));
-        let Image::Cuda { ptx, .. } = run::compile(&kernel, gpu(80, 108)) else { panic!("not PTX") };
+        let CodeImage::Cuda { ptx, .. } = run::compile(&kernel, gpu(80, 108)) else { panic!("not PTX") };
         let accesses: Vec<&str> =
             ptx.lines().filter(|line| line.contains("ld.global") || line.contains("st.global")).collect();
         assert!(accesses.len() >= 2 && accesses.iter().all(|line| line.contains(".v4.b32")), "{accesses:#?}");

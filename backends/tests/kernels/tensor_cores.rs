@@ -6,11 +6,11 @@ use crate::random;
 use crate::run::{self, gpu};
 use std::collections::BTreeSet;
 use tg_gpu_emulator::{Check, Counts};
-use tg_ir::kernel::{ExprKind, Nest, Role};
-use tg_ir::plan::{Image, Kernel};
-use tg_ir::topology::Processor;
+use tg_ir::kernel::{ExprKind, LoopRole, Nest};
+use tg_ir::plan::{CodeImage, Kernel};
 use tg_ir::types::DType;
 use tg_passes::select::candidates;
+use tg_topology::Processor;
 
 fn with_tf32(mut processor: Processor) -> Processor {
     if let Processor::Cuda { tf32, .. } = &mut processor {
@@ -66,13 +66,13 @@ fn every_tile_of_hopper() {
 #[test]
 fn batches_copies_and_axes_of_several_loops() {
     let loops = [
-        (Role::Parallel, 2),
-        (Role::Parallel, 2),
-        (Role::Row, 70),
-        (Role::Column, 2),
-        (Role::Column, 128),
-        (Role::Reduced, 2),
-        (Role::Reduced, 64),
+        (LoopRole::Parallel, 2),
+        (LoopRole::Parallel, 2),
+        (LoopRole::Row, 70),
+        (LoopRole::Column, 2),
+        (LoopRole::Column, 128),
+        (LoopRole::Reduced, 2),
+        (LoopRole::Reduced, 64),
     ];
     let mut draft = Draft::new(&loops);
     let a = draft.load(DType::Bf16, &[0, 8960, 64, 0, 0, 4480, 1]);
@@ -120,7 +120,7 @@ fn no_bank_conflicts_and_whole_sectors() {
         });
         assert_eq!((long, long[1]), (short, 0), "{dtype} on {processor:?}, transposed as {transposed:?}");
     }
-    let mut transpose = Draft::new(&[(Role::Parallel, 64), (Role::Parallel, 96)]);
+    let mut transpose = Draft::new(&[(LoopRole::Parallel, 64), (LoopRole::Parallel, 96)]);
     let value = transpose.load(DType::F32, &[1, 64]);
     transpose.store(value, &[96, 1]);
     for nest in [transpose.nest, draft::softmax(2, 4096)] {
@@ -130,7 +130,7 @@ fn no_bank_conflicts_and_whole_sectors() {
 
 #[test]
 fn the_counters_notice_a_stride_and_a_missing_swizzle() {
-    let mut draft = Draft::new(&[(Role::Parallel, 32)]);
+    let mut draft = Draft::new(&[(LoopRole::Parallel, 32)]);
     let value = draft.load(DType::F32, &[8]);
     draft.store(value, &[1]);
     assert_eq!(waste(&run::kernel(&draft.nest, gpu(80, 1)), gpu(80, 1)), [0, 32 * 28]);
@@ -154,10 +154,10 @@ fn the_emulator_misses_no_wait_of_a_pipeline() {
         [(80, "cp.async.wait_group"), (80, "bar.sync"), (90, "wgmma.wait_group"), (90, "bar.sync")]
     {
         let kernel = run::kernel(&nest, gpu(capability, 1));
-        let Image::Cuda { ptx, .. } = run::compile(&kernel, gpu(capability, 1)) else { panic!("not PTX") };
+        let CodeImage::Cuda { ptx, .. } = run::compile(&kernel, gpu(capability, 1)) else { panic!("not PTX") };
         assert!(ptx.matches(wait).count() >= 2, "{ptx}");
         for (at, _) in ptx.match_indices(wait) {
-            let broken = Image::Cuda { capability, ptx: format!("{}// {}", &ptx[..at], &ptx[at..]), cubin: None };
+            let broken = CodeImage::Cuda { capability, ptx: format!("{}// {}", &ptx[..at], &ptx[at..]), cubin: None };
             let check = run::launch(&kernel, &broken, &random::data(&nest, 0)).err().and_then(|error| error.check());
             let is_noticed = matches!(check, Some(Check::DataRace | Check::UnwrittenRead | Check::AsyncNotWaited));
             assert!(is_noticed, "{check:?} without the {wait} at {at} in {}", kernel.config);

@@ -11,8 +11,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use tg_ir::graph::Node;
 use tg_ir::ids::ValueId;
-use tg_ir::op::{Attention, Elementwise, Gives, Op, Reduction};
-use tg_ir::turns::Phase;
+use tg_ir::microbatch::Phase;
+use tg_ir::op::{Attention, Elementwise, MultiResultOp, Op, OpResult, Reduction};
 use tg_ir::types::Scalar;
 
 /// The state of one walk.
@@ -164,13 +164,13 @@ impl Elaborator<'_> {
                 let term = self.apply(&rule, [Value::Tensor(g), Value::Tensor(x), axes])?;
                 self.give(walk, x, &term)
             }
-            Op::Attention(Attention { gives: Gives::Average, scale, .. }) => {
+            Op::Result(OpResult { op: MultiResultOp::Attention(Attention { scale, .. }), index: 0 }) => {
                 let operands = Value::list(node.operands.iter().copied().map(Value::Tensor))?;
                 let arguments = [Value::Tensor(g), Value::Tensor(value), operands, Value::Float(scale.as_f64())];
                 let terms = self.apply(&self.rule("attention"), arguments)?;
                 node.operands.iter().zip(terms.leaves()).try_for_each(|(&x, term)| self.give(walk, x, term))
             }
-            Op::Attention(_) => refuse!(
+            Op::Result(_) => refuse!(
                 "the gradient of `attention` has no gradient of its own";
                 "for second derivatives, write attention with `softmax` and `@`"
             ),

@@ -88,10 +88,7 @@ impl<'a> Elaborator<'a> {
                 self.spend(operands.len().pow(2).saturating_mul(operands.len()).min(1 << 16))?;
                 Value::Tensor(self.build.einsum(first, operands, name == "_wide_einsum")?)
             }
-            ("_attend", [operands, scale]) => {
-                let gives = self.text(first)?.parse().expect("the library names a result of attention");
-                Value::Tensor(self.build.attend(gives, operands, scale)?)
-            }
+            ("_attend", [scale]) => self.build.attend(first, scale)?,
             ("_indices", [noun, size, window, mode]) => {
                 let size = self.build.count(size, "a size")?;
                 let window = self.build.count(window, "a size")?;

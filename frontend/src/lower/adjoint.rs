@@ -126,7 +126,7 @@ impl Builder {
                 let sums = self.scan(reversed, *axis)?;
                 self.reverse(sums, *axis)?
             }
-            Op::Map(_) | Op::Reduce { .. } | Op::Attention(_) => {
+            Op::Map(_) | Op::Reduce { .. } | Op::Result(_) => {
                 unreachable!("the library has the rule of {}", node.op.name())
             }
             Op::Input(_) | Op::Read(_) | Op::Constant(_) | Op::Iota | Op::TopK { .. } | Op::Reshard | Op::Carry(_) => {

@@ -8,7 +8,7 @@ use crate::diagnostics::{Outcome, refuse};
 use crate::limits;
 use std::collections::BTreeMap;
 use tg_ir::ids::ValueId;
-use tg_ir::op::{Attention, Gives, Op, Reduction, Subscripts};
+use tg_ir::op::{Attention, MultiResultOp, Op, Reduction, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// A tensor with a label for each dimension.
@@ -207,20 +207,24 @@ fn needed_labels(terms: &[Term], chosen: &[usize], result: &[u8]) -> Vec<u8> {
 }
 
 impl Builder {
-    /// An average is followed by its log total, which is dropped unless a gradient needs it.
-    pub fn attend(&mut self, gives: Gives, operands: &Value, scale: &Value) -> Outcome<ValueId> {
+    /// The results of attention, or of its backward op if it is given that op's operands.
+    pub fn attend(&mut self, operands: &Value, scale: &Value) -> Outcome<Value> {
         let Some((scale, _)) = scale.literal() else { return self.expected("a number for `scale`", scale) };
         let operands = self.list(operands)?.to_vec();
         let operands: Vec<ValueId> = operands.iter().map(|operand| self.tensor(operand)).collect::<Outcome<_>>()?;
-        let mut add = |gives| {
-            let op = Attention { gives, scale: Scalar::Float(scale.as_f64()), mask_replaces: false };
-            let types: Vec<_> = operands.iter().map(|&operand| self.ty(operand)).collect();
-            self.add(Op::Attention(op), &operands, op.result(&types).unwrap_or_else(|| types[0].clone()))
+        let attention = Attention { scale: Scalar::Float(scale.as_f64()), mask_replaces: false, is_guarded: true };
+        let op = if operands.len() == 6 {
+            MultiResultOp::Attention(attention)
+        } else {
+            MultiResultOp::AttentionBackward(attention)
         };
-        let result = add(gives)?;
-        if gives == Gives::Average {
-            add(Gives::LogTotal)?;
+        let mut results = Vec::new();
+        for result in op.results() {
+            let types: Vec<_> = operands.iter().map(|&operand| self.ty(operand)).collect();
+            // Operands that do not suit the op are reported when it is added.
+            let ty = result.ty(&types).unwrap_or_else(|| types[0].clone());
+            results.push(Value::Tensor(self.add(Op::Result(result), &operands, ty)?));
         }
-        Ok(result)
+        Value::list(results)
     }
 }

@@ -4,7 +4,7 @@ use super::shape::{index_dtype, without};
 use super::value::Value;
 use super::{Builder, check_size};
 use crate::diagnostics::{Outcome, refuse};
-use tg_ir::check::{Check, Checked, Interval, Rule};
+use tg_ir::check::{CheckedTensor, Interval, RangeCheck, RangeRule};
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Elementwise, Op, Subscripts, from_end};
 use tg_ir::types::{DType, Scalar, TensorType};
@@ -33,14 +33,14 @@ pub enum Mode {
 pub struct PendingCheck {
     pub guarded: Option<ValueId>,
     pub value: ValueId,
-    pub rule: Rule,
+    pub rule: RangeRule,
 }
 
 impl PendingCheck {
     /// The check, if it counts in a graph of which these values are `needed`.
-    pub fn if_live(&self, needed: &[bool]) -> Option<Check<ValueId>> {
+    pub fn if_live(&self, needed: &[bool]) -> Option<RangeCheck<ValueId>> {
         let is_live = self.guarded.is_none_or(|guarded| needed[guarded.index()]);
-        is_live.then(|| Check { tensor: Checked::Computed(self.value), rule: self.rule.clone() })
+        is_live.then(|| RangeCheck { tensor: CheckedTensor::Computed(self.value), rule: self.rule.clone() })
     }
 }
 
@@ -74,7 +74,7 @@ impl Builder {
             let interval = Interval::new(self.integer(least, "a bound")?, self.integer(greatest, "a bound")?);
             allowed.extend((interval.least <= interval.greatest).then_some(interval));
         }
-        let rule = Rule { noun: noun.into(), allowed, origin: self.origin };
+        let rule = RangeRule { noun: noun.into(), allowed, origin: self.origin };
         self.checks.push(PendingCheck { guarded, value, rule });
         Ok(())
     }
@@ -111,8 +111,11 @@ impl Builder {
         };
         let counted = self.tensor(&counted)?;
         if mode == Mode::Raise {
-            let rule =
-                Rule { noun: noun.into(), allowed: allowed_starts(size as i64, window as i64), origin: self.origin };
+            let rule = RangeRule {
+                noun: noun.into(),
+                allowed: allowed_starts(size as i64, window as i64),
+                origin: self.origin,
+            };
             self.checks.push(PendingCheck { guarded: Some(counted), value: ids, rule });
         }
         Ok(counted)

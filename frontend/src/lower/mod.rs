@@ -18,8 +18,8 @@ use crate::limits;
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::ValueId;
+use tg_ir::microbatch::Phase;
 use tg_ir::op::Op;
-use tg_ir::turns::Phase;
 use tg_ir::types::{DType, Scalar, TensorType};
 use value::Value;
 

@@ -7,7 +7,7 @@ use super::scalars::replaceable;
 use super::{Data, ENTRY, Imported};
 use crate::lower::PendingCheck;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tg_ir::check::Check;
+use tg_ir::check::RangeCheck;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{FileId, StorageId, ValueId};
 use tg_ir::module::{Entry, Input, Module, Storage, StorageKind};
@@ -80,7 +80,7 @@ fn fold(lowered: &Lowered, host: &mut Host<'_>) -> Result<(Vec<bool>, FxHashMap<
 }
 
 /// The checks that are left for each call. Those of lookups that were done while compiling are made now.
-fn checks(lowered: &Lowered, needed: &[bool], host: &mut Host<'_>) -> Result<Vec<Check<ValueId>>> {
+fn checks(lowered: &Lowered, needed: &[bool], host: &mut Host<'_>) -> Result<Vec<RangeCheck<ValueId>>> {
     let mut left = Vec::new();
     for pending in &lowered.checks {
         let live = pending.if_live(needed);

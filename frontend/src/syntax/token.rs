@@ -4,6 +4,7 @@ use crate::limits;
 use logos::Logos;
 
 #[derive(Clone, Copy, Debug, PartialEq, Logos)]
+// Pasted and concatenated text has no-break spaces, of normal width and of none.
 #[logos(skip r"[ \t\n\x0c\u{a0}\u{feff}]+")]
 #[logos(skip(r"//[^\n]*", allow_greedy = true))]
 pub enum Token<'a> {

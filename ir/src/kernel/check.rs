@@ -1,6 +1,6 @@
 //! Whether a nest or a configuration that was read from a file can be examined without a panic.
 
-use super::{Address, Affine, Config, CudaSchedule, ExprKind, Form, Nest, Role};
+use super::{Address, Affine, CudaSchedule, ExprKind, KernelConfig, LoopRole, Nest, NestKind};
 use crate::types::TensorType;
 
 impl Nest {
@@ -32,24 +32,24 @@ impl Nest {
             && self.exprs.iter().enumerate().all(is_expr)
             && self.stores.iter().all(|store| is_address(&store.address))
             && self.stored().iter().all(|expr| expr.index() < self.exprs.len())
-            && match self.form() {
-                Form::Attention => self.chain().is_some(),
-                Form::Matmul => {
-                    self.product(false).is_some()
-                        && self.chain().is_none()
-                        && !self.loops_of(&[Role::Reduced]).is_empty()
+            && match self.kind() {
+                NestKind::Attention => self.attention().is_some(),
+                NestKind::Matmul => {
+                    self.matmul(false).is_some()
+                        && self.attention().is_none()
+                        && !self.loops_of(&[LoopRole::Reduced]).is_empty()
                 }
-                _ => self.product(false).is_none() && self.chain().is_none(),
+                _ => self.matmul(false).is_none() && self.attention().is_none(),
             }
     }
 }
 
-impl Config {
+impl KernelConfig {
     /// Whether it can be displayed. Nothing else is done with the configuration of a kernel that has its code.
     pub fn is_well_formed(&self) -> bool {
         match self {
-            Self::Cuda { schedule: CudaSchedule::Pipelined(own), .. } => [2, 4].contains(&own.element_bytes),
-            Self::Cuda { schedule: CudaSchedule::Flash(own), .. } => own.warps.max(own.bands) <= 32,
+            Self::Cuda { schedule: CudaSchedule::MultistageGemm(own), .. } => [2, 4].contains(&own.element_bytes),
+            Self::Cuda { schedule: CudaSchedule::FlashAttention(own), .. } => own.warps.max(own.bands) <= 32,
             _ => true,
         }
     }

@@ -3,13 +3,15 @@
 //! The methods derive what both must agree on: the number of tasks or blocks, and the layout of scratch and shared
 //! memory. `docs/kernels.md` describes the schedules.
 
-use super::{Blocked, Flash, Nest, Packed, Pipelined, Streamed, Sweep, Tiled};
+use super::{
+    CpuFlashAttention, CudaFlashAttention, Gemv, MultistageGemm, Nest, PackedGemm, PointwiseOrReduction, TiledGemm,
+};
 use crate::plan::Launch;
 use crate::units::Bytes;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Config {
+pub enum KernelConfig {
     /// `vector_bytes` is the size of a register, which picks the instruction set.
     Cpu { vector_bytes: u32, schedule: CpuSchedule },
     /// Addresses are computed in 32 bits unless `wide_indices`.
@@ -19,50 +21,52 @@ pub enum Config {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum CpuSchedule {
     /// Each task takes `items` consecutive items of the sweep.
-    Sweep {
-        sweep: Sweep,
-        items: u64,
-    },
-    Packed(Packed),
-    Streamed(Streamed),
-    Blocked(Blocked),
+    #[serde(rename = "Sweep")]
+    PointwiseOrReduction { sweep: PointwiseOrReduction, items: u64 },
+    #[serde(rename = "Packed")]
+    PackedGemm(PackedGemm),
+    #[serde(rename = "Streamed")]
+    Gemv(Gemv),
+    #[serde(rename = "Blocked")]
+    FlashAttention(CpuFlashAttention),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum CudaSchedule {
     /// A block has `threads`, of which each `team` shares the reduced loops of one vector. Both are powers of two.
-    Sweep {
-        sweep: Sweep,
-        threads: u32,
-        team: u32,
-    },
+    #[serde(rename = "Sweep")]
+    PointwiseOrReduction { sweep: PointwiseOrReduction, threads: u32, team: u32 },
     /// A map whose `transposed` loads pass through shared memory, a square of [`Sweep::SQUARE`] for each block.
-    Squares(Sweep),
-    Tiled(Tiled),
-    Pipelined(Pipelined),
-    Flash(Flash),
+    #[serde(rename = "Squares")]
+    TiledTranspose(PointwiseOrReduction),
+    #[serde(rename = "Tiled")]
+    TiledGemm(TiledGemm),
+    #[serde(rename = "Pipelined")]
+    MultistageGemm(MultistageGemm),
+    #[serde(rename = "Flash")]
+    FlashAttention(CudaFlashAttention),
 }
 
-impl Config {
+impl KernelConfig {
     /// How the kernel for `nest` must be called.
     pub fn launch(&self, nest: &Nest) -> Launch {
-        let product = |swapped| nest.product(swapped).expect("only a matmul has a matmul's schedule");
-        let chain = || nest.chain().expect("only attention has its schedule");
+        let product = |swapped| nest.matmul(swapped).expect("only a matmul has a matmul's schedule");
+        let chain = || nest.attention().expect("only attention has its schedule");
         match self {
             Self::Cpu { schedule, .. } => {
                 let (tasks, scratch) = match schedule {
-                    CpuSchedule::Sweep { sweep, items } => {
+                    CpuSchedule::PointwiseOrReduction { sweep, items } => {
                         (sweep.items(nest).div_ceil(*items), sweep.kept_bytes(nest).iter().sum())
                     }
-                    CpuSchedule::Packed(packed) => {
+                    CpuSchedule::PackedGemm(packed) => {
                         let product = product(packed.swapped);
                         let blocks = product.blocks(packed.block[0], packed.block[1]);
                         (blocks.div_ceil(packed.blocks), packed.scratch_elements(&product).iter().sum::<u64>() * 4)
                     }
-                    CpuSchedule::Blocked(blocked) => {
+                    CpuSchedule::FlashAttention(blocked) => {
                         (blocked.tasks(&chain()), blocked.regions(&chain()).concat().iter().sum::<u64>() * 4)
                     }
-                    CpuSchedule::Streamed(streamed) => {
+                    CpuSchedule::Gemv(streamed) => {
                         let product = product(streamed.swapped);
                         let rows = product.extents()[0];
                         (product.blocks(rows, streamed.columns), rows * streamed.columns * 4)
@@ -72,22 +76,28 @@ impl Config {
             }
             Self::Cuda { schedule, .. } => {
                 let (blocks, threads, shared_bytes) = match schedule {
-                    CudaSchedule::Sweep { sweep, threads, team } => {
+                    CudaSchedule::PointwiseOrReduction { sweep, threads, team } => {
                         let blocks = (sweep.items(nest) * sweep.chunk).div_ceil((threads / team).into());
                         (blocks, *threads, sweep.exchange_bytes(nest, *threads, *team) * 2)
                     }
-                    CudaSchedule::Flash(flash) => {
+                    CudaSchedule::FlashAttention(flash) => {
                         (flash.digits(&chain()).iter().product(), flash.threads(), flash.shared_bytes(&chain()))
                     }
-                    CudaSchedule::Squares(sweep) => {
-                        let tiles = sweep.transposed.len() as u32 * Sweep::SQUARE * (Sweep::SQUARE + 1);
-                        (sweep.squares(nest).iter().product(), Sweep::SQUARE_THREADS, tiles * 4)
+                    CudaSchedule::TiledTranspose(sweep) => {
+                        let tiles = sweep.transposed.len() as u32
+                            * PointwiseOrReduction::TRANSPOSE_TILE
+                            * (PointwiseOrReduction::TRANSPOSE_TILE + 1);
+                        (
+                            sweep.transpose_tiles(nest).iter().product(),
+                            PointwiseOrReduction::TRANSPOSE_THREADS,
+                            tiles * 4,
+                        )
                     }
-                    CudaSchedule::Pipelined(own) => {
+                    CudaSchedule::MultistageGemm(own) => {
                         let blocks = product(own.swapped).blocks(own.tile[0].into(), own.tile[1].into());
                         (blocks, own.threads(), own.shared_bytes())
                     }
-                    CudaSchedule::Tiled(tiled) => {
+                    CudaSchedule::TiledGemm(tiled) => {
                         let blocks = product(tiled.swapped).blocks(tiled.tile[0].into(), tiled.tile[1].into());
                         (blocks, tiled.threads(), tiled.shared_bytes())
                     }

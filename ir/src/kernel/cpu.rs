@@ -1,14 +1,14 @@
 //! The schedules of matmuls on a CPU.
 
-use super::Product;
+use super::MatmulLoops;
 use serde::{Deserialize, Serialize};
 
 /// The bytes of a CPU's cache line. Every region of scratch starts at one.
-pub const LINE: u64 = 64;
+pub const CACHE_LINE_BYTES: u64 = 64;
 
 /// A CPU matmul that sums a tile of the result in registers, from blocks of its operands that are in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Packed {
+pub struct PackedGemm {
     /// See [`Nest::product`](super::Nest::product). Vectors run along the second side.
     pub swapped: bool,
     /// The lanes of one register.
@@ -18,7 +18,7 @@ pub struct Packed {
     /// The rows, columns and depth of a block: multiples of the tile's rows and columns, and of `segment`. A first operand
     /// that is packed needs a multiple of `lanes` in the direction in which it is read, or else the whole of it.
     pub block: [u64; 3],
-    pub sources: [Source; 2],
+    pub sources: [OperandPacking; 2],
     /// The steps of the depth that lie together in each row of the first operand.
     pub segment: u64,
     /// The blocks of the result that one task computes.
@@ -27,7 +27,7 @@ pub struct Packed {
 
 /// How an operand gets to a CPU's register tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Source {
+pub enum OperandPacking {
     /// It is packed into scratch, and read for that in vectors along the depth, or along its side.
     AlongDepth,
     AlongSide,
@@ -39,7 +39,7 @@ pub enum Source {
 
 /// A CPU matmul of very few rows, which reads the second operand once, in the order in which it lies in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Streamed {
+pub struct Gemv {
     /// See [`Nest::product`](super::Nest::product). Vectors run along the second side.
     pub swapped: bool,
     pub lanes: u32,
@@ -49,24 +49,26 @@ pub struct Streamed {
     pub depth: u64,
 }
 
-impl Packed {
+impl PackedGemm {
     /// The distance between rows of the first operand's block. The padding spreads them over the cache's sets.
     pub fn pitch(&self) -> u64 {
         (self.block[2].div_ceil(16) | 1) * 16
     }
 
     /// The f32 elements of scratch for the first operand's block, the second's panel, and the sums.
-    pub fn scratch_elements(&self, product: &Product) -> [u64; 3] {
+    pub fn scratch_elements(&self, product: &MatmulLoops) -> [u64; 3] {
         let [rows, columns, depth] = self.block;
         let summed = if product.depth.extent() > depth { columns } else { self.tile[1] };
-        let left = if self.sources[0] == Source::InPlace { 1 } else { rows + u64::from(self.lanes) };
-        let right = if self.sources[1] == Source::InPlace { 0 } else { depth.next_multiple_of(self.lanes.into()) };
-        [left * self.pitch(), right * self.tile[1], rows * summed].map(|count| count.next_multiple_of(LINE / 4))
+        let left = if self.sources[0] == OperandPacking::InPlace { 1 } else { rows + u64::from(self.lanes) };
+        let right =
+            if self.sources[1] == OperandPacking::InPlace { 0 } else { depth.next_multiple_of(self.lanes.into()) };
+        [left * self.pitch(), right * self.tile[1], rows * summed]
+            .map(|count| count.next_multiple_of(CACHE_LINE_BYTES / 4))
     }
 
     /// Whether each stored panel is used by one tile, at one go, so that only the speed of memory matters.
-    pub fn streams(&self, product: &Product) -> bool {
+    pub fn streams(&self, product: &MatmulLoops) -> bool {
         let [m, _, k] = product.extents();
-        self.sources[1] == Source::InPlace && m <= self.tile[0] && k <= self.segment
+        self.sources[1] == OperandPacking::InPlace && m <= self.tile[0] && k <= self.segment
     }
 }

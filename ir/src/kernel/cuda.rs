@@ -1,33 +1,38 @@
 //! The schedules of matmuls on a GPU.
 
-use super::{Nest, Product, SWIZZLE_BYTES, TensorMap};
+use super::{MatmulLoops, Nest, SWIZZLE_BYTES, TmaDescriptor};
 use serde::{Deserialize, Serialize};
 
 /// The threads of a CUDA warp.
-pub const WARP: u32 = 32;
+pub const WARP_SIZE: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
-#[strum(serialize_all = "lowercase")]
 pub enum Cores {
     /// Multiply-adds in f32.
-    Plain,
+    #[serde(rename = "Plain")]
+    #[strum(serialize = "plain")]
+    Simt,
     /// `mma.sync`, by each warp for itself.
-    Tensor,
+    #[serde(rename = "Tensor")]
+    #[strum(serialize = "tensor")]
+    Mma,
     /// Hopper's `wgmma`, by groups of four warps with 16 rows each.
-    Grouped,
+    #[serde(rename = "Grouped")]
+    #[strum(serialize = "grouped")]
+    Wgmma,
 }
 
 impl Cores {
     /// The bytes of an element in shared memory, unless it is tf32.
     pub fn element_bytes(self) -> u32 {
-        if self == Self::Plain { 4 } else { 2 }
+        if self == Self::Simt { 4 } else { 2 }
     }
 }
 
 /// A matmul on tensor cores whose operands arrive in a ring of swizzled tiles, while earlier ones are multiplied: by
 /// `cp.async`, or for grouped cores through tensor maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Pipelined {
+pub struct MultistageGemm {
     /// See [`Nest::product`]. The epilogue's vectors run along the second side.
     pub swapped: bool,
     pub cores: Cores,
@@ -46,9 +51,9 @@ pub struct Pipelined {
     pub lanes: u32,
 }
 
-impl Pipelined {
+impl MultistageGemm {
     pub fn threads(&self) -> u32 {
-        self.warps[0] * self.warps[1] * WARP
+        self.warps[0] * self.warps[1] * WARP_SIZE
     }
 
     pub fn depth(&self) -> u32 {
@@ -66,12 +71,12 @@ impl Pipelined {
     }
 
     pub fn shared_bytes(&self) -> u32 {
-        self.barriers() + if self.cores == Cores::Grouped { 8 * self.stages } else { 0 }
+        self.barriers() + if self.cores == Cores::Wgmma { 8 * self.stages } else { 0 }
     }
 
-    pub fn tensor_maps(&self, nest: &Nest, product: &Product) -> Option<[TensorMap; 2]> {
-        let [a, b] = [0, 1].map(|operand| TensorMap::of(nest, product, operand, self.tile[operand]));
-        Some([a?, b?]).filter(|_| self.cores == Cores::Grouped)
+    pub fn tensor_maps(&self, nest: &Nest, product: &MatmulLoops) -> Option<[TmaDescriptor; 2]> {
+        let [a, b] = [0, 1].map(|operand| TmaDescriptor::of(nest, product, operand, self.tile[operand]));
+        Some([a?, b?]).filter(|_| self.cores == Cores::Wgmma)
     }
 }
 
@@ -82,7 +87,7 @@ pub fn slab_pitch(columns: u32) -> u32 {
 
 /// A matmul of any operands. Its threads evaluate the next tiles while they multiply those in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Tiled {
+pub struct TiledGemm {
     /// See [`Nest::product`]. The epilogue's vectors run along the second side.
     pub swapped: bool,
     pub cores: Cores,
@@ -96,17 +101,17 @@ pub struct Tiled {
     pub lanes: [u32; 3],
 }
 
-impl Tiled {
+impl TiledGemm {
     /// The rows of the result that pass through shared memory at a time, on their way to the epilogue.
     pub const SLAB: u32 = 32;
 
     pub fn threads(&self) -> u32 {
-        self.warps[0] * self.warps[1] * WARP
+        self.warps[0] * self.warps[1] * WARP_SIZE
     }
 
     /// Whether an operand's tile lies in shared memory with its depth contiguous.
     pub fn is_depth_minor(&self, operand: usize) -> bool {
-        self.cores == Cores::Tensor && self.along_depth[operand]
+        self.cores == Cores::Mma && self.along_depth[operand]
     }
 
     /// The number of lines of an operand's tile in shared memory, and the elements from one line to the next. Sixteen

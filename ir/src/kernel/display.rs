@@ -1,8 +1,8 @@
 //! The text of a nest and of its configuration.
 
 use super::{
-    Address, Affine, Blocked, Config, CpuSchedule, CudaSchedule, ExprKind, Nest, Packed, Pipelined, Source, Sweep,
-    Tiled,
+    Address, Affine, CpuFlashAttention, CpuSchedule, CudaSchedule, ExprKind, KernelConfig, MultistageGemm, Nest,
+    OperandPacking, PackedGemm, PointwiseOrReduction, TiledGemm,
 };
 use std::fmt;
 
@@ -40,13 +40,13 @@ impl fmt::Display for ExprKind {
             Self::Reduce(reduction, _) => write!(f, "reduce {reduction} {operands}"),
             Self::Dot(..) => write!(f, "dot {operands}"),
             Self::Score(..) => write!(f, "score {operands}"),
-            Self::Seen(..) => write!(f, "seen {operands}"),
-            Self::Average { is_guarded, .. } => {
+            Self::IsVisible(..) => write!(f, "seen {operands}"),
+            Self::SoftmaxAverage { is_guarded, .. } => {
                 write!(f, "{}average {operands}", if *is_guarded { "" } else { "unguarded " })
             }
-            Self::LogTotal(_) => write!(f, "log total {operands}"),
+            Self::LogSumExp(_) => write!(f, "log total {operands}"),
             Self::Scan(_) => write!(f, "scan {operands}"),
-            Self::Ranked(_) => write!(f, "ranked {operands}"),
+            Self::TopKIndex(_) => write!(f, "ranked {operands}"),
         }
     }
 }
@@ -56,7 +56,7 @@ impl fmt::Display for Nest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let indent = " ".repeat(f.width().unwrap_or(0));
         let buffers = self.buffers.iter().enumerate().map(|(number, buffer)| {
-            let panels = buffer.panel_width.map(|width| format!(" in panels of {width}")).unwrap_or_default();
+            let panels = buffer.prepacked_width.map(|width| format!(" in panels of {width}")).unwrap_or_default();
             format!("b{number}: {}[{}]{panels}", buffer.dtype, buffer.elements)
         });
         let copies = if self.copies > 1 { format!("; {} copies", self.copies) } else { String::new() };
@@ -74,27 +74,30 @@ impl fmt::Display for Nest {
     }
 }
 
-impl fmt::Display for Config {
+impl fmt::Display for KernelConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let swap = |swapped| if swapped { ", swapped" } else { "" };
         match self {
-            Self::Cpu { schedule: CpuSchedule::Sweep { sweep, items }, .. } => {
+            Self::Cpu { schedule: CpuSchedule::PointwiseOrReduction { sweep, items }, .. } => {
                 write!(f, "{sweep}, {items} items a task")
             }
-            Self::Cpu { schedule: CpuSchedule::Packed(packed), .. } => {
-                let Packed { tile: [mr, nr], block: [m, n, k], .. } = packed;
+            Self::Cpu { schedule: CpuSchedule::PackedGemm(packed), .. } => {
+                let PackedGemm { tile: [mr, nr], block: [m, n, k], .. } = packed;
                 write!(f, "packed matmul, tile {mr}x{nr}, block {m}x{n}x{k}{}", swap(packed.swapped))?;
                 let unpacked =
-                    ["rows", "panels"].into_iter().zip(packed.sources).filter(|each| each.1 == Source::InPlace);
+                    ["rows", "panels"].into_iter().zip(packed.sources).filter(|each| each.1 == OperandPacking::InPlace);
                 unpacked.into_iter().try_for_each(|(what, _)| write!(f, ", {what} in place"))
             }
-            Self::Cpu { schedule: CpuSchedule::Streamed(streamed), .. } => {
+            Self::Cpu { schedule: CpuSchedule::Gemv(streamed), .. } => {
                 write!(f, "streamed matmul, {} columns a task{}", streamed.columns, swap(streamed.swapped))
             }
-            Self::Cpu { schedule: CpuSchedule::Blocked(Blocked { tile: [mr, nr, _], block: [m, n], .. }), .. } => {
+            Self::Cpu {
+                schedule: CpuSchedule::FlashAttention(CpuFlashAttention { tile: [mr, nr, _], block: [m, n], .. }),
+                ..
+            } => {
                 write!(f, "blocked attention, tile {mr}x{nr}, block {m}x{n}")
             }
-            Self::Cuda { schedule: CudaSchedule::Flash(flash), .. } => {
+            Self::Cuda { schedule: CudaSchedule::FlashAttention(flash), .. } => {
                 write!(
                     f,
                     "flash attention, {} cores, tile {}x{}x{}, {} warps",
@@ -105,12 +108,12 @@ impl fmt::Display for Config {
                     flash.warps
                 )
             }
-            Self::Cuda { schedule: CudaSchedule::Sweep { sweep, threads, team }, .. } => {
+            Self::Cuda { schedule: CudaSchedule::PointwiseOrReduction { sweep, threads, team }, .. } => {
                 write!(f, "{sweep}, {threads} threads in teams of {team}")
             }
-            Self::Cuda { schedule: CudaSchedule::Squares(sweep), .. } => write!(f, "{sweep}"),
-            Self::Cuda { schedule: CudaSchedule::Pipelined(own), .. } => {
-                let (Pipelined { cores, tile: [m, n], stages, .. }, k) = (own, own.depth());
+            Self::Cuda { schedule: CudaSchedule::TiledTranspose(sweep), .. } => write!(f, "{sweep}"),
+            Self::Cuda { schedule: CudaSchedule::MultistageGemm(own), .. } => {
+                let (MultistageGemm { cores, tile: [m, n], stages, .. }, k) = (own, own.depth());
                 let tf32 = if own.element_bytes == 4 { " in tf32" } else { "" };
                 write!(
                     f,
@@ -118,8 +121,8 @@ impl fmt::Display for Config {
                     swap(own.swapped)
                 )
             }
-            Self::Cuda { schedule: CudaSchedule::Tiled(tiled), .. } => {
-                let Tiled { cores, tile: [m, n, k], warps: [rows, columns], .. } = tiled;
+            Self::Cuda { schedule: CudaSchedule::TiledGemm(tiled), .. } => {
+                let TiledGemm { cores, tile: [m, n, k], warps: [rows, columns], .. } = tiled;
                 write!(
                     f,
                     "tiled matmul, {cores} cores, tile {m}x{n}x{k}, warps {rows}x{columns}{}",
@@ -130,7 +133,7 @@ impl fmt::Display for Config {
     }
 }
 
-impl fmt::Display for Sweep {
+impl fmt::Display for PointwiseOrReduction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("sweep")?;
         if !self.along.is_empty() {

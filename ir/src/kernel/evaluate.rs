@@ -1,8 +1,8 @@
 //! The meaning of a nest, in f64: the reference that generated code is tested against.
 
-use super::{Address, Affine, ExprKind, Form, Nest, Panels, Role};
+use super::{Address, Affine, ExprKind, LoopRole, Nest, NestKind, PrepackedLayout};
 use crate::ids::ExprId;
-use crate::interpret::{log_total, ranking, softmax};
+use crate::interpret::{log_sum_exp, ranking, softmax};
 use crate::op::{Elementwise, Reduction};
 use crate::types::{Scalar, for_each_index};
 
@@ -19,16 +19,16 @@ impl Nest {
     }
 
     /// The buffer that lies in panels, if one does.
-    fn panels(&self) -> Option<(usize, Panels)> {
-        let product = self.product(false)?;
+    fn panels(&self) -> Option<(usize, PrepackedLayout)> {
+        let product = self.matmul(false)?;
         let address = self.plain_load(product.sides[1].operand)?;
-        Some((address.buffer, Panels::of(&product, address, self.buffers[address.buffer].panel_width?)?))
+        Some((address.buffer, PrepackedLayout::of(&product, address, self.buffers[address.buffer].prepacked_width?)?))
     }
 
     fn evaluate_plain(&self, buffers: &mut [Vec<Scalar>]) {
         let extents: Vec<u64> = self.loops.iter().map(|each| each.extent).collect();
-        let outer = self.loops.iter().take_while(|each| each.role < Role::Reduced).count();
-        let form = self.form();
+        let outer = self.loops.iter().take_while(|each| each.role < LoopRole::Reduced).count();
+        let form = self.kind();
         for_each_index(&extents[..outer], |row| {
             let mut points = Vec::new();
             for_each_index(&extents[outer..], |inner| points.push([row, inner].concat()));
@@ -38,7 +38,9 @@ impl Nest {
             }
             for store in &self.stores {
                 let dtype = self.buffers[store.address.buffer].dtype;
-                for (number, point) in points.iter().enumerate().take(if form == Form::Rows { usize::MAX } else { 1 }) {
+                for (number, point) in
+                    points.iter().enumerate().take(if form == NestKind::Rows { usize::MAX } else { 1 })
+                {
                     if let Some(at) = store.address.resolve(point, number, &values) {
                         let (element, value) =
                             (&mut buffers[store.address.buffer][at], values[store.value.index()][number]);
@@ -64,7 +66,7 @@ impl Nest {
         };
         let running = |reduction: Reduction, terms: &[Scalar]| -> Vec<Scalar> {
             let step = |total: &mut Scalar, term: &Scalar| {
-                *total = reduction.step().apply(&[*total, *term], dtype);
+                *total = reduction.combiner().apply(&[*total, *term], dtype);
                 Some(*total)
             };
             terms.iter().scan(reduction.identity(dtype), step).collect()
@@ -76,7 +78,7 @@ impl Nest {
                 function.apply(&arguments, dtype)
             })
         };
-        let inner = self.extent(Role::Inner) as usize;
+        let inner = self.extent(LoopRole::Inner) as usize;
         // One for each iteration of the reduced loops.
         let terms =
             |of: &ExprId| values[of.index()].iter().step_by(inner).map(|term| term.as_f64()).collect::<Vec<_>>();
@@ -99,14 +101,14 @@ impl Nest {
                     .flat_map(|terms| vec![running(Reduction::Sum, terms)[inner - 1]; inner])
                     .collect()
             }
-            ExprKind::Seen(a, b) => map(Elementwise::Le, &[*a, *b]),
-            ExprKind::Average { scores, values, is_guarded } => {
+            ExprKind::IsVisible(a, b) => map(Elementwise::Le, &[*a, *b]),
+            ExprKind::SoftmaxAverage { scores, values, is_guarded } => {
                 dot(&softmax(&terms(scores), *is_guarded), &terms(values))
             }
-            ExprKind::LogTotal(scores) => vec![Scalar::Float(log_total(&terms(scores))); points.len()],
+            ExprKind::LogSumExp(scores) => vec![Scalar::Float(log_sum_exp(&terms(scores))); points.len()],
             ExprKind::Scan(operand) => running(Reduction::Sum, &values[operand.index()]),
-            ExprKind::Ranked(operand) => {
-                let serial = self.loops.iter().position(|each| each.role == Role::Serial);
+            ExprKind::TopKIndex(operand) => {
+                let serial = self.loops.iter().position(|each| each.role == LoopRole::Serial);
                 let place = serial.map_or(0, |serial| points[0][serial] as usize);
                 vec![Scalar::Int(ranking(&values[operand.index()])[place] as i64); points.len()]
             }

@@ -14,7 +14,6 @@
 //! The roles of its loops make a nest one of six [`Form`]s.
 
 mod attention;
-mod axis;
 mod check;
 mod config;
 mod copies;
@@ -22,17 +21,18 @@ mod cpu;
 mod cuda;
 mod display;
 mod evaluate;
-mod panels;
-mod sweep;
+mod loops;
+mod pointwise_reduction;
+mod prepacking;
 
-pub use attention::{Blocked, Chain, Flash, Output, Weighing};
-pub use axis::{Axis, Product, Run, Side};
-pub use config::{Config, CpuSchedule, CudaSchedule};
-pub use copies::{CHUNK_BYTES, Gemm, MapDimension, Matrix, SWIZZLE_BYTES, TensorMap};
-pub use cpu::{LINE, Packed, Source, Streamed};
-pub use cuda::{Cores, Pipelined, Tiled, WARP, slab_pitch};
-pub use panels::{Along, Dimension, Panels, Strand};
-pub use sweep::Sweep;
+pub use attention::{AttentionLoops, AttentionOutput, CpuFlashAttention, CudaFlashAttention, Weighting};
+pub use config::{CpuSchedule, CudaSchedule, KernelConfig};
+pub use copies::{CP_ASYNC_BYTES, CublasGemm, CublasMatrix, SWIZZLE_BYTES, TmaDescriptor, TmaDimension};
+pub use cpu::{CACHE_LINE_BYTES, Gemv, OperandPacking, PackedGemm};
+pub use cuda::{Cores, MultistageGemm, TiledGemm, WARP_SIZE, slab_pitch};
+pub use loops::{FusedLoop, MatmulLoops, MatmulSide, StridedRun};
+pub use pointwise_reduction::PointwiseOrReduction;
+pub use prepacking::{MatmulDim, PrepackedDimension, PrepackedLayout, PrepackedRun};
 
 use crate::ids::ExprId;
 use crate::op::{Elementwise, Reduction};
@@ -44,7 +44,7 @@ use serde::{Deserialize, Serialize};
 pub struct Nest {
     /// The kernel's arguments. One that is stored to overlaps no other. It may be loaded too, but only in a nest with
     /// one store, only at the address of that store, and not for an operand of a `Dot`.
-    pub buffers: Vec<Buffer>,
+    pub buffers: Vec<KernelBuffer>,
     /// Sorted by role and, within a role, outermost first. Every extent is at least 1; there may be no loops.
     pub loops: Vec<Loop>,
     /// Each refers only to earlier ones.
@@ -55,25 +55,26 @@ pub struct Nest {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Buffer {
+pub struct KernelBuffer {
     pub dtype: DType,
     /// Unmasked accesses stay below this many elements, and the kernel must touch nothing beyond.
     pub elements: u64,
     /// A power of two, in bytes, that divides the buffer's address: at least the element's size and at most 64.
     pub alignment: u64,
     /// If it is only a matmul's second operand, it may lie in [`Panels`]. Its load still counts in the row-major tensor.
-    pub panel_width: Option<u64>,
+    #[serde(rename = "panel_width")]
+    pub prepacked_width: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Loop {
     pub extent: u64,
-    pub role: Role,
+    pub role: LoopRole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub enum Role {
+pub enum LoopRole {
     /// Iterations are independent. In a matmul these are the batch loops.
     Parallel,
     /// Independent, and of the operands of `Dot` only the first depends on it.
@@ -89,7 +90,7 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum NestKind {
     /// Only `Parallel` loops.
     Map,
     /// `Parallel` loops, at least one `Reduced` loop, and any number of `Reduce`s or else one `Scan`. A store whose
@@ -147,20 +148,24 @@ pub enum ExprKind {
     /// The inclusive running sum.
     Scan(ExprId),
     /// The i32 position of the element whose place, as in [`crate::op::Op::TopK`], is the serial loop's variable.
-    Ranked(ExprId),
+    #[serde(rename = "Ranked")]
+    TopKIndex(ExprId),
     /// The f32 sum over the inner loops of the products of two expressions, one of the rows and one of the reduced loops.
     Score(ExprId, ExprId),
     /// Whether one i32 is at most another. Where it is false, nothing is added to any total, so that a kernel may skip
     /// the point. One depends on the rows and the other on the reduced loops.
-    Seen(ExprId, ExprId),
+    #[serde(rename = "Seen")]
+    IsVisible(ExprId, ExprId),
     /// The sum of `values` times the softmax of `scores`, which is zero where all scores are -inf if it `is_guarded`.
-    Average {
+    #[serde(rename = "Average")]
+    SoftmaxAverage {
         scores: ExprId,
         values: ExprId,
         is_guarded: bool,
     },
     /// The logarithm of the sum of the exponentials.
-    LogTotal(ExprId),
+    #[serde(rename = "LogTotal")]
+    LogSumExp(ExprId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -173,10 +178,10 @@ pub struct Store {
     pub add: bool,
 }
 
-impl Buffer {
+impl KernelBuffer {
     /// One that has its place in the arena to itself.
     pub fn whole(dtype: DType, elements: u64) -> Self {
-        Self { dtype, elements, alignment: 64, panel_width: None }
+        Self { dtype, elements, alignment: 64, prepacked_width: None }
     }
 }
 
@@ -197,8 +202,11 @@ impl ExprKind {
             Self::Constant(_) | Self::Index(_) => vec![],
             Self::Load(address) => address.operands_mut().collect(),
             Self::Map(_, operands) => operands.iter_mut().collect(),
-            Self::Reduce(_, a) | Self::Scan(a) | Self::Ranked(a) | Self::LogTotal(a) => vec![a],
-            Self::Dot(a, b) | Self::Score(a, b) | Self::Seen(a, b) | Self::Average { scores: a, values: b, .. } => {
+            Self::Reduce(_, a) | Self::Scan(a) | Self::TopKIndex(a) | Self::LogSumExp(a) => vec![a],
+            Self::Dot(a, b)
+            | Self::Score(a, b)
+            | Self::IsVisible(a, b)
+            | Self::SoftmaxAverage { scores: a, values: b, .. } => {
                 vec![a, b]
             }
         }
@@ -209,10 +217,13 @@ impl ExprKind {
             Self::Constant(_) | Self::Index(_) => vec![],
             Self::Load(address) => address.operands().collect(),
             Self::Map(_, operands) => operands.clone(),
-            Self::Reduce(_, operand) | Self::Scan(operand) | Self::Ranked(operand) | Self::LogTotal(operand) => {
+            Self::Reduce(_, operand) | Self::Scan(operand) | Self::TopKIndex(operand) | Self::LogSumExp(operand) => {
                 vec![*operand]
             }
-            Self::Dot(a, b) | Self::Score(a, b) | Self::Seen(a, b) | Self::Average { scores: a, values: b, .. } => {
+            Self::Dot(a, b)
+            | Self::Score(a, b)
+            | Self::IsVisible(a, b)
+            | Self::SoftmaxAverage { scores: a, values: b, .. } => {
                 vec![*a, *b]
             }
         }
@@ -221,7 +232,7 @@ impl ExprKind {
 
 impl Nest {
     /// The buffers of all copies, in the order in which a launch gives them, and whether each is stored to.
-    pub fn arguments(&self) -> impl Iterator<Item = (Buffer, bool)> {
+    pub fn arguments(&self) -> impl Iterator<Item = (KernelBuffer, bool)> {
         let each = |(number, &buffer)| (buffer, self.stores.iter().any(|store| store.address.buffer == number));
         (0..self.copies).flat_map(move |_| self.buffers.iter().enumerate().map(each))
     }
@@ -249,20 +260,20 @@ impl Nest {
         key
     }
 
-    pub fn form(&self) -> Form {
+    pub fn kind(&self) -> NestKind {
         let has = |role| self.loops.iter().any(|each| each.role == role);
-        match (has(Role::Row), has(Role::Serial), has(Role::Reduced)) {
-            _ if has(Role::Inner) => Form::Attention,
-            (true, _, _) => Form::Matmul,
-            (_, true, true) => Form::TopK,
-            (_, true, false) => Form::Scatter,
-            (_, false, true) => Form::Rows,
-            (_, false, false) => Form::Map,
+        match (has(LoopRole::Row), has(LoopRole::Serial), has(LoopRole::Reduced)) {
+            _ if has(LoopRole::Inner) => NestKind::Attention,
+            (true, _, _) => NestKind::Matmul,
+            (_, true, true) => NestKind::TopK,
+            (_, true, false) => NestKind::Scatter,
+            (_, false, true) => NestKind::Rows,
+            (_, false, false) => NestKind::Map,
         }
     }
 
     /// The number of iterations of all loops of one role.
-    pub fn extent(&self, role: Role) -> u64 {
+    pub fn extent(&self, role: LoopRole) -> u64 {
         self.loops.iter().filter(|each| each.role == role).map(|each| each.extent).product()
     }
 
@@ -275,11 +286,11 @@ impl Nest {
                 .product()
         };
         let counts = self.exprs.iter().zip(self.dependence()).map(|(expr, depends)| match expr.kind {
-            ExprKind::Dot(..) | ExprKind::Average { .. } => {
-                2.0 * iterations(&|number| self.loops[number].role != Role::Inner)
+            ExprKind::Dot(..) | ExprKind::SoftmaxAverage { .. } => {
+                2.0 * iterations(&|number| self.loops[number].role != LoopRole::Inner)
             }
-            ExprKind::Score(..) => 2.0 * iterations(&|number| self.loops[number].role != Role::Column),
-            ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::Ranked(_) => iterations(&|_| true),
+            ExprKind::Score(..) => 2.0 * iterations(&|number| self.loops[number].role != LoopRole::Column),
+            ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::TopKIndex(_) => iterations(&|_| true),
             ExprKind::Map(Elementwise::Cast | Elementwise::Select, _) => 0.0,
             ExprKind::Map(..) if expr.dtype != DType::Bool => iterations(&|number| depends[number]),
             _ => 0.0,
@@ -299,9 +310,9 @@ impl Nest {
                     (ExprKind::Index(at) | ExprKind::Load(Address { at, .. }), _) => {
                         inherited || at.strides[number] != 0
                     }
-                    (ExprKind::Ranked(_), Role::Reduced) | (ExprKind::Score(..), Role::Inner) => false,
-                    (kind, Role::Reduced) if kind.is_total() => false,
-                    (ExprKind::Scan(_), Role::Reduced) | (ExprKind::Ranked(_), Role::Serial) => true,
+                    (ExprKind::TopKIndex(_), LoopRole::Reduced) | (ExprKind::Score(..), LoopRole::Inner) => false,
+                    (kind, LoopRole::Reduced) if kind.is_reduction() => false,
+                    (ExprKind::Scan(_), LoopRole::Reduced) | (ExprKind::TopKIndex(_), LoopRole::Serial) => true,
                     _ => inherited,
                 }
             });

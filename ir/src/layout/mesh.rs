@@ -5,7 +5,7 @@ use crate::spelling::printable;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Axis {
+pub struct MeshAxis {
     pub name: String,
     pub size: usize,
 }
@@ -14,17 +14,17 @@ pub struct Axis {
 /// fastest. A mesh of one device may have no axes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mesh {
-    pub axes: Vec<Axis>,
+    pub axes: Vec<MeshAxis>,
     pub devices: Vec<DeviceId>,
 }
 
 impl std::fmt::Display for Mesh {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(&Axis::describe(&self.axes))
+        f.pad(&MeshAxis::describe(&self.axes))
     }
 }
 
-impl Axis {
+impl MeshAxis {
     /// `{ data: 2, model: 4 }`.
     pub fn describe(axes: &[Self]) -> String {
         let axes: Vec<String> = axes.iter().map(|axis| format!(" {}: {}", printable(&axis.name), axis.size)).collect();
@@ -33,6 +33,9 @@ impl Axis {
 }
 
 impl Mesh {
+    /// The most devices in a mesh, and so in a topology.
+    pub const MAX_DEVICES: usize = 1 << 20;
+
     /// The name of the axis along which devices are the stages of a pipeline.
     pub const PIPELINE: &str = "pipeline";
 
@@ -82,7 +85,7 @@ impl Mesh {
     }
 
     /// The place of `rank` in its group, whose members are in row-major order of `axes`.
-    pub fn member(&self, rank: usize, axes: &[AxisId]) -> usize {
+    pub fn group_rank(&self, rank: usize, axes: &[AxisId]) -> usize {
         axes.iter().fold(0, |member, &axis| member * self.size(axis) + self.coordinate(rank, axis))
     }
 
@@ -103,7 +106,7 @@ impl Mesh {
 
     /// The ranks of every group along `axes`.
     pub fn groups(&self, axes: &[AxisId]) -> Vec<Vec<usize>> {
-        let leaders = (0..self.devices.len()).filter(|&rank| self.member(rank, axes) == 0);
+        let leaders = (0..self.devices.len()).filter(|&rank| self.group_rank(rank, axes) == 0);
         leaders.map(|rank| self.group(rank, axes)).collect()
     }
 }

@@ -18,7 +18,7 @@ mod index_set;
 mod mesh;
 
 pub use index_set::IndexSet;
-pub use mesh::{Axis, Mesh, Pin};
+pub use mesh::{Mesh, MeshAxis, Pin};
 
 use crate::ids::AxisId;
 use crate::op::Reduction;
@@ -30,22 +30,22 @@ use std::sync::Arc;
 
 /// The positions along one dimension or factor that each coordinate of a mesh axis has.
 #[derive(Clone, Debug, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Cut(pub Arc<[IndexSet]>);
+pub struct ShardRanges(pub Arc<[IndexSet]>);
 
-impl PartialEq for Cut {
+impl PartialEq for ShardRanges {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
     }
 }
 
 /// An axis may have thousands of coordinates, and a few of them tell nearly all cuts apart.
-impl Hash for Cut {
+impl Hash for ShardRanges {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.0.len(), &self.0[..self.0.len().min(2)], self.0.last()).hash(state);
     }
 }
 
-impl FromIterator<IndexSet> for Cut {
+impl FromIterator<IndexSet> for ShardRanges {
     fn from_iter<I: IntoIterator<Item = IndexSet>>(sets: I) -> Self {
         Self(sets.into_iter().collect())
     }
@@ -58,7 +58,7 @@ pub fn even_piece(range: &Range<u64>, pieces: usize, number: usize) -> Range<u64
     start(number as u64)..start(number as u64 + 1)
 }
 
-impl Cut {
+impl ShardRanges {
     /// Cuts `size` evenly into each count of `outer` in turn, and shares every resulting piece out among `ways`.
     pub fn even(size: u64, outer: &[usize], ways: usize) -> Self {
         let mut pieces: Vec<Range<u64>> = std::iter::once(0..size).collect();
@@ -80,7 +80,7 @@ impl Cut {
         self.0.iter().map(change).collect()
     }
 
-    pub fn is_intricate(&self) -> bool {
+    pub fn is_fragmented(&self) -> bool {
         self.0.iter().any(|set| set.run_count() > IndexSet::MANY_RUNS)
     }
 
@@ -103,59 +103,59 @@ impl Cut {
 
 /// How a tensor lies along one mesh axis.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Part {
+pub enum Placement {
     Replicated,
     Split {
         dim: usize,
-        cut: Cut,
+        cut: ShardRanges,
     },
     /// The tensor is this reduction of what the coordinates hold. All partial parts of a layout have one reduction.
     Partial(Reduction),
 }
 
-impl Part {
+impl Placement {
     /// A split, or `Replicated` if every coordinate has everything.
-    pub fn split(dim: usize, cut: Cut) -> Self {
+    pub fn split(dim: usize, cut: ShardRanges) -> Self {
         if cut.0.iter().all(IndexSet::is_full) { Self::Replicated } else { Self::Split { dim, cut } }
     }
 }
 
 /// The positions that `rank` has of a dimension of `size` that several axes cut.
-pub fn held_by(mesh: &Mesh, rank: usize, size: u64, cuts: &[(AxisId, &Cut)]) -> IndexSet {
+pub fn held_by(mesh: &Mesh, rank: usize, size: u64, cuts: &[(AxisId, &ShardRanges)]) -> IndexSet {
     cuts.iter().fold(IndexSet::full(size), |set, (axis, cut)| set.intersection(&cut.0[mesh.coordinate(rank, *axis)]))
 }
 
 /// Whether these cuts of one dimension leave every device with consecutive positions.
-pub fn gives_intervals(mesh: &Mesh, cuts: &[(AxisId, &Cut)]) -> bool {
+pub fn gives_intervals(mesh: &Mesh, cuts: &[(AxisId, &ShardRanges)]) -> bool {
     let axes: Vec<AxisId> = cuts.iter().map(|cut| cut.0).collect();
     mesh.group(0, &axes).into_iter().all(|rank| held_by(mesh, rank, cuts[0].1.size(), cuts).as_interval().is_some())
 }
 
 /// One part for each axis of a mesh.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Layout(pub Vec<Part>);
+pub struct Layout(pub Vec<Placement>);
 
 impl Layout {
     pub fn replicated(mesh: &Mesh) -> Self {
-        Self(vec![Part::Replicated; mesh.axes.len()])
+        Self(vec![Placement::Replicated; mesh.axes.len()])
     }
 
-    pub fn parts(&self) -> impl Iterator<Item = (AxisId, &Part)> {
+    pub fn placements(&self) -> impl Iterator<Item = (AxisId, &Placement)> {
         self.0.iter().enumerate().map(|(axis, part)| (AxisId::new(axis), part))
     }
 
     /// The reduction that is still owed, if any axis is partial.
-    pub fn owed(&self) -> Option<Reduction> {
-        self.0.iter().find_map(|part| if let Part::Partial(reduction) = part { Some(*reduction) } else { None })
+    pub fn partial_reduction(&self) -> Option<Reduction> {
+        self.0.iter().find_map(|part| if let Placement::Partial(reduction) = part { Some(*reduction) } else { None })
     }
 
     /// Whether the layout makes sense for a tensor of `shape` on `mesh`.
     pub fn suits(&self, shape: &[u64], mesh: &Mesh) -> bool {
         self.0.len() == mesh.axes.len()
-            && self.parts().all(|(axis, part)| match part {
-                Part::Replicated => true,
-                Part::Partial(reduction) => self.owed() == Some(*reduction),
-                Part::Split { dim, cut } => {
+            && self.placements().all(|(axis, part)| match part {
+                Placement::Replicated => true,
+                Placement::Partial(reduction) => self.partial_reduction() == Some(*reduction),
+                Placement::Split { dim, cut } => {
                     cut.0.len() == mesh.size(axis)
                         && cut.0.iter().all(|set| shape.get(*dim) == Some(&set.size()) && set.is_well_formed())
                 }
@@ -164,18 +164,18 @@ impl Layout {
 
     /// Whether every element is on some device.
     pub fn is_complete(&self) -> bool {
-        self.0.iter().all(|part| !matches!(part, Part::Split { cut, .. } if !cut.held().is_full()))
+        self.0.iter().all(|part| !matches!(part, Placement::Split { cut, .. } if !cut.held().is_full()))
     }
 
     /// What the device of this `rank` holds of a tensor of `shape`.
     pub fn shard(&self, shape: &[u64], mesh: &Mesh, rank: usize) -> Shard {
-        Shard(shape.iter().enumerate().map(|(dim, &size)| held_by(mesh, rank, size, &self.cuts(dim))).collect())
+        Shard(shape.iter().enumerate().map(|(dim, &size)| held_by(mesh, rank, size, &self.splits(dim))).collect())
     }
 
     /// The axes that cut one dimension, and how.
-    pub fn cuts(&self, dim: usize) -> Vec<(AxisId, &Cut)> {
-        let cuts = self.parts().filter_map(|(axis, part)| match part {
-            Part::Split { dim: own, cut } if *own == dim => Some((axis, cut)),
+    pub fn splits(&self, dim: usize) -> Vec<(AxisId, &ShardRanges)> {
+        let cuts = self.placements().filter_map(|(axis, part)| match part {
+            Placement::Split { dim: own, cut } if *own == dim => Some((axis, cut)),
             _ => None,
         });
         cuts.collect()
@@ -222,9 +222,11 @@ mod tests {
 
     #[test]
     fn two_axes_cut_one_dimension_in_turn() {
-        let axes = ["a", "b"].map(|name| Axis { name: name.into(), size: 2 }).into();
+        let axes = ["a", "b"].map(|name| MeshAxis { name: name.into(), size: 2 }).into();
         let mesh = Mesh { axes, devices: (0..4).map(DeviceId).collect() };
-        let layout = Layout([&[][..], &[2]].map(|outer| Part::Split { dim: 1, cut: Cut::even(7, outer, 2) }).into());
+        let layout = Layout(
+            [&[][..], &[2]].map(|outer| Placement::Split { dim: 1, cut: ShardRanges::even(7, outer, 2) }).into(),
+        );
         let held = |rank| {
             let mut elements = Vec::new();
             layout.shard(&[2, 7], &mesh, rank).for_each_run(|run| elements.extend(run));

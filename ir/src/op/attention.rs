@@ -1,7 +1,7 @@
-//! Attention, the one fused primitive, and its gradients. None of them needs its matrix of scores in memory.
+//! Fused attention and its backward op, after Dao's FlashAttention-2. Neither needs its matrix of scores in memory.
 //!
 //! With `B` for the batch, `G` for the heads of keys, `R` for the heads of queries that share each of those, `Q` and
-//! `K` for the positions of queries and keys, and `D` for the width, the operands are:
+//! `K` for the positions of queries and keys, and `D` for the head dimension, the operands are:
 //!
 //! | Operand | Shape | Meaning |
 //! | --- | --- | --- |
@@ -9,66 +9,85 @@
 //! | keys, values | `[B, G, K, D]` | |
 //! | mask | broadcasts to `[B, G, R, Q, K]` | A bool that keeps a score, or a float that is added to it |
 //! | last, positions | `[Q]` and `[K]`, or scalars | A query sees the keys whose position is at most its `last` |
-//! | gradient | `[B, G, R, Q, D]` | Of the average. Only gradients have this and the next two |
-//! | log total | `[B, G, R, Q, 1]` | What [`Gives::LogTotal`] gave |
-//! | delta | `[B, G, R, Q, 1]` | The sum over `D` of the average times its gradient |
+//! | output gradient | `[B, G, R, Q, D]` | Only the backward op has this and the next two |
+//! | log-sum-exp | `[B, G, R, Q, 1]` | The second result of the forward op |
+//! | delta | `[B, G, R, Q, 1]` | The sum over `D` of the output times its gradient |
 //!
-//! A **score** is `scale` times the product of a query and a key, masked, and -inf for a key that is not seen. Causality
-//! is given by two vectors and not by the mask, so that a kernel can skip a whole tile of scores by comparing two
-//! numbers, wherever a shard lies.
+//! A **score** is `scale` times the dot product of a query and a key, masked, and -inf for a key that is not seen.
+//! Causality is given by two vectors and not by the mask, so that a kernel can skip a whole tile of scores by comparing
+//! two numbers, wherever a shard lies.
 
+use super::elementwise::Reduction;
 use super::factors::{DimMap, Factor, FactorKind, Factors};
-use super::{Reduction, broadcast_shapes};
+use super::typing::broadcast_shapes;
 use crate::types::{DType, Scalar, TensorType};
 
+/// The attributes that the forward and the backward op share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Attention {
-    pub gives: Gives,
     pub scale: Scalar,
     /// Whether a float mask of [`Self::HIDDEN`] or less takes the place of its score, so that a NaN there does not spread.
     pub mask_replaces: bool,
+    /// Whether a query whose scores are all -inf gets an output of zeros. If not it gets NaN, as from a plain softmax.
+    pub is_guarded: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "snake_case")]
-pub enum Gives {
-    /// The values weighted by the softmax of the scores. A query whose scores are all -inf gets zeros.
-    Average,
-    /// The same, but such a query gets NaN, as from a plain softmax.
-    UnguardedAverage,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+pub enum AttentionResult {
+    /// The values weighted by the softmax of the scores.
+    #[strum(serialize = "average")]
+    Output,
     /// The logarithm of the sum of the exponentials of each query's scores.
-    LogTotal,
-    ByQueries,
-    ByKeys,
-    ByValues,
+    #[strum(serialize = "log_total")]
+    LogSumExp,
+    #[strum(serialize = "by_queries")]
+    DQ,
+    #[strum(serialize = "by_keys")]
+    DK,
+    #[strum(serialize = "by_values")]
+    DV,
 }
 
-impl Gives {
-    pub fn is_gradient(self) -> bool {
-        matches!(self, Self::ByQueries | Self::ByKeys | Self::ByValues)
-    }
+impl AttentionResult {
+    /// The results of each op, in order.
+    pub const FORWARD: [Self; 2] = [Self::Output, Self::LogSumExp];
+    pub const BACKWARD: [Self; 3] = [Self::DQ, Self::DK, Self::DV];
 
-    /// Whether the result has a row for each key, and not for each query.
-    pub fn is_of_keys(self) -> bool {
-        matches!(self, Self::ByKeys | Self::ByValues)
-    }
-
-    /// The op on the same operands whose kernel can give this result too.
-    pub fn leader(self) -> Option<Self> {
+    /// Its place among the results of its op.
+    pub fn index(self) -> usize {
         match self {
-            Self::LogTotal => Some(Self::Average),
-            Self::ByValues => Some(Self::ByKeys),
-            _ => None,
+            Self::Output | Self::DQ => 0,
+            Self::LogSumExp | Self::DK => 1,
+            Self::DV => 2,
         }
     }
 
-    /// How many matrix products it takes, beyond those that it shares with its leader.
-    pub fn products(self) -> u32 {
+    pub fn is_gradient(self) -> bool {
+        Self::BACKWARD.contains(&self)
+    }
+
+    /// Whether the result has a row for each key, and not for each query. The results of one op that agree in this come
+    /// from one kernel, as in FlashAttention-2.
+    pub fn is_per_key(self) -> bool {
+        matches!(self, Self::DK | Self::DV)
+    }
+
+    /// The earlier result whose kernel writes this one too.
+    pub fn written_with(self) -> Option<Self> {
         match self {
-            Self::LogTotal => 0,
-            Self::ByValues => 1,
-            Self::Average | Self::UnguardedAverage => 2,
-            Self::ByQueries | Self::ByKeys => 3,
+            Self::LogSumExp => Some(Self::Output),
+            Self::DV => Some(Self::DK),
+            Self::Output | Self::DQ | Self::DK => None,
+        }
+    }
+
+    /// How many matmuls it takes, beyond those of the result that it is [written with](Self::written_with).
+    pub fn matmuls(self) -> u32 {
+        match self {
+            Self::LogSumExp => 0,
+            Self::DV => 1,
+            Self::Output => 2,
+            Self::DQ | Self::DK => 3,
         }
     }
 }
@@ -77,67 +96,103 @@ impl Attention {
     /// A mask that is this low swallows any ordinary score that it is added to. It is -1e30 as an f32.
     pub const HIDDEN: f64 = -1e30f32 as f64;
 
-    /// The numbers of the factors. The first two are the batch and the heads of keys.
+    /// The numbers of the factors.
+    pub const BATCH: usize = 0;
+    pub const KEY_HEADS: usize = 1;
     pub const REPEATS: usize = 2;
     pub const QUERIES: usize = 3;
     pub const KEYS: usize = 4;
     pub const WIDTH: usize = 5;
 
-    /// The numbers of the operands that say which keys are seen.
+    /// The numbers of the operands.
+    pub const Q: usize = 0;
+    pub const K: usize = 1;
+    pub const V: usize = 2;
     pub const MASK: usize = 3;
     pub const LAST: usize = 4;
     pub const POSITIONS: usize = 5;
+    pub const OUTPUT_GRADIENT: usize = 6;
+    pub const LOG_SUM_EXP: usize = 7;
+    pub const DELTA: usize = 8;
 
-    pub fn arity(&self) -> usize {
-        if self.gives.is_gradient() { 9 } else { 6 }
-    }
+    pub const FORWARD_OPERANDS: usize = 6;
+    pub const BACKWARD_OPERANDS: usize = 9;
 
-    /// The type of the result, if the operands suit the op.
-    pub fn result(&self, operands: &[&TensorType]) -> Option<TensorType> {
-        let [queries, keys, values, mask, last, positions, ref others @ ..] = *operands else { return None };
-        let (&[b, g, r, q, d], &[_, _, k, _], dtype) = (&queries.shape[..], &keys.shape[..], queries.dtype) else {
-            return None;
-        };
-        let (scores, totals) = ([b, g, r, q, k], TensorType::new(dtype.widened(), [b, g, r, q, 1]));
-        let is_vector = |ty: &TensorType, size| ty.dtype == DType::I32 && (ty.rank() == 0 || ty.shape == [size]);
+    /// The type of a result, if the operands suit the op.
+    pub(super) fn result_type(&self, result: AttentionResult, operands: &[&TensorType]) -> Option<TensorType> {
+        let [queries, keys, values, mask, last, positions, ref backward @ ..] = *operands else { return None };
+        let &[b, g, r, q, d] = &queries.shape[..] else { return None };
+        let &[_, _, k, _] = &keys.shape[..] else { return None };
+        let dtype = queries.dtype;
+        let scores = [b, g, r, q, k];
+        let per_query = TensorType::new(dtype.widened(), [b, g, r, q, 1]);
         let suits = dtype.is_float()
             && matches!(self.scale, Scalar::Float(_))
             && *keys == TensorType::new(dtype, [b, g, k, d])
             && values == keys
             && [DType::Bool, dtype.widened()].contains(&mask.dtype)
             && broadcast_shapes(&mask.shape, &scores).is_some_and(|shape| shape == scores)
-            && is_vector(last, q)
-            && is_vector(positions, k)
-            && (others.is_empty() || others == [queries, &totals, &totals]);
-        suits.then(|| match self.gives {
-            Gives::LogTotal => totals,
-            Gives::ByKeys | Gives::ByValues => keys.clone(),
-            _ => queries.clone(),
+            && holds_positions(last, q)
+            && holds_positions(positions, k)
+            && (backward.is_empty() || backward == [queries, &per_query, &per_query]);
+        suits.then(|| match result {
+            AttentionResult::Output | AttentionResult::DQ => queries.clone(),
+            AttentionResult::LogSumExp => per_query,
+            AttentionResult::DK | AttentionResult::DV => keys.clone(),
         })
     }
 
-    pub(super) fn factors(&self, operands: &[&TensorType]) -> Factors {
-        let sizes = [&operands[0].shape[..4], &operands[1].shape[2..]].concat();
-        let kind = |factor| match (factor, self.gives) {
-            (Self::WIDTH, _) => FactorKind::Whole,
-            (Self::REPEATS | Self::QUERIES, Gives::ByKeys | Gives::ByValues) | (Self::KEYS, Gives::ByQueries) => {
-                FactorKind::Reduced(Reduction::Sum)
-            }
-            (Self::KEYS, gives) if !gives.is_gradient() => FactorKind::Combined,
-            _ => FactorKind::Parallel,
-        };
-        // A dimension of size 1 is broadcast, or else has nothing to split.
-        let maps = |ty: &TensorType, factors: &[usize]| -> Vec<DimMap> {
-            let dims = ty.shape.iter().zip(&factors[factors.len() - ty.rank()..]);
-            dims.map(|(&size, &factor)| DimMap::Product(if size == 1 { vec![] } else { vec![factor] })).collect()
-        };
-        let (of_queries, of_keys): (&[usize], &[usize]) = (&[0, 1, 2, 3, 5], &[0, 1, 4, 5]);
-        let lists = [of_queries, of_keys, of_keys, &[0, 1, 2, 3, 4], &[3], &[4], of_queries, of_queries, of_queries];
-        let result = self.result(operands).expect("the op is well typed");
+    pub(super) fn factors(&self, result: AttentionResult, operands: &[&TensorType]) -> Factors {
+        const PER_QUERY: &[usize] =
+            &[Attention::BATCH, Attention::KEY_HEADS, Attention::REPEATS, Attention::QUERIES, Attention::WIDTH];
+        const PER_KEY: &[usize] = &[Attention::BATCH, Attention::KEY_HEADS, Attention::KEYS, Attention::WIDTH];
+        const PER_SCORE: &[usize] =
+            &[Attention::BATCH, Attention::KEY_HEADS, Attention::REPEATS, Attention::QUERIES, Attention::KEYS];
+        const OF_OPERANDS: [&[usize]; Attention::BACKWARD_OPERANDS] = [
+            PER_QUERY,
+            PER_KEY,
+            PER_KEY,
+            PER_SCORE,
+            &[Attention::QUERIES],
+            &[Attention::KEYS],
+            PER_QUERY,
+            PER_QUERY,
+            PER_QUERY,
+        ];
+
+        let sizes = operands[Self::Q].shape[..4].iter().chain(&operands[Self::K].shape[2..]);
+        let ty = self.result_type(result, operands).expect("the op is well typed");
         Factors {
-            factors: sizes.iter().enumerate().map(|(factor, &size)| Factor { size, kind: kind(factor) }).collect(),
-            operands: operands.iter().zip(lists).map(|(ty, factors)| maps(ty, factors)).collect(),
-            result: maps(&result, if self.gives.is_of_keys() { of_keys } else { of_queries }),
+            factors: sizes
+                .enumerate()
+                .map(|(factor, &size)| Factor { size, kind: factor_kind(factor, result) })
+                .collect(),
+            operands: operands.iter().zip(OF_OPERANDS).map(|(ty, factors)| dim_maps(ty, factors)).collect(),
+            result: dim_maps(&ty, if result.is_per_key() { PER_KEY } else { PER_QUERY }),
         }
     }
+}
+
+/// Whether `ty` has a position for each of `count` queries or keys, or one for them all.
+fn holds_positions(ty: &TensorType, count: u64) -> bool {
+    ty.dtype == DType::I32 && (ty.rank() == 0 || ty.shape == [count])
+}
+
+fn factor_kind(factor: usize, result: AttentionResult) -> FactorKind {
+    use AttentionResult::{DK, DQ, DV, LogSumExp, Output};
+    match (factor, result) {
+        (Attention::WIDTH, _) => FactorKind::Whole,
+        (Attention::REPEATS | Attention::QUERIES, DK | DV) | (Attention::KEYS, DQ) => {
+            FactorKind::Reduced(Reduction::Sum)
+        }
+        // The softmax needs the log-sum-exp of all keys, which the backward op is given and the forward op must find.
+        (Attention::KEYS, Output | LogSumExp) => FactorKind::Combined,
+        _ => FactorKind::Parallel,
+    }
+}
+
+/// The maps of a tensor whose dimensions are the last of `factors`. One of size 1 is broadcast, or has nothing to split.
+fn dim_maps(ty: &TensorType, factors: &[usize]) -> Vec<DimMap> {
+    let dims = ty.shape.iter().zip(&factors[factors.len() - ty.rank()..]);
+    dims.map(|(&size, &factor)| DimMap::Product(if size == 1 { vec![] } else { vec![factor] })).collect()
 }

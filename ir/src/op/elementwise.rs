@@ -268,7 +268,7 @@ pub enum Reduction {
 
 impl Reduction {
     /// The function that joins two partial results.
-    pub fn step(self) -> Elementwise {
+    pub fn combiner(self) -> Elementwise {
         match self {
             Self::Sum | Self::Merge => Elementwise::Add,
             Self::Max => Elementwise::Max,

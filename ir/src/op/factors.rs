@@ -99,7 +99,7 @@ impl Factors {
             }
             Op::Scatter { subscripts, add: false } => this.label(subscripts, operands, FactorKind::Whole),
             Op::Reshape => return Self::of_reshape(&operands[0].shape, &result.shape),
-            Op::Attention(attention) => return attention.factors(operands),
+            Op::Result(result) => return result.factors(operands),
             Op::Transpose(order) => (0..rank).for_each(|dim| this.operands[0][order[dim]] = one(dim)),
             Op::Slice(strides) => {
                 for dim in (0..rank).filter(|dim| resized(dim) || strides[*dim].step != 1) {

@@ -1,20 +1,22 @@
-//! The primitives. Each has one result, whose type is given with the node and checked by [`Op::check`].
+//! The primitives. A node names one result of an op. Its type is given with the node, and checked by [`Op::check`].
 
 mod attention;
 mod elementwise;
 mod factors;
+mod multi_result;
 mod sharding;
 mod typing;
 
-pub use attention::{Attention, Gives};
+pub use attention::{Attention, AttentionResult};
 pub use elementwise::{Elementwise, Reduction, SPLIT_MIX, from_end, split_mix};
 pub use factors::{DimMap, Factor, FactorKind, Factors};
-pub use sharding::{Parts, Sharding, Way};
+pub use multi_result::{MultiResultOp, OpResult};
+pub use sharding::{OpPlacements, OpStrategy, ShardingRule};
 pub use typing::{TypeError, broadcast_shapes};
 
 use crate::ids::StorageId;
 use crate::layout::Pin;
-use crate::turns::Carry;
+use crate::microbatch::Carry;
 use crate::types::Scalar;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -74,12 +76,24 @@ pub enum Op {
     TopK {
         axis: usize,
     },
-    Attention(Attention),
+    /// One result of an op that has several.
+    Result(OpResult),
     Carry(Carry),
     /// The operand, in a layout that the user has fixed.
     Pin(Pin),
     /// The operand, in the layout of this node. Partitioning inserts these.
     Reshard,
+}
+
+/// The op of a node in a graph that may have further ops of its own, as the graph of one device does.
+pub trait AsOp: From<Op> {
+    fn as_op(&self) -> Option<&Op>;
+}
+
+impl AsOp for Op {
+    fn as_op(&self) -> Option<&Op> {
+        Some(self)
+    }
 }
 
 /// Which elements of one dimension a slice takes.
@@ -138,7 +152,7 @@ impl Op {
             Self::Scatter { .. } => "scatter",
             Self::Scan { .. } => "scan",
             Self::TopK { .. } => "topk",
-            Self::Attention(_) => "attention",
+            Self::Result(result) => result.op.name(),
             Self::Pin(_) => "pin",
             Self::Reshard => "reshard",
         };
@@ -153,12 +167,24 @@ impl Op {
 
     /// Whether the result is the operand's elements as they lie in memory.
     pub fn is_alias(&self) -> bool {
-        matches!(self, Self::Reshape | Self::Pin(_) | Self::Carry(Carry::Keep))
+        matches!(self, Self::Reshape | Self::Pin(_) | Self::Carry(Carry::SavedForBackward))
     }
 
     /// Whether the op multiplies matrices, which is most of the work of most programs.
-    pub fn is_product(&self) -> bool {
-        matches!(self, Self::Contract(_) | Self::Attention(_))
+    pub fn is_matmul(&self) -> bool {
+        matches!(self, Self::Contract(_)) || self.attention().is_some()
+    }
+
+    /// If this is a result of attention or of its backward op, the op's attributes and which result it is.
+    pub fn attention(&self) -> Option<(Attention, AttentionResult)> {
+        match self {
+            Self::Result(result) => result.attention(),
+            _ => None,
+        }
+    }
+
+    pub fn of_attention(attention: Attention, result: AttentionResult) -> Self {
+        Self::Result(OpResult::of_attention(attention, result))
     }
 
     /// The dimension of the first operand that a gather or scatter looks up.

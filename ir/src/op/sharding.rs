@@ -1,67 +1,70 @@
 //! The ways to run an op along one mesh axis, derived from its factors.
 
-use super::{Attention, DimMap, Elementwise, FactorKind, Factors, Gives, Op, Reduction};
-use crate::layout::{Cut, IndexSet, Part};
-use crate::turns::Carry;
+use super::{Attention, AttentionResult, DimMap, Elementwise, FactorKind, Factors, Op, Reduction};
+use crate::layout::{IndexSet, Placement, ShardRanges};
+use crate::microbatch::Carry;
 use crate::types::{DType, TensorType};
 use std::ops::Range;
 
 /// What the coordinates of one mesh axis each do of an op.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Way {
+pub enum OpStrategy {
     /// All of it.
     Replicated,
     /// The values of `factor` that the cut gives them.
-    Split { factor: usize, cut: Cut },
+    Split { factor: usize, cut: ShardRanges },
     /// All of it, on their own partial results. The reduction commutes with the op, and is still owed afterwards.
     Linear(Reduction),
 }
 
 /// The layouts along one axis that a way needs and gives.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Parts {
-    pub operands: Vec<Part>,
-    pub result: Part,
+pub struct OpPlacements {
+    pub operands: Vec<Placement>,
+    pub result: Placement,
 }
 
 /// One op with its types, ready to answer questions about splitting it.
 #[derive(Clone, Debug)]
-pub struct Sharding {
+pub struct ShardingRule {
     pub op: Op,
     pub operands: Vec<TensorType>,
     pub result: TensorType,
     pub factors: Factors,
     /// Forbids the ways that would round a partial sum to the result's type.
-    pub has_exact_parts: bool,
+    pub has_exact_partials: bool,
     /// For each operand, whether it is a finite constant other than zero. Only such a scale may be applied to partial
     /// sums: zero times an infinite one, or infinity times an empty one, would make NaN where one device has none.
     scales: Vec<bool>,
 }
 
-impl Sharding {
+impl ShardingRule {
     /// `operands` has the type of each operand and the op that computes it.
     pub fn new<'a>(op: &Op, operands: impl IntoIterator<Item = (&'a TensorType, &'a Op)>, result: &TensorType) -> Self {
         let is_scale = |op: &Op| matches!(op, Op::Constant(value) if value.as_f64().is_normal());
         let (types, scales): (Vec<_>, _) = operands.into_iter().map(|(ty, op)| (ty, is_scale(op))).unzip();
         let factors = Factors::of(op, &types, result);
         let operands = types.into_iter().cloned().collect();
-        Self { op: op.clone(), operands, result: result.clone(), factors, has_exact_parts: false, scales }
+        Self { op: op.clone(), operands, result: result.clone(), factors, has_exact_partials: false, scales }
     }
 
     /// The layouts of a way, if the op allows it.
-    pub fn parts(&self, way: &Way) -> Option<Parts> {
+    pub fn placements(&self, way: &OpStrategy) -> Option<OpPlacements> {
         let only_moves = self.op.is_view() || matches!(self.op, Op::Gather(_) | Op::Concat { .. } | Op::Carry(_));
-        let rounds = |parts: &Parts| parts.result == Part::Partial(Reduction::Sum) && !only_moves;
-        self.any_parts(way).filter(|parts| !(self.has_exact_parts && rounds(parts)))
+        let rounds = |parts: &OpPlacements| parts.result == Placement::Partial(Reduction::Sum) && !only_moves;
+        self.any_placements(way).filter(|parts| !(self.has_exact_partials && rounds(parts)))
     }
 
-    fn any_parts(&self, way: &Way) -> Option<Parts> {
+    fn any_placements(&self, way: &OpStrategy) -> Option<OpPlacements> {
         let (factor, cut) = match way {
-            Way::Replicated => {
-                return Some(Parts { operands: vec![Part::Replicated; self.operands.len()], result: Part::Replicated });
+            OpStrategy::Replicated => {
+                return Some(OpPlacements {
+                    operands: vec![Placement::Replicated; self.operands.len()],
+                    result: Placement::Replicated,
+                });
             }
-            Way::Linear(reduction) => return self.linear(*reduction),
-            Way::Split { factor, cut } => (*factor, cut),
+            OpStrategy::Linear(reduction) => return self.linear(*reduction),
+            OpStrategy::Split { factor, cut } => (*factor, cut),
         };
         let kind = self.factors.factors[factor].kind;
         let allowed = match kind {
@@ -75,54 +78,54 @@ impl Sharding {
         };
         // An offset breaks a cut's period, so its runs would have to be listed.
         let is_shifted = |map: &DimMap| matches!(map, DimMap::Affine { .. }) && map.uses(factor);
-        if !allowed || cut.is_intricate() && self.factors.operands.iter().flatten().any(is_shifted) {
+        if !allowed || cut.is_fragmented() && self.factors.operands.iter().flatten().any(is_shifted) {
             return None;
         }
         let part = |maps: &[DimMap], ty: &TensorType| match maps.iter().position(|map| map.uses(factor)) {
             Some(dim) if matches!(maps[dim], DimMap::Product(_)) && ty.shape[dim] == cut.size() => {
-                Part::split(dim, cut.clone())
+                Placement::split(dim, cut.clone())
             }
-            Some(dim) => Part::split(dim, cut.map(|set| self.image(&maps[dim], factor, set, ty.shape[dim]))),
-            None => Part::Replicated,
+            Some(dim) => Placement::split(dim, cut.map(|set| self.image(&maps[dim], factor, set, ty.shape[dim]))),
+            None => Placement::Replicated,
         };
-        let mut operands: Vec<Part> =
+        let mut operands: Vec<Placement> =
             self.factors.operands.iter().zip(&self.operands).map(|(a, b)| part(a, b)).collect();
         let mut result = part(&self.factors.result, &self.result);
         if let FactorKind::Reduced(reduction) = kind {
             // Bools have no sum; a looked-up bool is false on every device but its owner.
             let is_lookup_of_bools = reduction == Reduction::Sum && self.result.dtype == DType::Bool;
-            result = Part::Partial(if is_lookup_of_bools { Reduction::Max } else { reduction });
+            result = Placement::Partial(if is_lookup_of_bools { Reduction::Max } else { reduction });
             if let Op::Scatter { .. } = self.op {
                 operands[0] = result.clone();
             }
         }
-        // Once devices know the total of all keys, each has its own keys' part of the average.
-        if kind == FactorKind::Combined && matches!(self.op, Op::Attention(op) if op.gives != Gives::LogTotal) {
-            result = Part::Partial(Reduction::Sum);
+        // Once devices know the log-sum-exp of all keys, each has its own keys' part of the output.
+        if kind == FactorKind::Combined && matches!(self.op.attention(), Some((_, AttentionResult::Output))) {
+            result = Placement::Partial(Reduction::Sum);
         }
-        Some(Parts { operands, result })
+        Some(OpPlacements { operands, result })
     }
 
     fn has_float_mask(&self) -> bool {
-        matches!(self.op, Op::Attention(_)) && self.operands[Attention::MASK].dtype.is_float()
+        self.op.attention().is_some() && self.operands[Attention::MASK].dtype.is_float()
     }
 
-    fn linear(&self, reduction: Reduction) -> Option<Parts> {
+    fn linear(&self, reduction: Reduction) -> Option<OpPlacements> {
         let sums = reduction == Reduction::Sum;
-        let mut operands = vec![Part::Partial(reduction); self.operands.len()];
+        let mut operands = vec![Placement::Partial(reduction); self.operands.len()];
         let commutes = match &self.op {
             Op::Reshape | Op::Transpose(_) | Op::Slice(_) | Op::Concat { .. } => true,
             Op::Reduce { reduction: own, .. } => *own == reduction,
-            Op::Map(Elementwise::Sub | Elementwise::Neg) | Op::Carry(Carry::Total) => sums,
+            Op::Map(Elementwise::Sub | Elementwise::Neg) | Op::Carry(Carry::Accumulator) => sums,
             Op::Map(function @ (Elementwise::Mul | Elementwise::Div)) => {
                 let scale = usize::from(*function == Elementwise::Div || self.scales[1]);
-                operands[scale] = Part::Replicated;
+                operands[scale] = Placement::Replicated;
                 sums && self.scales[scale]
             }
-            Op::Map(function) => *function == reduction.step(),
+            Op::Map(function) => *function == reduction.combiner(),
             _ => false,
         };
-        commutes.then_some(Parts { operands, result: Part::Partial(reduction) })
+        commutes.then_some(OpPlacements { operands, result: Placement::Partial(reduction) })
     }
 
     /// The positions of a dimension that `set`, some values of `factor`, reaches. Windows and spaced positions are
@@ -153,11 +156,11 @@ impl Sharding {
     }
 
     /// The ways in which each device works on what it has of one operand, or of the result (`None`), that lies as `part`.
-    pub fn ways(&self, operand: Option<usize>, part: &Part) -> Vec<Way> {
+    pub fn strategies(&self, operand: Option<usize>, part: &Placement) -> Vec<OpStrategy> {
         let (dim, cut) = match part {
-            Part::Replicated => return vec![Way::Replicated],
-            Part::Partial(reduction) => return vec![Way::Linear(*reduction)],
-            Part::Split { dim, cut } => (*dim, cut),
+            Placement::Replicated => return vec![OpStrategy::Replicated],
+            Placement::Partial(reduction) => return vec![OpStrategy::Linear(*reduction)],
+            Placement::Split { dim, cut } => (*dim, cut),
         };
         match &operand.map_or(&self.factors.result, |operand| &self.factors.operands[operand])[dim] {
             DimMap::Product(factors) => {
@@ -168,16 +171,16 @@ impl Sharding {
                     } else {
                         cut.try_map(|set| set.contract(outer, inner))?
                     };
-                    Some(Way::Split { factor, cut })
+                    Some(OpStrategy::Split { factor, cut })
                 };
                 factors.iter().filter_map(way).collect()
             }
-            DimMap::Affine { .. } if cut.is_intricate() => vec![],
+            DimMap::Affine { .. } if cut.is_fragmented() => vec![],
             DimMap::Affine { offset, terms } => {
                 let factor = terms[0].0;
                 let owners = cut.map(|set| self.owned(*offset, terms, set));
                 let cuts = self.cut_like_one_operand(dim, cut).into_iter().chain([owners]);
-                cuts.map(|cut| Way::Split { factor, cut }).collect()
+                cuts.map(|cut| OpStrategy::Split { factor, cut }).collect()
             }
         }
     }
@@ -217,7 +220,7 @@ impl Sharding {
     }
 
     /// For a concatenation, the cut of the result that gives each device the same fractions of every operand.
-    fn cut_like_one_operand(&self, dim: usize, cut: &Cut) -> Option<Cut> {
+    fn cut_like_one_operand(&self, dim: usize, cut: &ShardRanges) -> Option<ShardRanges> {
         matches!(self.op, Op::Concat { .. }).then_some(())?;
         let like = cut.try_map(|set| {
             let (mut runs, mut start) = (Vec::new(), 0);
@@ -227,14 +230,15 @@ impl Sharding {
             }
             Some(IndexSet::new(start, runs))
         });
-        like.filter(|cut| !cut.is_intricate())
+        like.filter(|cut| !cut.is_fragmented())
     }
 
     /// The way that has these layouts, if there is one.
-    pub fn way_of(&self, parts: &Parts) -> Option<Way> {
+    pub fn strategy_of(&self, parts: &OpPlacements) -> Option<OpStrategy> {
         let operands = parts.operands.iter().enumerate().map(|(number, part)| (Some(number), part));
-        let mut ways = [(None, &parts.result)].into_iter().chain(operands).flat_map(|(at, part)| self.ways(at, part));
-        ways.find(|way| self.parts(way).as_ref() == Some(parts))
+        let mut ways =
+            [(None, &parts.result)].into_iter().chain(operands).flat_map(|(at, part)| self.strategies(at, part));
+        ways.find(|way| self.placements(way).as_ref() == Some(parts))
     }
 
     /// Whether a device must have consecutive values of this factor.

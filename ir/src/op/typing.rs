@@ -1,7 +1,7 @@
 //! The typing rule of each op. Later stages index without checking, so whatever they rely on is checked here.
 
 use super::{Elementwise, Op, Reduction, Subscripts};
-use crate::turns::Carry;
+use crate::microbatch::Carry;
 use crate::types::{DType, Scalar, TensorType};
 use std::collections::BTreeMap;
 
@@ -50,11 +50,11 @@ impl Op {
 
     fn check_arity(&self, count: usize) -> Checked {
         let expected = match self {
-            Self::Input(_) | Self::Read(_) | Self::Constant(_) | Self::Iota | Self::Carry(Carry::Turn) => 0,
+            Self::Input(_) | Self::Read(_) | Self::Constant(_) | Self::Iota | Self::Carry(Carry::MicroBatchIndex) => 0,
             Self::Map(function) => function.arity(),
             Self::Contract(_) | Self::Gather(_) => 2,
             Self::Scatter { .. } => 3,
-            Self::Attention(attention) => attention.arity(),
+            Self::Result(result) => result.op.arity(),
             Self::Concat { .. } => count.max(1),
             _ => 1,
         };
@@ -75,15 +75,15 @@ impl Op {
             Self::Reduce { reduction: Reduction::Sum | Reduction::Merge, .. } | Self::Contract(_) => {
                 accumulates() && result != DType::Bool
             }
-            Self::Reduce { .. } | Self::Carry(Carry::Total) => accumulates(),
-            Self::Carry(Carry::Turn) => result == DType::I32,
+            Self::Reduce { .. } | Self::Carry(Carry::Accumulator) => accumulates(),
+            Self::Carry(Carry::MicroBatchIndex) => result == DType::I32,
             Self::Pad { value, .. } => dtypes[0] == result && fits(*value),
             Self::Gather(_) => dtypes[0] == result && is_index(dtypes[1]),
             Self::Scatter { add, .. } => {
                 dtypes[0] == result && is_index(dtypes[1]) && dtypes[2] == result && !(*add && result == DType::Bool)
             }
             Self::Scan { .. } => dtypes[0] == result && result != DType::Bool,
-            Self::Attention(attention) => attention.result(operands).is_none_or(|ty| ty.dtype == result),
+            Self::Result(own) => own.ty(operands).is_none_or(|ty| ty.dtype == result),
             Self::TopK { .. } => result == DType::I32,
             _ => dtypes.iter().all(|&dtype| dtype == result),
         };
@@ -171,8 +171,8 @@ impl Op {
                 alike_but(shape, *axis) && result[*axis] <= shape[*axis] && shape[*axis] <= i32::MAX as u64,
                 "k is at most the size of the axis, which fits i32",
             ),
-            Self::Attention(attention) => require(
-                attention.result(operands).is_some_and(|ty| ty.shape == result),
+            Self::Result(own) => require(
+                own.ty(operands).is_some_and(|ty| ty.shape == result),
                 "the operands are not those of attention",
             ),
             Self::Pin(pin) => require(shape == result && pin.dims.len() == rank, "a pin has one part per dimension"),

@@ -1,16 +1,16 @@
 //! The text of a plan, for people to read. Names from the user are quoted and escaped.
 
 use super::{
-    Action, Collective, Exchange, Holders, Instruction, Launch, LibraryCall, Place, Plan, Port, Procedure, Program,
-    Transfer,
+    ArenaAddress, Collective, Exchange, Holders, Instruction, InstructionKind, Launch, LibraryCall, Plan, Port,
+    Procedure, Program, Transfer,
 };
-use crate::check::Checked;
+use crate::check::CheckedTensor;
 use crate::ids::KernelId;
 use crate::text;
 use std::collections::BTreeSet;
 use std::fmt;
 
-impl fmt::Display for Place {
+impl fmt::Display for ArenaAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "@{}", self.offset)?;
         self.base.map_or(Ok(()), |base| write!(f, "+{base}"))?;
@@ -38,25 +38,25 @@ impl Plan {
     }
 
     fn instruction(&self, instruction: &Instruction) -> String {
-        match &instruction.action {
-            Action::Launch { kernel, buffers } => {
+        match &instruction.kind {
+            InstructionKind::Launch { kernel, buffers } => {
                 format!("launch {}({})", self.kernels[kernel.index()].name, list(buffers))
             }
-            Action::Copy { from, to, bytes } => format!("copy {} B from {from} to {to}", bytes.0),
-            Action::Exchange(Exchange { collective, sends, receives, .. }) => {
+            InstructionKind::Copy { from, to, bytes } => format!("copy {} B from {from} to {to}", bytes.0),
+            InstructionKind::Exchange(Exchange { collective, sends, receives, .. }) => {
                 format!("exchange {collective} send ({}) receive ({})", list(sends), list(receives))
             }
-            Action::Library(LibraryCall { collective, operation, dtype, elements, from, to, .. }) => {
+            InstructionKind::Library(LibraryCall { collective, operation, dtype, elements, from, to, .. }) => {
                 format!("library {operation} {collective} of {elements} {dtype} from {from} to {to}")
             }
-            Action::Call { routine, bases } => format!("call {routine} ({})", list(bases)),
-            Action::Record(event) => format!("record {event}"),
-            Action::Wait(event) => format!("wait {event}"),
+            InstructionKind::Call { routine, bases } => format!("call {routine} ({})", list(bases)),
+            InstructionKind::Record(event) => format!("record {event}"),
+            InstructionKind::Wait(event) => format!("wait {event}"),
         }
     }
 
     fn write_program(&self, f: &mut fmt::Formatter<'_>, number: usize, program: &Program) -> fmt::Result {
-        let ranks: Vec<usize> = (0..self.members.len()).filter(|&rank| self.members[rank].program == number).collect();
+        let ranks: Vec<usize> = (0..self.ranks.len()).filter(|&rank| self.ranks[rank].program == number).collect();
         writeln!(
             f,
             "\nprogram {number} for ranks {}: arena {} B, {:?}",
@@ -94,7 +94,7 @@ impl Plan {
     pub fn kernels_of(&self, only: Option<usize>) -> BTreeSet<usize> {
         let Some(rank) = only else { return (0..self.kernels.len()).collect() };
         let instructions = self.program(rank).procedures.iter().flat_map(Procedure::counted);
-        instructions.filter_map(|(each, _)| each.action.kernel()).map(KernelId::index).collect()
+        instructions.filter_map(|(each, _)| each.kind.kernel()).map(KernelId::index).collect()
     }
 
     /// The text of the whole plan, or of what `only` one rank has of it.
@@ -112,9 +112,9 @@ impl Plan {
             entry.outputs.iter().try_for_each(|port| writeln!(f, "  output {}", self.port(port)))?;
             for check in &entry.checks {
                 let tensor = match &check.tensor {
-                    Checked::Input(number) => format!("input {:?}", entry.inputs[*number].name),
-                    Checked::Stored(storage) => format!("{:?}", self.storage[storage.index()].port.name),
-                    Checked::Computed(port) => self.port(port).to_string(),
+                    CheckedTensor::Input(number) => format!("input {:?}", entry.inputs[*number].name),
+                    CheckedTensor::Stored(storage) => format!("{:?}", self.storage[storage.index()].port.name),
+                    CheckedTensor::Computed(port) => self.port(port).to_string(),
                 };
                 let rule = crate::text::rule(&check.rule);
                 writeln!(f, "  check {tensor} {rule} at {}", check.rule.origin.locate(&self.files))?;
@@ -125,11 +125,11 @@ impl Plan {
             let Collective { kind, bytes, algorithm, reason, .. } = each;
             writeln!(f, "c{number}: {kind} of {bytes} over {axes}, {algorithm}, at {at}: {reason}")?;
         }
-        let shown = only.map_or(0..self.members.len(), |rank| rank..rank + 1);
-        for rank in shown.clone().filter(|&rank| !self.members[rank].table.is_empty()) {
-            writeln!(f, "table of rank {rank}: {:?}", self.members[rank].table)?;
+        let shown = only.map_or(0..self.ranks.len(), |rank| rank..rank + 1);
+        for rank in shown.clone().filter(|&rank| !self.ranks[rank].table.is_empty()) {
+            writeln!(f, "table of rank {rank}: {:?}", self.ranks[rank].table)?;
         }
-        for number in shown.map(|rank| self.members[rank].program).collect::<BTreeSet<_>>() {
+        for number in shown.map(|rank| self.ranks[rank].program).collect::<BTreeSet<_>>() {
             self.write_program(f, number, &self.programs[number])?;
         }
         let mut kernels = self.kernels_of(only).into_iter().map(|number| &self.kernels[number]);

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Instruction {
     pub stream: Stream,
-    pub action: Action,
+    #[serde(rename = "action")]
+    pub kind: InstructionKind,
     pub origin: Origin,
 }
 
@@ -23,16 +24,16 @@ pub enum Stream {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Action {
+pub enum InstructionKind {
     /// One place for each argument of the kernel's nest.
     Launch {
         kernel: KernelId,
-        buffers: Vec<Place>,
+        buffers: Vec<ArenaAddress>,
     },
     /// Within the device. The two ranges do not overlap.
     Copy {
-        from: Place,
-        to: Place,
+        from: ArenaAddress,
+        to: ArenaAddress,
         bytes: Bytes,
     },
     Exchange(Exchange),
@@ -48,7 +49,7 @@ pub enum Action {
     },
 }
 
-impl Action {
+impl InstructionKind {
     /// The kernel that the action may launch.
     pub fn kernel(&self) -> Option<KernelId> {
         match self {
@@ -72,13 +73,13 @@ impl Action {
 /// An address in the arena: `offset`, plus as many bytes as the device's table has in the slot `shift`, plus, in a
 /// routine, the call's `base`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Place {
+pub struct ArenaAddress {
     pub offset: u64,
     pub shift: Option<SlotId>,
     pub base: Option<BaseId>,
 }
 
-impl Place {
+impl ArenaAddress {
     pub const fn at(offset: u64) -> Self {
         Self { offset, shift: None, base: None }
     }
@@ -106,7 +107,7 @@ pub struct Exchange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transfer {
     pub peer: Peer,
-    pub place: Place,
+    pub place: ArenaAddress,
     pub bytes: Bytes,
 }
 
@@ -132,7 +133,7 @@ impl Peer {
     pub fn member(self, mesh: &Mesh, rank: usize, axes: &[AxisId]) -> usize {
         match self {
             Self::Member(member) => member,
-            Self::Ahead(steps) => (mesh.member(rank, axes) + steps) % mesh.group_size(axes),
+            Self::Ahead(steps) => (mesh.group_rank(rank, axes) + steps) % mesh.group_size(axes),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Collectives on equal, contiguous shards, which are left to the devices' own library.
 
-use super::Place;
+use super::ArenaAddress;
 use crate::ids::{AxisId, CollectiveId, KernelId};
 use crate::layout::even_piece;
 use crate::types::DType;
@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 /// An operation in which every member of a group takes part. A reduction is a sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "snake_case")]
-pub enum Operation {
+pub enum LibraryOp {
     AllReduce,
     AllGather,
     ReduceScatter,
     AllToAll,
 }
 
-impl Operation {
+impl LibraryOp {
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::ReduceScatter)
     }
@@ -44,12 +44,12 @@ impl Operation {
 pub struct LibraryCall {
     pub collective: CollectiveId,
     pub axes: Vec<AxisId>,
-    pub operation: Operation,
+    pub operation: LibraryOp,
     pub dtype: DType,
     /// Those of the whole buffer for an all-reduce, and otherwise of one member's share.
     pub elements: u64,
-    pub from: Place,
-    pub to: Place,
+    pub from: ArenaAddress,
+    pub to: ArenaAddress,
     /// For a reduction that runs where there is no library: a kernel that stores to its first buffer the sum of the rows
     /// of its second, which has a row for each member. The runtime exchanges and adds a row's length at a time.
     pub adder: Option<KernelId>,
@@ -70,7 +70,7 @@ impl LibraryCall {
     /// What a member sends if each element goes straight to where it is needed. A ring sends as much.
     pub fn sent(&self, size: usize, member: usize) -> Bytes {
         let others = size as u64 - 1;
-        let elements = if self.operation == Operation::AllReduce {
+        let elements = if self.operation == LibraryOp::AllReduce {
             let own = even_piece(&(0..self.elements), size, member);
             self.elements - (own.end - own.start) + others * (own.end - own.start)
         } else {

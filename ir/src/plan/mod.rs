@@ -13,16 +13,16 @@ mod traffic;
 mod verify;
 
 pub use file::{FORMAT_VERSION, PlanFileError};
-pub use instruction::{Action, Exchange, Instruction, Peer, Place, Stream, Transfer};
-pub use library::{LibraryCall, Operation};
-pub use port::{Domain, Holders, Port};
-pub use procedure::{Line, Position, Procedure, Reach};
+pub use instruction::{ArenaAddress, Exchange, Instruction, InstructionKind, Peer, Stream, Transfer};
+pub use library::{LibraryCall, LibraryOp};
+pub use port::{Holders, Port, ValueDomain};
+pub use procedure::{InstructionPosition, Procedure, Reach, UnrolledInstruction};
 pub use verify::InvalidPlan;
 
-use crate::check::Check;
+use crate::check::RangeCheck;
 use crate::graph::Origin;
 use crate::ids::{AxisId, CollectiveId, KernelId, StorageId};
-use crate::kernel::{Config, CudaSchedule, Gemm, Nest, Panels, TensorMap};
+use crate::kernel::{CublasGemm, CudaSchedule, KernelConfig, Nest, PrepackedLayout, TmaDescriptor};
 use crate::layout::Mesh;
 use crate::module::StorageKind;
 use crate::tensor::Tensor;
@@ -36,7 +36,7 @@ pub const ALIGNMENT: u64 = 256;
 
 /// On a CPU, an input or output of at least this many bytes has its range of the arena to itself, so that kernels can use
 /// the caller's memory in its place. That memory is aligned only to its elements.
-pub const LEAST_LENT: u64 = 16 << 10;
+pub const ZERO_COPY_MIN_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -48,13 +48,14 @@ pub struct Plan {
     pub files: Vec<String>,
     pub mesh: Mesh,
     /// The params and state that some entry uses.
-    pub storage: Vec<Stored>,
+    pub storage: Vec<StoredTensor>,
     /// The names of params and state that the model declares and no entry of this plan uses.
     pub unused: Vec<String>,
     pub entries: Vec<Signature>,
     pub collectives: Vec<Collective>,
     /// One for each rank of the mesh.
-    pub members: Vec<Member>,
+    #[serde(rename = "members")]
+    pub ranks: Vec<Rank>,
     pub programs: Vec<Program>,
     pub kernels: Vec<Kernel>,
     /// Empty until the back ends have run; then every kernel is in exactly one.
@@ -90,7 +91,7 @@ pub struct Embedded {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stored {
+pub struct StoredTensor {
     pub kind: StorageKind,
     pub port: Port,
 }
@@ -104,13 +105,13 @@ pub struct Signature {
     pub predicted: Seconds,
     /// In the order of the source. A stored tensor is named by its place in [`Plan::storage`].
     #[serde(default)]
-    pub checks: Vec<Check<Port>>,
+    pub checks: Vec<RangeCheck<Port>>,
 }
 
 impl Signature {
     /// What the host fetches after a call: the outputs, and then the computed tensors that it checks.
     pub fn fetched(&self) -> impl Iterator<Item = &Port> + Clone {
-        self.outputs.iter().chain(self.checks.iter().filter_map(Check::computed))
+        self.outputs.iter().chain(self.checks.iter().filter_map(RangeCheck::computed))
     }
 }
 
@@ -128,7 +129,7 @@ pub struct Collective {
     /// Why it exists, in a sentence.
     pub reason: String,
     /// That of its slowest step, if it has several.
-    pub algorithm: Algorithm,
+    pub algorithm: CollectiveAlgorithm,
     /// The collective whose instruction carries this small one too.
     pub bucket: Option<CollectiveId>,
 }
@@ -149,7 +150,7 @@ pub struct Collective {
     strum::VariantArray,
 )]
 #[strum(serialize_all = "kebab-case")]
-pub enum Algorithm {
+pub enum CollectiveAlgorithm {
     Direct,
     Ring,
     Tree,
@@ -160,7 +161,7 @@ pub enum Algorithm {
     Library,
 }
 
-impl Algorithm {
+impl CollectiveAlgorithm {
     pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 }
 
@@ -181,7 +182,7 @@ pub enum CollectiveKind {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
+pub struct Rank {
     /// Its number in [`Plan::programs`].
     pub program: usize,
     pub table: Vec<i64>,
@@ -190,7 +191,7 @@ pub struct Member {
 /// All offsets are in bytes from the start of the arena. A shard lies packed at its offset, unless it has panels.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
-    pub target: Target,
+    pub target: ProgramTarget,
     /// All the memory that the device needs.
     pub arena: Bytes,
     /// Where the member's table is written at load, as little-endian i64.
@@ -198,13 +199,14 @@ pub struct Program {
     /// One for each of [`Plan::storage`]; ignored for a tensor that the device does not hold.
     pub storage: Vec<u64>,
     /// The shards among those that lie in panels. Only a CPU has any, and no instruction writes them.
-    pub panels: BTreeMap<StorageId, Panels>,
+    #[serde(rename = "panels")]
+    pub prepacked: BTreeMap<StorageId, PrepackedLayout>,
     /// One for each of [`Plan::entries`].
     pub procedures: Vec<Procedure>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Target {
+pub enum ProgramTarget {
     /// Thread `t` has `scratch_bytes` of its own at `scratch + t * scratch_bytes`; both are multiples of [`ALIGNMENT`].
     Cpu { threads: u32, scratch: u64, scratch_bytes: Bytes },
     /// `capability` is 80 for compute capability 8.0.
@@ -216,26 +218,27 @@ pub struct Kernel {
     /// Its symbol in the code: unique, and made of ASCII letters, digits and `_`.
     pub name: String,
     pub nest: Nest,
-    pub config: Config,
+    pub config: KernelConfig,
     pub launch: Launch,
     /// The parameters that follow its buffers, for each copy.
-    pub maps: Vec<TensorMap>,
+    #[serde(rename = "maps")]
+    pub tma_descriptors: Vec<TmaDescriptor>,
     /// If it was timed as faster, the call of cuBLAS that takes the kernel's place where that is installed.
-    pub library: Option<Gemm>,
+    pub library: Option<CublasGemm>,
 }
 
 impl Kernel {
-    pub fn new(name: String, nest: Nest, config: Config) -> Self {
+    pub fn new(name: String, nest: Nest, config: KernelConfig) -> Self {
         let maps = match &config {
-            Config::Cuda { schedule: CudaSchedule::Pipelined(own), .. } => {
-                nest.product(own.swapped).and_then(|product| own.tensor_maps(&nest, &product))
+            KernelConfig::Cuda { schedule: CudaSchedule::MultistageGemm(own), .. } => {
+                nest.matmul(own.swapped).and_then(|product| own.tensor_maps(&nest, &product))
             }
             _ => None,
         };
         Self {
             name,
             launch: config.launch(&nest),
-            maps: maps.into_iter().flatten().collect(),
+            tma_descriptors: maps.into_iter().flatten().collect(),
             library: None,
             nest,
             config,
@@ -256,11 +259,11 @@ pub enum Launch {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Code {
     pub kernels: Vec<KernelId>,
-    pub image: Image,
+    pub image: CodeImage,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Image {
+pub enum CodeImage {
     /// A relocatable ELF object with no undefined symbols. `architecture` is spelt as in `std::env::consts::ARCH`, and
     /// `features` as in Rust's feature detection macros.
     Cpu {
@@ -280,15 +283,15 @@ pub enum Image {
 
 impl Plan {
     pub fn program(&self, rank: usize) -> &Program {
-        &self.programs[self.members[rank].program]
+        &self.programs[self.ranks[rank].program]
     }
 
     /// The arithmetic that `rank` does in one call of `entry`.
     pub fn flops(&self, entry: usize, rank: usize) -> Flops {
         let counted = self.program(rank).procedures[entry].counted();
         let mut known = vec![None; self.kernels.len()];
-        let of = |(instruction, count): (&Instruction, u64)| match instruction.action {
-            Action::Launch { kernel, .. } => {
+        let of = |(instruction, count): (&Instruction, u64)| match instruction.kind {
+            InstructionKind::Launch { kernel, .. } => {
                 *known[kernel.index()].get_or_insert_with(|| self.kernels[kernel.index()].nest.flops()) * count as f64
             }
             _ => Flops(0.0),
@@ -300,8 +303,8 @@ impl Plan {
     pub fn most_sent(&self, entry: usize) -> Bytes {
         let traffic: Vec<_> =
             self.programs.iter().map(|program| Traffic::of(self, &program.procedures[entry])).collect();
-        let sent = |(rank, member): (usize, &Member)| traffic[member.program].sent(&self.mesh, rank);
-        self.members.iter().enumerate().map(sent).max().unwrap_or_default()
+        let sent = |(rank, member): (usize, &Rank)| traffic[member.program].sent(&self.mesh, rank);
+        self.ranks.iter().enumerate().map(sent).max().unwrap_or_default()
     }
 
     /// The bytes that `rank` sends to other devices in one call of `entry`.

@@ -13,12 +13,12 @@ pub struct Port {
     /// It is replicated along the pipeline axis, among the stages that hold the tensor.
     pub layout: Layout,
     pub holders: Holders,
-    pub domain: Domain,
+    pub domain: ValueDomain,
 }
 
 /// The elements for which a program is defined, as far as is known. Made-up tensors keep to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Domain {
+pub enum ValueDomain {
     #[default]
     Any,
     /// Integers that end up as indices.
@@ -47,7 +47,7 @@ impl Holders {
 impl Port {
     /// A port that is on no device, by which to ask a source for a tensor.
     pub fn unplaced(name: impl Into<String>, ty: TensorType) -> Self {
-        Self { name: name.into(), ty, layout: Layout(Vec::new()), holders: Holders::All, domain: Domain::Any }
+        Self { name: name.into(), ty, layout: Layout(Vec::new()), holders: Holders::All, domain: ValueDomain::Any }
     }
 
     /// What `rank` has of the tensor, if it is a holder.

@@ -1,6 +1,6 @@
 //! What one device does for one call of an entry: a main list of instructions, and the routines that it calls.
 
-use super::{Action, Instruction, Plan, Stream};
+use super::{Instruction, InstructionKind, Plan, Stream};
 use crate::ids::{EventId, RoutineId};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
@@ -22,7 +22,7 @@ pub struct Procedure {
 
 /// Where an instruction is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Position {
+pub struct InstructionPosition {
     /// None for the main list.
     pub routine: Option<RoutineId>,
     pub instruction: usize,
@@ -30,18 +30,18 @@ pub struct Position {
 
 /// An instruction as it is run: see [`Procedure::lines`].
 #[derive(Clone, Debug)]
-pub struct Line<'a> {
-    pub position: Position,
+pub struct UnrolledInstruction<'a> {
+    pub position: InstructionPosition,
     /// Its place in the list that is being run, or that of the call that it is part of.
     pub outer: usize,
     pub stream: Stream,
-    pub action: Cow<'a, Action>,
+    pub kind: Cow<'a, InstructionKind>,
     pub bases: &'a [u64],
 }
 
 fn event_count(list: &[Instruction]) -> u32 {
     let recorded =
-        list.iter().filter_map(|each| if let Action::Record(event) = each.action { Some(event) } else { None });
+        list.iter().filter_map(|each| if let InstructionKind::Record(event) = each.kind { Some(event) } else { None });
     recorded.max().map_or(0, |last| last.0 + 1)
 }
 
@@ -60,7 +60,7 @@ impl Procedure {
     pub fn counted(&self) -> impl Iterator<Item = (&Instruction, u64)> {
         let mut calls = vec![0; self.routines.len()];
         for each in &self.instructions {
-            if let Action::Call { routine, .. } = each.action {
+            if let InstructionKind::Call { routine, .. } = each.kind {
                 calls[routine.index()] += 1;
             }
         }
@@ -70,16 +70,26 @@ impl Procedure {
 
     /// The course of one list, with the routines that `inline` chooses in the place of their calls. Events stand for
     /// the order that a call imposes on the two streams, and no two have one number.
-    pub fn lines(&self, list: Option<RoutineId>, inline: impl Fn(RoutineId) -> bool) -> Vec<Line<'_>> {
+    pub fn unrolled(
+        &self,
+        list: Option<RoutineId>,
+        inline: impl Fn(RoutineId) -> bool,
+    ) -> Vec<UnrolledInstruction<'_>> {
         let describe = |routine: &Vec<Instruction>| {
             (routine.iter().any(|each| each.stream == Stream::Communication), event_count(routine))
         };
         let routines: Vec<(bool, u32)> = self.routines.iter().filter(|_| list.is_none()).map(describe).collect();
         let (mut lines, mut events) = (Vec::new(), event_count(self.list(list)));
         for (outer, each) in self.list(list).iter().enumerate() {
-            let position = Position { routine: list, instruction: outer };
-            let line = Line { position, outer, stream: each.stream, action: Cow::Borrowed(&each.action), bases: &[] };
-            let Action::Call { routine, bases } = &each.action else {
+            let position = InstructionPosition { routine: list, instruction: outer };
+            let line = UnrolledInstruction {
+                position,
+                outer,
+                stream: each.stream,
+                kind: Cow::Borrowed(&each.kind),
+                bases: &[],
+            };
+            let InstructionKind::Call { routine, bases } = &each.kind else {
                 lines.push(line);
                 continue;
             };
@@ -87,21 +97,30 @@ impl Procedure {
             let join = |lines: &mut Vec<_>, events: &mut u32| {
                 let ways = [[Stream::Communication, Stream::Compute], [Stream::Compute, Stream::Communication]];
                 for [first, then] in ways.into_iter().filter(|_| has_two_streams) {
-                    let order = [(first, Action::Record(EventId(*events))), (then, Action::Wait(EventId(*events)))];
-                    lines.extend(order.map(|(stream, action)| Line { stream, action: Cow::Owned(action), ..line }));
+                    let order = [
+                        (first, InstructionKind::Record(EventId(*events))),
+                        (then, InstructionKind::Wait(EventId(*events))),
+                    ];
+                    lines.extend(order.map(|(stream, action)| UnrolledInstruction {
+                        stream,
+                        kind: Cow::Owned(action),
+                        ..line
+                    }));
                     *events += 1;
                 }
             };
             join(&mut lines, &mut events);
             if inline(*routine) {
                 lines.extend(self.routines[routine.index()].iter().enumerate().map(|(instruction, each)| {
-                    let action = match each.action {
-                        Action::Record(event) => Cow::Owned(Action::Record(EventId(events + event.0))),
-                        Action::Wait(event) => Cow::Owned(Action::Wait(EventId(events + event.0))),
-                        _ => Cow::Borrowed(&each.action),
+                    let action = match each.kind {
+                        InstructionKind::Record(event) => {
+                            Cow::Owned(InstructionKind::Record(EventId(events + event.0)))
+                        }
+                        InstructionKind::Wait(event) => Cow::Owned(InstructionKind::Wait(EventId(events + event.0))),
+                        _ => Cow::Borrowed(&each.kind),
                     };
-                    let position = Position { routine: Some(*routine), instruction };
-                    Line { position, outer, stream: each.stream, action, bases }
+                    let position = InstructionPosition { routine: Some(*routine), instruction };
+                    UnrolledInstruction { position, outer, stream: each.stream, kind: action, bases }
                 }));
                 events += own_events;
             } else {
@@ -130,7 +149,7 @@ impl Plan {
         for routines in self.programs.iter().map(|program| &program.procedures[entry].routines) {
             reaches.resize(routines.len().max(reaches.len()), Reach::Device);
             for (reach, routine) in reaches.iter_mut().zip(routines) {
-                for (_, axes) in routine.iter().filter_map(|each| each.action.collective()) {
+                for (_, axes) in routine.iter().filter_map(|each| each.kind.collective()) {
                     let crosses = pipeline.is_some_and(|axis| axes.contains(&axis));
                     *reach = if crosses { Reach::Pipeline } else { Reach::Stage.max(*reach) };
                 }
@@ -140,8 +159,13 @@ impl Plan {
     }
 
     /// For each program the lines of one list, with only the routines that reach other stages inlined.
-    pub fn script(&self, entry: usize, list: Option<RoutineId>, reaches: &[Reach]) -> Vec<Vec<Line<'_>>> {
+    pub fn script(
+        &self,
+        entry: usize,
+        list: Option<RoutineId>,
+        reaches: &[Reach],
+    ) -> Vec<Vec<UnrolledInstruction<'_>>> {
         let crosses = |routine: RoutineId| reaches[routine.index()] == Reach::Pipeline;
-        self.programs.iter().map(|program| program.procedures[entry].lines(list, crosses)).collect()
+        self.programs.iter().map(|program| program.procedures[entry].unrolled(list, crosses)).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Counts what devices send, with one pass over a program however many devices run it.
 
-use super::{Action, LibraryCall, Peer, Plan, Procedure};
+use super::{InstructionKind, LibraryCall, Peer, Plan, Procedure};
 use crate::ids::AxisId;
 use crate::layout::Mesh;
 use crate::units::Bytes;
@@ -22,8 +22,8 @@ impl<'a> Traffic<'a> {
     pub fn of(plan: &Plan, procedure: &'a Procedure) -> Self {
         let mut groups: FxHashMap<_, Group> = FxHashMap::default();
         for (instruction, count) in procedure.counted() {
-            match &instruction.action {
-                Action::Exchange(exchange) => {
+            match &instruction.kind {
+                InstructionKind::Exchange(exchange) => {
                     let group = groups.entry(&exchange.axes[..]).or_default();
                     let size = plan.mesh.group_size(&exchange.axes);
                     for send in &exchange.sends {
@@ -35,7 +35,7 @@ impl<'a> Traffic<'a> {
                         group.total += send.bytes * count;
                     }
                 }
-                Action::Library(call) => {
+                InstructionKind::Library(call) => {
                     let calls = &mut groups.entry(&call.axes[..]).or_default().calls;
                     let form = |call: &LibraryCall| (call.operation, call.dtype, call.elements);
                     match calls.iter_mut().find(|known| form(known.0) == form(call)) {
@@ -51,7 +51,7 @@ impl<'a> Traffic<'a> {
 
     pub fn sent(&self, mesh: &Mesh, rank: usize) -> Bytes {
         let within = |(axes, group): (&&[AxisId], &Group)| {
-            let (size, member) = (mesh.group_size(axes), mesh.member(rank, axes));
+            let (size, member) = (mesh.group_size(axes), mesh.group_rank(rank, axes));
             let by_library: Bytes = group.calls.iter().map(|(call, count)| call.sent(size, member) * *count).sum();
             group.total - group.to_member.get(&member).copied().unwrap_or_default() + by_library
         };

@@ -3,7 +3,7 @@
 use super::commas;
 use super::tokens::{Read, Reader, name};
 use crate::ids::AxisId;
-use crate::layout::{Axis, Cut, IndexSet, Layout, Mesh, Part, Pin};
+use crate::layout::{IndexSet, Layout, Mesh, MeshAxis, Pin, Placement, ShardRanges};
 use crate::types::TensorType;
 use rustc_hash::FxHashSet;
 
@@ -17,7 +17,7 @@ fn dimension(mut axes: Vec<String>) -> String {
 }
 
 /// A pin as the source has it, such as `[(data, model), _, ?]`.
-pub fn pin(pin: &Pin, axes: &[Axis]) -> String {
+pub fn pin(pin: &Pin, axes: &[MeshAxis]) -> String {
     let axis = |id: &AxisId| axes.get(id.index()).map_or_else(|| format!("#{}", id.0), |axis| name(&axis.name));
     let part =
         |part: &Option<Vec<AxisId>>| part.as_ref().map_or("?".into(), |ids| dimension(ids.iter().map(axis).collect()));
@@ -32,32 +32,34 @@ pub fn layout(layout: &Layout, shape: &[u64], mesh: &Mesh) -> String {
     }
     let axis_name = |axis: AxisId| name(&mesh.axes[axis.index()].name);
     let dims = (0..shape.len()).map(|dim| {
-        let cuts = layout.parts().filter_map(|(axis, part)| match part {
-            Part::Split { dim: split, cut } if *split == dim => Some((axis, cut)),
+        let cuts = layout.placements().filter_map(|(axis, part)| match part {
+            Placement::Split { dim: split, cut } if *split == dim => Some((axis, cut)),
             _ => None,
         });
-        let mut cuts: Vec<(AxisId, &Cut)> = cuts.collect();
+        let mut cuts: Vec<(AxisId, &ShardRanges)> = cuts.collect();
         let (mut outer, mut written) = (Vec::new(), Vec::new());
         while !cuts.is_empty() {
-            let even = cuts.iter().position(|(_, cut)| **cut == Cut::even(shape[dim], &outer, cut.0.len()));
+            let even = cuts.iter().position(|(_, cut)| **cut == ShardRanges::even(shape[dim], &outer, cut.0.len()));
             let (axis, cut) = cuts.remove(even.unwrap_or(0));
             written.push(axis_name(axis) + &if even.is_some() { String::new() } else { uneven(cut) });
             outer.push(cut.0.len());
         }
         dimension(written)
     });
-    let partial = layout.parts().filter(|(_, part)| matches!(part, Part::Partial(_))).map(|(axis, _)| axis_name(axis));
-    let owed =
-        layout.owed().map_or(String::new(), |reduction| format!(" partial {reduction} over {}", commas(partial)));
+    let partial =
+        layout.placements().filter(|(_, part)| matches!(part, Placement::Partial(_))).map(|(axis, _)| axis_name(axis));
+    let owed = layout
+        .partial_reduction()
+        .map_or(String::new(), |reduction| format!(" partial {reduction} over {}", commas(partial)));
     format!("[{}]{owed}", commas(dims))
 }
 
 /// Each `period` of `size` cut evenly.
-fn repeated(size: u64, period: u64, ways: usize) -> Cut {
-    Cut::even(period, &[], ways).map(|set| set.expand(size / period, 1))
+fn repeated(size: u64, period: u64, ways: usize) -> ShardRanges {
+    ShardRanges::even(period, &[], ways).map(|set| set.expand(size / period, 1))
 }
 
-fn uneven(cut: &Cut) -> String {
+fn uneven(cut: &ShardRanges) -> String {
     let period = cut.0[0].period();
     if period > 1 && *cut == repeated(cut.size(), period, cut.0.len()) {
         return format!(" of {period}");
@@ -74,8 +76,8 @@ fn uneven(cut: &Cut) -> String {
 
 impl Reader<'_> {
     /// The axes of a mesh, and its count of devices.
-    pub fn axes(&mut self) -> Read<(Vec<Axis>, u32)> {
-        let axes = self.list("{}", |this| Ok(Axis { name: this.name()?, size: this.labelled(":")? }))?;
+    pub fn axes(&mut self) -> Read<(Vec<MeshAxis>, u32)> {
+        let axes = self.list("{}", |this| Ok(MeshAxis { name: this.name()?, size: this.labelled(":")? }))?;
         if axes.iter().map(|axis| &axis.name).collect::<FxHashSet<_>>().len() != axes.len() {
             return self.refuse("two axes of the mesh have one name");
         }
@@ -92,7 +94,7 @@ impl Reader<'_> {
     }
 
     /// An axis that is not yet among those `used`.
-    fn axis(&mut self, axes: &[Axis], used: &mut Vec<AxisId>) -> Read<AxisId> {
+    fn axis(&mut self, axes: &[MeshAxis], used: &mut Vec<AxisId>) -> Read<AxisId> {
         let name = self.name()?;
         match axes.iter().position(|axis| axis.name == name).map(AxisId::new) {
             None => self.refuse(format!("the mesh has no axis {name:?}")),
@@ -104,7 +106,7 @@ impl Reader<'_> {
         }
     }
 
-    pub fn pin(&mut self, axes: &[Axis]) -> Read<Pin> {
+    pub fn pin(&mut self, axes: &[MeshAxis]) -> Read<Pin> {
         let mut used = Vec::new();
         let dims = self.list("[]", |this| match () {
             () if this.take("?") => Ok(None),
@@ -122,7 +124,7 @@ impl Reader<'_> {
             let mut outer = Vec::new();
             let split = |this: &mut Self| {
                 let axis = this.axis(&mesh.axes, &mut used)?;
-                layout.0[axis.index()] = Part::Split { dim, cut: this.cut(size, &outer, mesh.size(axis))? };
+                layout.0[axis.index()] = Placement::Split { dim, cut: this.cut(size, &outer, mesh.size(axis))? };
                 outer.push(mesh.size(axis));
                 Ok(())
             };
@@ -135,7 +137,7 @@ impl Reader<'_> {
             let reduction = self.parsed("`sum`, `max` or `min`")?;
             self.expect("over")?;
             for axis in self.separated(",", |this| this.axis(&mesh.axes, &mut used))? {
-                layout.0[axis.index()] = Part::Partial(reduction);
+                layout.0[axis.index()] = Placement::Partial(reduction);
             }
         }
         Ok(layout)
@@ -151,10 +153,12 @@ impl Reader<'_> {
         }
     }
 
-    fn cut(&mut self, size: u64, outer: &[usize], ways: usize) -> Read<Cut> {
+    fn cut(&mut self, size: u64, outer: &[usize], ways: usize) -> Read<ShardRanges> {
         if self.peek() != "{" {
             let period = self.period(size)?;
-            return Ok(period.map_or_else(|| Cut::even(size, outer, ways), |period| repeated(size, period, ways)));
+            return Ok(
+                period.map_or_else(|| ShardRanges::even(size, outer, ways), |period| repeated(size, period, ways))
+            );
         }
         let sets = self.list("{}", |this| {
             let runs = this.separated("+", |this| Ok(this.number::<u64>()?..this.labelled("..")?))?;

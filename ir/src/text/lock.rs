@@ -3,15 +3,14 @@
 use super::tokens::{Read, Reader, name};
 use super::{TextError, commas, layouts};
 use crate::layout::Mesh;
-use crate::lock::{Laid, Lock, LockedEntry, Subject, Tally, Whence};
-use crate::topology::Topology;
+use crate::lock::{DecisionSource, Lock, LockSubject, LockedCollectives, LockedEntry, LockedLayout};
 use crate::units::Bytes;
 use std::fmt;
 
 /// The version of the format, which a lock's first line gives.
 pub const VERSION: u32 = 1;
 
-impl fmt::Display for Subject {
+impl fmt::Display for LockSubject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (role, own) = match self {
             Self::Param(own) => ("param", own),
@@ -24,7 +23,7 @@ impl fmt::Display for Subject {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for LockedCollectives {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let axes = commas(self.axes.iter().map(|axis| name(axis)));
         write!(f, "{} of {} B over ({axes}): {}", self.kind, self.bytes.0, self.count)
@@ -37,7 +36,7 @@ fn mesh(lock: &Lock) -> Mesh {
 }
 
 /// The line of one decision.
-pub fn laid(lock: &Lock, Laid { subject, ty, layout, .. }: &Laid) -> String {
+pub fn laid(lock: &Lock, LockedLayout { subject, ty, layout, .. }: &LockedLayout) -> String {
     format!("{subject}: {ty} in {}", layouts::layout(layout, &ty.shape, &mesh(lock)))
 }
 
@@ -56,29 +55,38 @@ pub fn print(lock: &Lock) -> String {
 }
 
 /// A word that begins a line, and the subject that it makes of a name.
-type Role = (&'static str, fn(String) -> Subject);
+type Role = (&'static str, fn(String) -> LockSubject);
 
 impl Reader<'_> {
     /// The next decision, if it begins with one of `roles`.
-    fn laid(&mut self, roles: &[Role], mesh: &Mesh) -> Read<Option<Laid>> {
+    fn laid(&mut self, roles: &[Role], mesh: &Mesh) -> Read<Option<LockedLayout>> {
         let Some((_, subject)) = roles.iter().find(|role| self.take(role.0)) else { return Ok(None) };
-        let (whence, subject, ty) = (Whence::File(self.line), subject(self.name()?), self.ty()?);
+        let (whence, subject, ty) = (DecisionSource::File(self.line), subject(self.name()?), self.ty()?);
         self.expect("in")?;
-        Ok(Some(Laid { layout: self.layout(&ty.shape, mesh)?, subject, ty, whence }))
+        Ok(Some(LockedLayout { layout: self.layout(&ty.shape, mesh)?, subject, ty, source: whence }))
     }
 
-    fn tally(&mut self) -> Read<Tally> {
+    fn tally(&mut self) -> Read<LockedCollectives> {
         let kind = self.parsed("`input`, `output`, `op`, a kind of collective or `}`")?;
-        let (whence, bytes) = (Whence::File(self.line), Bytes(self.labelled("of")?));
+        let (whence, bytes) = (DecisionSource::File(self.line), Bytes(self.labelled("of")?));
         ["B", "over"].into_iter().try_for_each(|word| self.expect(word))?;
-        Ok(Tally { kind, bytes, axes: self.list("()", Self::name)?, count: self.labelled(":")?, whence })
+        Ok(LockedCollectives {
+            kind,
+            bytes,
+            axes: self.list("()", Self::name)?,
+            count: self.labelled(":")?,
+            source: whence,
+        })
     }
 
     fn locked_entry(&mut self, mesh: &Mesh) -> Read<LockedEntry> {
         let mut entry = LockedEntry { name: self.name()?, ..LockedEntry::default() };
         self.expect("{")?;
         while !self.take("}") {
-            match self.laid(&[("input", Subject::Input), ("output", Subject::Output), ("op", Subject::Op)], mesh)? {
+            match self.laid(
+                &[("input", LockSubject::Input), ("output", LockSubject::Output), ("op", LockSubject::Op)],
+                mesh,
+            )? {
                 Some(laid) => entry.values.push(laid),
                 None => entry.collectives.push(self.tally()?),
             }
@@ -99,14 +107,14 @@ pub fn parse(file: &str, text: &str) -> Result<Lock, TextError> {
     }
     reader.expect("mesh")?;
     let (axes, devices) = reader.axes()?;
-    if devices as usize > Topology::MAX_DEVICES {
-        return reader.refuse(format!("no topology has more than {} devices", Topology::MAX_DEVICES));
+    if devices as usize > Mesh::MAX_DEVICES {
+        return reader.refuse(format!("no topology has more than {} devices", Mesh::MAX_DEVICES));
     }
     let strategy = if reader.take("strategy") { reader.name()? } else { String::new() };
     let mut lock = Lock { axes, strategy, ..Lock::default() };
     let mesh = mesh(&lock);
     while !reader.is_done() {
-        match reader.laid(&[("param", Subject::Param), ("state", Subject::State)], &mesh)? {
+        match reader.laid(&[("param", LockSubject::Param), ("state", LockSubject::State)], &mesh)? {
             Some(laid) => lock.storage.push(laid),
             None if reader.take("entry") => lock.entries.push(reader.locked_entry(&mesh)?),
             None => return reader.expected("`param`, `state` or `entry`"),

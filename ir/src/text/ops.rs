@@ -2,9 +2,12 @@
 
 use super::layouts;
 use super::tokens::{Read, Reader};
-use crate::layout::Axis;
+use crate::layout::MeshAxis;
 use crate::op::{Attention, Op, Stride, Subscripts};
 use crate::types::Scalar;
+
+/// Goes before the name of a result of attention that gives NaN for a query that sees nothing.
+const UNGUARDED: &str = "unguarded_";
 
 /// A NaN other than the usual one shows its bits.
 fn scalar(value: Scalar) -> String {
@@ -15,7 +18,7 @@ fn scalar(value: Scalar) -> String {
 }
 
 /// An op without its operands, such as `reduce sum [0, 2]`. A pin takes the names of the mesh's `axes`.
-pub fn op(op: &Op, axes: &[Axis]) -> String {
+pub fn op(op: &Op, axes: &[MeshAxis]) -> String {
     let attributes = match op {
         Op::Iota | Op::Map(_) | Op::Reshape | Op::Reshard | Op::Carry(_) => return op.name(),
         Op::Input(number) => number.to_string(),
@@ -37,8 +40,11 @@ pub fn op(op: &Op, axes: &[Axis]) -> String {
         Op::Pad { before, value } => format!("before {before:?} with {}", scalar(*value)),
         Op::Concat { axis } | Op::Scan { axis } | Op::TopK { axis } => format!("axis {axis}"),
         Op::Window { axis, stride, dilation } => format!("axis {axis} stride {stride} dilation {dilation}"),
-        Op::Attention(Attention { gives, scale, mask_replaces }) => {
-            format!("{gives} scale {}{}", scalar(*scale), if *mask_replaces { " replacing" } else { "" })
+        Op::Result(result) => {
+            let (attention, result) = result.attention().expect("the op is well formed");
+            let guard = if attention.is_guarded { "" } else { UNGUARDED };
+            let replacing = if attention.mask_replaces { " replacing" } else { "" };
+            format!("{guard}{result} scale {}{replacing}", scalar(attention.scale))
         }
         Op::Pin(pin) => layouts::pin(pin, axes),
     };
@@ -76,8 +82,21 @@ impl Reader<'_> {
         Ok(starts.into_iter().zip(steps).map(|(start, step)| Stride { start, step }).collect())
     }
 
+    fn attention(&mut self) -> Read<Op> {
+        let word = self.peek();
+        let is_guarded = !word.starts_with(UNGUARDED);
+        let Ok(result) = word.strip_prefix(UNGUARDED).unwrap_or(word).parse() else {
+            return self.expected("a result of attention, such as `average`");
+        };
+        self.name()?;
+        self.expect("scale")?;
+        let scale = self.scalar()?;
+        let mask_replaces = self.take("replacing");
+        Ok(Op::of_attention(Attention { scale, mask_replaces, is_guarded }, result))
+    }
+
     /// Any op but `input` and `read`, which refer to declarations.
-    pub fn op(&mut self, axes: &[Axis]) -> Read<Op> {
+    pub fn op(&mut self, axes: &[MeshAxis]) -> Read<Op> {
         let name = self.name()?;
         Ok(match name.as_str() {
             "constant" => Op::Constant(self.scalar()?),
@@ -107,11 +126,7 @@ impl Reader<'_> {
             }
             "scan" => Op::Scan { axis: self.labelled("axis")? },
             "topk" => Op::TopK { axis: self.labelled("axis")? },
-            "attention" => Op::Attention(Attention {
-                gives: self.parsed("what attention gives, such as `average`")?,
-                scale: self.expect("scale").and_then(|()| self.scalar())?,
-                mask_replaces: self.take("replacing"),
-            }),
+            "attention" => self.attention()?,
             "pin" => Op::Pin(self.pin(axes)?),
             "reshard" => Op::Reshard,
             _ => match name.parse().map(Op::Map).or_else(|_| name.parse().map(Op::Carry)) {

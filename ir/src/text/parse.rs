@@ -3,13 +3,13 @@
 use super::print::mesh_axes;
 use super::tokens::{Read, Reader, Token};
 use super::{TextError, VERSION};
-use crate::check::{Check, Checked, Interval, Rule};
+use crate::check::{CheckedTensor, Interval, RangeCheck, RangeRule};
 use crate::graph::{Node, Origin};
 use crate::ids::{DeviceId, FileId, StorageId, ValueId};
 use crate::layout::{Layout, Mesh, Pin};
+use crate::microbatch::{MicroBatching, Phase};
 use crate::module::{Entry, Input, Module, ModuleMesh, Storage};
 use crate::op::Op;
-use crate::turns::{Phase, Turns};
 use crate::types::TensorType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -155,7 +155,7 @@ impl Parser<'_> {
             let (count, schedule) = (self.reader.number()?, self.reader.name()?);
             let schedule =
                 schedule.parse().or_else(|_| self.reader.refuse(format!("there is no schedule {schedule:?}")))?;
-            entry.turns = Some(Turns { count, schedule });
+            entry.micro_batching = Some(MicroBatching { count, schedule });
         }
         let (mut inputs, mut values) = (Scope::new(""), Scope::new("%"));
         self.reader.expect("{")?;
@@ -186,13 +186,13 @@ impl Parser<'_> {
         Ok(())
     }
 
-    fn check(&mut self, entry: &Entry, inputs: &Scope, values: &Scope) -> Read<Check<ValueId>> {
+    fn check(&mut self, entry: &Entry, inputs: &Scope, values: &Scope) -> Read<RangeCheck<ValueId>> {
         let tensor = if self.reader.take("input") {
-            Checked::Input(inputs.find(&mut self.reader, entry.inputs.len())?)
+            CheckedTensor::Input(inputs.find(&mut self.reader, entry.inputs.len())?)
         } else if self.reader.take("read") {
-            Checked::Stored(self.storage()?)
+            CheckedTensor::Stored(self.storage()?)
         } else {
-            Checked::Computed(ValueId::new(values.find(&mut self.reader, entry.graph.len())?))
+            CheckedTensor::Computed(ValueId::new(values.find(&mut self.reader, entry.graph.len())?))
         };
         let noun = self.reader.name()?;
         self.reader.expect("in")?;
@@ -200,7 +200,7 @@ impl Parser<'_> {
             [least, greatest] if least <= greatest => Ok(Interval { least, greatest }),
             _ => reader.refuse("an interval is its least and its greatest integer, as in [0, 9]"),
         })?;
-        Ok(Check { tensor, rule: Rule { noun, allowed, origin: self.origin()? } })
+        Ok(RangeCheck { tensor, rule: RangeRule { noun, allowed, origin: self.origin()? } })
     }
 
     fn node(&mut self, entry: &Entry, inputs: &Scope, values: &mut Scope) -> Read<Node> {

@@ -2,13 +2,13 @@
 
 use super::tokens::name;
 use super::{VERSION, commas, layouts, ops};
-use crate::check::{Checked, Rule};
+use crate::check::{CheckedTensor, RangeRule};
 use crate::graph::{Node, Origin};
 use crate::ids::ValueId;
-use crate::layout::{Axis, Layout, Pin};
+use crate::layout::{Layout, MeshAxis, Pin};
+use crate::microbatch::{MicroBatching, Phase};
 use crate::module::{Entry, Module, ModuleMesh};
 use crate::op::Op;
-use crate::turns::{Phase, Turns};
 use crate::types::TensorType;
 use rustc_hash::FxHashMap;
 
@@ -35,12 +35,12 @@ fn at(origin: Origin) -> String {
 }
 
 /// The rule of a check without its origin, such as `"label" in [[0, 9], [-100, -100]]`.
-pub fn rule(rule: &Rule) -> String {
+pub fn rule(rule: &RangeRule) -> String {
     let allowed = commas(rule.allowed.iter().map(|each| format!("[{}, {}]", each.least, each.greatest)));
     format!("{:?} in [{allowed}]", rule.noun)
 }
 
-pub(super) fn mesh_axes(module: &Module) -> &[Axis] {
+pub(super) fn mesh_axes(module: &Module) -> &[MeshAxis] {
     match &module.mesh {
         None => &[],
         Some(ModuleMesh::Declared { axes, .. }) => axes,
@@ -115,8 +115,9 @@ impl<'a> Printer<'a> {
 
     fn entry(&self, entry: &'a Entry, lines: &mut Vec<String>) {
         let labels = Labels::new(entry);
-        let turns =
-            entry.turns.map_or(String::new(), |Turns { count, schedule }| format!(" turns {count} \"{schedule}\""));
+        let turns = entry
+            .micro_batching
+            .map_or(String::new(), |MicroBatching { count, schedule }| format!(" turns {count} \"{schedule}\""));
         lines.push(format!("\nentry {}{turns} {{", name(&entry.name)));
         for (input, label) in entry.inputs.iter().zip(&labels.inputs) {
             lines.push(format!(
@@ -129,9 +130,9 @@ impl<'a> Printer<'a> {
         lines.extend(self.results(entry).map(|(result, value)| format!("  {result} = {}", labels.value(value))));
         for check in &entry.checks {
             let tensor = match check.tensor {
-                Checked::Input(number) => self.op(&Op::Input(number), &labels),
-                Checked::Stored(storage) => self.op(&Op::Read(storage), &labels),
-                Checked::Computed(value) => labels.value(value).into(),
+                CheckedTensor::Input(number) => self.op(&Op::Input(number), &labels),
+                CheckedTensor::Stored(storage) => self.op(&Op::Read(storage), &labels),
+                CheckedTensor::Computed(value) => labels.value(value).into(),
             };
             lines.push(format!("  check {tensor} {} {}", rule(&check.rule), at(check.rule.origin)));
         }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 pub(super) type Read<T> = Result<T, TextError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Logos)]
-#[logos(skip r"[ \t\r\n\u{a0}\u{feff}]+")]
+#[logos(skip r"[ \t\r\n\u{a0}]+")]
 #[logos(skip(r"//[^\n]*", allow_greedy = true))]
 pub(super) enum Token {
     #[regex("[A-Za-z_][A-Za-z0-9_.]*")]

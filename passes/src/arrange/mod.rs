@@ -17,13 +17,13 @@ use crate::numbering::Numbering;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use tg_ir::ids::{ExprId, StorageId};
-use tg_ir::kernel::{Address, Affine, Buffer, Expr, ExprKind, Nest, Panels};
-use tg_ir::topology::Processor;
+use tg_ir::kernel::{Address, Affine, Expr, ExprKind, KernelBuffer, Nest, PrepackedLayout};
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
+use tg_topology::Processor;
 
 /// Arranges all that one device does, and tells which of the first `stored` tensors it wants in panels.
-pub fn arrange(works: &mut [Work], stored: usize, processor: &Processor) -> BTreeMap<StorageId, Panels> {
+pub fn arrange(works: &mut [Work], stored: usize, processor: &Processor) -> BTreeMap<StorageId, PrepackedLayout> {
     let is_gpu = matches!(processor, Processor::Cuda { .. });
     let panels = if is_gpu { BTreeMap::new() } else { panels::choose(works, stored, processor) };
     for work in works {
@@ -95,6 +95,6 @@ fn dense(nest: &mut Nest, loops: &[usize], dtype: DType) -> Address {
         strides[number] = elements as i64;
         elements *= nest.loops[number].extent;
     }
-    nest.buffers.push(Buffer::whole(dtype, elements));
+    nest.buffers.push(KernelBuffer::whole(dtype, elements));
     Address { buffer: nest.buffers.len() - 1, at: Affine { offset: 0, strides }, lookup: None, mask: None }
 }

@@ -8,10 +8,10 @@ use crate::select::panel_width;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use tg_ir::ids::{ExprId, StorageId};
-use tg_ir::kernel::{Address, Along, Expr, ExprKind, Nest, Panels};
+use tg_ir::kernel::{Address, Expr, ExprKind, MatmulDim, Nest, PrepackedLayout};
 use tg_ir::op::Elementwise;
-use tg_ir::topology::Processor;
 use tg_ir::types::{DType, Scalar};
+use tg_topology::Processor;
 
 /// Panels may make a tensor larger by one part in this many.
 const MOST_PADDING: u64 = 8;
@@ -19,7 +19,7 @@ const MOST_PADDING: u64 = 8;
 /// What one argument of a kernel asks of a tensor.
 #[derive(Clone)]
 enum Use {
-    Multiplies(Panels),
+    Multiplies(PrepackedLayout),
     /// It picks rows of this length by a lookup.
     LooksUp(u64),
     Other,
@@ -39,23 +39,23 @@ fn use_of(nest: &Nest, buffer: usize, processor: &Processor) -> Option<Use> {
         let is_forward = address.at.offset >= 0 && reach.clone().all(|reach| reach >= 0);
         return (is_forward && address.at.offset + reach.sum::<i64>() < length).then_some(Use::LooksUp(length as u64));
     }
-    let product = nest.product(false).filter(|_| nest.chain().is_none())?;
+    let product = nest.matmul(false).filter(|_| nest.attention().is_none())?;
     let others =
         [nest.needed(&nest.stored(), |expr| expr == product.dot), nest.needed(&[product.sides[0].operand], |_| false)];
     (nest.plain_load(product.sides[1].operand) == Some(address) && !others.concat().contains(&load)).then_some(())?;
-    let panels = Panels::of(&product, address, panel_width(product.extents()[1], processor)?)?;
+    let panels = PrepackedLayout::of(&product, address, panel_width(product.extents()[1], processor)?)?;
     let elements = nest.buffers[buffer].elements;
     let is_compact = panels.suits(elements) && panels.padded_elements() <= elements + elements / MOST_PADDING;
     is_compact.then_some(Use::Multiplies(panels))
 }
 
 /// The panels that suit all of a tensor's uses.
-fn agreed(uses: &[Use]) -> Option<&Panels> {
+fn agreed(uses: &[Use]) -> Option<&PrepackedLayout> {
     let panels = uses.iter().find_map(|each| if let Use::Multiplies(panels) = each { Some(panels) } else { None })?;
     let suits = |each: &Use| match (each, &panels.dimensions[..]) {
         (Use::Multiplies(other), _) => other == panels,
         (Use::LooksUp(length), [row, rows]) => {
-            (row.extent, row.along, rows.along) == (*length, Along::Depth, Along::Columns)
+            (row.extent, row.along, rows.along) == (*length, MatmulDim::Depth, MatmulDim::Columns)
         }
         _ => false,
     };
@@ -63,7 +63,7 @@ fn agreed(uses: &[Use]) -> Option<&Panels> {
 }
 
 /// Makes the load of `buffer`, which looks up a row, find it as a column of the panels.
-fn look_up_in_panels(nest: &mut Nest, buffer: usize, panels: &Panels) {
+fn look_up_in_panels(nest: &mut Nest, buffer: usize, panels: &PrepackedLayout) {
     let Some((load, &Address { lookup: Some((row, length)), .. })) = loads(nest, buffer).next() else { return };
     let (at, width) = (load.index(), panels.width as i64);
     let (new, map) =
@@ -89,7 +89,7 @@ fn look_up_in_panels(nest: &mut Nest, buffer: usize, panels: &Panels) {
 }
 
 /// Puts what it can of the first `stored` tensors in panels, given all that one device does.
-pub fn choose(works: &mut [Work], stored: usize, processor: &Processor) -> BTreeMap<StorageId, Panels> {
+pub fn choose(works: &mut [Work], stored: usize, processor: &Processor) -> BTreeMap<StorageId, PrepackedLayout> {
     let (mut uses, mut known) = (BTreeMap::<StorageId, Vec<Use>>::new(), FxHashMap::default());
     for work in works.iter() {
         let mut note = |buffer: usize, each: &mut dyn FnMut() -> Use| match work.buffers[buffer].home {
@@ -120,7 +120,7 @@ pub fn choose(works: &mut [Work], stored: usize, processor: &Processor) -> BTree
                 if loads(nest, number).any(|load| load.1.lookup.is_some()) {
                     look_up_in_panels(nest, number, panels);
                 } else {
-                    nest.buffers[number].panel_width = Some(panels.width);
+                    nest.buffers[number].prepacked_width = Some(panels.width);
                 }
             }
         }

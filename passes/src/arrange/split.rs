@@ -5,11 +5,11 @@
 use super::{Halves, dense};
 use crate::select::select;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Address, Expr, ExprKind, Form, Loop, Nest, Role, Store};
+use tg_ir::kernel::{Address, Expr, ExprKind, Loop, LoopRole, Nest, NestKind, Store};
 use tg_ir::op::{Elementwise, Reduction};
 use tg_ir::plan::Launch;
-use tg_ir::topology::Processor;
 use tg_ir::types::{DType, Scalar};
+use tg_topology::Processor;
 
 /// The fewest terms that a part of a matmul or of attention has.
 const LEAST_TERMS: u64 = 256;
@@ -19,10 +19,10 @@ const LEAST_ELEMENTS: u64 = 1 << 15;
 
 /// How many parts would keep the processor busy, each with enough to do.
 fn wanted_parts(nest: &Nest, processor: &Processor) -> Option<u64> {
-    let (terms, results) = (nest.extent(Role::Reduced), nest.axis(nest.independent_loops()).extent());
-    let (units, waves) = match (*processor, nest.form()) {
-        (Processor::Cpu { threads, .. }, Form::Rows) => (u64::from(threads), 4),
-        (Processor::Cuda { multiprocessors, .. }, Form::Rows | Form::Matmul | Form::Attention) => {
+    let (terms, results) = (nest.extent(LoopRole::Reduced), nest.fused_loop(nest.independent_loops()).extent());
+    let (units, waves) = match (*processor, nest.kind()) {
+        (Processor::Cpu { threads, .. }, NestKind::Rows) => (u64::from(threads), 4),
+        (Processor::Cuda { multiprocessors, .. }, NestKind::Rows | NestKind::Matmul | NestKind::Attention) => {
             (multiprocessors.into(), 2)
         }
         _ => return None,
@@ -32,8 +32,8 @@ fn wanted_parts(nest: &Nest, processor: &Processor) -> Option<u64> {
         Launch::Cpu { tasks, .. } => tasks,
         Launch::Cuda { grid, .. } => grid.into_iter().map(u64::from).product(),
     };
-    let most = match nest.form() {
-        Form::Rows => (terms.saturating_mul(results) / busy / LEAST_ELEMENTS).min(terms / 16),
+    let most = match nest.kind() {
+        NestKind::Rows => (terms.saturating_mul(results) / busy / LEAST_ELEMENTS).min(terms / 16),
         _ => terms / LEAST_TERMS,
     };
     (3 * busy <= 2 * units).then(|| (units * waves / busy).min(most))
@@ -41,7 +41,7 @@ fn wanted_parts(nest: &Nest, processor: &Processor) -> Option<u64> {
 
 pub fn split(nest: &Nest, processor: &Processor) -> Option<Halves> {
     let wanted = wanted_parts(nest, processor)?;
-    let ([totals], reduced) = (&nest.passes()[..], nest.loops_of(&[Role::Reduced])) else { return None };
+    let ([totals], reduced) = (&nest.passes()[..], nest.loops_of(&[LoopRole::Reduced])) else { return None };
     let (dependence, after) = (nest.dependence(), nest.needed(&nest.stored(), |expr| totals.contains(&expr)));
     let varies = |&number: &usize| {
         after.iter().any(|expr| dependence[expr.index()][number])
@@ -62,23 +62,24 @@ pub fn split(nest: &Nest, processor: &Processor) -> Option<Halves> {
     first.loops[number].extent /= parts;
     let length = first.loops[number].extent as i64;
     first.affines_mut().for_each(|at| at.strides.insert(0, at.strides[number] * length));
-    first.loops.insert(0, Loop { extent: parts, role: Role::Parallel });
+    first.loops.insert(0, Loop { extent: parts, role: LoopRole::Parallel });
     first.stores.clear();
     let mut totals = totals.clone();
     if let Some(scores) = totals.iter().find_map(|total| scores_of(nest, *total))
-        && !totals.iter().any(|total| matches!(nest.exprs[total.index()].kind, ExprKind::LogTotal(_)))
+        && !totals.iter().any(|total| matches!(nest.exprs[total.index()].kind, ExprKind::LogSumExp(_)))
     {
         totals.push(ExprId::new(first.exprs.len()));
-        first.exprs.push(Expr { kind: ExprKind::LogTotal(scores), dtype: DType::F32 });
+        first.exprs.push(Expr { kind: ExprKind::LogSumExp(scores), dtype: DType::F32 });
     }
     for &value in &totals {
         let Expr { kind, dtype } = &mut first.exprs[value.index()];
-        if let ExprKind::Average { is_guarded, .. } = kind {
+        if let ExprKind::SoftmaxAverage { is_guarded, .. } = kind {
             *is_guarded = true;
         }
         *dtype = if matches!(kind, ExprKind::Reduce(..)) { dtype.widened() } else { DType::F32 };
-        let (dtype, has_columns) = (*dtype, !matches!(kind, ExprKind::LogTotal(_)));
-        let loops = if has_columns { first.independent_loops() } else { first.loops_of(&[Role::Parallel, Role::Row]) };
+        let (dtype, has_columns) = (*dtype, !matches!(kind, ExprKind::LogSumExp(_)));
+        let loops =
+            if has_columns { first.independent_loops() } else { first.loops_of(&[LoopRole::Parallel, LoopRole::Row]) };
         let address = dense(&mut first, &loops, dtype);
         first.stores.push(Store { address, value, add: false });
     }
@@ -88,7 +89,7 @@ pub fn split(nest: &Nest, processor: &Processor) -> Option<Halves> {
 
 fn scores_of(nest: &Nest, total: ExprId) -> Option<ExprId> {
     match nest.exprs[total.index()].kind {
-        ExprKind::Average { scores, .. } | ExprKind::LogTotal(scores) => Some(scores),
+        ExprKind::SoftmaxAverage { scores, .. } | ExprKind::LogSumExp(scores) => Some(scores),
         _ => None,
     }
 }
@@ -125,8 +126,8 @@ impl Joiner {
 fn join(whole: &Nest, first: &Nest) -> Nest {
     let (count, mut second) = (whole.independent_loops().len(), whole.clone());
     second.affines_mut().for_each(|at| drop(at.strides.splice(count.., [0])));
-    second.loops.iter_mut().for_each(|each| each.role = Role::Parallel);
-    second.loops.splice(count.., [Loop { role: Role::Reduced, ..first.loops[0] }]);
+    second.loops.iter_mut().for_each(|each| each.role = LoopRole::Parallel);
+    second.loops.splice(count.., [Loop { role: LoopRole::Reduced, ..first.loops[0] }]);
     second.buffers.clone_from(&first.buffers);
     let mut joiner = Joiner(vec![]);
     let load = |Store { address, value, .. }: &Store| {
@@ -136,7 +137,7 @@ fn join(whole: &Nest, first: &Nest) -> Nest {
         (*value, joiner.push(ExprKind::Load(address), first.exprs[value.index()].dtype))
     };
     let parts: Vec<(ExprId, ExprId)> = first.stores.iter().map(load).collect();
-    let logs = parts.iter().find(|part| matches!(first.exprs[part.0.index()].kind, ExprKind::LogTotal(_)));
+    let logs = parts.iter().find(|part| matches!(first.exprs[part.0.index()].kind, ExprKind::LogSumExp(_)));
     let weights = logs.map(|logs| joiner.weights(logs.1));
     let mut renamed: Vec<ExprId> = Vec::new();
     for (number, Expr { mut kind, dtype }) in (0..).map(ExprId).zip(std::mem::take(&mut second.exprs)) {
@@ -145,10 +146,10 @@ fn join(whole: &Nest, first: &Nest) -> Nest {
         let kind = match (kind, part, weights) {
             (ExprKind::Reduce(reduction, _), Some(part), _) => ExprKind::Reduce(reduction, part),
             (ExprKind::Dot(..), Some(part), _) => ExprKind::Reduce(Reduction::Sum, part),
-            (ExprKind::LogTotal(_), _, Some([top, _, total])) => {
+            (ExprKind::LogSumExp(_), _, Some([top, _, total])) => {
                 ExprKind::Map(Elementwise::Add, vec![top, joiner.map(Elementwise::Log, &[total])])
             }
-            (ExprKind::Average { is_guarded, .. }, Some(part), Some([_, weight, total])) => {
+            (ExprKind::SoftmaxAverage { is_guarded, .. }, Some(part), Some([_, weight, total])) => {
                 let term = joiner.map(Elementwise::Mul, &[weight, part]);
                 let sum = joiner.push(ExprKind::Reduce(Reduction::Sum, term), DType::F32);
                 // The heaviest part weighs 1, unless none has any weight.

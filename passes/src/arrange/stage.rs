@@ -3,14 +3,14 @@
 
 use super::{Halves, dense};
 use crate::select::Gpu;
-use tg_ir::kernel::{ExprKind, Form, Nest, Role, Store};
-use tg_ir::topology::Processor;
+use tg_ir::kernel::{ExprKind, LoopRole, Nest, NestKind, Store};
+use tg_topology::Processor;
 
 /// An operand is worth a kernel if each of its elements is used this often.
 const LEAST_USES: u64 = 256;
 
 pub fn stage(nest: &Nest, processor: &Processor) -> Option<Halves> {
-    let (gpu, product) = (Gpu::of(processor)?, nest.product(false).filter(|_| nest.form() == Form::Matmul)?);
+    let (gpu, product) = (Gpu::of(processor)?, nest.matmul(false).filter(|_| nest.kind() == NestKind::Matmul)?);
     let copies = [0, 1].map(|operand| nest.copied_along_depth(&product, operand).is_some());
     let (own, extents) = (copies.iter().position(|copies| !copies)?, product.extents());
     let (side, value) = (&product.sides[own].axis, product.sides[own].operand);
@@ -23,7 +23,7 @@ pub fn stage(nest: &Nest, processor: &Processor) -> Option<Halves> {
     let address = dense(&mut second, &loops, nest.exprs[value.index()].dtype);
     let mut first = second.clone();
     for (number, each) in first.loops.iter_mut().enumerate() {
-        (each.role, each.extent) = (Role::Parallel, if loops.contains(&number) { each.extent } else { 1 });
+        (each.role, each.extent) = (LoopRole::Parallel, if loops.contains(&number) { each.extent } else { 1 });
     }
     first.stores = vec![Store { address: address.clone(), value, add: false }];
     second.exprs[value.index()].kind = ExprKind::Load(address);

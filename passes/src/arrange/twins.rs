@@ -2,7 +2,7 @@
 //! of values. One launch of twice the blocks fills a GPU better, and starts once.
 
 use crate::fuse::{Job, Task, Work};
-use tg_ir::kernel::Form;
+use tg_ir::kernel::NestKind;
 
 /// A launch moves ahead of no more than this many others, since its result then takes up memory for longer.
 const MOST_OVERTAKEN: usize = 2;
@@ -18,7 +18,7 @@ fn conflict(a: &Job, b: &Job) -> bool {
 /// The task among `earlier` that a job can join.
 fn twin(earlier: &[Task], job: &Job) -> Option<usize> {
     let Job::Launch { nest, .. } = job else { return None };
-    (nest.form() == Form::Matmul).then_some(())?;
+    (nest.kind() == NestKind::Matmul).then_some(())?;
     let passed = earlier.iter().enumerate().rev().take(MOST_OVERTAKEN + 1);
     let mut free = passed.take_while(|(_, task)| matches!(task.job, Job::Launch { .. }) && !conflict(&task.job, job));
     let is_twin = |task: &Task| {

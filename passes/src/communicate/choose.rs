@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use tg_ir::ids::AxisId;
-use tg_ir::layout::{Layout, Mesh, Part};
-use tg_ir::plan::{Algorithm, Operation};
-use tg_ir::topology::{Processor, Topology};
+use tg_ir::layout::{Layout, Mesh, Placement};
+use tg_ir::plan::{CollectiveAlgorithm, LibraryOp};
 use tg_ir::types::TensorType;
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::{Processor, Topology};
 
 /// On more devices the library is used wherever it can be, since a plan that lists every peer grows too large.
 const MOST_LISTED: usize = 64;
@@ -28,7 +28,7 @@ const CHUNKS: [usize; 5] = [1, 2, 4, 8, 16];
 #[derive(Clone, Debug)]
 pub struct Route {
     pub stages: Vec<Stage>,
-    pub algorithm: Algorithm,
+    pub algorithm: CollectiveAlgorithm,
     pub time: Seconds,
     /// The greater of the first device's shards before and after.
     pub bytes: Bytes,
@@ -41,7 +41,7 @@ pub struct Route {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Bucket {
     pub axes: Vec<AxisId>,
-    pub library: Option<Operation>,
+    pub library: Option<LibraryOp>,
     pub dtype: tg_ir::types::DType,
     /// More than this gains little by sharing an exchange.
     pub capacity: Bytes,
@@ -50,13 +50,13 @@ pub struct Bucket {
 pub struct Chooser<'a> {
     topology: &'a Topology,
     mesh: &'a Mesh,
-    forced: Option<Algorithm>,
+    forced: Option<CollectiveAlgorithm>,
     fabrics: FxHashMap<Vec<AxisId>, Rc<Fabric>>,
     routes: FxHashMap<(TensorType, Layout, Layout), Option<Rc<Route>>>,
 }
 
 impl<'a> Chooser<'a> {
-    pub fn new(topology: &'a Topology, mesh: &'a Mesh, forced: Option<Algorithm>) -> Self {
+    pub fn new(topology: &'a Topology, mesh: &'a Mesh, forced: Option<CollectiveAlgorithm>) -> Self {
         Self { topology, mesh, forced, fabrics: FxHashMap::default(), routes: FxHashMap::default() }
     }
 
@@ -89,8 +89,8 @@ impl<'a> Chooser<'a> {
             [from, to].map(|it| Bytes(it.shard(&ty.shape, self.mesh, 0).elements() * ty.dtype.size()));
         let times: Vec<Seconds> = stages.iter_mut().map(|stage| self.choose(stage, ty)).collect();
         let slowest = stages.iter().zip(&times).max_by(|a, b| a.1.0.total_cmp(&b.1.0));
-        let mut algorithm = slowest.map_or(Algorithm::Direct, |(stage, _)| stage.method.algorithm);
-        let mut indirect = stages.iter().filter(|stage| stage.method.algorithm != Algorithm::Direct);
+        let mut algorithm = slowest.map_or(CollectiveAlgorithm::Direct, |(stage, _)| stage.method.algorithm);
+        let mut indirect = stages.iter().filter(|stage| stage.method.algorithm != CollectiveAlgorithm::Direct);
         let library = match indirect.next() {
             // One exchange does the work of all stages.
             None => {
@@ -99,9 +99,9 @@ impl<'a> Chooser<'a> {
                 (!reduces_in_pieces(after, terms, sharers)).then_some(None)
             }
             Some(stage) => {
-                algorithm = if algorithm == Algorithm::Direct { stage.method.algorithm } else { algorithm };
-                let is_one_call = stage.axes == roles.group && algorithm == Algorithm::Library;
-                let needs_kernel = !roles.reduced.is_empty() && !library_reduces(from.owed(), ty.dtype);
+                algorithm = if algorithm == CollectiveAlgorithm::Direct { stage.method.algorithm } else { algorithm };
+                let is_one_call = stage.axes == roles.group && algorithm == CollectiveAlgorithm::Library;
+                let needs_kernel = !roles.reduced.is_empty() && !library_reduces(from.partial_reduction(), ty.dtype);
                 (is_one_call && !needs_kernel).then_some(stage.operation)
             }
         };
@@ -122,7 +122,7 @@ impl<'a> Chooser<'a> {
     /// Sets the method of a stage, and gives its time.
     fn choose(&mut self, stage: &mut Stage, ty: &TensorType) -> Seconds {
         let (mesh, size, element) = (self.mesh, self.mesh.group_size(&stage.axes), ty.dtype.size());
-        if size == 1 || stage.axes.iter().all(|axis| stage.from.0[axis.index()] == Part::Replicated) {
+        if size == 1 || stage.axes.iter().all(|axis| stage.from.0[axis.index()] == Placement::Replicated) {
             return Seconds(0.0);
         }
         let fabric = self.fabric(&stage.axes);
@@ -137,18 +137,19 @@ impl<'a> Chooser<'a> {
 
         let dims = |layout: &Layout| -> Vec<usize> {
             let parts = stage.axes.iter().map(|axis| &layout.0[axis.index()]);
-            parts.filter_map(|part| if let Part::Split { dim, .. } = part { Some(*dim) } else { None }).collect()
+            parts.filter_map(|part| if let Placement::Split { dim, .. } = part { Some(*dim) } else { None }).collect()
         };
         let recuts = dims(&stage.from).iter().any(|dim| dims(&stage.to).contains(dim));
         let is_possible = !recuts && padded <= (bytes * 2).max(HARMLESS);
         let is_equal =
             [&shards.held, &shards.wanted].iter().all(|all| all.iter().all(|it| it.shape() == all[0].shape()));
-        let is_plain = is_equal && (!operation.reduces() || library_reduces(stage.from.owed(), ty.dtype));
+        let is_plain = is_equal && (!operation.reduces() || library_reduces(stage.from.partial_reduction(), ty.dtype));
         let is_large = mesh.devices.len() > MOST_LISTED || size > MOST_RELAYING && !is_plain;
         let is_offered = self.is_on_gpus() && is_possible && (is_plain || is_large);
-        let library = (Method { algorithm: Algorithm::Library, chunks: 1 }, fabric.library_time(operation, padded).1);
+        let library =
+            (Method { algorithm: CollectiveAlgorithm::Library, chunks: 1 }, fabric.library_time(operation, padded).1);
 
-        let at_once = operation == Operation::AllReduce && !reduces_in_pieces(bytes, size, size);
+        let at_once = operation == LibraryOp::AllReduce && !reduces_in_pieces(bytes, size, size);
         let direct = match at_once {
             true => {
                 fabric.exchange_time(bytes * (size as u64 - 1), size - 1)
@@ -158,21 +159,21 @@ impl<'a> Chooser<'a> {
         };
         let mut best = (stage.method, direct);
         match self.forced {
-            Some(Algorithm::Direct) => {}
-            Some(Algorithm::Library) if is_possible => best = library,
-            Some(algorithm) if algorithm != Algorithm::Library && size <= MOST_LISTED => {
+            Some(CollectiveAlgorithm::Direct) => {}
+            Some(CollectiveAlgorithm::Library) if is_possible => best = library,
+            Some(algorithm) if algorithm != CollectiveAlgorithm::Library && size <= MOST_LISTED => {
                 best = self.fastest(stage, &shards, element, &[algorithm]);
             }
             _ => {
                 // A direct exchange that is uneven, such as a broadcast, is slower than the formula for even ones says.
                 let may_relay = !(is_offered && is_large) && size <= MOST_RELAYING && size > 2 && !at_once && !recuts;
-                let routed = may_relay.then(|| self.fastest(stage, &shards, element, &[Algorithm::Direct]).1);
+                let routed = may_relay.then(|| self.fastest(stage, &shards, element, &[CollectiveAlgorithm::Direct]).1);
                 best.1 = routed.filter(|_| !is_equal).unwrap_or(direct);
                 if is_offered && (is_large || best.1 > library.1 * WORTHWHILE) {
                     best = library;
                 }
                 if let Some(routed) = routed {
-                    use Algorithm::*;
+                    use CollectiveAlgorithm::*;
                     let relay =
                         self.fastest(stage, &shards, element, &[Hierarchical, Butterfly, Ring, DoubleBinaryTree, Tree]);
                     best = if relay.1 < Seconds(routed.0.min(best.1.0)) * WORTHWHILE { relay } else { best };
@@ -184,7 +185,13 @@ impl<'a> Chooser<'a> {
     }
 
     /// The best of some algorithms that follow an itinerary, in the best number of chunks.
-    fn fastest(&self, stage: &mut Stage, shards: &Shards, element: u64, algorithms: &[Algorithm]) -> (Method, Seconds) {
+    fn fastest(
+        &self,
+        stage: &mut Stage,
+        shards: &Shards,
+        element: u64,
+        algorithms: &[CollectiveAlgorithm],
+    ) -> (Method, Seconds) {
         let mesh = self.mesh;
         let machine = |rank: usize| self.topology.locate(mesh.devices[rank]).machine;
         let (group, mut parties) = (mesh.group(0, &stage.axes), BTreeMap::<usize, Vec<usize>>::new());
@@ -199,8 +206,10 @@ impl<'a> Chooser<'a> {
 
         let (blocks, rounds) = (shards.blocks(), Rounds::new(self.topology, mesh, &stage.axes));
         let has_one_root = |algorithm| match shards.operation {
-            Operation::AllReduce => matches!(algorithm, Algorithm::Tree | Algorithm::DoubleBinaryTree),
-            _ => algorithm != Algorithm::Direct && blocks.iter().filter(|&&length| length > 0).count() == 1,
+            LibraryOp::AllReduce => {
+                matches!(algorithm, CollectiveAlgorithm::Tree | CollectiveAlgorithm::DoubleBinaryTree)
+            }
+            _ => algorithm != CollectiveAlgorithm::Direct && blocks.iter().filter(|&&length| length > 0).count() == 1,
         };
         let methods = algorithms.iter().flat_map(|&algorithm| {
             CHUNKS[..if has_one_root(algorithm) { CHUNKS.len() } else { 1 }]
@@ -218,7 +227,7 @@ impl<'a> Chooser<'a> {
                     )
                 });
                 // What is relayed is copied into place, and what is reduced passes through a kernel.
-                let passes = u32::from(round.reduces) + u32::from(method.algorithm != Algorithm::Direct);
+                let passes = u32::from(round.reduces) + u32::from(method.algorithm != CollectiveAlgorithm::Direct);
                 rounds.time(messages, passes)
             });
             (method, times.sum::<Seconds>())

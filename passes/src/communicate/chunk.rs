@@ -13,9 +13,9 @@ use tg_ir::layout::Mesh;
 use tg_ir::module::Entry;
 use tg_ir::op::{Op, Stride, Subscripts};
 use tg_ir::plan::Stream;
-use tg_ir::topology::Device;
 use tg_ir::types::TensorType;
 use tg_ir::units::Seconds;
+use tg_topology::Device;
 
 const COUNTS: [u64; 2] = [2, 4];
 /// Chunks must save this share of the pair's time, since the cost model does not see them compete for the device.
@@ -91,7 +91,7 @@ fn pair(entry: &Entry, collective: ValueId, chooser: &mut Chooser, mesh: &Mesh, 
         memory_time(device, (2 * local_shape(last, mesh).iter().product::<u64>() * last.ty.dtype.size()) as f64);
     let mut best = (whole * (1.0 - WORTHWHILE), None);
     for (dim, &label) in
-        labels.iter().enumerate().filter(|(dim, _)| from.cuts(*dim).is_empty() && to.cuts(*dim).is_empty())
+        labels.iter().enumerate().filter(|(dim, _)| from.splits(*dim).is_empty() && to.splits(*dim).is_empty())
     {
         let is_free = subscripts(product)?.result.contains(&label);
         for count in COUNTS.into_iter().filter(|&count| is_free && node.ty.shape[dim].is_multiple_of(count)) {

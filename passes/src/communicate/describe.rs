@@ -5,10 +5,10 @@ use super::reshard::Roles;
 use super::shard_op::Placed;
 use tg_ir::graph::Graph;
 use tg_ir::ids::ValueId;
-use tg_ir::layout::Part;
+use tg_ir::layout::Placement;
 use tg_ir::module::Module;
 use tg_ir::op::Op;
-use tg_ir::plan::{Algorithm, Collective, CollectiveKind};
+use tg_ir::plan::{Collective, CollectiveAlgorithm, CollectiveKind};
 use tg_ir::text;
 use tg_ir::units::Bytes;
 
@@ -38,7 +38,7 @@ pub fn describe(
             mesh.group_size(&axes) as u64 * if node.op == (Op::Scan { axis }) { 1 } else { node.ty.shape[axis] };
         let reason = format!("{subject} is {before}, so {} combines a summary of each shard", node.op.name());
         (CollectiveKind::AllGather, axes, reason)
-    } else if let Op::Attention(_) = node.op {
+    } else if node.op.attention().is_some() {
         let axes = placed.combined_axes();
         (shape[4], element) = (mesh.group_size(&axes) as u64, size_of::<f32>() as u64);
         (CollectiveKind::AllGather, axes, "attention's keys are split, so it gathers each shard's log-sum-exp".into())
@@ -52,7 +52,7 @@ pub fn describe(
         let reason = format!("{subject} is {before}, but {demand} needs {after}");
         (roles.kind(from, placed.layout), roles.group, reason)
     };
-    axes.iter().for_each(|axis| joined.0[axis.index()] = Part::Replicated);
+    axes.iter().for_each(|axis| joined.0[axis.index()] = Placement::Replicated);
     let mut elements = joined.shard(&shape, mesh, 0).elements();
     if kind == CollectiveKind::Permute {
         if expansion.sends().all(|sends| sends.len() == mesh.group_size(&axes)) {
@@ -62,5 +62,14 @@ pub fn describe(
         }
     }
     let bytes = Bytes(elements * element);
-    Collective { entry, kind, axes, bytes, origin: node.origin, reason, algorithm: Algorithm::Direct, bucket: None }
+    Collective {
+        entry,
+        kind,
+        axes,
+        bytes,
+        origin: node.origin,
+        reason,
+        algorithm: CollectiveAlgorithm::Direct,
+        bucket: None,
+    }
 }

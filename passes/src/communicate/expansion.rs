@@ -13,9 +13,9 @@ use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use tg_ir::graph::Node;
 use tg_ir::ids::{AxisId, ValueId};
-use tg_ir::layout::{Cut, Layout, Mesh, held_by};
+use tg_ir::layout::{Layout, Mesh, ShardRanges, held_by};
 use tg_ir::op::{Op, Stride};
-use tg_ir::plan::Algorithm;
+use tg_ir::plan::CollectiveAlgorithm;
 
 /// A fragment: its nodes, of which the first are the op's operands, its result and the length of its table.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -35,14 +35,14 @@ pub struct Expansion {
     pub first_slot: usize,
 }
 
-type Cuts = Vec<(AxisId, Cut)>;
+type Cuts = Vec<(AxisId, ShardRanges)>;
 
 /// For some cuts of one dimension, the length that each rank has; none if all have the same.
 #[derive(Default)]
 pub struct Lengths(FxHashMap<Cuts, Option<Rc<[u64]>>>);
 
 impl Lengths {
-    fn of(&mut self, mesh: &Mesh, cuts: &[(AxisId, &Cut)]) -> Option<Rc<[u64]>> {
+    fn of(&mut self, mesh: &Mesh, cuts: &[(AxisId, &ShardRanges)]) -> Option<Rc<[u64]>> {
         let size = cuts.first()?.1.size();
         let lengths =
             self.0.entry(cuts.iter().map(|&(axis, cut)| (axis, cut.clone())).collect()).or_insert_with(|| {
@@ -50,21 +50,21 @@ impl Lengths {
                 let lengths: Vec<u64> =
                     mesh.group(0, &axes).into_iter().map(|rank| held_by(mesh, rank, size, cuts).len()).collect();
                 let differ = lengths.iter().any(|&length| length != lengths[0]);
-                differ.then(|| (0..mesh.devices.len()).map(|rank| lengths[mesh.member(rank, &axes)]).collect())
+                differ.then(|| (0..mesh.devices.len()).map(|rank| lengths[mesh.group_rank(rank, &axes)]).collect())
             });
         lengths.clone()
     }
 }
 
 fn cutting(layout: &Layout, dims: impl IntoIterator<Item = usize>) -> impl Iterator<Item = AxisId> {
-    dims.into_iter().flat_map(|dim| layout.cuts(dim)).map(|cut| cut.0)
+    dims.into_iter().flat_map(|dim| layout.splits(dim)).map(|cut| cut.0)
 }
 
 /// The axes along which a device's own coordinate matters to a change of layout.
 fn placing_change(from: &Layout, to: &Layout, rank: usize, by_library: bool) -> Vec<AxisId> {
     let changing: Vec<AxisId> =
-        from.parts().filter(|(axis, part)| **part != to.0[axis.index()]).map(|it| it.0).collect();
-    let recut = (0..rank).filter(|&dim| from.cuts(dim) != to.cuts(dim));
+        from.placements().filter(|(axis, part)| **part != to.0[axis.index()]).map(|it| it.0).collect();
+    let recut = (0..rank).filter(|&dim| from.splits(dim) != to.splits(dim));
     let beside = cutting(from, recut).filter(|axis| !changing.contains(axis));
     beside.chain(changing.iter().copied().filter(|_| !by_library)).collect()
 }
@@ -74,14 +74,15 @@ fn placing(placed: &Placed<'_>, route: Option<&Route>) -> Vec<AxisId> {
     let (rank, first) = (placed.ty.rank(), placed.operands.first());
     let altered = |is_moved: &dyn Fn(usize) -> bool| {
         let (ty, from) = placed.operands[0];
-        let is_kept = |dim: usize| ty.shape[dim] == placed.ty.shape[dim] && from.cuts(dim) == placed.layout.cuts(dim);
+        let is_kept =
+            |dim: usize| ty.shape[dim] == placed.ty.shape[dim] && from.splits(dim) == placed.layout.splits(dim);
         let dims: Vec<usize> = (0..rank).filter(|&dim| is_moved(dim) || !is_kept(dim)).collect();
         cutting(from, dims.clone()).chain(cutting(placed.layout, dims)).collect()
     };
     match (placed.op, first, route) {
         (Op::Reshard, _, Some(route)) => (route.stages.iter())
             .flat_map(|stage| {
-                placing_change(&stage.from, &stage.to, rank, stage.method.algorithm == Algorithm::Library)
+                placing_change(&stage.from, &stage.to, rank, stage.method.algorithm == CollectiveAlgorithm::Library)
             })
             .collect(),
         (Op::Reshard, Some((_, from)), None) => placing_change(from, placed.layout, rank, false),
@@ -111,7 +112,7 @@ impl Expansion {
         let between = route.iter().flat_map(|route| &route.stages).map(|stage| (placed.ty, &stage.to));
         let tensors = placed.operands.iter().copied().chain([(placed.ty, placed.layout)]).chain(between);
         let mut lengths: Vec<Rc<[u64]>> = Vec::new();
-        for cuts in tensors.flat_map(|(ty, layout)| (0..ty.rank()).map(|dim| layout.cuts(dim))) {
+        for cuts in tensors.flat_map(|(ty, layout)| (0..ty.rank()).map(|dim| layout.splits(dim))) {
             lengths.extend(known.of(mesh, &cuts).filter(|new| !lengths.iter().any(|old| Rc::ptr_eq(old, new))));
         }
         let mut this = Self { variants: vec![], classes: vec![], ranks: vec![], first_slot };
@@ -119,7 +120,7 @@ impl Expansion {
         let (is_uniform, mut key) = (axes.is_empty() && lengths.is_empty(), Vec::new());
         for rank in 0..if is_uniform { 1 } else { mesh.devices.len() } {
             key.clear();
-            key.extend(lengths.iter().map(|lengths| lengths[rank]).chain([mesh.member(rank, &axes) as u64]));
+            key.extend(lengths.iter().map(|lengths| lengths[rank]).chain([mesh.group_rank(rank, &axes) as u64]));
             if !classes.contains_key(&key) {
                 classes.insert(key.clone(), this.classes.len() as u32);
                 let (variant, table) = fragment(placed, route, mesh, rank);

@@ -10,12 +10,12 @@
 
 use std::ops::Range;
 use tg_ir::layout::even_piece;
-use tg_ir::plan::{Algorithm, Operation};
+use tg_ir::plan::{CollectiveAlgorithm, LibraryOp};
 
 /// An algorithm, and into how many chunks it cuts each block so that they follow one another down the tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Method {
-    pub algorithm: Algorithm,
+    pub algorithm: CollectiveAlgorithm,
     pub chunks: usize,
 }
 
@@ -60,26 +60,32 @@ fn binary_parent(number: usize, size: usize) -> usize {
 
 /// For each member but `root`, its parent and the round in which that sends to it. In the `second` of two binary trees,
 /// the leaves of the first are the inner nodes. `parties` has the members of each machine.
-fn tree(algorithm: Algorithm, parties: &[Vec<usize>], size: usize, root: usize, second: bool) -> Vec<(usize, usize)> {
+fn tree(
+    algorithm: CollectiveAlgorithm,
+    parties: &[Vec<usize>],
+    size: usize,
+    root: usize,
+    second: bool,
+) -> Vec<(usize, usize)> {
     let mut edges = vec![(root, 0); size];
     let at = |distance: usize| (root + distance) % size;
     for distance in 1..size {
         match algorithm {
-            Algorithm::Ring => edges[at(distance)] = (at(distance - 1), distance - 1),
-            Algorithm::Butterfly => {
+            CollectiveAlgorithm::Ring => edges[at(distance)] = (at(distance - 1), distance - 1),
+            CollectiveAlgorithm::Butterfly => {
                 let round = distance.ilog2() as usize;
                 let member = |distance| if size.is_power_of_two() { root ^ distance } else { at(distance) };
                 edges[member(distance)] = (member(distance - (1 << round)), round);
             }
-            Algorithm::Tree | Algorithm::DoubleBinaryTree => {
+            CollectiveAlgorithm::Tree | CollectiveAlgorithm::DoubleBinaryTree => {
                 let member = |number: usize| at(if second && number > 0 { number % (size - 1) + 1 } else { number });
                 let ancestors = std::iter::successors(Some(distance), |&up| (up > 0).then(|| binary_parent(up, size)));
                 edges[member(distance)] = (member(binary_parent(distance, size)), ancestors.count() - 2);
             }
-            Algorithm::Direct | Algorithm::Hierarchical | Algorithm::Library => {}
+            CollectiveAlgorithm::Direct | CollectiveAlgorithm::Hierarchical | CollectiveAlgorithm::Library => {}
         }
     }
-    if algorithm == Algorithm::Hierarchical {
+    if algorithm == CollectiveAlgorithm::Hierarchical {
         // The member in the root's slot of each machine is its gateway, so that each NIC carries its share.
         let slot = parties.iter().find_map(|party| party.iter().position(|&member| member == root)).unwrap_or(0);
         for party in parties {
@@ -94,23 +100,23 @@ impl Itinerary {
     /// `blocks` has the length of each member's block; for an all-to-all, of what each sends to each; and for an
     /// all-reduce, of the one buffer.
     pub fn new(
-        operation: Operation,
+        operation: LibraryOp,
         Method { algorithm, chunks }: Method,
         parties: &[Vec<usize>],
         blocks: &[u64],
     ) -> Self {
         let size: usize = parties.iter().map(Vec::len).sum();
-        let trees = if algorithm == Algorithm::DoubleBinaryTree { 2 } else { 1 };
-        let has_one_owner = matches!(algorithm, Algorithm::Tree | Algorithm::DoubleBinaryTree);
+        let trees = if algorithm == CollectiveAlgorithm::DoubleBinaryTree { 2 } else { 1 };
+        let has_one_owner = matches!(algorithm, CollectiveAlgorithm::Tree | CollectiveAlgorithm::DoubleBinaryTree);
         let shared_out = |owner| even_piece(&(0..blocks[0]), size, owner).count() as u64;
         let blocks = match operation {
-            Operation::AllReduce if !has_one_owner => (0..size).map(shared_out).collect(),
+            LibraryOp::AllReduce if !has_one_owner => (0..size).map(shared_out).collect(),
             _ => blocks.to_vec(),
         };
         let (mut parcels, mut start) = (Vec::new(), 0);
         for (number, length) in blocks.into_iter().enumerate() {
             let (owner, receiver) =
-                if operation == Operation::AllToAll { (number / size, Some(number % size)) } else { (number, None) };
+                if operation == LibraryOp::AllToAll { (number / size, Some(number % size)) } else { (number, None) };
             let piece = |chunk| even_piece(&(start..start + length), trees * chunks, chunk);
             let all = (0..trees * chunks).map(|chunk| Parcel { elements: piece(chunk), owner, receiver, chunk });
             parcels.extend(all.filter(|parcel| !parcel.elements.is_empty()));
@@ -134,7 +140,7 @@ impl Itinerary {
         let up =
             down.iter().rev().filter(|_| operation.reduces()).map(|hops| Round { hops: reversed(hops), reduces: true });
         let mut rounds: Vec<Round> = up.collect();
-        if operation != Operation::ReduceScatter {
+        if operation != LibraryOp::ReduceScatter {
             rounds.extend(down.into_iter().map(|hops| Round { hops, reduces: false }));
         }
         rounds.iter_mut().for_each(|round| round.hops.sort_unstable());
@@ -151,7 +157,13 @@ mod tests {
     use super::*;
 
     /// The rounds, and the most elements that a member sends, in machines of four.
-    fn figures(operation: Operation, algorithm: Algorithm, chunks: usize, size: usize, blocks: &[u64]) -> (usize, u64) {
+    fn figures(
+        operation: LibraryOp,
+        algorithm: CollectiveAlgorithm,
+        chunks: usize,
+        size: usize,
+        blocks: &[u64],
+    ) -> (usize, u64) {
         let parties: Vec<Vec<usize>> = (0..size).collect::<Vec<_>>().chunks(4).map(Into::into).collect();
         let itinerary = Itinerary::new(operation, Method { algorithm, chunks }, &parties, blocks);
         let mut sent = vec![0; size];
@@ -165,20 +177,20 @@ mod tests {
 
     #[test]
     fn all_reduces_take_the_steps_and_bytes_of_the_textbook() {
-        let all_reduce = |algorithm, size| figures(Operation::AllReduce, algorithm, 1, size, &[size as u64 * 100]);
-        assert_eq!(all_reduce(Algorithm::Ring, 16), (2 * 15, 2 * 1500));
-        assert_eq!(all_reduce(Algorithm::Butterfly, 16), (2 * 4, 2 * 1500));
-        assert_eq!(all_reduce(Algorithm::Butterfly, 11), (2 * 4, 2 * 1000));
-        assert_eq!(all_reduce(Algorithm::Hierarchical, 16), (2 * 2, 2 * 1500));
+        let all_reduce = |algorithm, size| figures(LibraryOp::AllReduce, algorithm, 1, size, &[size as u64 * 100]);
+        assert_eq!(all_reduce(CollectiveAlgorithm::Ring, 16), (2 * 15, 2 * 1500));
+        assert_eq!(all_reduce(CollectiveAlgorithm::Butterfly, 16), (2 * 4, 2 * 1500));
+        assert_eq!(all_reduce(CollectiveAlgorithm::Butterfly, 11), (2 * 4, 2 * 1000));
+        assert_eq!(all_reduce(CollectiveAlgorithm::Hierarchical, 16), (2 * 2, 2 * 1500));
         // An inner node sends the buffer up once and down twice. With two trees, each is inner for only half of it.
-        assert_eq!(all_reduce(Algorithm::Tree, 16), (2 * 4, 3 * 1600));
-        assert_eq!(all_reduce(Algorithm::DoubleBinaryTree, 16), (2 * 4, 2 * 1600));
+        assert_eq!(all_reduce(CollectiveAlgorithm::Tree, 16), (2 * 4, 3 * 1600));
+        assert_eq!(all_reduce(CollectiveAlgorithm::DoubleBinaryTree, 16), (2 * 4, 2 * 1600));
     }
 
     #[test]
     fn a_chunked_broadcast_is_a_pipeline() {
         let blocks = [0, 0, 800, 0, 0, 0];
-        assert_eq!(figures(Operation::AllGather, Algorithm::Ring, 8, 6, &blocks), (5 + 7, 800));
-        assert_eq!(figures(Operation::AllGather, Algorithm::Direct, 1, 6, &blocks), (1, 5 * 800));
+        assert_eq!(figures(LibraryOp::AllGather, CollectiveAlgorithm::Ring, 8, 6, &blocks), (5 + 7, 800));
+        assert_eq!(figures(LibraryOp::AllGather, CollectiveAlgorithm::Direct, 1, 6, &blocks), (1, 5 * 800));
     }
 }

@@ -1,11 +1,11 @@
 //! The graph of one device: ops on shards, and the few more that move data between layouts.
 
-use crate::simplify::Holds;
 use std::fmt;
 use tg_ir::graph::Graph;
 use tg_ir::ids::{AxisId, CollectiveId, SlotId, StorageId, ValueId};
+use tg_ir::op::AsOp;
 use tg_ir::op::Op;
-use tg_ir::plan::{Operation, Peer, Stream};
+use tg_ir::plan::{LibraryOp, Peer, Stream};
 use tg_ir::types::DType;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +30,7 @@ pub enum LocalOp {
 pub struct Manner {
     pub stream: Stream,
     /// If the library does it, there is one send, of the whole operand, and one receive, of the whole result.
-    pub library: Option<(Operation, DType)>,
+    pub library: Option<(LibraryOp, DType)>,
 }
 
 impl Manner {
@@ -99,8 +99,8 @@ impl From<Op> for LocalOp {
     }
 }
 
-impl Holds for LocalOp {
-    fn op(&self) -> Option<&Op> {
+impl AsOp for LocalOp {
+    fn as_op(&self) -> Option<&Op> {
         if let Self::Compute(op) = self { Some(op) } else { None }
     }
 }

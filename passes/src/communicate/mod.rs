@@ -43,8 +43,8 @@ use tg_ir::ids::CollectiveId;
 use tg_ir::layout::{Layout, Mesh};
 use tg_ir::module::{Entry, Module};
 use tg_ir::op::Op;
-use tg_ir::plan::{Algorithm, Collective, Member};
-use tg_ir::topology::Topology;
+use tg_ir::plan::{Collective, CollectiveAlgorithm, Rank};
+use tg_topology::Topology;
 
 /// How much is done to hide communication. Each level adds to the one before, and may take more memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,7 +65,7 @@ pub enum Overlap {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tactics {
     /// Used wherever it applies, instead of the cost model's choice.
-    pub algorithm: Option<Algorithm>,
+    pub algorithm: Option<CollectiveAlgorithm>,
     pub overlap: Overlap,
     pub compression: Option<Compression>,
 }
@@ -73,7 +73,7 @@ pub struct Tactics {
 pub struct Communicated {
     /// For each program, its graph of each entry.
     pub programs: Vec<Vec<LocalEntry>>,
-    pub members: Vec<Member>,
+    pub members: Vec<Rank>,
     pub collectives: Vec<Collective>,
 }
 
@@ -130,7 +130,7 @@ pub fn communicate(module: &Module, topology: &Topology, tactics: Tactics) -> Co
             }
             let id = CollectiveId::new(collectives.len());
             if expansions[step].sends().next().is_some() {
-                let algorithm = route.as_ref().map_or(Algorithm::Direct, |route| route.algorithm);
+                let algorithm = route.as_ref().map_or(CollectiveAlgorithm::Direct, |route| route.algorithm);
                 let described =
                     describe::describe(module, (number, graph), value, &placed, &expansions[step], &mut shown[step]);
                 collectives.push(Collective { algorithm, ..described });
@@ -164,7 +164,7 @@ pub fn communicate(module: &Module, topology: &Topology, tactics: Tactics) -> Co
             let own = &expansion.of(rank).1;
             table[expansion.first_slot..][..own.len()].copy_from_slice(own);
         }
-        members.push(Member { program, table });
+        members.push(Rank { program, table });
     }
     let always_rounds = programs.len() > 1;
     programs.iter_mut().flatten().for_each(|entry| entry.always_rounds = always_rounds);

@@ -134,12 +134,12 @@ fn form(each: &Move) -> impl Ord + '_ {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tg_ir::layout::{Cut, IndexSet};
+    use tg_ir::layout::{IndexSet, ShardRanges};
 
     #[test]
     fn packing_columns_for_many_peers_is_one_move() {
         let held = Shard(vec![IndexSet::full(4), IndexSet::full(128)]);
-        let columns = Cut::even(128, &[], 64);
+        let columns = ShardRanges::even(128, &[], 64);
         let pieces = (0..)
             .zip(columns.0.iter())
             .flat_map(|(peer, set)| pack(&Shard(vec![IndexSet::full(4), set.clone()]), &held, peer * 8));

@@ -18,8 +18,8 @@ use tg_ir::layout::Mesh;
 use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op};
 use tg_ir::plan::Stream;
-use tg_ir::topology::Device;
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::Device;
 
 /// What is prefetched and not yet needed is at most this many times the largest such tensor.
 const PREFETCHED: u64 = 2;

@@ -9,9 +9,9 @@ use super::local::{LocalOp, Manner, Move, Piece, Strided};
 use super::moves;
 use std::rc::Rc;
 use tg_ir::ids::{AxisId, CollectiveId, ValueId};
-use tg_ir::layout::{Layout, Mesh, Part, Shard};
+use tg_ir::layout::{Layout, Mesh, Placement, Shard};
 use tg_ir::op::{Op, Reduction};
-use tg_ir::plan::{Algorithm, Operation, Peer};
+use tg_ir::plan::{CollectiveAlgorithm, LibraryOp, Peer};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// The part of a change of layout in which all axes that change do the same.
@@ -21,7 +21,7 @@ pub struct Stage {
     pub to: Layout,
     pub axes: Vec<AxisId>,
     /// None if nothing leaves a device, or if the sets that change hands overlap.
-    pub operation: Option<Operation>,
+    pub operation: Option<LibraryOp>,
     pub method: Method,
     /// The members of a group in each machine, for a method that follows an itinerary.
     pub parties: Rc<[Vec<usize>]>,
@@ -29,12 +29,12 @@ pub struct Stage {
 
 /// The stages of a change, each to be carried out directly.
 pub fn stages(from: &Layout, to: &Layout) -> Vec<Stage> {
-    use Operation::*;
-    let operation = |before: &Part, after: &Part| match (before, after) {
-        (Part::Replicated, _) => None,
-        (Part::Partial(_), Part::Split { .. }) => Some(ReduceScatter),
-        (Part::Partial(_), _) => Some(AllReduce),
-        (_, Part::Split { .. }) => Some(AllToAll),
+    use LibraryOp::*;
+    let operation = |before: &Placement, after: &Placement| match (before, after) {
+        (Placement::Replicated, _) => None,
+        (Placement::Partial(_), Placement::Split { .. }) => Some(ReduceScatter),
+        (Placement::Partial(_), _) => Some(AllReduce),
+        (_, Placement::Split { .. }) => Some(AllToAll),
         _ => Some(AllGather),
     };
     let (mut stages, mut now) = (Vec::new(), from.clone());
@@ -44,17 +44,21 @@ pub fn stages(from: &Layout, to: &Layout) -> Vec<Stage> {
         let before = now.clone();
         for (axis, part) in now.0.iter_mut().enumerate().filter(|(axis, part)| **part != to.0[*axis]) {
             // A result is made partial last of all.
-            let goal = if turn < 5 && matches!(to.0[axis], Part::Partial(_)) { &Part::Replicated } else { &to.0[axis] };
+            let goal = if turn < 5 && matches!(to.0[axis], Placement::Partial(_)) {
+                &Placement::Replicated
+            } else {
+                &to.0[axis]
+            };
             if operation(part, goal) == kind {
                 *part = goal.clone();
             }
         }
         let axes: Vec<AxisId> =
-            before.parts().filter(|(axis, part)| **part != now.0[axis.index()]).map(|it| it.0).collect();
+            before.placements().filter(|(axis, part)| **part != now.0[axis.index()]).map(|it| it.0).collect();
         let overlaps =
-            |axis: &AxisId| matches!(&before.0[axis.index()], Part::Split { cut, .. } if !cut.is_partition());
+            |axis: &AxisId| matches!(&before.0[axis.index()], Placement::Split { cut, .. } if !cut.is_partition());
         let operation = kind.filter(|_| !axes.iter().any(overlaps));
-        let method = Method { algorithm: Algorithm::Direct, chunks: 1 };
+        let method = Method { algorithm: CollectiveAlgorithm::Direct, chunks: 1 };
         if !axes.is_empty() {
             stages.push(Stage { from: before, to: now.clone(), axes, operation, method, parties: [].into() });
         }
@@ -64,17 +68,17 @@ pub fn stages(from: &Layout, to: &Layout) -> Vec<Stage> {
 
 /// What the members of one group hold before a stage and after it.
 pub struct Shards {
-    pub operation: Operation,
+    pub operation: LibraryOp,
     pub held: Vec<Shard>,
     pub wanted: Vec<Shard>,
 }
 
 impl Shards {
-    pub fn of(stage: &Stage, operation: Operation, shape: &[u64], mesh: &Mesh, rank: usize) -> Self {
+    pub fn of(stage: &Stage, operation: LibraryOp, shape: &[u64], mesh: &Mesh, rank: usize) -> Self {
         let group = mesh.group(rank, &stage.axes);
         let [held, wanted] = [&stage.from, &stage.to].map(|layout| {
             // Where all have the same, one stands for them.
-            let differ = stage.axes.iter().any(|axis| matches!(layout.0[axis.index()], Part::Split { .. }));
+            let differ = stage.axes.iter().any(|axis| matches!(layout.0[axis.index()], Placement::Split { .. }));
             group[..if differ { group.len() } else { 1 }].iter().map(|&rank| layout.shard(shape, mesh, rank)).collect()
         });
         Self { operation, held, wanted }
@@ -109,7 +113,7 @@ impl Fragment<'_> {
     /// This device's shard after the stages, given its shard before them.
     pub fn change(&mut self, value: ValueId, shape: &[u64], stages: &[Stage]) -> ValueId {
         stages.iter().fold(value, |value, stage| match (stage.operation, stage.method.algorithm) {
-            (None, _) | (_, Algorithm::Direct) => self.reshard(value, shape, &stage.from, &stage.to),
+            (None, _) | (_, CollectiveAlgorithm::Direct) => self.reshard(value, shape, &stage.from, &stage.to),
             (Some(operation), _) => {
                 self.regular(value, stage, &Shards::of(stage, operation, shape, self.mesh, self.rank))
             }
@@ -117,9 +121,9 @@ impl Fragment<'_> {
     }
 
     fn regular(&mut self, value: ValueId, stage: &Stage, shards: &Shards) -> ValueId {
-        let (own, operation) = (self.mesh.member(self.rank, &stage.axes), shards.operation);
+        let (own, operation) = (self.mesh.group_rank(self.rank, &stage.axes), shards.operation);
         let (held, wanted) = (&shards.held[own % shards.held.len()], &shards.wanted[own % shards.wanted.len()]);
-        let row = Some(shards.row()).filter(|_| stage.method.algorithm == Algorithm::Library);
+        let row = Some(shards.row()).filter(|_| stage.method.algorithm == CollectiveAlgorithm::Library);
         let (mut departures, mut end) = (Vec::new(), 0);
         for piece in (0..shards.wanted.len()).map(|member| shards.piece(own, member)) {
             departures.extend(moves::pack(&piece, held, end));
@@ -133,7 +137,7 @@ impl Fragment<'_> {
             end += length;
         }
         let packed = self.rearrange(&[value], moves::merge(departures), vec![end]);
-        let reduction = stage.from.owed().filter(|_| operation.reduces());
+        let reduction = stage.from.partial_reduction().filter(|_| operation.reduces());
         let arrived = match row {
             Some(0) => packed,
             Some(row) => self.by_library(packed, &stage.axes, operation, reduction, row),
@@ -155,7 +159,7 @@ impl Fragment<'_> {
         &mut self,
         packed: ValueId,
         axes: &[AxisId],
-        operation: Operation,
+        operation: LibraryOp,
         reduction: Option<Reduction>,
         row: u64,
     ) -> ValueId {
@@ -170,15 +174,15 @@ impl Fragment<'_> {
                     LocalOp::Exchange { collective: CollectiveId(0), axes: axes.into(), sends, receives, manner };
                 self.builder.push(call, &[packed], TensorType::new(dtype, [written]))
             }
-            Some(_) if operation == Operation::AllReduce => {
+            Some(_) if operation == LibraryOp::AllReduce => {
                 let row = row.div_ceil(size as u64);
                 let pad = Op::Pad { before: vec![0], value: Scalar::Int(0).cast(dtype.widened()) };
                 let padded = self.builder.add(pad, &[packed], TensorType::new(dtype, [row * size as u64]));
-                let total = self.by_library(padded, axes, Operation::ReduceScatter, reduction, row);
-                self.by_library(total, axes, Operation::AllGather, None, row)
+                let total = self.by_library(padded, axes, LibraryOp::ReduceScatter, reduction, row);
+                self.by_library(total, axes, LibraryOp::AllGather, None, row)
             }
             Some(reduction) => {
-                let terms = self.by_library(packed, axes, Operation::AllToAll, None, row);
+                let terms = self.by_library(packed, axes, LibraryOp::AllToAll, None, row);
                 let terms = self.builder.reshape(terms, [size as u64, row]);
                 let total = self.builder.add(
                     Op::Reduce { reduction: reduction.across_devices(), axes: vec![0] },

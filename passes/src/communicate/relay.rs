@@ -6,7 +6,7 @@ use super::local::{LocalOp, Manner, Move, Piece, Strided};
 use super::moves;
 use tg_ir::ids::{AxisId, CollectiveId, ValueId};
 use tg_ir::op::Reduction;
-use tg_ir::plan::{Operation, Peer};
+use tg_ir::plan::{LibraryOp, Peer};
 use tg_ir::types::TensorType;
 
 /// Consecutive elements of a vector: the vector, where they begin and how many they are.
@@ -43,10 +43,10 @@ impl Fragment<'_> {
         &mut self,
         packed: ValueId,
         axes: &[AxisId],
-        (operation, reduction): (Operation, Option<Reduction>),
+        (operation, reduction): (LibraryOp, Option<Reduction>),
         itinerary: &Itinerary,
     ) -> ValueId {
-        let (own, dtype) = (self.mesh.member(self.rank, axes), self.builder.ty(packed).dtype);
+        let (own, dtype) = (self.mesh.group_rank(self.rank, axes), self.builder.ty(packed).dtype);
         // Where this member has its latest copy of each parcel that it has seen.
         let (mut places, mut start) = (Vec::<Span>::new(), 0);
         for (number, parcel) in itinerary.parcels.iter().enumerate() {
@@ -87,7 +87,7 @@ impl Fragment<'_> {
                 if let Some(reduction) = reduction.filter(|_| round.reduces) {
                     let ours = self.assemble(packed, hops.iter().map(|hop| places[hop.parcel]));
                     let theirs = self.assemble(packed, [(received, offset, elements)]);
-                    (value, offset) = (self.builder.map(reduction.step(), &[ours, theirs]), 0);
+                    (value, offset) = (self.builder.map(reduction.combiner(), &[ours, theirs]), 0);
                 }
                 for hop in hops {
                     places[hop.parcel] = (value, offset, itinerary.length(hop.parcel));
@@ -96,9 +96,9 @@ impl Fragment<'_> {
             }
         }
         let is_wanted = |parcel: &Parcel| match operation {
-            Operation::AllReduce | Operation::AllGather => true,
-            Operation::ReduceScatter => parcel.owner == own,
-            Operation::AllToAll => parcel.receiver == Some(own),
+            LibraryOp::AllReduce | LibraryOp::AllGather => true,
+            LibraryOp::ReduceScatter => parcel.owner == own,
+            LibraryOp::AllToAll => parcel.receiver == Some(own),
         };
         self.assemble(packed, itinerary.parcels.iter().zip(places).filter(|each| is_wanted(each.0)).map(|each| each.1))
     }

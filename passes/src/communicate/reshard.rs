@@ -8,7 +8,7 @@ use super::fragment::Fragment;
 use super::local::{LocalOp, Manner, Move, Piece};
 use super::moves;
 use tg_ir::ids::{AxisId, CollectiveId, ValueId};
-use tg_ir::layout::{Cut, IndexSet, Layout, Mesh, Part, Shard, even_piece};
+use tg_ir::layout::{IndexSet, Layout, Mesh, Placement, Shard, ShardRanges, even_piece};
 use tg_ir::op::{Elementwise, Op, Reduction};
 use tg_ir::plan::{CollectiveKind, Peer};
 use tg_ir::types::{DType, Scalar, TensorType};
@@ -39,13 +39,13 @@ pub struct Role {
 }
 
 impl Role {
-    pub fn of(before: &Part, after: &Part) -> Self {
-        let is_reduced = matches!(before, Part::Partial(_));
+    pub fn of(before: &Placement, after: &Placement) -> Self {
+        let is_reduced = matches!(before, Placement::Partial(_));
         Self {
-            moves: !matches!(before, Part::Replicated),
+            moves: !matches!(before, Placement::Replicated),
             is_reduced,
-            is_shared: is_reduced && !matches!(after, Part::Split { .. }),
-            is_owed: matches!(after, Part::Partial(_)),
+            is_shared: is_reduced && !matches!(after, Placement::Split { .. }),
+            is_owed: matches!(after, Placement::Partial(_)),
         }
     }
 }
@@ -53,8 +53,10 @@ impl Role {
 impl Roles {
     pub fn of(from: &Layout, to: &Layout) -> Self {
         let along = |has: fn(Role) -> bool| {
-            let axes =
-                from.parts().zip(&to.0).filter(|((_, before), after)| before != after && has(Role::of(before, after)));
+            let axes = from
+                .placements()
+                .zip(&to.0)
+                .filter(|((_, before), after)| before != after && has(Role::of(before, after)));
             axes.map(|((axis, _), _)| axis).collect()
         };
         Self {
@@ -68,16 +70,19 @@ impl Roles {
     /// The usual name for the change.
     pub fn kind(&self, from: &Layout, to: &Layout) -> CollectiveKind {
         let dim = |layout: &Layout, axis: &AxisId| match layout.0[axis.index()] {
-            Part::Split { dim, .. } => Some(dim),
+            Placement::Split { dim, .. } => Some(dim),
             _ => None,
         };
         let gathers = |axis: &AxisId| {
             dim(to, axis).is_none()
-                && dim(from, axis).is_some_and(|dim| to.cuts(dim).iter().all(|cut| from.cuts(dim).contains(cut)))
+                && dim(from, axis).is_some_and(|dim| to.splits(dim).iter().all(|cut| from.splits(dim).contains(cut)))
         };
         let is_on_one = |layout: &Layout| {
-            let has_one = |cut: &Cut| cut.0.len() > 1 && cut.0.iter().filter(|set| !set.is_empty()).count() == 1;
-            self.group.iter().all(|axis| matches!(&layout.0[axis.index()], Part::Split { cut, .. } if has_one(cut)))
+            let has_one =
+                |cut: &ShardRanges| cut.0.len() > 1 && cut.0.iter().filter(|set| !set.is_empty()).count() == 1;
+            self.group
+                .iter()
+                .all(|axis| matches!(&layout.0[axis.index()], Placement::Split { cut, .. } if has_one(cut)))
         };
         match () {
             () if !self.shared.is_empty() => CollectiveKind::AllReduce,
@@ -116,13 +121,13 @@ fn share(shard: &Shard, sharers: usize, member: usize) -> Shard {
 struct Source<'a> {
     axis: AxisId,
     dim: usize,
-    cut: &'a Cut,
+    cut: &'a ShardRanges,
     overlaps: bool,
 }
 
 fn sources<'a>(from: &'a Layout, group: &[AxisId]) -> Vec<Source<'a>> {
     let source = |&axis: &AxisId| match &from.0[axis.index()] {
-        Part::Split { dim, cut } => {
+        Placement::Split { dim, cut } => {
             Some(Source { axis, dim: *dim, cut, overlaps: cut.0.iter().map(IndexSet::len).sum::<u64>() > cut.size() })
         }
         _ => None,
@@ -168,7 +173,7 @@ impl Fragment<'_> {
         let in_pieces = reduces_in_pieces(Bytes(to.shard(shape, mesh, 0).elements() * dtype.size()), terms, sharers);
         let wanted_by = |rank: usize| {
             let shard = to.shard(shape, mesh, rank);
-            if in_pieces { share(&shard, sharers, mesh.member(rank, &roles.shared)) } else { shard }
+            if in_pieces { share(&shard, sharers, mesh.group_rank(rank, &roles.shared)) } else { shard }
         };
         let (held, wanted, group) = (from.shard(shape, mesh, rank), wanted_by(rank), mesh.group(rank, &roles.group));
         let sources = sources(from, &roles.group);
@@ -179,7 +184,7 @@ impl Fragment<'_> {
             Step { axes: &roles.group, held: &held, wanted: &wanted, outgoing, incoming, copies: &roles.reduced };
         let is_long = to.shard(shape, mesh, 0).elements() * dtype.size() > WORTH_A_STEP.0;
         let is_pair = group.len() == 2 && sharers == 2 && is_long && dtype.is_float();
-        let mut value = match from.owed().filter(|_| terms > 1).map(Reduction::across_devices) {
+        let mut value = match from.partial_reduction().filter(|_| terms > 1).map(Reduction::across_devices) {
             Some(Reduction::Merge) if is_pair => self.sum_of_pair(value, step),
             Some(reduction) => {
                 let (terms, total) = (self.exchange(value, &step), TensorType::new(dtype, [1, wanted.elements()]));
@@ -194,8 +199,8 @@ impl Fragment<'_> {
             let step = Step { axes: &roles.shared, held: &wanted, wanted: &target, outgoing, incoming, copies: &[] };
             value = self.exchange(value, &step);
         }
-        if let Some(reduction) = to.owed().filter(|_| !roles.owed.is_empty()) {
-            let is_other = self.own_scalar(mesh.member(rank, &roles.owed) as i64, DType::Bool);
+        if let Some(reduction) = to.partial_reduction().filter(|_| !roles.owed.is_empty()) {
+            let is_other = self.own_scalar(mesh.group_rank(rank, &roles.owed) as i64, DType::Bool);
             let identity = self.builder.constant(reduction.across_devices().identity(dtype), dtype);
             value = self.builder.map(Elementwise::Select, &[is_other, identity, value]);
         }
@@ -205,7 +210,7 @@ impl Fragment<'_> {
     /// Two terms have one sum in either order, so a device need not copy its own term into place. Only the bits of a NaN
     /// depend on the order, and those are made the same.
     fn sum_of_pair(&mut self, value: ValueId, mut step: Step<'_>) -> ValueId {
-        let own = self.mesh.member(self.rank, step.axes);
+        let own = self.mesh.group_rank(self.rank, step.axes);
         for pieces in [&mut step.outgoing, &mut step.incoming] {
             pieces[own].0[0] = IndexSet::interval(pieces[own].0[0].size(), 0..0);
         }
@@ -223,7 +228,7 @@ impl Fragment<'_> {
     /// What the step wants, or with several copies a matrix that has one in each row.
     fn exchange(&mut self, value: ValueId, step: &Step<'_>) -> ValueId {
         let (mesh, size) = (self.mesh, step.incoming.len());
-        let own = mesh.member(self.rank, step.axes);
+        let own = mesh.group_rank(self.rank, step.axes);
         let members = |pieces: &[Shard]| (0..size).filter(|&member| pieces[member].elements() > 0).collect::<Vec<_>>();
         let (mut receivers, mut senders) = (members(&step.outgoing), members(&step.incoming));
         // Among all, every device does the same, its own piece included. Among neighbours, peers are counted from the
@@ -238,7 +243,7 @@ impl Fragment<'_> {
         let copies = mesh.group_size(step.copies) as u64;
         let shape = if copies > 1 { vec![copies, step.wanted.elements()] } else { step.wanted.shape() };
         let unpack = |member: usize, operand: usize, offset: u64| {
-            let copy = mesh.member(mesh.peer(self.rank, step.axes, member), step.copies) as u64;
+            let copy = mesh.group_rank(mesh.peer(self.rank, step.axes, member), step.copies) as u64;
             moves::unpack(&step.incoming[member], operand, offset, step.wanted, copy * step.wanted.elements())
         };
         let (mut receives, mut arrivals, mut received) = (Vec::new(), Vec::new(), 0);

@@ -4,8 +4,8 @@
 use super::fragment::Fragment;
 use std::ops::Range;
 use tg_ir::ids::{AxisId, ValueId};
-use tg_ir::layout::{Cut, IndexSet, Layout, Part, Shard, held_by};
-use tg_ir::op::{Attention, Elementwise, Gives, Op, Reduction, Stride, Subscripts};
+use tg_ir::layout::{IndexSet, Layout, Placement, Shard, ShardRanges, held_by};
+use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, Reduction, Stride, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// A partitioned op: all that its fragments depend on.
@@ -21,9 +21,9 @@ impl Placed<'_> {
     /// For a scan, top-k or attention, the mesh axes along which devices combine their summaries.
     pub fn combined_axes(&self) -> Vec<AxisId> {
         match self.op {
-            Op::Scan { axis } | Op::TopK { axis } => self.operands[0].1.cuts(*axis).iter().map(|cut| cut.0).collect(),
-            Op::Attention(attention) if !attention.gives.is_gradient() => {
-                self.operands[1].1.cuts(2).iter().map(|cut| cut.0).collect()
+            Op::Scan { axis } | Op::TopK { axis } => self.operands[0].1.splits(*axis).iter().map(|cut| cut.0).collect(),
+            op if op.attention().is_some_and(|(_, result)| !result.is_gradient()) => {
+                self.operands[1].1.splits(2).iter().map(|cut| cut.0).collect()
             }
             _ => vec![],
         }
@@ -53,7 +53,9 @@ impl Fragment<'_> {
             Op::Reshard => return self.reshard(operands[0], &placed.ty.shape, placed.operands[0].1, placed.layout),
             Op::Scan { axis } if combines => return self.scan(placed, *axis, operands[0]),
             Op::TopK { axis } if combines => return self.top_k(placed, *axis, operands[0]),
-            Op::Attention(attention) if combines => return self.attend(placed, *attention, &operands, ty),
+            op if combines && let Some((attention, result)) = op.attention() => {
+                return self.attend(placed, attention, result, &operands, ty);
+            }
             _ if ty.elements() == 0 => return self.builder.splat(Scalar::Int(0), ty),
             Op::Iota => return self.positions(&result.0[0], ty.dtype),
             Op::Slice(strides) => {
@@ -125,7 +127,7 @@ impl Fragment<'_> {
     /// The interval of the combined dimension that each member of this device's group has.
     fn intervals(&self, placed: &Placed<'_>, axis: usize) -> Vec<Range<u64>> {
         let (ty, layout) = placed.operands[0];
-        let interval = |rank| held_by(self.mesh, rank, ty.shape[axis], &layout.cuts(axis)).as_interval();
+        let interval = |rank| held_by(self.mesh, rank, ty.shape[axis], &layout.splits(axis)).as_interval();
         let group = self.mesh.group(self.rank, &placed.combined_axes());
         group.into_iter().map(|rank| interval(rank).expect("a combined dimension is cut into intervals")).collect()
     }
@@ -154,10 +156,11 @@ impl Fragment<'_> {
                     group.iter().zip(&places).filter(|(rank, _)| mesh.coordinate(**rank, along) == coordinate);
                 IndexSet::new(shape[axis], members.map(|(_, places)| places.clone()))
             };
-            from.0[along.index()] = Part::Split { dim: axis, cut: (0..mesh.size(along)).map(set).collect::<Cut>() };
-            to.0[along.index()] = Part::Replicated;
+            from.0[along.index()] =
+                Placement::Split { dim: axis, cut: (0..mesh.size(along)).map(set).collect::<ShardRanges>() };
+            to.0[along.index()] = Placement::Replicated;
         }
-        (self.reshard(own, &shape, &from, &to), places[mesh.member(self.rank, &axes)].start)
+        (self.reshard(own, &shape, &from, &to), places[mesh.group_rank(self.rank, &axes)].start)
     }
 
     /// Each device scans its interval, and adds the totals of the intervals before it.
@@ -184,7 +187,7 @@ impl Fragment<'_> {
     fn top_k(&mut self, placed: &Placed<'_>, axis: usize, value: ValueId) -> ValueId {
         let k = placed.ty.shape[axis];
         let (places, best) = self.best(value, axis, k);
-        let start = self.intervals(placed, axis)[self.mesh.member(self.rank, &placed.combined_axes())].start;
+        let start = self.intervals(placed, axis)[self.mesh.group_rank(self.rank, &placed.combined_axes())].start;
         let start = self.own_scalar(start as i64, DType::I32);
         let positions = self.builder.map(Elementwise::Add, &[places, start]);
         let [candidates, positions] =
@@ -195,17 +198,26 @@ impl Fragment<'_> {
 
     /// Each device attends to its own keys. Once all know the log total of all keys, each scales its average to be a part
     /// of the whole one.
-    fn attend(&mut self, placed: &Placed<'_>, attention: Attention, operands: &[ValueId], ty: TensorType) -> ValueId {
-        let (axes, giving) = (placed.combined_axes(), |gives| Op::Attention(Attention { gives, ..attention }));
+    fn attend(
+        &mut self,
+        placed: &Placed<'_>,
+        attention: Attention,
+        result: AttentionResult,
+        operands: &[ValueId],
+        ty: TensorType,
+    ) -> ValueId {
+        let axes = placed.combined_axes();
+        // A device may see no key for a query that other devices do have keys for.
+        let giving = |result| Op::of_attention(Attention { is_guarded: true, ..attention }, result);
         let totals = TensorType { dtype: DType::F32, ..resized(&ty, 4, 1) };
-        let average =
-            (attention.gives != Gives::LogTotal).then(|| self.builder.add(giving(Gives::Average), operands, ty));
-        let own = self.builder.add(giving(Gives::LogTotal), operands, totals.clone());
+        let average = (result != AttentionResult::LogSumExp)
+            .then(|| self.builder.add(giving(AttentionResult::Output), operands, ty));
+        let own = self.builder.add(giving(AttentionResult::LogSumExp), operands, totals.clone());
         let (mut from, mut to, mut outer) = (placed.layout.clone(), placed.layout.clone(), Vec::new());
         let shape = resized(placed.ty, 4, self.mesh.group_size(&axes) as u64).shape;
         for &axis in &axes {
-            from.0[axis.index()] = Part::split(4, Cut::even(shape[4], &outer, self.mesh.size(axis)));
-            to.0[axis.index()] = Part::Replicated;
+            from.0[axis.index()] = Placement::split(4, ShardRanges::even(shape[4], &outer, self.mesh.size(axis)));
+            to.0[axis.index()] = Placement::Replicated;
             outer.push(self.mesh.size(axis));
         }
         let all = self.reshard(own, &shape, &from, &to);
@@ -224,7 +236,7 @@ impl Fragment<'_> {
             let logarithm = builder.map(Elementwise::Log, &[total]);
             return builder.map(Elementwise::Add, &[top, logarithm]);
         };
-        if attention.gives == Gives::Average {
+        if attention.is_guarded {
             // The total is at least 1, unless no key is seen.
             let one = builder.constant(Scalar::Int(1), DType::F32);
             total = builder.map(Elementwise::Max, &[total, one]);

@@ -7,9 +7,9 @@ use super::Fabric;
 use super::kernel::memory_time;
 use super::load::Limit;
 use std::fmt;
-use tg_ir::plan::Operation as Collective;
-use tg_ir::topology::Processor;
+use tg_ir::plan::LibraryOp as Collective;
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::Processor;
 
 /// A way to carry out a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Fabric {
                 let exchanges = self.exchange_time(Bytes(sent as u64), self.size - 1) * passes;
                 let sums = matches!(collective, Collective::AllReduce | Collective::ReduceScatter);
                 let local =
-                    if sums { device.tuning.launch + memory_time(device, bytes + bytes / size) } else { own_piece };
+                    if sums { device.fitted.launch + memory_time(device, bytes + bytes / size) } else { own_piece };
                 return Some(exchanges + local);
             }
             (Algorithm::Ring, Collective::AllReduce | Collective::AllGather | Collective::ReduceScatter) => {
@@ -87,7 +87,7 @@ impl Fabric {
             }
             _ => return None,
         };
-        Some(device.tuning.exchange_launch + moving)
+        Some(device.fitted.exchange_launch + moving)
     }
 
     /// The algorithm that the devices' own library would choose, and its time. That is the fastest of NCCL's on GPUs,

@@ -4,13 +4,13 @@
 //! machine's devices belong together. Machines in which that is the same are visited once.
 
 use super::load::{Limit, Load};
-use crate::placement::ring_order;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 use tg_ir::ids::{AxisId, DeviceId};
 use tg_ir::layout::Mesh;
-use tg_ir::topology::{Device, Link, LinkKind, Location, Topology};
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::assignment::ring_order;
+use tg_topology::{Device, DeviceLocation, Link, LinkKind, Topology};
 
 /// What the links offer to disjoint groups of equal size that all communicate at once.
 #[derive(Clone, Debug, Default)]
@@ -88,9 +88,9 @@ impl Fabric {
     }
 
     /// Takes the machine that holds `any` into account.
-    fn visit(&mut self, topology: &Topology, any: Location, parties: &[Party]) {
+    fn visit(&mut self, topology: &Topology, any: DeviceLocation, parties: &[Party]) {
         let machine = topology.machine(any.machine);
-        let at = |slot| Location { slot, ..any };
+        let at = |slot| DeviceLocation { slot, ..any };
         let [mut spread, mut shift, mut rings, mut exits] = [(); 4].map(|()| Load::new(topology, any.machine));
         let (limits, peers) = (&mut self.limits, (self.size - 1) as f64);
         for Party { members } in parties {
@@ -132,14 +132,14 @@ impl Fabric {
         let Some(device) = self.device.as_ref().filter(|_| peers > 0) else { return Seconds(0.0) };
         let time = |limit: Limit| limit.latency + limit.time(sent.0 as f64);
         let breadth = if peers + 1 >= self.size { 1.0 } else { (peers - 1) as f64 / (self.size - 2) as f64 };
-        device.tuning.exchange_launch
-            + device.tuning.message_overhead * peers as f64
+        device.fitted.exchange_launch
+            + device.fitted.message_overhead * peers as f64
             + time(self.limits.spread) * breadth
             + time(self.limits.shift) * (1.0 - breadth)
     }
 }
 
-fn reducing_limit(topology: &Topology, at: Location) -> Limit {
+fn reducing_limit(topology: &Topology, at: DeviceLocation) -> Limit {
     let machine = topology.machine(at.machine);
     match machine.links_of(machine.device_part(at.slot)).find(|(_, link)| link.reduces) {
         Some((_, link)) => Limit {
@@ -155,11 +155,11 @@ fn reducing_limit(topology: &Topology, at: Location) -> Limit {
 /// side, until the member with the fewest NVLinks to the others has none left.
 fn meshed_limit(
     topology: &Topology,
-    any: Location,
+    any: DeviceLocation,
     slots: &[usize],
     steps: impl Iterator<Item = (usize, usize)>,
 ) -> Option<Limit> {
-    let direct = |from, to| match topology.hops_inside(Location { slot: from, ..any }, to) {
+    let direct = |from, to| match topology.hops_inside(DeviceLocation { slot: from, ..any }, to) {
         [hop] => Some(topology.machine(any.machine).link(*hop)).filter(|link| link.kind == LinkKind::NvLink),
         _ => None,
     };

@@ -1,8 +1,8 @@
 //! The time of one kernel: a roofline, with the launch and the waste of partly filled tiles and waves.
 
-use tg_ir::topology::{Device, Processor};
 use tg_ir::types::DType;
 use tg_ir::units::{Bandwidth, Bytes, FlopRate, Flops, Seconds};
+use tg_topology::{Device, Processor};
 
 /// What a kernel has to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,13 +40,13 @@ const BURST: Seconds = Seconds(0.03);
 /// A device as it is on average during a call of so much arithmetic.
 pub fn under_load(device: &Device, flops: Flops) -> Device {
     let (mut loaded, busy) = (device.clone(), device.speeds.tensor.map_or(0.0, |rate| (flops / rate).0));
-    loaded.tuning.matmul_efficiency *= 1.0 - (1.0 - device.tuning.sustained) * busy / (busy + BURST.0);
+    loaded.fitted.matmul_efficiency *= 1.0 - (1.0 - device.fitted.sustained) * busy / (busy + BURST.0);
     loaded
 }
 
 /// The time of a kernel that does nothing.
 pub fn launch_time(device: &Device) -> Seconds {
-    device.tuning.launch
+    device.fitted.launch
 }
 
 /// The time of a kernel, its launch included.
@@ -58,7 +58,7 @@ pub fn launch_time(device: &Device) -> Seconds {
 /// let work = Work::Matmul { dtype: DType::Bf16, batch: 1, m: 4096, n: 4096, k: 4096 };
 /// let time = kernel_time(&Gpu::find("h100")?.device(), &work);
 /// assert!((160e-6..200e-6).contains(&time.0));
-/// # Ok::<(), tg_ir::topology::TopologyError>(())
+/// # Ok::<(), tg_topology::TopologyError>(())
 /// ```
 pub fn kernel_time(device: &Device, work: &Work) -> Seconds {
     match *work {
@@ -80,7 +80,7 @@ pub fn kernel_time(device: &Device, work: &Work) -> Seconds {
             let peak = if dtype == DType::F32 { device.speeds.f32 } else { matmul_rate(device, dtype) };
             let (scores, rate) = (
                 scores * terms as f64 * share,
-                peak * device.tuning.matmul_efficiency * device.tuning.attention_efficiency,
+                peak * device.fitted.matmul_efficiency * device.fitted.attention_efficiency,
             );
             let multiplying = Flops(scores * 2.0 * width as f64 * f64::from(products)) / rate;
             let weighing = elementwise_time(device, Flops(scores * instructions));
@@ -114,7 +114,7 @@ impl Product {
         if [self.batch, self.m, self.n].contains(&0) {
             return launch_time(device);
         }
-        let rate = matmul_rate(device, self.dtype) * device.tuning.matmul_efficiency;
+        let rate = matmul_rate(device, self.dtype) * device.fitted.matmul_efficiency;
         let arithmetic = match device.processor {
             Processor::Cuda { multiprocessors, .. } => self.tiled(device, rate, multiprocessors.into()),
             Processor::Cpu { vector_bytes, .. } => self.vectorised(rate, (vector_bytes / 4).into()),
@@ -133,7 +133,7 @@ impl Product {
             // A tile loads `rows + columns` operands for `area` products, so small ones wait for shared memory.
             let starvation = (FULL_TILE_SIDE * (rows + columns) as f64 / (2.0 * area)).max(1.0);
             let busy = per_element * area * starvation;
-            let overhead = device.tuning.tile_overhead.0 * (area / (FULL_TILE_SIDE * FULL_TILE_SIDE));
+            let overhead = device.fitted.tile_overhead.0 * (area / (FULL_TILE_SIDE * FULL_TILE_SIDE));
             if tiles > multiprocessors {
                 tiles.div_ceil(multiprocessors) as f64 * (busy + overhead)
             } else {
@@ -168,17 +168,17 @@ pub(super) fn matmul_rate(device: &Device, dtype: DType) -> FlopRate {
 
 /// The time of instructions outside a matmul's tiles, counted once for every element.
 pub(super) fn elementwise_time(device: &Device, flops: Flops) -> Seconds {
-    flops / (device.speeds.f32 * device.tuning.elementwise_efficiency)
+    flops / (device.speeds.f32 * device.fitted.elementwise_efficiency)
 }
 
 /// The time of a matmul's arithmetic and its memory traffic together.
 pub(super) fn overlapped(device: &Device, arithmetic: f64, traffic: f64) -> Seconds {
-    Seconds(arithmetic.max(traffic) + arithmetic.min(traffic) * device.tuning.unhidden)
+    Seconds(arithmetic.max(traffic) + arithmetic.min(traffic) * device.fitted.unhidden)
 }
 
 /// The time to read or write `bytes`, from the cache if they fit in it.
 pub(crate) fn memory_time(device: &Device, bytes: f64) -> Seconds {
     let speeds = &device.speeds;
     let Bandwidth(rate) = if bytes <= speeds.cache_bytes.0 as f64 { speeds.cache } else { speeds.memory };
-    Seconds(bytes / (rate * device.tuning.memory_efficiency))
+    Seconds(bytes / (rate * device.fitted.memory_efficiency))
 }

@@ -1,8 +1,8 @@
 //! How hard a pattern of traffic presses on the links of one machine.
 
 use rustc_hash::FxHashMap;
-use tg_ir::topology::{Hop, Location, Machine, Topology};
 use tg_ir::units::Seconds;
+use tg_topology::{DeviceLocation, Hop, Machine, Topology};
 
 /// What limits a pattern of traffic.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -49,13 +49,13 @@ impl<'a> Load<'a> {
     }
 
     /// Adds traffic to another device of the machine.
-    pub fn inside(&mut self, from: Location, to: usize, share: f64) {
+    pub fn inside(&mut self, from: DeviceLocation, to: usize, share: f64) {
         let latency = self.add(self.topology.hops_inside(from, to).iter().copied(), share);
         self.latency = self.latency.max(latency);
     }
 
     /// Adds traffic to other machines, and as much coming back. The far half of a route is taken to mirror this one.
-    pub fn outside(&mut self, from: Location, share: f64) {
+    pub fn outside(&mut self, from: DeviceLocation, share: f64) {
         let hops = self.topology.hops_out(from).iter();
         let latency = self.add(hops.clone().copied(), share) + self.add(hops.map(|hop| hop.reversed()), share);
         self.latency = self.latency.max(latency);

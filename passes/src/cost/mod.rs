@@ -14,20 +14,20 @@ pub use collective::Algorithm;
 pub use fabric::Fabric;
 pub use kernel::{Work, causal_share, kernel_time, launch_time};
 pub use nest::KernelCost;
-pub use tg_ir::plan::Operation as Collective;
+pub use tg_ir::plan::LibraryOp as Collective;
 
 pub(crate) use kernel::{memory_time, under_load};
 pub(crate) use rounds::Rounds;
 
 use std::collections::BTreeSet;
-use tg_ir::topology::{Basis, Topology};
+use tg_topology::{Basis, Topology};
 
 /// A short phrase on what the times predicted for `topology` rest on.
 ///
 /// ```
-/// let topology = tg_ir::topology::Topology::preset("dgx-h100")?;
+/// let topology = tg_topology::Topology::preset("dgx-h100")?;
 /// assert_eq!(tg_passes::cost::basis(&topology), "published cuBLAS and NCCL figures");
-/// # Ok::<(), tg_ir::topology::TopologyError>(())
+/// # Ok::<(), tg_topology::TopologyError>(())
 /// ```
 pub fn basis(topology: &Topology) -> String {
     let devices = topology.designs().flat_map(|(machine, _)| machine.devices());

@@ -8,11 +8,11 @@ use super::kernel::{
 };
 use crate::select::Effort;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Address, Chain, Config, ExprKind, Nest, Role};
+use tg_ir::kernel::{Address, AttentionLoops, ExprKind, KernelConfig, LoopRole, Nest};
 use tg_ir::plan::{Kernel, Launch};
-use tg_ir::topology::{Device, Processor};
 use tg_ir::types::DType;
 use tg_ir::units::{Bytes, Flops, Seconds};
+use tg_topology::{Device, Processor};
 
 /// A kernel priced on one device, for all its launches.
 #[derive(Clone, Debug)]
@@ -39,10 +39,14 @@ impl<'a> KernelCost<'a> {
     pub fn new(device: &'a Device, kernel: &Kernel) -> Self {
         let (nest, counts) = (&kernel.nest, count(&kernel.nest));
         let price = match (&kernel.config, kernel.launch, device.processor) {
-            (Config::Cpu { vector_bytes, schedule }, Launch::Cpu { tasks, .. }, Processor::Cpu { threads, .. }) => {
+            (
+                KernelConfig::Cpu { vector_bytes, schedule },
+                Launch::Cpu { tasks, .. },
+                Processor::Cpu { threads, .. },
+            ) => {
                 let (effort, lanes) = (Effort::of(nest, *vector_bytes, schedule), f64::from(vector_bytes / 4));
-                let rate = matmul_rate(device, DType::F32) * device.tuning.matmul_efficiency;
-                let share = nest.chain().map_or(1.0, |chain| seen_share(nest, &chain));
+                let rate = matmul_rate(device, DType::F32) * device.fitted.matmul_efficiency;
+                let share = nest.attention().map_or(1.0, |chain| seen_share(nest, &chain));
                 Price::Cpu {
                     // A cycle is two multiply-adds in every lane.
                     tiles: Flops(effort.tile_cycles * 4.0 * lanes * share) / rate,
@@ -67,7 +71,7 @@ impl<'a> KernelCost<'a> {
         };
         let device = self.device;
         let bytes = |cold| moved.iter().enumerate().filter(|(n, _)| is_cold(*n) == cold).map(|(_, b)| b).sum::<f64>();
-        let cold = Seconds(bytes(true) / (device.speeds.memory.0 * device.tuning.memory_efficiency));
+        let cold = Seconds(bytes(true) / (device.speeds.memory.0 * device.fitted.memory_efficiency));
         let busy = if tiles.0 > 0.0 {
             // Tiles wait while their operands are packed. The instructions of packing cover the traffic with the cache.
             overlapped(device, (tiles + instructions).0, cold.0)
@@ -89,20 +93,20 @@ struct Counts {
 }
 
 /// The share of attention's scores that are not skipped.
-fn seen_share(nest: &Nest, chain: &Chain) -> f64 {
+fn seen_share(nest: &Nest, chain: &AttentionLoops) -> f64 {
     // Positions that are read from memory, as those of a shard are, may lie wholly below the diagonal.
     let is_load = |expr: ExprId| matches!(nest.exprs[expr.index()].kind, ExprKind::Load(_));
     let Some(seen) = chain.seen.filter(|seen| !nest.needed(seen, |_| false).into_iter().any(is_load)) else {
         return 1.0;
     };
     let dependence = nest.dependence();
-    let [a, b] =
-        seen.map(|expr| nest.axis((0..nest.loops.len()).filter(|&number| dependence[expr.index()][number])).extent());
+    let [a, b] = seen
+        .map(|expr| nest.fused_loop((0..nest.loops.len()).filter(|&number| dependence[expr.index()][number])).extent());
     causal_share(a, b)
 }
 
 fn library_time(device: &Device, nest: &Nest, counts: &Counts) -> Seconds {
-    if let Some(chain) = nest.chain() {
+    if let Some(chain) = nest.attention() {
         let [batch, rows, terms, width] =
             [&chain.batch, &chain.rows, &chain.terms, &chain.inner].map(|axis| axis.extent());
         let (dtype, products) =
@@ -117,7 +121,8 @@ fn library_time(device: &Device, nest: &Nest, counts: &Counts) -> Seconds {
     let Some(dtype) = counts.dot else {
         return kernel_time(device, &Work::Stream { bytes: Bytes(bytes as u64), flops });
     };
-    let [batch, m, n, k] = [Role::Parallel, Role::Row, Role::Column, Role::Reduced].map(|role| nest.extent(role));
+    let [batch, m, n, k] =
+        [LoopRole::Parallel, LoopRole::Row, LoopRole::Column, LoopRole::Reduced].map(|role| nest.extent(role));
     Product { dtype, batch: batch * u64::from(nest.copies), m, n, k }.time(device, bytes)
         + elementwise_time(device, flops)
 }
@@ -139,11 +144,14 @@ fn count(nest: &Nest) -> Counts {
         match &expr.kind {
             ExprKind::Constant(_) => {}
             // Attention is priced as a whole.
-            ExprKind::Score(..) | ExprKind::Seen(..) | ExprKind::Average { .. } | ExprKind::LogTotal(_) => {}
+            ExprKind::Score(..)
+            | ExprKind::IsVisible(..)
+            | ExprKind::SoftmaxAverage { .. }
+            | ExprKind::LogSumExp(_) => {}
             ExprKind::Index(_) => flops += evaluations(number),
             ExprKind::Load(address) => read[address.buffer] += accesses(address),
             ExprKind::Map(function, _) => flops += evaluations(number) * f64::from(function.instructions()),
-            ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::Ranked(_) => flops += count(&|_| true),
+            ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::TopKIndex(_) => flops += count(&|_| true),
             ExprKind::Dot(operand, _) => dot = Some(nest.exprs[operand.index()].dtype),
         }
     }

@@ -4,8 +4,8 @@ use super::kernel::memory_time;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tg_ir::ids::{AxisId, DeviceId};
 use tg_ir::layout::Mesh;
-use tg_ir::topology::{Channel, Topology};
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::{Channel, Topology};
 
 /// The first group along some axes, and the others that share its machines and do the same at the same time.
 pub struct Rounds<'a> {
@@ -17,8 +17,8 @@ impl<'a> Rounds<'a> {
     pub fn new(topology: &'a Topology, mesh: &Mesh, axes: &[AxisId]) -> Self {
         let machine = |rank: &usize| topology.locate(mesh.devices[*rank]).machine;
         let machines: FxHashSet<usize> = mesh.group(0, axes).iter().map(machine).collect();
-        let leaders =
-            (0..mesh.devices.len()).filter(|rank| machines.contains(&machine(rank)) && mesh.member(*rank, axes) == 0);
+        let leaders = (0..mesh.devices.len())
+            .filter(|rank| machines.contains(&machine(rank)) && mesh.group_rank(*rank, axes) == 0);
         let devices = |leader| mesh.group(leader, axes).into_iter().map(|rank| mesh.devices[rank]).collect();
         Self { topology, groups: leaders.map(devices).collect() }
     }
@@ -41,10 +41,10 @@ impl<'a> Rounds<'a> {
             at_full_rate + Seconds((at_full_rate.0 * link.ramp.0).sqrt())
         };
         let (device, most) = (topology.device(self.groups[0][0]), received.into_iter().max().unwrap_or_default());
-        device.tuning.exchange_launch
-            + device.tuning.message_overhead * f64::from(counts.into_iter().flatten().max().unwrap_or(0))
+        device.fitted.exchange_launch
+            + device.fitted.message_overhead * f64::from(counts.into_iter().flatten().max().unwrap_or(0))
             + latency
             + loads.into_iter().map(on_link).fold(Seconds(0.0), Seconds::max)
-            + (device.tuning.launch + memory_time(device, 2.0 * most.0 as f64)) * f64::from(passes)
+            + (device.fitted.launch + memory_time(device, 2.0 * most.0 as f64)) * f64::from(passes)
     }
 }

@@ -5,8 +5,8 @@ use super::draft::{Argument, Want, flatten, variable};
 use super::inline::positions;
 use crate::communicate::LocalOp;
 use tg_ir::ids::{ExprId, ValueId};
-use tg_ir::kernel::{Address, Affine, ExprKind, Loop, Role, Store};
-use tg_ir::op::{Attention, Elementwise, Factors, Gives, Op};
+use tg_ir::kernel::{Address, Affine, ExprKind, Loop, LoopRole, Store};
+use tg_ir::op::{AsOp, Attention, AttentionResult, Elementwise, Factors, Op};
 use tg_ir::types::{DType, Scalar};
 
 /// One kernel while its expressions are written. It has a loop for each factor, and a second one for the width.
@@ -18,34 +18,32 @@ struct Writer<'a, 'b> {
     /// The position along each factor, with the width as the inner loop and as the columns.
     along: [Vec<Affine>; 2],
     attention: Attention,
+    /// Whether the kernel has a row for each key, and not for each query.
+    is_per_key: bool,
 }
 
 const INNER: usize = 0;
 const COLUMNS: usize = 1;
 
 impl Fuser<'_> {
-    pub(super) fn store_attention(&mut self, value: ValueId, attention: Attention) {
+    pub(super) fn store_attention(&mut self, value: ValueId, attention: Attention, result: AttentionResult) {
         let graph = self.graph;
         let node = &graph[value];
-        let leader =
-            attention.gives.leader().map(|gives| LocalOp::Compute(Op::Attention(Attention { gives, ..attention })));
-        let leads = |&other: &ValueId| {
-            other < value && Some(&graph[other].op) == leader.as_ref() && graph[other].operands == node.operands
-        };
-        if let Some(leader) = graph.users(node.operands[0]).find(leads).filter(|at| !self.companions.contains_key(at)) {
-            self.stored[leader.index()] = true;
-            self.companions.insert(leader, value);
+        if let Some(first) = result.written_with()
+            && self.write_with(value, first.index())
+        {
             return;
         }
-        let factors_of =
-            |value: ValueId, op| Factors::of(&Op::Attention(op), &graph.operand_types(node), &graph[value].ty);
-        let factors = factors_of(value, attention);
+        let factors_of = |value: ValueId, result| {
+            Factors::of(&Op::of_attention(attention, result), &graph.operand_types(node), &graph[value].ty)
+        };
+        let factors = factors_of(value, result);
         let (queries, keys) =
-            if attention.gives.is_of_keys() { (Role::Reduced, Role::Row) } else { (Role::Row, Role::Reduced) };
-        let roles = [Role::Parallel, Role::Parallel, queries, queries, keys, Role::Inner];
+            if result.is_per_key() { (LoopRole::Reduced, LoopRole::Row) } else { (LoopRole::Row, LoopRole::Reduced) };
+        let roles = [LoopRole::Parallel, LoopRole::Parallel, queries, queries, keys, LoopRole::Inner];
         let mut loops: Vec<Loop> =
             factors.factors.iter().zip(roles).map(|(own, role)| Loop { extent: own.size, role }).collect();
-        loops.push(Loop { extent: node.ty.shape[node.ty.rank() - 1], role: Role::Column });
+        loops.push(Loop { extent: node.ty.shape[node.ty.rank() - 1], role: LoopRole::Column });
         let count = loops.len();
         let along = [0, 1].map(|later| {
             (0..Attention::WIDTH).chain([Attention::WIDTH + later]).map(|at| variable(&loops, at)).collect::<Vec<_>>()
@@ -55,14 +53,20 @@ impl Fuser<'_> {
         };
         let kernel = self.begin(value, loops, place(value, &factors));
         let companion = self.companions.get(&value).map(|&later| {
-            let LocalOp::Compute(Op::Attention(own)) = graph[later].op else {
-                unreachable!("a companion is attention")
-            };
+            let (_, own) = graph[later].op.as_op().and_then(Op::attention).expect("it is a result of the same op");
             self.kernels[kernel].1.arguments.push(Argument::Value(later));
-            (own.gives, Address { buffer: 1, at: place(later, &factors_of(later, own)), lookup: None, mask: None })
+            (own, Address { buffer: 1, at: place(later, &factors_of(later, own)), lookup: None, mask: None })
         });
-        let mut writer = Writer { fuser: self, kernel, operands: &node.operands, factors, along, attention };
-        let own = writer.result(attention.gives);
+        let mut writer = Writer {
+            fuser: self,
+            kernel,
+            operands: &node.operands,
+            factors,
+            along,
+            attention,
+            is_per_key: result.is_per_key(),
+        };
+        let own = writer.result(result);
         let companion = companion.map(|(gives, address)| Store { address, value: writer.result(gives), add: false });
         let draft = &mut self.kernels[kernel].1;
         (draft.store.value, draft.companion) = (own, companion);
@@ -98,7 +102,7 @@ impl Writer<'_, '_> {
 
     /// The product of an operand of the queries and one of the keys.
     fn product(&mut self, mut operands: [usize; 2]) -> ExprId {
-        operands.rotate_left(usize::from(self.attention.gives.is_of_keys()));
+        operands.rotate_left(usize::from(self.is_per_key));
         let [rows, terms] = operands.map(|number| self.operand(number, INNER));
         self.expr(ExprKind::Score(rows, terms), DType::F32)
     }
@@ -121,7 +125,8 @@ impl Writer<'_, '_> {
         }
         let fixed = self.constant_operand(Attention::POSITIONS).zip(self.constant_operand(Attention::LAST));
         if fixed.is_none_or(|(position, last)| position > last) {
-            let seen = ExprKind::Seen(self.operand(Attention::POSITIONS, INNER), self.operand(Attention::LAST, INNER));
+            let seen =
+                ExprKind::IsVisible(self.operand(Attention::POSITIONS, INNER), self.operand(Attention::LAST, INNER));
             let seen = self.expr(seen, DType::Bool);
             score = self.map(Elementwise::Select, &[seen, score, hidden]);
         }
@@ -145,19 +150,19 @@ impl Writer<'_, '_> {
         self.map(Elementwise::Mul, &factors)
     }
 
-    fn result(&mut self, gives: Gives) -> ExprId {
+    fn result(&mut self, gives: AttentionResult) -> ExprId {
         let kind = match gives {
-            Gives::LogTotal => ExprKind::LogTotal(self.score()),
-            Gives::Average | Gives::UnguardedAverage => ExprKind::Average {
+            AttentionResult::LogSumExp => ExprKind::LogSumExp(self.score()),
+            AttentionResult::Output => ExprKind::SoftmaxAverage {
                 scores: self.score(),
                 values: self.operand(2, COLUMNS),
-                is_guarded: gives == Gives::Average,
+                is_guarded: self.attention.is_guarded,
             },
-            Gives::ByQueries => ExprKind::Dot(self.slope(), self.operand(1, COLUMNS)),
-            Gives::ByKeys => ExprKind::Dot(self.slope(), self.operand(0, COLUMNS)),
-            Gives::ByValues => ExprKind::Dot(self.weight(), self.operand(6, COLUMNS)),
+            AttentionResult::DQ => ExprKind::Dot(self.slope(), self.operand(1, COLUMNS)),
+            AttentionResult::DK => ExprKind::Dot(self.slope(), self.operand(0, COLUMNS)),
+            AttentionResult::DV => ExprKind::Dot(self.weight(), self.operand(6, COLUMNS)),
         };
         let dtype = self.fuser.graph[self.operands[0]].ty.dtype;
-        self.expr(kind, if gives == Gives::LogTotal { DType::F32 } else { dtype })
+        self.expr(kind, if gives == AttentionResult::LogSumExp { DType::F32 } else { dtype })
     }
 }

@@ -3,7 +3,7 @@
 use crate::communicate::Shift;
 use crate::numbering::Numbering;
 use tg_ir::ids::{ExprId, SlotId, ValueId};
-use tg_ir::kernel::{Address, Affine, Expr, ExprKind, Loop, Role, Store};
+use tg_ir::kernel::{Address, Affine, Expr, ExprKind, Loop, LoopRole, Store};
 use tg_ir::op::Elementwise;
 use tg_ir::types::{DType, Scalar, strides};
 
@@ -150,7 +150,7 @@ impl Draft {
         }
     }
 
-    pub fn has(&self, role: Role) -> bool {
+    pub fn has(&self, role: LoopRole) -> bool {
         self.loops.iter().any(|each| each.role == role)
     }
 
@@ -158,7 +158,7 @@ impl Draft {
     pub fn reads_often(&self, want: &Want) -> bool {
         let moves =
             |role| self.loops.iter().zip(&want.flat.strides).any(|(each, &stride)| each.role == role && stride != 0);
-        want.for_dot && (!moves(Role::Inner) || moves(Role::Reduced))
+        want.for_dot && (!moves(LoopRole::Inner) || moves(LoopRole::Reduced))
     }
 
     pub fn push(&mut self, term: Term, dtype: DType) -> ExprId {
@@ -270,7 +270,7 @@ impl Draft {
             let inner = self.loops.get(number + 1).filter(|inner| inner.role == role).map(|inner| inner.extent);
             let is_only = inner.is_none() && (number == 0 || self.loops[number - 1].role != role);
             let runs_on = |at: &mut Affine, inner: u64| at.strides[number] == at.strides[number + 1] * inner as i64;
-            if extent == 1 && is_only && role != Role::Parallel {
+            if extent == 1 && is_only && role != LoopRole::Parallel {
                 self.positions().for_each(|at| at.strides[number] = 0);
             } else if extent == 1 || inner.is_some_and(|inner| self.positions().all(|at| runs_on(at, inner))) {
                 self.loops[number + usize::from(extent > 1)].extent *= extent;

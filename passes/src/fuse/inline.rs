@@ -6,7 +6,7 @@ use super::draft::{Argument, Draft, Obstacle, Term, Want, bounds, combine, flatt
 use crate::communicate::LocalOp;
 use tg_ir::graph::Node;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Affine, ExprKind, Loop, Role};
+use tg_ir::kernel::{Affine, ExprKind, Loop, LoopRole};
 use tg_ir::op::{DimMap, Elementwise, FactorKind, Factors, Op, Reduction};
 use tg_ir::types::{DType, Scalar, TensorType, strides};
 
@@ -68,13 +68,13 @@ pub fn route(draft: &Draft, want: &Want, node: &Node<LocalOp>, operands: &[&Tens
         let reduced: Vec<usize> =
             (0..along.len()).filter(|&f| matches!(factors.factors[f].kind, FactorKind::Reduced(_))).collect();
         let sizes: Vec<u64> = reduced.iter().map(|&factor| factors.factors[factor].size).collect();
-        let is_busy = draft.has(Role::Row) || draft.has(Role::Serial) || want.mask.is_some();
+        let is_busy = draft.has(LoopRole::Row) || draft.has(LoopRole::Serial) || want.mask.is_some();
         let inner = match roles {
             _ if is_busy => return Err(Obstacle::Final),
-            Some((first, roles)) if !draft.has(Role::Reduced) && unused(&loops, &want.flat).is_empty() => {
+            Some((first, roles)) if !draft.has(LoopRole::Reduced) && unused(&loops, &want.flat).is_empty() => {
                 rows = Some(first);
                 loops.iter_mut().zip(roles).for_each(|(each, role)| each.role = role);
-                loops.extend([Role::Row, Role::Column].map(|role| Loop { extent: 1, role }));
+                loops.extend([LoopRole::Row, LoopRole::Column].map(|role| Loop { extent: 1, role }));
                 fresh_loops(&mut loops, &sizes)
             }
             Some(_) => return Err(Obstacle::Final),
@@ -98,7 +98,7 @@ fn unused(loops: &[Loop], position: &Affine) -> Vec<usize> {
 /// Adds a reduced loop for each size, and at least one, and gives their variables.
 fn fresh_loops(loops: &mut Vec<Loop>, sizes: &[u64]) -> Vec<Affine> {
     let first = loops.len();
-    loops.extend(sizes.iter().chain([&1]).map(|&extent| Loop { extent, role: Role::Reduced }));
+    loops.extend(sizes.iter().chain([&1]).map(|&extent| Loop { extent, role: LoopRole::Reduced }));
     (0..sizes.len()).map(|number| variable(loops, first + number)).collect()
 }
 
@@ -106,18 +106,18 @@ fn fresh_loops(loops: &mut Vec<Loop>, sizes: &[u64]) -> Vec<Affine> {
 /// that the result does not depend on must make up exactly one row, or else there must be none.
 fn row_loops(loops: &mut Vec<Loop>, result: &Affine, sizes: &[u64]) -> Result<Vec<Affine>, Obstacle> {
     let row = unused(loops, result);
-    let has_rows = loops.iter().any(|each| each.role == Role::Reduced);
+    let has_rows = loops.iter().any(|each| each.role == LoopRole::Reduced);
     if row.is_empty() && !has_rows {
         return Ok(fresh_loops(loops, sizes));
     }
     let extents: Vec<u64> = row.iter().map(|&number| loops[number].extent).collect();
     let length: u64 = extents.iter().product();
-    let is_reduced = |number: &usize| loops[*number].role == Role::Reduced && loops[*number].extent > 1;
+    let is_reduced = |number: &usize| loops[*number].role == LoopRole::Reduced && loops[*number].extent > 1;
     let agrees = !has_rows || (0..loops.len()).filter(is_reduced).eq(row.iter().copied());
     if !agrees || length != sizes.iter().product::<u64>() || length > LONGEST_FUSED_ROW {
         return Err(Obstacle::Final);
     }
-    row.iter().for_each(|&number| loops[number].role = Role::Reduced);
+    row.iter().for_each(|&number| loops[number].role = LoopRole::Reduced);
     let variables: Vec<Affine> = row.iter().map(|&number| variable(loops, number)).collect();
     unflatten(loops, &flatten(loops.len(), &variables, &extents), sizes)
 }
@@ -130,7 +130,7 @@ fn matmul_roles(
     factors: &Factors,
     node: &Node<LocalOp>,
     dtype: DType,
-) -> Option<(usize, Vec<Role>)> {
+) -> Option<(usize, Vec<LoopRole>)> {
     (matches!(node.op, LocalOp::Compute(Op::Contract(_))) && dtype.widened() == DType::F32).then_some(())?;
     let only_operand = |number: usize| {
         let factor =
@@ -143,7 +143,7 @@ fn matmul_roles(
         sides.iter().zip(&draft.store.address.at.strides).filter_map(|(side, stride)| Some((stride.abs(), (*side)?)));
     let columns = spaced.min()?.1;
     let role = |side: &Option<usize>| {
-        side.map_or(Role::Parallel, |side| if side == columns { Role::Column } else { Role::Row })
+        side.map_or(LoopRole::Parallel, |side| if side == columns { LoopRole::Column } else { LoopRole::Row })
     };
     Some((1 - columns, sides.iter().map(role).collect()))
 }

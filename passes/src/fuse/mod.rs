@@ -20,12 +20,12 @@ use draft::{Argument, Draft, Obstacle, Term, Want};
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{ExprId, ValueId};
-use tg_ir::kernel::{ExprKind, Role};
+use tg_ir::kernel::{ExprKind, LoopRole};
+use tg_ir::microbatch::Carry;
 use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op};
-use tg_ir::topology::Processor;
-use tg_ir::turns::Carry;
 use tg_ir::types::Scalar;
+use tg_topology::Processor;
 
 /// A kernel takes in no more once it has this many terms, which bounds its compile time and its arguments.
 const MOST_TERMS: usize = 256;
@@ -47,7 +47,7 @@ struct Fuser<'a> {
     generated: Vec<Option<u32>>,
     /// For each value, how many matmuls and attention ops come before it.
     products: Vec<usize>,
-    /// For an attention op, a later one whose result its kernel gives too.
+    /// For a result of an op that has several, a later one that its kernel writes too.
     companions: FxHashMap<ValueId, ValueId>,
     /// See [`LocalEntry::always_rounds`].
     always_rounds: bool,
@@ -67,14 +67,17 @@ pub(crate) fn stored_values(entry: &Entry) -> Vec<bool> {
     let mut graph = Graph::default();
     for (_, node) in entry.graph.nodes() {
         let op = match node.op {
-            Op::Pin(_) | Op::Reshard | Op::Carry(Carry::Keep) => Op::Reshape,
-            Op::Carry(Carry::Total) => Op::Map(Elementwise::Cast),
-            Op::Carry(Carry::Turn) => Op::Constant(Scalar::Int(0)),
+            Op::Pin(_) | Op::Reshard | Op::Carry(Carry::SavedForBackward) => Op::Reshape,
+            Op::Carry(Carry::Accumulator) => Op::Map(Elementwise::Cast),
+            Op::Carry(Carry::MicroBatchIndex) => Op::Constant(Scalar::Int(0)),
             _ => node.op.clone(),
         };
         graph.push(Node::new(LocalOp::Compute(op), node.operands.clone(), node.ty.clone(), node.origin));
     }
-    let carried = entry.graph.nodes().filter(|(_, node)| matches!(node.op, Op::Carry(Carry::Keep | Carry::Total)));
+    let carried = entry
+        .graph
+        .nodes()
+        .filter(|(_, node)| matches!(node.op, Op::Carry(Carry::SavedForBackward | Carry::Accumulator)));
     Fuser::run(&graph, entry.results().chain(carried.map(|(value, _)| value)), false).stored
 }
 
@@ -91,7 +94,7 @@ impl<'a> Fuser<'a> {
             let add = |total: Option<u32>, operand: &ValueId| Some(total?.saturating_add(generated[operand.index()]?));
             generated.push(node.operands.iter().fold(own, add));
         }
-        let is_product = |node: &Node<LocalOp>| matches!(&node.op, LocalOp::Compute(op) if op.is_product());
+        let is_product = |node: &Node<LocalOp>| matches!(&node.op, LocalOp::Compute(op) if op.is_matmul());
         let before =
             |count: &mut usize, (_, node)| Some(std::mem::replace(count, *count + usize::from(is_product(node))));
         let mut this = Self {
@@ -222,9 +225,10 @@ fn evaluations(draft: &Draft, want: &Want) -> u64 {
     order.sort_by_key(|&number| draft.loops[number].role);
     let is_hoisted = |number: &&usize| {
         let each = draft.loops[**number];
-        each.extent == 1 || want.flat.strides[**number] == 0 && (want.lookup.is_none() || each.role == Role::Reduced)
+        each.extent == 1
+            || want.flat.strides[**number] == 0 && (want.lookup.is_none() || each.role == LoopRole::Reduced)
     };
     // Attention evaluates its rows before it runs over the terms and the columns.
-    order.retain(|&number| !want.for_dot || !matches!(draft.loops[number].role, Role::Reduced | Role::Column));
+    order.retain(|&number| !want.for_dot || !matches!(draft.loops[number].role, LoopRole::Reduced | LoopRole::Column));
     order.iter().rev().skip_while(is_hoisted).fold(1, |count, &number| count.saturating_mul(draft.loops[number].extent))
 }

@@ -7,7 +7,7 @@ use super::draft::{Draft, Obstacle, Want, flatten};
 use super::roots::MOST_CHOICES;
 use crate::communicate::LocalOp;
 use tg_ir::ids::{ExprId, ValueId};
-use tg_ir::kernel::{Affine, Role};
+use tg_ir::kernel::{Affine, LoopRole};
 use tg_ir::op::{Elementwise, Op};
 
 /// A shorter dimension does not fill vectors or cache lines.
@@ -24,13 +24,13 @@ pub fn place(loops: usize, dims: &[Affine], shape: &[u64], last: usize) -> Affin
 /// The loop along which a kernel would like to find what it wants.
 fn preferred_loop(draft: &Draft, want: &Want) -> Option<usize> {
     let moving = (0..draft.loops.len()).filter(|&number| want.flat.strides[number] != 0);
-    let longest = |roles: &[Role]| {
+    let longest = |roles: &[LoopRole]| {
         let own = moving.clone().filter(|&number| roles.contains(&draft.loops[number].role));
         own.max_by_key(|&number| draft.loops[number].extent)
     };
     match want.for_dot {
-        true if draft.has(Role::Inner) => longest(&[Role::Inner, Role::Column]),
-        true => longest(&[Role::Reduced]).filter(|_| draft.has_weights),
+        true if draft.has(LoopRole::Inner) => longest(&[LoopRole::Inner, LoopRole::Column]),
+        true => longest(&[LoopRole::Reduced]).filter(|_| draft.has_weights),
         false => moving.clone().find(|&number| draft.is_reordered && draft.store.address.at.strides[number] == 1),
     }
 }
@@ -100,7 +100,7 @@ impl Fuser<'_> {
         for &(kernel, term) in requests {
             // The depth of a matmul may be summed in any order.
             if let Some((number, _)) = self.preference((kernel, term), shape).filter(|own| own.1 == last)
-                && self.kernels[kernel].1.loops[number].role == Role::Reduced
+                && self.kernels[kernel].1.loops[number].role == LoopRole::Reduced
             {
                 self.kernels[kernel].1.make_innermost(number);
             }

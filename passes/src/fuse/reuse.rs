@@ -3,7 +3,7 @@
 
 use super::tasks::{Home, Job, Region, Task, Work, Write};
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{ExprKind, Form, Nest};
+use tg_ir::kernel::{ExprKind, Nest, NestKind};
 use tg_ir::units::Bytes;
 
 /// Whether a job that defines a buffer of `bytes` could put it where `buffer` is.
@@ -13,7 +13,7 @@ fn can_overwrite(job: &Job, buffer: usize, bytes: Bytes) -> bool {
         Job::Launch { nest, arguments } => {
             let store = &nest.stores[0].address;
             // A matmul reads its operands many times, but runs its epilogue once for each element.
-            let multiplied = nest.product(false).map_or(vec![], |product| nest.needed(&[product.dot], |_| false));
+            let multiplied = nest.matmul(false).map_or(vec![], |product| nest.needed(&[product.dot], |_| false));
             let reads_in_step = (0..).map(ExprId).zip(&nest.exprs).all(|(number, expr)| match &expr.kind {
                 ExprKind::Load(load) if arguments[load.buffer].buffer == buffer => {
                     arguments[load.buffer] == Region::whole(buffer)
@@ -25,7 +25,7 @@ fn can_overwrite(job: &Job, buffer: usize, bytes: Bytes) -> bool {
             });
             let stored = nest.loops.iter().zip(&store.at.strides).filter(|(_, stride)| **stride != 0);
             let fills = stored.map(|(each, _)| each.extent).product::<u64>() == nest.buffers[store.buffer].elements;
-            matches!(nest.form(), Form::Map | Form::Rows | Form::Matmul) && fills && reads_in_step
+            matches!(nest.kind(), NestKind::Map | NestKind::Rows | NestKind::Matmul) && fills && reads_in_step
         }
         Job::Exchange { .. } => false,
     }

@@ -6,14 +6,14 @@ use super::inline::positions;
 use crate::communicate::{LocalOp, Move};
 use tg_ir::graph::Node;
 use tg_ir::ids::{ExprId, ValueId};
-use tg_ir::kernel::{Affine, ExprKind, Loop, Role};
+use tg_ir::kernel::{Affine, ExprKind, Loop, LoopRole};
 use tg_ir::op::{FactorKind, Factors, Op};
 
 /// A concatenation of more operands than this gets a kernel for each, instead of testing each element against all.
 pub const MOST_CHOICES: usize = 8;
 
 fn parallel(extents: &[u64]) -> (Vec<Loop>, Vec<Affine>) {
-    let loops: Vec<Loop> = extents.iter().map(|&extent| Loop { extent, role: Role::Parallel }).collect();
+    let loops: Vec<Loop> = extents.iter().map(|&extent| Loop { extent, role: LoopRole::Parallel }).collect();
     let variables = (0..loops.len()).map(|number| variable(&loops, number)).collect();
     (loops, variables)
 }
@@ -22,6 +22,20 @@ impl Fuser<'_> {
     pub(super) fn begin(&mut self, value: ValueId, loops: Vec<Loop>, at: Affine) -> usize {
         self.kernels.push((value, Draft::new(loops, value, at)));
         self.kernels.len() - 1
+    }
+
+    /// Has the kernel of result `index` of the same op write `value` too, if the graph has that result earlier.
+    pub(super) fn write_with(&mut self, value: ValueId, index: usize) -> bool {
+        let mut results = self.graph.results_with(value).into_iter();
+        let Some((_, first)) = results.find(|&(result, other)| result.index == index && other < value) else {
+            return false;
+        };
+        if self.companions.contains_key(&first) {
+            return false;
+        }
+        self.stored[first.index()] = true;
+        self.companions.insert(first, value);
+        true
     }
 
     /// Starts the kernels, if any, that put `value` in memory, perhaps with another dimension `last`.
@@ -35,7 +49,9 @@ impl Fuser<'_> {
             LocalOp::Compute(op @ (Op::Scatter { .. } | Op::Scan { .. } | Op::TopK { .. })) => {
                 self.store_in_order(value, op)
             }
-            LocalOp::Compute(Op::Attention(attention)) => self.store_attention(value, *attention),
+            LocalOp::Compute(op) if let Some((attention, result)) = op.attention() => {
+                self.store_attention(value, attention, result)
+            }
             LocalOp::Compute(Op::Concat { axis }) if node.operands.len() > MOST_CHOICES => {
                 self.store_each(value, *axis)
             }
@@ -98,17 +114,17 @@ impl Fuser<'_> {
         let types = self.graph.operand_types(node);
         let factors = Factors::of(op, &types, &node.ty);
         let to_loop = |(number, factor): (usize, &tg_ir::op::Factor)| match factor.kind {
-            _ if op.looked_up() == Some(number) => Loop { extent: 1, role: Role::Serial },
-            FactorKind::Parallel | FactorKind::Windowed => Loop { extent: factor.size, role: Role::Parallel },
-            FactorKind::Combined => Loop { extent: factor.size, role: Role::Reduced },
-            FactorKind::Reduced(_) | FactorKind::Whole => Loop { extent: factor.size, role: Role::Serial },
+            _ if op.looked_up() == Some(number) => Loop { extent: 1, role: LoopRole::Serial },
+            FactorKind::Parallel | FactorKind::Windowed => Loop { extent: factor.size, role: LoopRole::Parallel },
+            FactorKind::Combined => Loop { extent: factor.size, role: LoopRole::Reduced },
+            FactorKind::Reduced(_) | FactorKind::Whole => Loop { extent: factor.size, role: LoopRole::Serial },
         };
         let mut loops: Vec<Loop> = factors.factors.iter().enumerate().map(to_loop).collect();
         let count = loops.len();
         let mut along: Vec<Affine> = (0..count).map(|number| variable(&loops, number)).collect();
         if let Some(dim) = op.looked_up() {
             // Updates take effect in their own row-major order, whatever order the indices have.
-            let is_serial = |factor: &usize| loops[*factor].role == Role::Serial && *factor != dim;
+            let is_serial = |factor: &usize| loops[*factor].role == LoopRole::Serial && *factor != dim;
             let slots: Vec<usize> = (0..count).filter(is_serial).collect();
             let order =
                 factors.operands[2].iter().filter_map(|map| slots.iter().copied().find(|&factor| map.uses(factor)));
@@ -131,7 +147,7 @@ impl Fuser<'_> {
             (store.address.lookup, store.address.mask, store.value, store.add) = (Some(lookup), mask, term, *add);
         } else {
             let draft = &mut self.kernels[kernel].1;
-            let kind = if let Op::Scan { .. } = op { ExprKind::Scan(term) } else { ExprKind::Ranked(term) };
+            let kind = if let Op::Scan { .. } = op { ExprKind::Scan(term) } else { ExprKind::TopKIndex(term) };
             draft.store.value = draft.expr(kind, node.ty.dtype);
         }
     }

@@ -8,7 +8,7 @@ use tg_ir::graph::Origin;
 use tg_ir::ids::{AxisId, CollectiveId, SlotId, StorageId, ValueId};
 use tg_ir::kernel::{self, Nest};
 use tg_ir::op::Op;
-use tg_ir::plan::{LEAST_LENT, Peer};
+use tg_ir::plan::{Peer, ZERO_COPY_MIN_BYTES};
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
 
@@ -117,7 +117,7 @@ impl Job {
 impl Work {
     /// The inputs and outputs that are to be left alone for the whole call: see [`LEAST_LENT`].
     pub fn lent(&self) -> impl Iterator<Item = usize> {
-        let is_lent = |&buffer: &usize| self.lends && self.buffers[buffer].bytes.0 >= LEAST_LENT;
+        let is_lent = |&buffer: &usize| self.lends && self.buffers[buffer].bytes.0 >= ZERO_COPY_MIN_BYTES;
         self.inputs.iter().chain(&self.outputs).copied().filter(is_lent)
     }
 
@@ -202,19 +202,19 @@ fn launch(entry: &LocalEntry, draft: Draft, buffer_of: &[usize], table: usize) -
         let described = match argument {
             Argument::Value(value) => {
                 let ty = &entry.graph[value].ty;
-                (Region::whole(buffer_of[value.index()]), kernel::Buffer::whole(ty.dtype, ty.elements()))
+                (Region::whole(buffer_of[value.index()]), kernel::KernelBuffer::whole(ty.dtype, ty.elements()))
             }
             Argument::Shifted(value, shift, span) => (
                 Region { shift: Some(shift.slot), ..Region::whole(buffer_of[value.index()]) },
-                kernel::Buffer {
+                kernel::KernelBuffer {
                     alignment: shift.alignment,
-                    ..kernel::Buffer::whole(entry.graph[value].ty.dtype, span)
+                    ..kernel::KernelBuffer::whole(entry.graph[value].ty.dtype, span)
                 },
             ),
             Argument::Table(slot) => {
                 let size = DType::I64.size();
                 let region = Region { offset: u64::from(slot.0) * size, ..Region::whole(table) };
-                (region, kernel::Buffer { alignment: size, ..kernel::Buffer::whole(DType::I64, 1) })
+                (region, kernel::KernelBuffer { alignment: size, ..kernel::KernelBuffer::whole(DType::I64, 1) })
             }
         };
         let (number, is_new) = numbering.number(described);

@@ -9,12 +9,12 @@ use crate::pipeline::segments::{Segmented, has_segments, segmented};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use tg_ir::ids::StorageId;
-use tg_ir::kernel::Panels;
+use tg_ir::kernel::PrepackedLayout;
 use tg_ir::layout::Mesh;
 use tg_ir::module::Module;
-use tg_ir::plan::{Holders, Member};
-use tg_ir::topology::{Processor, Topology};
+use tg_ir::plan::{Holders, Rank};
 use tg_ir::units::Bytes;
+use tg_topology::{Processor, Topology};
 
 pub struct DeviceGraphs<'a> {
     pub(super) source: Cow<'a, Module>,
@@ -48,12 +48,12 @@ impl<'a> DeviceGraphs<'a> {
     }
 
     /// Each rank's program and table, and the first rank of each program.
-    pub fn members(&self) -> (Vec<Member>, Vec<usize>) {
+    pub fn members(&self) -> (Vec<Rank>, Vec<usize>) {
         let (mut numbering, mut firsts) = (Numbering::new(), Vec::new());
-        let member = |(rank, member): (usize, &Member)| {
+        let member = |(rank, member): (usize, &Rank)| {
             let (program, is_new) = numbering.number((member.program, self.mesh().stage(rank)));
             firsts.extend(is_new.then_some(rank));
-            Member { program, table: member.table.clone() }
+            Rank { program, table: member.table.clone() }
         };
         (self.communicated.members.iter().enumerate().map(member).collect(), firsts)
     }
@@ -71,7 +71,7 @@ impl<'a> DeviceGraphs<'a> {
     }
 
     /// The work of each of a rank's graphs, and the stored tensors that it wants in panels.
-    pub fn works(&self, rank: usize, processor: &Processor) -> (Vec<Work>, BTreeMap<StorageId, Panels>) {
+    pub fn works(&self, rank: usize, processor: &Processor) -> (Vec<Work>, BTreeMap<StorageId, PrepackedLayout>) {
         let mut works: Vec<Work> = self.of(rank).map(|graph| fuse(graph.local, processor)).collect();
         let panels = arrange(&mut works, self.source.storage.len(), processor);
         (works, panels)

@@ -14,8 +14,8 @@ use std::ops::Range;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{BaseId, CollectiveId, RoutineId};
 use tg_ir::plan::{
-    ALIGNMENT, Action, Algorithm, Collective, CollectiveKind, Exchange, Instruction, Peer, Place, Procedure, Stream,
-    Transfer,
+    ALIGNMENT, ArenaAddress, Collective, CollectiveAlgorithm, CollectiveKind, Exchange, Instruction, InstructionKind,
+    Peer, Procedure, Stream, Transfer,
 };
 use tg_ir::units::Bytes;
 
@@ -74,7 +74,7 @@ impl<'a> Link<'a> {
                 bytes: most,
                 origin: stored.origin,
                 reason: format!("stages hand over values such as {:?}{}", stored.name, EPOCHS[epoch]),
-                algorithm: Algorithm::Direct,
+                algorithm: CollectiveAlgorithm::Direct,
                 bucket: None,
             });
             Some((CollectiveId::new(all.len() - 1), stored.origin))
@@ -146,11 +146,13 @@ impl<'a> Link<'a> {
             let based: Vec<usize> =
                 self.course.touched[segment].iter().copied().filter(|&it| self.is_per_turn(it)).collect();
             let stored = |stored| {
-                let Some(slot) = self.whole.slot_of(stored) else { return Place::at(host.storage[stored.index()]) };
+                let Some(slot) = self.whole.slot_of(stored) else {
+                    return ArenaAddress::at(host.storage[stored.index()]);
+                };
                 let (parcel, offset, _) = memory.slots[&slot];
                 match based.iter().position(|&other| other == parcel) {
-                    Some(base) => Place { base: Some(BaseId::new(base)), ..Place::at(offset) },
-                    None => Place::at(memory.frames[&(parcel, 0)].saturating_add(offset)),
+                    Some(base) => ArenaAddress { base: Some(BaseId::new(base)), ..ArenaAddress::at(offset) },
+                    None => ArenaAddress::at(memory.frames[&(parcel, 0)].saturating_add(offset)),
                 }
             };
             let list = routine.instructions(&Addresses { own, stored: &stored }, mesh, host.device, kernels);
@@ -165,7 +167,7 @@ impl<'a> Link<'a> {
                 self.course.parcels[parcel].iter().map(move |&slot| (slot, turn, Peer::Member(device)))
             });
             let transfer = |(slot, turn, peer)| {
-                Some(Transfer { peer, place: Place::at(address(slot, turn)?), bytes: memory.slots[&slot].2 })
+                Some(Transfer { peer, place: ArenaAddress::at(address(slot, turn)?), bytes: memory.slots[&slot].2 })
             };
             slots.filter_map(transfer).filter(|transfer| transfer.bytes.0 > 0).collect()
         };
@@ -174,7 +176,7 @@ impl<'a> Link<'a> {
                 Stop::Call { segment, turn } => {
                     let (routine, based, origin) = &callees[segment];
                     let bases = based.iter().map(|&parcel| memory.frames[&(parcel, *turn)]).collect();
-                    (Action::Call { routine: *routine, bases }, *origin)
+                    (InstructionKind::Call { routine: *routine, bases }, *origin)
                 }
                 Stop::HandOver { after, sends, receives } => {
                     let ((collective, origin), axes) =
@@ -183,10 +185,10 @@ impl<'a> Link<'a> {
                     if sends.is_empty() && receives.is_empty() {
                         return None;
                     }
-                    (Action::Exchange(Exchange { collective, axes, sends, receives }), origin)
+                    (InstructionKind::Exchange(Exchange { collective, axes, sends, receives }), origin)
                 }
             };
-            Some(Instruction { stream: Stream::Compute, action, origin })
+            Some(Instruction { stream: Stream::Compute, kind: action, origin })
         };
         procedure.instructions =
             self.course.routes[mesh.stage(host.rank)].stops.iter().filter_map(instruction).collect();

@@ -21,10 +21,10 @@ use crate::cost::basis;
 use crate::simulate::simulate;
 use program::Linker;
 use tg_ir::module::Module;
-use tg_ir::plan::Algorithm;
-use tg_ir::plan::{Plan, Target};
-use tg_ir::topology::Topology;
+use tg_ir::plan::CollectiveAlgorithm;
+use tg_ir::plan::{Plan, ProgramTarget};
 use tg_ir::units::Bytes;
+use tg_topology::Topology;
 
 /// Overlap adds no more to an arena than this many times the largest collective.
 const MOST_IN_FLIGHT: u64 = 8;
@@ -33,7 +33,7 @@ const MOST_FOR_PEERS: Bytes = Bytes(6 << 30);
 
 /// The plan of a partitioned module, with its predicted times.
 pub fn lower(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
-    lower_within(module, topology, tactics, &|plan| vec![Bytes(u64::MAX); plan.members.len()]).0
+    lower_within(module, topology, tactics, &|plan| vec![Bytes(u64::MAX); plan.ranks.len()]).0
 }
 
 /// Like [`lower`], but gives up direct exchanges and as much overlap as it takes to keep each arena within what `capacities` gives its rank. If none is
@@ -49,10 +49,10 @@ pub fn lower_within(
         capacities(plan).into_iter().enumerate().map(over).max().unwrap_or(0)
     };
     let mut plan = untimed(module, topology, tactics);
-    let is_on_cpus = matches!(plan.programs[0].target, Target::Cpu { .. });
+    let is_on_cpus = matches!(plan.programs[0].target, ProgramTarget::Cpu { .. });
     // NCCL's own collectives need no buffers for each peer, as direct exchanges do.
     if !is_on_cpus && tactics.algorithm.is_none() && (1..=MOST_FOR_PEERS.0).contains(&excess(&plan)) {
-        let by_library = Tactics { algorithm: Some(Algorithm::Library), ..tactics };
+        let by_library = Tactics { algorithm: Some(CollectiveAlgorithm::Library), ..tactics };
         let tried = (untimed(module, topology, by_library), by_library);
         (plan, tactics) = std::cmp::min_by_key((plan, tactics), tried, |each| excess(&each.0));
     }
@@ -91,7 +91,7 @@ fn untimed(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
         entries,
         collectives: linker.collectives,
         programs,
-        members,
+        ranks: members,
         kernels: linker.kernels.all,
         code: vec![],
         sidecar: Default::default(),

@@ -7,10 +7,10 @@ use super::link::Link;
 use super::routine::{Addresses, Kernels, Routine};
 use crate::fuse::Region;
 use tg_ir::ids::{KernelId, StorageId};
-use tg_ir::plan::{ALIGNMENT, Collective, Launch, Place, Procedure, Program, Target};
-use tg_ir::topology::{Device, Processor};
+use tg_ir::plan::{ALIGNMENT, ArenaAddress, Collective, Launch, Procedure, Program, ProgramTarget};
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
+use tg_topology::{Device, Processor};
 
 pub struct Linker<'a> {
     graphs: &'a DeviceGraphs<'a>,
@@ -72,15 +72,15 @@ impl<'a> Linker<'a> {
         };
         end = end.saturating_add(sizes.into_iter().max().unwrap_or_default().0);
         let target = match device.processor {
-            Processor::Cuda { capability, .. } => Target::Cuda { capability },
+            Processor::Cuda { capability, .. } => ProgramTarget::Cuda { capability },
             Processor::Cpu { threads, .. } => {
                 let counted = procedures.iter().flat_map(Procedure::counted);
                 let scratch_of = |kernel: KernelId| match self.kernels.all[kernel.index()].launch {
                     Launch::Cpu { scratch_bytes, .. } => scratch_bytes.0.next_multiple_of(ALIGNMENT),
                     Launch::Cuda { .. } => 0,
                 };
-                let most = counted.filter_map(|(each, _)| each.action.kernel()).map(scratch_of).max().unwrap_or(0);
-                let target = Target::Cpu { threads, scratch: end, scratch_bytes: Bytes(most) };
+                let most = counted.filter_map(|(each, _)| each.kind.kernel()).map(scratch_of).max().unwrap_or(0);
+                let target = ProgramTarget::Cpu { threads, scratch: end, scratch_bytes: Bytes(most) };
                 end = end.saturating_add(most * u64::from(threads));
                 target
             }
@@ -91,12 +91,13 @@ impl<'a> Linker<'a> {
         let renumber = |(id, own): (StorageId, _)| (StorageId::new(used.partition_point(|&it| it < id.index())), own);
         let (storage, panels) =
             (used.iter().map(|&number| storage[number]).collect(), panels.into_iter().map(renumber).collect());
-        Program { target, arena: Bytes(end), table: 0, storage, panels, procedures }
+        Program { target, arena: Bytes(end), table: 0, storage, prepacked: panels, procedures }
     }
 
     /// That of an entry without segments, and the shared space that it takes.
     fn procedure(&mut self, routine: &Routine, host: &Host<'_>) -> (Procedure, Bytes) {
-        let addresses = Addresses { own: host.shared, stored: &|stored| Place::at(host.storage[stored.index()]) };
+        let addresses =
+            Addresses { own: host.shared, stored: &|stored| ArenaAddress::at(host.storage[stored.index()]) };
         let [inputs, outputs] = [&routine.work.inputs, &routine.work.outputs].map(|buffers| {
             buffers.iter().map(|&buffer| routine.place(&Region::whole(buffer), &addresses).offset).collect()
         });

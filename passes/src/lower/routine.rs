@@ -11,10 +11,12 @@ use tg_ir::ids::{KernelId, StorageId};
 use tg_ir::kernel::Nest;
 use tg_ir::layout::Mesh;
 use tg_ir::op::{Op, Reduction};
-use tg_ir::plan::{Action, Exchange, Instruction, Kernel, LibraryCall, Operation, Peer, Place, Transfer};
-use tg_ir::topology::{Device, Processor};
+use tg_ir::plan::{
+    ArenaAddress, Exchange, Instruction, InstructionKind, Kernel, LibraryCall, LibraryOp, Peer, Transfer,
+};
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::Bytes;
+use tg_topology::{Device, Processor};
 
 /// The most bytes of terms that the runtime adds at a time, where it has no library.
 const TERMS_AT_A_TIME: u64 = 4 << 20;
@@ -33,7 +35,7 @@ impl Kernels {
     fn of(&mut self, nest: &Nest, device: &Device) -> KernelId {
         let (number, is_new) = self.numbering.number((nest.clone(), device.processor));
         if is_new {
-            self.all.push(kernel(format!("k{number}_{:?}", nest.form()).to_lowercase(), nest, device));
+            self.all.push(kernel(format!("k{number}_{:?}", nest.kind()).to_lowercase(), nest, device));
         }
         KernelId::new(number)
     }
@@ -49,7 +51,7 @@ pub struct Routine {
 /// Where a routine's own buffers begin, and where each stored tensor is.
 pub struct Addresses<'a> {
     pub own: u64,
-    pub stored: &'a dyn Fn(StorageId) -> Place,
+    pub stored: &'a dyn Fn(StorageId) -> ArenaAddress,
 }
 
 impl Routine {
@@ -58,13 +60,13 @@ impl Routine {
         Self { allocation: allocate(&work, &schedule), work, schedule }
     }
 
-    pub fn place(&self, region: &Region, addresses: &Addresses<'_>) -> Place {
+    pub fn place(&self, region: &Region, addresses: &Addresses<'_>) -> ArenaAddress {
         let start = match self.work.buffers[region.buffer].home {
-            Home::Call => Place::at(addresses.own.saturating_add(self.allocation.offsets[region.buffer])),
+            Home::Call => ArenaAddress::at(addresses.own.saturating_add(self.allocation.offsets[region.buffer])),
             Home::Storage(stored) => (addresses.stored)(stored),
-            Home::Table => Place::at(0),
+            Home::Table => ArenaAddress::at(0),
         };
-        Place { offset: start.offset.saturating_add(region.offset), shift: region.shift, base: start.base }
+        ArenaAddress { offset: start.offset.saturating_add(region.offset), shift: region.shift, base: start.base }
     }
 
     pub fn instructions(
@@ -80,13 +82,14 @@ impl Routine {
         };
         let instructions = self.schedule.steps.iter().map(|&(stream, step, task)| {
             let action = match (step, &work.tasks[task].job) {
-                (Step::Record(event), _) => Action::Record(event),
-                (Step::Wait(event), _) => Action::Wait(event),
-                (Step::Run, Job::Launch { nest, arguments }) => {
-                    Action::Launch { kernel: kernels.of(nest, device), buffers: arguments.iter().map(place).collect() }
-                }
+                (Step::Record(event), _) => InstructionKind::Record(event),
+                (Step::Wait(event), _) => InstructionKind::Wait(event),
+                (Step::Run, Job::Launch { nest, arguments }) => InstructionKind::Launch {
+                    kernel: kernels.of(nest, device),
+                    buffers: arguments.iter().map(place).collect(),
+                },
                 (Step::Run, Job::Copy { from, to, bytes }) => {
-                    Action::Copy { from: place(from), to: place(to), bytes: *bytes }
+                    InstructionKind::Copy { from: place(from), to: place(to), bytes: *bytes }
                 }
                 (
                     Step::Run,
@@ -95,23 +98,34 @@ impl Routine {
                     let ((operation, dtype), size) = (*call, mesh.group_size(axes));
                     let elements = sends[0].2.0 / dtype.size() / operation.shares(size)[0];
                     let summed =
-                        if operation == Operation::AllReduce { elements.div_ceil(size as u64) } else { elements };
+                        if operation == LibraryOp::AllReduce { elements.div_ceil(size as u64) } else { elements };
                     let origin = work.tasks[task].origin;
                     let adder = operation
                         .reduces()
                         .then(|| kernels.of(&adder(dtype, size as u64, summed, origin, &device.processor), device));
                     let (from, to) = (place(&sends[0].1), place(&receives[0].1));
                     let (collective, axes) = (*collective, axes.clone());
-                    Action::Library(LibraryCall { collective, axes, operation, dtype, elements, from, to, adder })
+                    InstructionKind::Library(LibraryCall {
+                        collective,
+                        axes,
+                        operation,
+                        dtype,
+                        elements,
+                        from,
+                        to,
+                        adder,
+                    })
                 }
-                (Step::Run, Job::Exchange { collective, axes, sends, receives, .. }) => Action::Exchange(Exchange {
-                    collective: *collective,
-                    axes: axes.clone(),
-                    sends: transfers(sends),
-                    receives: transfers(receives),
-                }),
+                (Step::Run, Job::Exchange { collective, axes, sends, receives, .. }) => {
+                    InstructionKind::Exchange(Exchange {
+                        collective: *collective,
+                        axes: axes.clone(),
+                        sends: transfers(sends),
+                        receives: transfers(receives),
+                    })
+                }
             };
-            Instruction { stream, action, origin: work.tasks[task].origin }
+            Instruction { stream, kind: action, origin: work.tasks[task].origin }
         });
         instructions.collect()
     }

@@ -12,9 +12,9 @@ use egg::{
 use std::collections::BTreeMap;
 use std::time::Duration;
 use tg_ir::ids::ValueId;
+use tg_ir::microbatch::Phase;
 use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op, Stride, Subscripts};
-use tg_ir::turns::Phase;
 use tg_ir::types::{DType, TensorType};
 
 /// Enough for every bracketing of a chain of four.

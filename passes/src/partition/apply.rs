@@ -11,9 +11,9 @@ use std::collections::BTreeMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::layout::Layout;
+use tg_ir::microbatch::{Carry, Phase};
 use tg_ir::module::{Entry, Input, Module, ModuleMesh, Storage};
 use tg_ir::op::Op;
-use tg_ir::turns::{Carry, Phase};
 
 /// For each layout in which a value is wanted, the one that it is changed from.
 type Tree = Vec<(LayoutId, LayoutId)>;
@@ -63,7 +63,7 @@ impl Writer<'_, '_> {
         let source = self.fetch(value, from, user);
         let Node { ty, name, origin: made_at, layout: before, .. } = self.graph[source].clone();
         // A reduction finishes the op that left it owing; any other change is for the sake of the op that needs it.
-        let origin = if before.and_then(|layout| layout.owed()).is_some() { made_at } else { user.origin };
+        let origin = if before.and_then(|layout| layout.partial_reduction()).is_some() { made_at } else { user.origin };
         let node = self.graph.push(Node {
             name,
             layout: Some(self.prices[layout].layout.clone()),
@@ -121,7 +121,7 @@ pub fn apply(
                 writes.extend(operands.first().map(|&new| (storage, new)));
             }
             let node = match form.op {
-                Op::Pin(_) | Op::Reshard | Op::Carry(Carry::Keep) => operands[0],
+                Op::Pin(_) | Op::Reshard | Op::Carry(Carry::SavedForBackward) => operands[0],
                 _ => writer.graph.push(Node {
                     layout,
                     phase: value.phase,
@@ -143,7 +143,7 @@ pub fn apply(
             outputs,
             checks,
             writes,
-            turns: entry.turns,
+            micro_batching: entry.micro_batching,
         }));
     }
     let storage =

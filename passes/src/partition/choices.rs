@@ -8,9 +8,9 @@ use std::sync::Arc;
 use tg_ir::graph::Origin;
 use tg_ir::ids::StorageId;
 use tg_ir::layout::Pin;
+use tg_ir::microbatch::Phase;
 use tg_ir::module::Module;
-use tg_ir::op::{Op, Sharding};
-use tg_ir::turns::Phase;
+use tg_ir::op::{Op, ShardingRule};
 use tg_ir::types::TensorType;
 
 /// Entry after entry, and each value after the operands of all its forms.
@@ -132,7 +132,7 @@ impl Choices {
         }
         let forms = vec![Form { op: Op::Reshard, operands: vec![value] }];
         let pin = storage.and_then(|storage| module.storage[storage.index()].pin.clone());
-        let phase = if module.entries[source.entry].turns.is_some() { Phase::Update } else { source.phase };
+        let phase = if module.entries[source.entry].micro_batching.is_some() { Phase::Update } else { source.phase };
         self.values.push(Value {
             forms,
             pin,
@@ -146,10 +146,10 @@ impl Choices {
         self.values.len() - 1
     }
 
-    pub fn sharding(&self, value: &Value, form: &Form) -> Sharding {
+    pub fn sharding(&self, value: &Value, form: &Form) -> ShardingRule {
         let operands = form.operands.iter().map(|&operand| (&self.values[operand].ty, self.values[operand].op()));
-        let mut sharding = Sharding::new(&form.op, operands, &value.ty);
-        sharding.has_exact_parts = value.has_exact_parts;
+        let mut sharding = ShardingRule::new(&form.op, operands, &value.ty);
+        sharding.has_exact_partials = value.has_exact_parts;
         sharding
     }
 

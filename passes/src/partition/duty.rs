@@ -7,9 +7,9 @@ use super::egraph::Candidate;
 use super::fold::Folded;
 use super::parts::{PartId, PartTable};
 use super::strategies::Offered;
-use tg_ir::layout::Part;
-use tg_ir::op::{Op, Sharding};
-use tg_ir::turns::Carry;
+use tg_ir::layout::Placement;
+use tg_ir::microbatch::Carry;
+use tg_ir::op::{Op, ShardingRule};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Duty {
@@ -27,7 +27,7 @@ pub enum Duty {
 }
 
 /// A factor that a contraction's result and both its operands have.
-pub fn shared_factor(sharding: &Sharding) -> Option<usize> {
+pub fn shared_factor(sharding: &ShardingRule) -> Option<usize> {
     let factors = &sharding.factors;
     let is_shared = |&factor: &usize| {
         factors.factors[factor].size > 1
@@ -48,26 +48,28 @@ impl Duty {
         let (choices, variable) = (&folded.choices, &folded.variables[variable]);
         let (value, sharding) = (&choices.values[variable.value], &variable.shardings[form]);
         let weight = value.forms[form].operands.iter().position(|&operand| choices.weight(operand).is_some());
-        let is_split = |part: PartId| matches!(table[part].part, Part::Split { .. });
+        let is_split = |part: PartId| matches!(table[part].part, Placement::Split { .. });
         let splits = |own: &Candidate, factor| {
-            own.split.is_some_and(|split| matches!(table[split].part, Part::Split { dim, .. } if dim == factor))
+            own.split.is_some_and(|split| matches!(table[split].part, Placement::Split { dim, .. } if dim == factor))
         };
         let is_matrix = value.ty.rank() > 1;
         let suits = |&(own, _): &Offered<'_>| match (self, &sharding.op, weight) {
             (Self::Free | Self::Stages, ..) => true,
             (Self::Tensor, Op::Contract(_), Some(weight)) => is_split(own.operands[weight]),
-            (Self::Tensor, Op::Carry(Carry::Keep), Some(_)) => !is_matrix || is_split(own.result),
+            (Self::Tensor, Op::Carry(Carry::SavedForBackward), Some(_)) => !is_matrix || is_split(own.result),
             (Self::Experts, Op::Contract(_), Some(weight)) => match shared_factor(sharding) {
                 Some(factor) => splits(own, factor),
                 None => own.split.is_some() && !is_split(own.operands[weight]),
             },
-            (_, op, _) if op.is_product() => own.split.is_some(),
+            (_, op, _) if op.is_matmul() => own.split.is_some(),
             // A stored tensor that has the batch, such as a cache, is offered only split.
             (Self::Data { zero }, ..) if value.storage.is_some() => {
                 is_split(own.result) == (zero >= 1) || zero >= 1 && !is_matrix
             }
-            (Self::Data { zero }, Op::Carry(Carry::Total), _) => !is_matrix || is_split(own.result) == (zero >= 2),
-            (Self::Data { zero }, Op::Carry(Carry::Keep), Some(_)) => is_split(own.result) == (zero >= 3),
+            (Self::Data { zero }, Op::Carry(Carry::Accumulator), _) => {
+                !is_matrix || is_split(own.result) == (zero >= 2)
+            }
+            (Self::Data { zero }, Op::Carry(Carry::SavedForBackward), Some(_)) => is_split(own.result) == (zero >= 3),
             _ => true,
         };
         if offered.iter().any(suits) {

@@ -17,8 +17,8 @@ use rustc_hash::FxHashSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
-use tg_ir::layout::{Cut, IndexSet, Part, even_piece};
-use tg_ir::op::{DimMap, FactorKind, Op, Way};
+use tg_ir::layout::{IndexSet, Placement, ShardRanges, even_piece};
+use tg_ir::op::{DimMap, FactorKind, Op, OpStrategy};
 
 /// A form takes no more ways from its neighbours once it has this many.
 const MOST_WAYS: usize = 14;
@@ -130,12 +130,15 @@ fn class(layouts: &mut Layouts, variable: usize, part: PartId) -> Id {
 }
 
 /// Adds the node that runs a form in some way, and the classes of its operands and result.
-fn add_way(layouts: &mut Layouts, variable: usize, form: usize, way: &Way) {
+fn add_way(layouts: &mut Layouts, variable: usize, form: usize, way: &OpStrategy) {
     let folded = layouts.analysis.folded.clone();
-    let Some(parts) = folded.variables[variable].shardings[form].parts(way) else { return };
+    let Some(parts) = folded.variables[variable].shardings[form].placements(way) else { return };
     let table = &mut layouts.analysis.parts;
-    let split =
-        if let Way::Split { factor, cut } = way { Some(table.id(Part::split(*factor, cut.clone()))) } else { None };
+    let split = if let OpStrategy::Split { factor, cut } = way {
+        Some(table.id(Placement::split(*factor, cut.clone())))
+    } else {
+        None
+    };
     let operands = parts.operands.into_iter().map(|part| table.id(part)).collect();
     let candidate = Candidate { form, split, operands, result: table.id(parts.result) };
     if split == Some(PartId::REPLICATED) || layouts.analysis.candidates[variable].contains(&candidate) {
@@ -163,7 +166,7 @@ fn produce(layouts: &mut Layouts, folded: &Folded, variable: usize, part: PartId
     for (form, sharding) in folded.variables[variable].shardings.iter().enumerate() {
         let only_moves = sharding.op.is_view() || matches!(sharding.op, Op::Pad { .. });
         if known.is_complete && (only_moves || !known.overlaps) && has_room(layouts, variable, form) {
-            sharding.ways(None, &known.part).iter().for_each(|way| add_way(layouts, variable, form, way));
+            sharding.strategies(None, &known.part).iter().for_each(|way| add_way(layouts, variable, form, way));
         }
     }
 }
@@ -173,7 +176,7 @@ fn consume(layouts: &mut Layouts, folded: &Folded, variable: usize, part: PartId
     let known = layouts.analysis.parts[part].clone();
     for &Use { variable: user, form, operand } in &folded.variables[variable].consumers {
         if known.is_complete && !known.overlaps && has_room(layouts, user, form) {
-            for way in folded.variables[user].shardings[form].ways(Some(operand), &known.part) {
+            for way in folded.variables[user].shardings[form].strategies(Some(operand), &known.part) {
                 add_way(layouts, user, form, &way);
             }
         }
@@ -184,7 +187,9 @@ fn consume(layouts: &mut Layouts, folded: &Folded, variable: usize, part: PartId
 /// proportions, and what is left goes with its neighbour. This is how a fused projection comes to be split by heads.
 fn complete(layouts: &mut Layouts, folded: &Folded, variable: usize, part: PartId) {
     let known = layouts.analysis.parts[part].clone();
-    let (Part::Split { dim, cut }, false, false) = (&known.part, known.is_complete, known.overlaps) else { return };
+    let (Placement::Split { dim, cut }, false, false) = (&known.part, known.is_complete, known.overlaps) else {
+        return;
+    };
     let (held, size) = (cut.held(), cut.size());
     let Some(own) = held.as_interval().filter(|own| own.end - own.start >= cut.0.len() as u64) else { return };
     let mut ranges = vec![own];
@@ -203,8 +208,9 @@ fn complete(layouts: &mut Layouts, folded: &Folded, variable: usize, part: PartI
     let mut runs: Vec<Vec<Range<u64>>> = vec![vec![]; cut.0.len()];
     for (number, range) in ranges.iter().enumerate() {
         let length = range.end - range.start;
-        let piece =
-            cut.try_map(|set| set.within(&held).scaled(length)).unwrap_or_else(|| Cut::even(length, &[], cut.0.len()));
+        let piece = cut
+            .try_map(|set| set.within(&held).scaled(length))
+            .unwrap_or_else(|| ShardRanges::even(length, &[], cut.0.len()));
         let (first, last) =
             (if number == 0 { 0 } else { range.start }, ranges.get(number + 1).map_or(size, |next| next.start));
         let stretch = |at: u64| {
@@ -220,8 +226,10 @@ fn complete(layouts: &mut Layouts, folded: &Folded, variable: usize, part: PartI
             runs.extend(set.runs().map(|run| stretch(run.start)..stretch(run.end)));
         }
     }
-    let whole =
-        layouts.analysis.parts.id(Part::split(*dim, runs.into_iter().map(|runs| IndexSet::new(size, runs)).collect()));
+    let whole = layouts
+        .analysis
+        .parts
+        .id(Placement::split(*dim, runs.into_iter().map(|runs| IndexSet::new(size, runs)).collect()));
     if layouts.analysis.parts[whole].fraction < LOPSIDED * known.fraction * size as f64 / held.len() as f64 {
         class(layouts, variable, whole);
     }
@@ -244,7 +252,7 @@ impl Applier<Term, Context> for Spread {
         };
         let (size, context) = (layouts.total_size(), &mut layouts.analysis);
         let known = &context.parts[part];
-        let is_lopsided = matches!(known.part, Part::Split { .. })
+        let is_lopsided = matches!(known.part, Placement::Split { .. })
             && known.is_complete
             && !known.overlaps
             && known.fraction > context.most_fraction;
@@ -306,7 +314,7 @@ fn run_rules(layouts: Layouts) -> Layouts {
 }
 
 /// Consecutive pieces in these proportions.
-fn weighted(size: u64, proportions: &[u64]) -> Cut {
+fn weighted(size: u64, proportions: &[u64]) -> ShardRanges {
     // Large pieces are kept to whole vectors.
     let grain = if size >= 256 * proportions.len() as u64 { 16 } else { 1 };
     let total: u128 = proportions.iter().map(|&share| u128::from(share)).sum();
@@ -342,14 +350,14 @@ pub fn saturate(folded: &Arc<Folded>, parts: PartTable, seeds: &Seeds) -> Layout
     };
     // Pins go first, so that what follows from them is never crowded out.
     for (variable, form, sharding) in forms() {
-        add_way(&mut layouts, variable, form, &Way::Replicated);
+        add_way(&mut layouts, variable, form, &OpStrategy::Replicated);
         let value = &folded.choices.values[folded.variables[variable].value];
         let fixed = seeds
             .declared
             .as_ref()
             .zip(value.pin.as_ref())
             .and_then(|(axis, pin)| axis.fixed(pin, &value.ty.shape, seeds.ways));
-        for way in fixed.iter().flat_map(|part| sharding.ways(None, part)) {
+        for way in fixed.iter().flat_map(|part| sharding.strategies(None, part)) {
             add_way(&mut layouts, variable, form, &way);
         }
     }
@@ -366,9 +374,9 @@ pub fn saturate(folded: &Arc<Folded>, parts: PartTable, seeds: &Seeds) -> Layout
             let piece = even_piece(&(0..size), pieces, 0).end;
             if piece > 1 && (size == largest || 2 * piece > seeds.ways as u64) {
                 let weighted = seeds.proportions.iter().map(|proportions| weighted(size, proportions));
-                let even = seeds.proportions.is_empty().then(|| Cut::even(size, &seeds.outer, seeds.ways));
+                let even = seeds.proportions.is_empty().then(|| ShardRanges::even(size, &seeds.outer, seeds.ways));
                 for cut in even.into_iter().chain(weighted) {
-                    add_way(&mut layouts, variable, form, &Way::Split { factor, cut });
+                    add_way(&mut layouts, variable, form, &OpStrategy::Split { factor, cut });
                 }
             }
         }
@@ -383,8 +391,8 @@ fn saturate_for_data(mut layouts: Layouts, folded: &Folded, ways: usize, inner: 
     for (variable, value) in values().filter(|(_, value)| matches!(value.op(), Op::Input(_))) {
         let (batch, turns) = folded.choices.batches[value.entry];
         if value.ty.shape.first() == Some(&batch) {
-            let cut = Cut::even(batch / turns, &[], ways).map(|set| set.expand(1, turns));
-            add_way(&mut layouts, variable, 0, &Way::Split { factor: 0, cut });
+            let cut = ShardRanges::even(batch / turns, &[], ways).map(|set| set.expand(1, turns));
+            add_way(&mut layouts, variable, 0, &OpStrategy::Split { factor: 0, cut });
         }
     }
     layouts = run_rules(layouts);
@@ -404,7 +412,7 @@ fn saturate_for_data(mut layouts: Layouts, folded: &Folded, ways: usize, inner: 
         .collect();
     for (variable, value) in open {
         for (factor, cut) in stored_cuts(&value.ty.shape, ways, inner) {
-            add_way(&mut layouts, variable, 0, &Way::Split { factor, cut });
+            add_way(&mut layouts, variable, 0, &OpStrategy::Split { factor, cut });
         }
     }
     run_rules(layouts)
@@ -412,11 +420,11 @@ fn saturate_for_data(mut layouts: Layouts, folded: &Folded, ways: usize, inner: 
 
 /// How a data axis may cut a stored tensor. It cuts each of the `inner` pieces that the tensor axis could make, so that the
 /// two never cross, in a layout or on the way between two.
-fn stored_cuts(shape: &[u64], ways: usize, inner: usize) -> Vec<(usize, Cut)> {
-    let cuts = |outer: &[usize]| -> Vec<(usize, Cut)> {
+fn stored_cuts(shape: &[u64], ways: usize, inner: usize) -> Vec<(usize, ShardRanges)> {
+    let cuts = |outer: &[usize]| -> Vec<(usize, ShardRanges)> {
         let dims =
             shape.iter().enumerate().filter(|(_, size)| **size >= (ways * outer.iter().product::<usize>()) as u64);
-        dims.take(2).map(|(dim, &size)| (dim, Cut::even(size, outer, ways))).collect()
+        dims.take(2).map(|(dim, &size)| (dim, ShardRanges::even(size, outer, ways))).collect()
     };
     if shape.iter().product::<u64>() < LEAST_SHARED && ways * inner > MANY_PIECES {
         return vec![];

@@ -18,11 +18,11 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use tg_ir::ids::{DeviceId, ValueId};
+use tg_ir::microbatch::PipelineSchedule;
 use tg_ir::module::{Entry, Module};
 use tg_ir::op::{Attention, Op};
-use tg_ir::topology::{Device, Topology};
-use tg_ir::turns::Schedule;
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::{Device, Topology};
 
 /// The share of the computing that can hide communication along the data axis.
 const HIDING: f64 = 0.8;
@@ -87,7 +87,7 @@ impl<'a> Estimator<'a> {
     pub fn new(module: &'a Module, topology: &'a Topology, options: &'a Options, devices: &'a [DeviceId]) -> Self {
         let work = |&number: &usize| {
             let graph = &module.entries[number].graph;
-            let products = graph.nodes().filter(|(_, node)| node.op.is_product());
+            let products = graph.nodes().filter(|(_, node)| node.op.is_matmul());
             products.map(|(_, node)| node.ty.elements()).fold(0, u64::saturating_add)
         };
         let number = (0..module.entries.len()).rev().max_by_key(work).unwrap_or(0);
@@ -96,7 +96,7 @@ impl<'a> Estimator<'a> {
         let count = |is_counted: &dyn Fn(&Op) -> bool| {
             graph.nodes().filter(|(value, node)| line.is_on[value.index()] && is_counted(&node.op)).count()
         };
-        let stages = [count(&Op::is_product), count(&|_| true)].map(|count| count.max(1) as u64);
+        let stages = [count(&Op::is_matmul), count(&|_| true)].map(|count| count.max(1) as u64);
         let bounds = Bounds {
             devices: devices.len() as u64,
             batch: batch::size(entry),
@@ -192,13 +192,13 @@ impl<'a> Estimator<'a> {
         let (wiring, Recipe { pp, interleave, turns, .. }) = (self.wiring(recipe), *recipe);
         let rate = |device: &Device| {
             let peak = device.speeds.tensor.unwrap_or(device.speeds.f32).0;
-            device.weight.unwrap_or(peak * device.tuning.matmul_efficiency * device.tuning.sustained)
+            device.weight.unwrap_or(peak * device.fitted.matmul_efficiency * device.fitted.sustained)
         };
         let room = |stage: u64| {
             let (device, later) =
                 (self.topology.device(wiring.stages[(stage % pp) as usize]), (pp - 1 - stage % pp) as f64);
             let in_flight = match recipe.schedule {
-                Schedule::GPipe => turns as f64,
+                PipelineSchedule::GPipe => turns as f64,
 
                 _ if interleave == 1 => later + 1.0,
                 _ => pp as f64 + (2.0 * later + 1.0 - pp as f64) / interleave as f64,
@@ -283,10 +283,10 @@ impl<'a> Estimator<'a> {
         let heads = |kind: &Kind| {
             kind.sharding.factors.factors[1..=Attention::REPEATS].iter().map(|own| own.size).product::<u64>()
         };
-        let is_uneven = |kind: &Kind| matches!(kind.sharding.op, Op::Attention(_)) && !heads(kind).is_multiple_of(tp);
+        let is_uneven = |kind: &Kind| kind.sharding.op.attention().is_some() && !heads(kind).is_multiple_of(tp);
         let turn = (computing + collectives(2, recall.exchanged[0] * part, recall.exchanged[1]))
             * if self.survey.kinds.iter().any(is_uneven) { UNEVEN_HEADS } else { 1.0 }
-            * if recipe.schedule == Schedule::ZeroBubble { UNEQUAL_PASSES } else { 1.0 };
+            * if recipe.schedule == PipelineSchedule::ZeroBubble { UNEQUAL_PASSES } else { 1.0 };
 
         // The busiest device sets the pace, and the others add to it only while the pipeline fills and drains.
         let whole = stages.iter().fold(Load::default(), Load::plus);
@@ -297,7 +297,7 @@ impl<'a> Estimator<'a> {
         let busiest = (0..pp).map(share).fold(0.0, f64::max).max(1.0 / depth / 4.0);
         let passes = if self.bounds.trains { 2.0 } else { 1.0 };
         let sending = passes * interleave as f64 * self.sending(recipe, crossing * part / tensor);
-        let waiting = if recipe.schedule == Schedule::ZeroBubble && turns >= depth { 0.4 } else { 1.0 };
+        let waiting = if recipe.schedule == PipelineSchedule::ZeroBubble && turns >= depth { 0.4 } else { 1.0 };
         let bubble = ((1.0 - busiest) * turn + (depth - 1.0) * sending) * waiting / (interleave as f64).min(turns);
         let pipeline = (turns * (turn * busiest + sending) + bubble).max(turn + depth * sending);
 
@@ -323,7 +323,7 @@ impl<'a> Estimator<'a> {
         let largest = self.sizes[2] * passes * part / tensor;
         let (holding, gathered) = (self.holding(recipe), if zero >= 3 { 4.0 * self.sizes[1] / tensor } else { 0.0 });
         // A weights' pass that is put off keeps its products' operands and gradients, gathered, whatever is recomputed.
-        let put_off = if recipe.schedule == Schedule::ZeroBubble {
+        let put_off = if recipe.schedule == PipelineSchedule::ZeroBubble {
             let all = self.recall(Recompute::Selective);
             let gathered = if tp > 1 { all.exchanged[0] / 2.0 } else { 0.0 };
             (2.0 * all.kept.iter().sum::<f64>() / tensor + gathered) * part / depth / interleave as f64

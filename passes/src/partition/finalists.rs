@@ -5,7 +5,6 @@ use super::shapes::Shape;
 use super::trial::{Bench, GLANCE, THOROUGH, Trial};
 use super::{Candidate, Options, PartitionError, Partitioned, Strategy, refusal};
 use crate::lower::lower_within;
-use crate::placement::place;
 use crate::reserve::capacities;
 use crate::simulate::simulate;
 use crate::solve::Solution;
@@ -13,8 +12,9 @@ use std::cmp::Ordering;
 use std::sync::Arc;
 use tg_ir::module::{Module, ModuleMesh};
 use tg_ir::plan::Plan;
-use tg_ir::topology::Topology;
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::Topology;
+use tg_topology::assignment::assign_devices;
 
 /// How many solutions are lowered and simulated, once one fits.
 const FINALISTS: usize = 3;
@@ -176,7 +176,7 @@ impl Judge<'_> {
     fn fullest(&self, plan: &Plan) -> (usize, f64) {
         let limits = self.limits(plan);
         let ratio = |rank: usize| (rank, plan.program(rank).arena.0 as f64 / limits[rank].0.max(1) as f64);
-        (0..plan.members.len()).rev().map(ratio).max_by(|a, b| a.1.total_cmp(&b.1)).expect("a mesh has a device")
+        (0..plan.ranks.len()).rev().map(ratio).max_by(|a, b| a.1.total_cmp(&b.1)).expect("a mesh has a device")
     }
 
     fn lowered(&self, bench: &Bench<'_>, source: &Arc<Module>, trial: &mut Trial<'_>, solution: &Solution) -> Finalist {
@@ -264,7 +264,7 @@ impl Judge<'_> {
         let traffic =
             |axis| plan.collectives.iter().filter(|each| each.axes.contains(&axis)).map(|each| each.bytes).sum();
         let traffic: Vec<Bytes> = plan.mesh.axis_ids().map(traffic).collect();
-        let devices = place(topology, &plan.mesh.devices, &candidate.shape.sizes(), &traffic);
+        let devices = assign_devices(topology, &plan.mesh.devices, &candidate.shape.sizes(), &traffic);
         let is_alike =
             devices.iter().zip(&plan.mesh.devices).all(|(&new, &old)| topology.device(new) == topology.device(old));
         if is_alike && devices != plan.mesh.devices {

@@ -9,8 +9,8 @@ use crate::numbering::Numbering;
 use petgraph::unionfind::UnionFind;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
-use tg_ir::op::{Op, Sharding};
-use tg_ir::turns::Phase;
+use tg_ir::microbatch::Phase;
+use tg_ir::op::{Op, ShardingRule};
 
 /// How many of the commonest distances between like values are tried as the length of a block.
 const PERIODS_TRIED: usize = 24;
@@ -28,7 +28,7 @@ pub struct Variable {
     /// How often its values are computed, in all the calls that the search counts.
     pub runs: f64,
     /// One for each form. That of a stored tensor has one operand: whatever is written to it.
-    pub shardings: Vec<Sharding>,
+    pub shardings: Vec<ShardingRule>,
     /// For each form and operand, the variables that supply it.
     pub producers: Vec<Vec<Vec<usize>>>,
     pub consumers: Vec<Use>,
@@ -85,8 +85,8 @@ pub fn fold(choices: Choices, calls: &[f64]) -> Folded {
     for (number, value) in values.iter().enumerate().filter(|(_, value)| !value.is_constant()) {
         let (variable, is_new) = numbering.number(ties.find(number));
         if is_new {
-            let shardings: Vec<Sharding> = match value.storage {
-                Some(_) => vec![Sharding::new(&Op::Reshard, [(&value.ty, &Op::Reshard)], &value.ty)],
+            let shardings: Vec<ShardingRule> = match value.storage {
+                Some(_) => vec![ShardingRule::new(&Op::Reshard, [(&value.ty, &Op::Reshard)], &value.ty)],
                 None => value.forms.iter().map(|form| choices.sharding(value, form)).collect(),
             };
             let producers = shardings.iter().map(|sharding| vec![vec![]; sharding.operands.len()]).collect();

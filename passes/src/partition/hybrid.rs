@@ -13,10 +13,10 @@ use crate::pipeline::{Recompute, recompute::recompute};
 use crate::precision::widen_sums;
 use crate::simplify::unfuse_attention;
 use tg_ir::ids::DeviceId;
-use tg_ir::layout::Axis;
 use tg_ir::layout::Mesh;
+use tg_ir::layout::MeshAxis;
 use tg_ir::module::{Entry, Module};
-use tg_ir::topology::Topology;
+use tg_topology::Topology;
 
 /// On more devices than this, the free search of a training step takes too long to be tried unless nothing else suits.
 const MOST_FREE_DEVICES: usize = 8;
@@ -32,7 +32,7 @@ struct Hybrid<'a, 'p> {
     topology: &'a Topology,
     options: &'a Options,
     devices: &'a [DeviceId],
-    progress: &'p mut dyn FnMut(&[Axis]),
+    progress: &'p mut dyn FnMut(&[MeshAxis]),
     finalists: Vec<Finalist>,
 }
 
@@ -41,7 +41,7 @@ pub fn partition(
     module: &Module,
     topology: &Topology,
     options: &Options,
-    progress: &mut dyn FnMut(&[Axis]),
+    progress: &mut dyn FnMut(&[MeshAxis]),
 ) -> Result<Partitioned, PartitionError> {
     let devices = options.devices.clone().unwrap_or_else(|| topology.device_ids().collect());
     check_devices(&devices, topology)?;

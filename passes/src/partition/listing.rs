@@ -5,7 +5,7 @@ use super::fold::Folded;
 use egg::Id;
 use std::collections::BTreeMap;
 use tg_ir::ids::DeviceId;
-use tg_ir::layout::{Axis, Layout, Mesh};
+use tg_ir::layout::{Layout, Mesh, MeshAxis};
 use tg_ir::module::Module;
 use tg_ir::text;
 
@@ -15,7 +15,7 @@ pub fn egraph(
     layouts: &Layouts,
     folded: &Folded,
     module: &Module,
-    axis: &Axis,
+    axis: &MeshAxis,
     is_shown: impl Fn(usize) -> bool,
 ) -> String {
     let mesh = Mesh { axes: vec![axis.clone()], devices: (0..axis.size).map(DeviceId::new).collect() };

@@ -6,8 +6,8 @@ use super::prices::{LayoutId, Prices};
 use crate::solve::Usage;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use tg_ir::microbatch::{Carry, Phase};
 use tg_ir::op::{Op, split_mix};
-use tg_ir::turns::{Carry, Phase};
 
 /// What a variable holds: its result, or its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,7 +48,7 @@ impl Lifetimes {
             let during = match (value.storage, value.op()) {
                 (Some(storage), _) => counted.insert(storage).then_some(0..values.len()),
                 (_, Op::Reshape | Op::Pin(_)) => None,
-                (_, Op::Carry(Carry::Total)) => Some(turns[value.entry].start..last_use[number] + 1),
+                (_, Op::Carry(Carry::Accumulator)) => Some(turns[value.entry].start..last_use[number] + 1),
                 _ if value.phase == Phase::Setup && turns[value.entry].contains(&last_use[number]) => {
                     value.is_stored.then_some(number..turns[value.entry].end)
                 }
@@ -57,13 +57,14 @@ impl Lifetimes {
                 }
                 _ => value.is_stored.then_some(number..last_use[number] + 1),
             };
-            let is_spread =
-                value.storage.is_some() || !value.phase.is_in_turns() || *value.op() == Op::Carry(Carry::Total);
+            let is_spread = value.storage.is_some()
+                || !value.phase.is_per_micro_batch()
+                || *value.op() == Op::Carry(Carry::Accumulator);
             all.extend(
                 during.map(|during| (variable, if is_spread { Held::ByOneStage } else { Held::Result }, during)),
             );
             // Whether an operand must be copied to another layout is not known here, so those of a contraction count again.
-            all.extend(value.op().is_product().then_some((variable, Held::Operands, number..number + 1)));
+            all.extend(value.op().is_matmul().then_some((variable, Held::Operands, number..number + 1)));
         }
         Self::without_repeats(&all, values.len())
     }

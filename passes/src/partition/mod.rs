@@ -51,11 +51,11 @@ use crate::communicate::{Overlap, Tactics};
 use crate::compress::Compression;
 use std::sync::Arc;
 use tg_ir::ids::DeviceId;
-use tg_ir::layout::Axis;
+use tg_ir::layout::MeshAxis;
 use tg_ir::module::Module;
-use tg_ir::plan::{Algorithm, Plan};
-use tg_ir::topology::Topology;
+use tg_ir::plan::{CollectiveAlgorithm, Plan};
 use tg_ir::units::Bytes;
+use tg_topology::Topology;
 
 /// What steers the search. Fields may be added, so end with `..Default::default()`.
 #[derive(Clone, Debug, Default)]
@@ -73,7 +73,7 @@ pub struct Options {
     /// What is fixed of the kinds of parallelism, the micro-batches and the recomputation.
     pub strategy: Strategy,
     /// The algorithm of every collective to which it applies, instead of the cost model's choice.
-    pub collective: Option<Algorithm>,
+    pub collective: Option<CollectiveAlgorithm>,
     /// Compresses gradients before they are summed over devices, which changes the results.
     pub compression: Option<Compression>,
     /// For comparisons with runs that hid less of their communication.
@@ -137,7 +137,7 @@ impl Candidate {
     pub fn egraphs(&self, topology: &Topology, options: &Options) -> String {
         let module = &*self.source;
         let bench = trial::Bench::new(module, topology, options);
-        let of_axis = |(number, axis): (usize, &Axis)| {
+        let of_axis = |(number, axis): (usize, &MeshAxis)| {
             let seeds = bench.seeds(&self.shape, &self.plan.mesh, number, &[]);
             listing::egraph(
                 &egraph::saturate(&bench.folded, Default::default(), &seeds),

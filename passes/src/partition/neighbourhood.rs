@@ -11,8 +11,8 @@ use tg_ir::layout::Mesh;
 
 use tg_ir::op::Op;
 use tg_ir::text;
-use tg_ir::topology::Topology;
 use tg_ir::units::Seconds;
+use tg_topology::Topology;
 
 pub struct Neighbourhood {
     /// The e-graph of each axis, cut down to the value and its operands.

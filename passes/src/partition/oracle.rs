@@ -9,9 +9,9 @@ use super::{Family, Options};
 use crate::solve::Effort;
 use std::collections::BTreeSet;
 use tg_ir::layout::Mesh;
-use tg_ir::topology::Topology;
 use tg_ir::types::for_each_index;
 use tg_ir::units::Bytes;
+use tg_topology::Topology;
 
 /// The cheapest way to get all of `wanted`, each from a layout that is already `held`.
 fn cheapest(prices: &mut Prices<'_>, is_stored: bool, held: &[LayoutId], wanted: &[LayoutId]) -> f64 {

@@ -1,7 +1,7 @@
 //! Numbers for layouts along one axis. A cut may have thousands of sets, so it is hashed and examined only once.
 
 use crate::numbering::Numbering;
-use tg_ir::layout::{IndexSet, Part};
+use tg_ir::layout::{IndexSet, Placement};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PartId(usize);
@@ -12,7 +12,7 @@ impl PartId {
 
 #[derive(Clone, Debug)]
 pub struct Known {
-    pub part: Part,
+    pub part: Placement,
     /// Whether every position is somewhere.
     pub is_complete: bool,
     pub overlaps: bool,
@@ -22,24 +22,24 @@ pub struct Known {
 
 #[derive(Clone, Debug)]
 pub struct PartTable {
-    numbering: Numbering<Part>,
+    numbering: Numbering<Placement>,
     known: Vec<Known>,
 }
 
 impl Default for PartTable {
     fn default() -> Self {
         let mut table = Self { numbering: Numbering::new(), known: vec![] };
-        table.id(Part::Replicated);
+        table.id(Placement::Replicated);
         table
     }
 }
 
 impl PartTable {
-    pub fn id(&mut self, part: Part) -> PartId {
+    pub fn id(&mut self, part: Placement) -> PartId {
         let (number, is_new) = self.numbering.number(part.clone());
         if is_new {
             let (is_complete, overlaps, fraction) = match &part {
-                Part::Split { cut, .. } => {
+                Placement::Split { cut, .. } => {
                     let (held, lengths) = (cut.held(), || cut.0.iter().map(IndexSet::len));
                     let most = lengths().max().unwrap_or(0);
                     (held.is_full(), lengths().sum::<u64>() > held.len(), most as f64 / cut.size().max(1) as f64)

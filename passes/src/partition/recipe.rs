@@ -7,8 +7,8 @@ use super::{PartitionError, Strategy};
 use crate::pipeline::stages::{self, Line};
 use crate::pipeline::{Recompute, batch, recompute::recompute, turns, weights};
 use tg_ir::layout::Mesh;
+use tg_ir::microbatch::{MicroBatching, PipelineSchedule};
 use tg_ir::module::{Entry, Module, ModuleMesh};
-use tg_ir::turns::{Schedule, Turns};
 
 /// Beyond these, the search tries only what it is told to.
 const MOST_TENSOR: u64 = 64;
@@ -24,7 +24,7 @@ pub struct Recipe {
     pub pp: u64,
     pub ep: u64,
     pub turns: u64,
-    pub schedule: Schedule,
+    pub schedule: PipelineSchedule,
     pub interleave: u64,
     pub recompute: Recompute,
     pub zero: u8,
@@ -51,11 +51,10 @@ fn divisors(count: u64) -> impl Iterator<Item = u64> + Clone {
 
 pub fn experts(entry: &Entry) -> u64 {
     let (graph, is_weight) = (&entry.graph, weights(&entry.graph));
-    let products = graph
-        .nodes()
-        .filter(|(_, node)| node.op.is_product() && node.operands.iter().any(|own| is_weight[own.index()]));
+    let products =
+        graph.nodes().filter(|(_, node)| node.op.is_matmul() && node.operands.iter().any(|own| is_weight[own.index()]));
     let picked = |sharding| shared_factor(&sharding).map(|factor| sharding.factors.factors[factor].size);
-    products.filter_map(|(_, node)| picked(graph.sharding(node))).max().unwrap_or(1)
+    products.filter_map(|(_, node)| picked(graph.sharding_rule(node))).max().unwrap_or(1)
 }
 
 /// `strategy` with what a declared mesh says of it: the size of the pipeline, and of the axes that the batch is pinned to.
@@ -87,7 +86,9 @@ impl Bounds {
             let fault = if is_whole { "is not" } else { "does not divide" };
             return Err(format!("{} is {product}, which {fault} the number of devices, {devices}", names.join(" x ")));
         }
-        if !trains && (strategy.recompute > Some(Recompute::None) || strategy.schedule == Some(Schedule::ZeroBubble)) {
+        if !trains
+            && (strategy.recompute > Some(Recompute::None) || strategy.schedule == Some(PipelineSchedule::ZeroBubble))
+        {
             return Err(
                 "recomputation and the zero-bubble schedule are for a backward pass, and the largest entry has no `grad`".into(),
             );
@@ -127,7 +128,7 @@ impl Bounds {
                 (1, format!("the model can be cut into at most {} stages, and only a pipeline of several devices is interleaved", stages[1]))
             } else {
                 for (turns, interleave) in counts.flat_map(|turns| interleaves.clone().map(move |interleave| (turns, interleave))) {
-                    let base = Recipe { dp, tp, pp, ep: 1, turns, schedule: Schedule::default(), interleave, recompute: Recompute::None, zero: 0 };
+                    let base = Recipe { dp, tp, pp, ep: 1, turns, schedule: PipelineSchedule::default(), interleave, recompute: Recompute::None, zero: 0 };
                     if interleave == 1 || turns >= pp || strategy.interleave.is_some() || strategy.must_interleave {
                         eps.clone().for_each(|ep| self.vary(Recipe { ep, ..base }, &strategy, &mut all));
                     }
@@ -157,7 +158,8 @@ impl Bounds {
         };
         // Only 1F1B pairs its passes when it is interleaved, so it is then the faster.
         let is_piped = self.trains && base.pp > 1 && base.turns > 1 && base.interleave == 1;
-        for schedule in either(strategy.schedule, &[Schedule::Alternating, Schedule::ZeroBubble], is_piped) {
+        for schedule in either(strategy.schedule, &[PipelineSchedule::OneFOneB, PipelineSchedule::ZeroBubble], is_piped)
+        {
             for recompute in either(strategy.recompute, modes, self.trains) {
                 let zeros = either(strategy.zero, zeros, base.dp > base.ep);
                 all.extend(zeros.into_iter().map(|zero| Recipe { schedule, recompute, zero, ..base }));
@@ -201,7 +203,7 @@ impl Recipe {
         let main = estimator.entry;
         for number in [main].into_iter().chain((0..module.entries.len()).filter(|&number| number != main)) {
             let (source, is_main) = (&module.entries[number], number == main);
-            let turns = Turns { count: self.turns, schedule: self.schedule };
+            let turns = MicroBatching { count: self.turns, schedule: self.schedule };
             let cut =
                 (self.turns > 1 && batch::size(source).is_multiple_of(self.turns)).then(|| turns::cut(source, turns));
             let mut entry = match cut {

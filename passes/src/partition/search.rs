@@ -10,15 +10,15 @@ use super::shortlist::Shortlist;
 use super::trial::{Bench, GLANCE, Trial};
 use super::{Family, Options, PartitionError};
 use crate::cost::Fabric;
-use crate::placement::place;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use tg_ir::ids::DeviceId;
-use tg_ir::layout::{Axis, Mesh};
+use tg_ir::layout::{Mesh, MeshAxis};
 use tg_ir::module::Module;
 use tg_ir::op::split_mix;
-use tg_ir::topology::Topology;
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::Topology;
+use tg_topology::assignment::assign_devices;
 
 /// With no more variables than these, two axes and three axes are solved together over all their ways.
 const FEW_VARIABLES: [usize; 2] = [24, 8];
@@ -30,7 +30,7 @@ const MOST_SUPERLINEAR: f64 = 1.1;
 struct Search<'a, 'p> {
     bench: Bench<'a>,
     devices: &'a [DeviceId],
-    progress: &'p mut dyn FnMut(&[Axis]),
+    progress: &'p mut dyn FnMut(&[MeshAxis]),
     /// Best first.
     solved: Vec<Solved<'a>>,
     /// What tells apart the meshes that were tried.
@@ -44,7 +44,7 @@ pub fn search(
     topology: &Topology,
     devices: &[DeviceId],
     options: &Options,
-    progress: &mut dyn FnMut(&[Axis]),
+    progress: &mut dyn FnMut(&[MeshAxis]),
 ) -> Result<Vec<Finalist>, PartitionError> {
     let module = Arc::new(module);
     let bench = Bench::new(&module, topology, options);
@@ -69,7 +69,7 @@ pub fn search(
 /// Lays a shape onto devices, supposing that each axis is busier than the one before.
 pub fn lay_out(shape: &Shape, topology: &Topology, devices: &[DeviceId]) -> Mesh {
     let traffic: Vec<Bytes> = (0..shape.axes.len()).map(|axis| Bytes(1 << (20 + 4 * axis.min(8)))).collect();
-    Mesh { axes: shape.axes.clone(), devices: place(topology, devices, &shape.sizes(), &traffic) }
+    Mesh { axes: shape.axes.clone(), devices: assign_devices(topology, devices, &shape.sizes(), &traffic) }
 }
 
 impl<'a> Search<'a, '_> {

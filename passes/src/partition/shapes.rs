@@ -5,8 +5,8 @@ use super::duty::Duty;
 use super::pins::Declared;
 use std::collections::BTreeSet;
 use tg_ir::ids::AxisId;
-use tg_ir::layout::Axis;
 use tg_ir::layout::Mesh;
+use tg_ir::layout::MeshAxis;
 use tg_ir::module::{Module, ModuleMesh};
 
 /// The search divides axes until a mesh has this many. A declared mesh may have more.
@@ -17,7 +17,7 @@ const FEW_DEVICES: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shape {
-    pub axes: Vec<Axis>,
+    pub axes: Vec<MeshAxis>,
     /// For each axis its place in the declared mesh, if there is one.
     pub declared: Vec<Declared>,
     /// For each axis what a strategy asks of it, if there is one.
@@ -34,7 +34,7 @@ impl Shape {
             .iter()
             .zip('a'..)
             .filter(|(size, _)| **size > 1)
-            .map(|(&size, name)| Axis { name: name.into(), size });
+            .map(|(&size, name)| MeshAxis { name: name.into(), size });
         Self { axes: axes.collect(), declared: vec![], duties: vec![] }
     }
 
@@ -63,7 +63,7 @@ impl Shape {
     pub fn with_duties(axes: [(&str, u64, Duty); 4]) -> Self {
         let axes = axes.into_iter().filter(|axis| axis.1 > 1);
         let (axes, duties) =
-            axes.map(|(name, size, duty)| (Axis { name: name.into(), size: size as usize }, duty)).unzip();
+            axes.map(|(name, size, duty)| (MeshAxis { name: name.into(), size: size as usize }, duty)).unzip();
         Self { axes, declared: vec![], duties }
     }
 
@@ -100,8 +100,9 @@ impl Shape {
 
     fn divide(&self, at: usize, inner: usize) -> Self {
         let mut shape = self.clone();
-        let Axis { name, size } = &self.axes[at];
-        let halves = [(0, size / inner), (1, inner)].map(|(half, size)| Axis { name: format!("{name}.{half}"), size });
+        let MeshAxis { name, size } = &self.axes[at];
+        let halves =
+            [(0, size / inner), (1, inner)].map(|(half, size)| MeshAxis { name: format!("{name}.{half}"), size });
         shape.axes.splice(at..=at, halves);
         let Some(declared) = self.declared.get(at) else { return Self::free(&shape.sizes()) };
         shape.declared.insert(at, Declared { inner: declared.inner * inner, ..declared.clone() });

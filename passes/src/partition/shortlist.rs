@@ -12,7 +12,7 @@ use super::shapes::Shape;
 use super::strategies::Offered;
 use super::trial::{Bench, Trial};
 use crate::solve::{Effort, Solution, solve};
-use tg_ir::layout::{Mesh, Part};
+use tg_ir::layout::{Mesh, Placement};
 
 /// A matmul with two batch dimensions has four factors, and attention's have five.
 const ROUNDS: usize = 5;
@@ -29,7 +29,7 @@ pub struct Shortlist {
 }
 
 fn factor(candidate: &Candidate, table: &PartTable) -> Option<usize> {
-    if let Part::Split { dim, .. } = table[candidate.split?].part { Some(dim) } else { None }
+    if let Placement::Split { dim, .. } = table[candidate.split?].part { Some(dim) } else { None }
 }
 
 impl Shortlist {
@@ -79,7 +79,7 @@ impl Shortlist {
         let Trial { domains, mut problem, .. } = bench.trial(shape, mesh.clone(), Family::Free, &others)?;
         problem.usages.clear();
         let variables = &bench.folded.variables;
-        let is_heavy = |number: usize| variables[number].shardings[0].op.is_product();
+        let is_heavy = |number: usize| variables[number].shardings[0].op.is_matmul();
         let has_heavy = (0..variables.len()).any(is_heavy);
         for _ in 0..ROUNDS {
             for (number, &choice) in solve(&problem, EFFORT)?.choices.iter().enumerate().take(variables.len()) {

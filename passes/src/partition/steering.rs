@@ -17,8 +17,8 @@ use std::sync::Arc;
 use tg_ir::graph::{Node, Origin};
 use tg_ir::ids::ValueId;
 
-use tg_ir::layout::{Layout, Part};
-use tg_ir::lock::{Lock, Subject};
+use tg_ir::layout::{Layout, Placement};
+use tg_ir::lock::{Lock, LockSubject};
 use tg_ir::module::{Entry, Module};
 use tg_ir::op::Op;
 use tg_ir::plan::CollectiveKind;
@@ -57,7 +57,7 @@ pub struct Avoided {
 fn collective(user: &Op, from: &Layout, to: &Layout) -> Option<CollectiveKind> {
     let roles = Roles::of(from, to);
     match user {
-        Op::Scan { axis } | Op::TopK { axis } if !to.cuts(*axis).is_empty() => Some(CollectiveKind::AllGather),
+        Op::Scan { axis } | Op::TopK { axis } if !to.splits(*axis).is_empty() => Some(CollectiveKind::AllGather),
         _ if roles.group.is_empty() => None,
         // Only the expansion tells these two apart.
         _ if roles.kind(from, to) == CollectiveKind::Permute => Some(CollectiveKind::AllToAll),
@@ -141,9 +141,9 @@ impl Avoided {
 
 /// How far one layout is from another, counted axis by axis so that an axis that is solved alone is steered too.
 fn distance(ours: &Layout, locked: &Layout) -> Cost {
-    let along = |(ours, locked): (&Part, &Part)| match (ours, locked) {
+    let along = |(ours, locked): (&Placement, &Placement)| match (ours, locked) {
         _ if ours == locked => 0,
-        (Part::Split { dim: a, .. }, Part::Split { dim: b, .. }) if a == b => 1,
+        (Placement::Split { dim: a, .. }, Placement::Split { dim: b, .. }) if a == b => 1,
         _ => DEPARTURE,
     };
     ours.0.iter().zip(&locked.0).map(along).sum()
@@ -157,10 +157,10 @@ fn keep_to(lock: &Lock, bench: &Bench<'_>, domains: &[Domain], prices: &Prices<'
         let output = choices.outputs[value.entry].iter().position(|&output| output == variable.value);
         let output = output.filter(|&output| output < entry.outputs.len());
         let subject = |op: &Op| match (value.storage, op, output) {
-            (Some(storage), ..) => Subject::stored(&module.storage[storage.index()]),
-            (_, Op::Input(input), _) => Subject::Input(entry.inputs[*input].name.clone()),
-            (_, _, Some(output)) => Subject::Output(entry.outputs[output].0.clone()),
-            _ => Subject::Op(op.name()),
+            (Some(storage), ..) => LockSubject::stored(&module.storage[storage.index()]),
+            (_, Op::Input(input), _) => LockSubject::Input(entry.inputs[*input].name.clone()),
+            (_, _, Some(output)) => LockSubject::Output(entry.outputs[output].0.clone()),
+            _ => LockSubject::Op(op.name()),
         };
         let locked: Vec<Vec<&Layout>> =
             value.forms.iter().map(|form| lock.layouts(&entry.name, &subject(&form.op), &value.ty)).collect();

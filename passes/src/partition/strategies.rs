@@ -9,12 +9,12 @@ use super::prices::{AxisSet, DimId, LayoutId, Prices, cutting, streaming};
 use super::shortlist::Shortlist;
 use crate::cost::{Work, causal_share, kernel_time, launch_time};
 use tg_ir::ids::AxisId;
-use tg_ir::layout::Part;
-use tg_ir::op::{Attention, FactorKind, Op, Sharding};
-use tg_ir::topology::Device;
-use tg_ir::turns::Carry;
+use tg_ir::layout::Placement;
+use tg_ir::microbatch::Carry;
+use tg_ir::op::{Attention, AttentionResult, FactorKind, Op, ShardingRule};
 use tg_ir::types::DType;
 use tg_ir::units::Seconds;
+use tg_topology::Device;
 
 /// A form keeps at most this many combinations; the candidates that were found last give way.
 const MOST_COMBINATIONS: usize = 600;
@@ -49,11 +49,11 @@ pub struct Strategy {
 pub type Offered<'a> = (&'a Candidate, &'a [AxisId]);
 
 /// The arithmetic of a whole op.
-pub fn flops(sharding: &Sharding) -> f64 {
+pub fn flops(sharding: &ShardingRule) -> f64 {
     flops_over(sharding, |factor| sharding.factors.factors[factor].size)
 }
 
-pub fn flops_over(sharding: &Sharding, extent: impl Fn(usize) -> u64) -> f64 {
+pub fn flops_over(sharding: &ShardingRule, extent: impl Fn(usize) -> u64) -> f64 {
     let factors = &sharding.factors;
     let looked_up = |factor| sharding.op.looked_up().is_some_and(|dim| factors.operands[0][dim].uses(factor));
     let points: f64 =
@@ -62,7 +62,7 @@ pub fn flops_over(sharding: &Sharding, extent: impl Fn(usize) -> u64) -> f64 {
         * match &sharding.op {
             Op::Map(function) => function.instructions().into(),
             Op::Contract(_) => 2.0,
-            Op::Attention(attention) => 2.0 * f64::from(attention.gives.products()),
+            op if let Some((_, result)) = op.attention() => 2.0 * f64::from(result.matmuls()),
             Op::Reduce { .. } | Op::Scan { .. } | Op::TopK { .. } | Op::Scatter { .. } => 1.0,
             _ => 0.0,
         }
@@ -135,7 +135,7 @@ fn splits(combination: &[&Candidate]) -> impl Iterator<Item = PartId> {
 
 /// Whether the last candidate of a combination suits the earlier ones.
 fn goes_with(
-    sharding: &Sharding,
+    sharding: &ShardingRule,
     combination: &[&Candidate],
     under: &[AxisId],
     table: &PartTable,
@@ -143,17 +143,16 @@ fn goes_with(
 ) -> bool {
     let last = combination[combination.len() - 1];
     let owes_otherwise =
-        |other: &&Candidate| other.result != last.result && matches!(table[other.result].part, Part::Partial(_));
-    if matches!(table[last.result].part, Part::Partial(_)) && combination.iter().any(owes_otherwise) {
+        |other: &&Candidate| other.result != last.result && matches!(table[other.result].part, Placement::Partial(_));
+    if matches!(table[last.result].part, Placement::Partial(_)) && combination.iter().any(owes_otherwise) {
         return false;
     }
-    let Some(&Part::Split { dim: factor, .. }) = last.split.map(|split| &table[split].part) else { return true };
+    let Some(&Placement::Split { dim: factor, .. }) = last.split.map(|split| &table[split].part) else { return true };
     let axes = cutting(table, splits(combination), factor);
     if !under.iter().all(|axis| axes.iter().any(|other| other.0 == *axis)) {
         return false;
     }
-    let is_intricate =
-        |(_, part): &(AxisId, PartId)| matches!(&table[*part].part, Part::Split { cut, .. } if cut.is_intricate());
+    let is_intricate = |(_, part): &(AxisId, PartId)| matches!(&table[*part].part, Placement::Split { cut, .. } if cut.is_fragmented());
     if axes.len() == 1 || axes.iter().all(is_intricate) {
         return true;
     } else if axes.iter().any(is_intricate) {
@@ -195,13 +194,13 @@ fn price(
             // Of layouts that are as fast, the one that stores least wins.
             Op::Reshard if value.storage.is_some() => streaming(device, bytes(result), 0.0) * TIE_BREAK,
             // So does the one that keeps least.
-            Op::Carry(Carry::Keep) => streaming(device, bytes(result), 0.0) * TIE_BREAK,
+            Op::Carry(Carry::SavedForBackward) => streaming(device, bytes(result), 0.0) * TIE_BREAK,
             Op::Reshard | Op::Pin(_) | Op::Reshape => Seconds(0.0),
             Op::Input(_) => streaming(device, 2.0 * bytes(result), 0.0),
             Op::Contract(_) if sharding.operands[0].dtype.widened() == DType::F32 => {
                 kernel_time(device, &matmul(sharding, extent))
             }
-            Op::Attention(attention) => attention_time(device, attention, sharding, extent),
+            op if let Some((_, result)) = op.attention() => attention_time(device, result, sharding, extent),
             op => {
                 let is_stored = value.is_stored && (form == 0 || !op.is_view());
                 let is_loaded =
@@ -228,7 +227,7 @@ fn price(
         let length = |factor: usize| prices[extents[factor]].lengths[0].max(1) as f64;
         let (summary, gathers) = match sharding.op {
             Op::Scan { axis } => (bytes / length(axis), 1.0),
-            Op::Attention(_) => (4.0 * (0..Attention::KEYS).map(length).product::<f64>(), 1.0),
+            ref op if op.attention().is_some() => (4.0 * (0..Attention::KEYS).map(length).product::<f64>(), 1.0),
             _ => (bytes, 2.0),
         };
         let mut group = AxisSet::default();
@@ -239,7 +238,7 @@ fn price(
     Some(Strategy { form, ways: combination.iter().copied().cloned().collect(), operands, result, time, share })
 }
 
-pub fn matmul(sharding: &Sharding, extent: impl Fn(usize) -> u64) -> Work {
+pub fn matmul(sharding: &ShardingRule, extent: impl Fn(usize) -> u64) -> Work {
     let factors = &sharding.factors;
     let size = |wanted: [bool; 3]| {
         let appears = |factor| {
@@ -253,8 +252,13 @@ pub fn matmul(sharding: &Sharding, extent: impl Fn(usize) -> u64) -> Work {
     Work::Matmul { dtype: sharding.operands[0].dtype, batch, m, n, k }
 }
 
-/// A result that another op's kernel gives too costs only what it adds to that.
-pub fn attention_time(device: &Device, op: &Attention, sharding: &Sharding, extent: impl Fn(usize) -> u64) -> Seconds {
+/// A result that the kernel of an earlier one writes too costs only what it adds to that.
+pub fn attention_time(
+    device: &Device,
+    result: AttentionResult,
+    sharding: &ShardingRule,
+    extent: impl Fn(usize) -> u64,
+) -> Seconds {
     let (queries, keys) = (extent(Attention::QUERIES), extent(Attention::KEYS));
     // The busiest device's shard of the queries or of the keys may lie wholly below the diagonal.
     let is_whole =
@@ -262,15 +266,15 @@ pub fn attention_time(device: &Device, op: &Attention, sharding: &Sharding, exte
     let is_causal =
         is_whole && [Attention::LAST, Attention::POSITIONS].iter().all(|&number| sharding.operands[number].rank() > 0);
     let mut sides = [extent(Attention::REPEATS) * queries, keys];
-    sides.rotate_left(usize::from(op.gives.is_of_keys()));
+    sides.rotate_left(usize::from(result.is_per_key()));
     let time = |products| {
         let (dtype, batch, width) = (sharding.operands[0].dtype, extent(0) * extent(1), extent(Attention::WIDTH));
         let share = if is_causal { causal_share(queries, keys) } else { 1.0 };
         kernel_time(device, &Work::Attention { dtype, batch, rows: sides[0], terms: sides[1], width, products, share })
     };
-    match op.gives.leader().map(|leader| leader.products()) {
-        // It should still not be done everywhere, where the leader's kernel would not give it.
-        Some(shared) => time(shared + op.gives.products()) - time(shared) * 0.95,
-        None => time(op.gives.products()),
+    match result.written_with().map(AttentionResult::matmuls) {
+        // It should still not be done everywhere, where that kernel would not write it.
+        Some(shared) => time(shared + result.matmuls()) - time(shared) * 0.95,
+        None => time(result.matmuls()),
     }
 }

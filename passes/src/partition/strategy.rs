@@ -3,8 +3,8 @@
 use crate::pipeline::Recompute;
 use std::fmt;
 use std::str::FromStr;
+use tg_ir::microbatch::PipelineSchedule;
 use tg_ir::spelling::nearest;
-use tg_ir::turns::Schedule;
 
 /// Constraints on the search, read from text such as `dp=8,tp=8,pp=4,recompute=full`. What is left out is free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub struct Strategy {
     pub(crate) pp: Option<u64>,
     pub(crate) ep: Option<u64>,
     pub(crate) micro_batch: Option<u64>,
-    pub(crate) schedule: Option<Schedule>,
+    pub(crate) schedule: Option<PipelineSchedule>,
     /// Whether the schedule was called `interleaved`.
     pub(crate) must_interleave: bool,
     pub(crate) interleave: Option<u64>,
@@ -73,7 +73,7 @@ impl FromStr for Strategy {
                 "micro_batch" => this.micro_batch = count()?,
                 "interleave" => this.interleave = count()?,
                 "schedule" if value == "interleaved" => {
-                    (this.schedule, this.must_interleave) = (Some(Schedule::Alternating), true)
+                    (this.schedule, this.must_interleave) = (Some(PipelineSchedule::OneFOneB), true)
                 }
                 "schedule" => {
                     this.schedule = Some(value.parse().map_err(|_| wrong("gpipe, 1f1b, interleaved or zero-bubble"))?)

@@ -10,14 +10,14 @@ use crate::pipeline::stages::{Line, Load};
 use crate::pipeline::{Recompute, batch, recompute, weights};
 use std::collections::BTreeSet;
 use tg_ir::ids::ValueId;
+use tg_ir::microbatch::Phase;
 use tg_ir::module::Entry;
-use tg_ir::op::{Op, Sharding};
-use tg_ir::topology::Device;
-use tg_ir::turns::Phase;
+use tg_ir::op::{Op, ShardingRule};
+use tg_topology::Device;
 
 /// A distinct op.
 pub struct Kind {
-    pub sharding: Sharding,
+    pub sharding: ShardingRule,
     /// Its factor that has the batch, and that which the tensor axis would split.
     pub batch: Option<usize>,
     pub tensor: Option<usize>,
@@ -74,12 +74,12 @@ impl Survey {
             let (kind, is_new) =
                 numbering.number((op, graph.operand_types(node), &node.ty, batch, weight, moved as u64));
             if is_new {
-                let sharding = graph.sharding(node);
+                let sharding = graph.sharding_rule(node);
                 let factors = &sharding.factors;
                 let is_of_weight =
                     |&factor: &usize| weight.is_none_or(|at| factors.operands[at].iter().any(|map| map.uses(factor)));
                 let others = (0..factors.factors.len()).filter(|&factor| Some(factor) != batch).filter(is_of_weight);
-                let tensor = if let Op::Attention(_) = op {
+                let tensor = if op.attention().is_some() {
                     Some(1)
                 } else {
                     others.max_by_key(|&factor| factors.factors[factor].size)
@@ -116,7 +116,7 @@ impl Survey {
                 .product();
             match &sharding.op {
                 Op::Contract(_) => kernel_time(device, &matmul(sharding, extent)),
-                Op::Attention(op) => attention_time(device, op, sharding, extent),
+                op if let Some((_, result)) = op.attention() => attention_time(device, result, sharding, extent),
                 _ => {
                     streaming(device, kind.moved * share, flops_over(sharding, extent))
                         + launch_time(device) * f64::from(u8::from(kind.is_stored))
@@ -133,11 +133,11 @@ impl Survey {
             Recall { kept: vec![], again: vec![], counts: vec![[0.0; 2]; self.kinds.len()], exchanged: [0.0; 2] };
         for (value, node) in entry.graph.nodes() {
             let (at, is_saved) = (value.index(), is_needed[value.index()] && line.is_on[value.index()]);
-            let is_again = is_saved && !is_kept[at] && (node.op.is_product() || mode > Recompute::None);
+            let is_again = is_saved && !is_kept[at] && (node.op.is_matmul() || mode > Recompute::None);
             recall.kept.push(if is_saved && is_kept[at] { node.ty.bytes().0 as f64 } else { 0.0 });
             recall.again.push(is_again);
             let (runs, counts) = (1.0 + f64::from(u8::from(is_again)), &mut recall.counts[self.kind_of[at]]);
-            if node.phase.is_in_turns() && self.kinds[self.kind_of[at]].batch.is_some() {
+            if node.phase.is_per_micro_batch() && self.kinds[self.kind_of[at]].batch.is_some() {
                 *counts = [counts[0] + f64::from(u8::from(node.phase == Phase::Forward)), counts[1] + runs];
             }
             if self.exchanged[at] > 0.0 {

@@ -17,11 +17,11 @@ use crate::solve::{Effort, Problem, Solution, solve};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use tg_ir::ids::AxisId;
-use tg_ir::layout::{Mesh, Part};
+use tg_ir::layout::{Mesh, Placement};
 use tg_ir::module::{Module, StorageKind};
 use tg_ir::op::{Op, split_mix};
-use tg_ir::topology::{Device, Topology};
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::{Device, Topology};
 
 /// The solver's budget for ranking a mesh, and for one that is then lowered.
 pub const GLANCE: Effort = Effort(20_000_000);
@@ -178,7 +178,7 @@ impl<'a> Bench<'a> {
         let work = |contractions: bool| -> Vec<f64> {
             let counted = |variable: &Variable| {
                 let sharding = &variable.shardings[0];
-                if contractions && !sharding.op.is_product() { 0.0 } else { flops(sharding) * variable.runs }
+                if contractions && !sharding.op.is_matmul() { 0.0 } else { flops(sharding) * variable.runs }
             };
             variables.iter().map(counted).collect()
         };
@@ -197,7 +197,8 @@ impl<'a> Bench<'a> {
         let is_weight = |value: usize| {
             choices.weight(value).is_some_and(|storage| self.module.storage[storage.index()].kind == StorageKind::Param)
         };
-        let is_split = |layout: LayoutId| prices[layout].layout.0.iter().all(|part| matches!(part, Part::Split { .. }));
+        let is_split =
+            |layout: LayoutId| prices[layout].layout.0.iter().all(|part| matches!(part, Placement::Split { .. }));
         let domain = |((variable, mut strategies), work): ((&Variable, Vec<Strategy>), f64)| {
             let value = &choices.values[variable.value];
             let uses_weights_as = |strategy: &Strategy, split: bool| {
@@ -207,7 +208,7 @@ impl<'a> Bench<'a> {
                 weights.all(|(operand, layout)| !is_weight(operand) || is_split(layout) == split)
             };
             let splits_batch = |strategy: &Strategy| {
-                let is_by_batch = |part: &Part| matches!(part, Part::Split { dim: 0, .. });
+                let is_by_batch = |part: &Placement| matches!(part, Placement::Split { dim: 0, .. });
                 let has_batch =
                     matches!(value.op(), Op::Input(_)) && value.ty.shape.first().is_some_and(|&size| size > 1);
                 !has_batch || prices[strategy.result].layout.0.iter().all(is_by_batch)

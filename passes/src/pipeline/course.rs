@@ -147,14 +147,15 @@ fn ticks(segments: &BTreeMap<Site, usize>, entry: &Entry, devices: usize) -> Vec
     let laps = moments.iter().filter_map(stage).max().unwrap_or(0) / devices + 1;
     moments.insert(Moment::After(0));
     let everywhere = |&moment: &Moment| (0..devices).map(|device| (Site { moment, device }, 0)).collect();
-    let turns =
-        entry.turns.into_iter().flat_map(|turns| timetable(turns, devices, laps, entry.trains())).map(|visits| {
+    let turns = entry.micro_batching.into_iter().flat_map(|turns| timetable(turns, devices, laps, entry.trains())).map(
+        |visits| {
             let site = |visit: &super::timetable::Visit| Site {
                 moment: Moment::Turn(visit.pass, visit.stage),
                 device: visit.stage % devices,
             };
             visits.iter().map(|visit| (site(visit), visit.turn)).collect()
-        });
+        },
+    );
     let [before, after] =
         [moments.range(..=Moment::Clearing), moments.range(Moment::After(0)..)].map(|own| own.map(everywhere));
     before.chain(turns).chain(after).collect()

@@ -30,8 +30,8 @@ pub(crate) mod turns;
 pub use recompute::Recompute;
 
 use tg_ir::graph::{Graph, Node};
+use tg_ir::microbatch::Carry;
 use tg_ir::op::{Elementwise, Op};
-use tg_ir::turns::Carry;
 
 /// For each value, whether it is one that `is_source` or is computed from one.
 pub(crate) fn descendants(graph: &Graph, is_source: impl Fn(&Node) -> bool) -> Vec<bool> {
@@ -49,7 +49,7 @@ pub(crate) fn varying(graph: &Graph) -> Vec<bool> {
 
 /// Whether an op gives its one operand's elements again, perhaps in another order or type.
 pub(crate) fn passes_on(op: &Op) -> bool {
-    op.is_view() || matches!(op, Op::Map(Elementwise::Cast) | Op::Pin(_) | Op::Carry(Carry::Keep))
+    op.is_view() || matches!(op, Op::Map(Elementwise::Cast) | Op::Pin(_) | Op::Carry(Carry::SavedForBackward))
 }
 
 /// For each value, whether it is a stored tensor that has only been passed on.
@@ -67,9 +67,12 @@ pub(crate) fn weights(graph: &Graph) -> Vec<bool> {
 pub(crate) fn is_fleeting(graph: &Graph, node: &Node) -> bool {
     let largest = node.operands.iter().map(|&operand| graph[operand].ty.bytes()).max().unwrap_or_default();
     match &node.op {
-        Op::Constant(_) | Op::Iota | Op::Carry(Carry::Turn) | Op::Reshape | Op::Transpose(_) | Op::Window { .. } => {
-            true
-        }
+        Op::Constant(_)
+        | Op::Iota
+        | Op::Carry(Carry::MicroBatchIndex)
+        | Op::Reshape
+        | Op::Transpose(_)
+        | Op::Window { .. } => true,
         Op::Map(Elementwise::Cast | Elementwise::Broadcast) => node.ty.bytes() >= largest,
         Op::Map(function) => function.instructions() <= 1 && node.ty.bytes().0 > 4 * largest.0,
         _ => false,

@@ -7,9 +7,9 @@ use super::timetable::Pass;
 use super::{descendants, is_fleeting};
 use tg_ir::graph::Node;
 use tg_ir::ids::ValueId;
+use tg_ir::microbatch::{Carry, Phase, PipelineSchedule};
 use tg_ir::module::Entry;
 use tg_ir::op::Op;
-use tg_ir::turns::{Carry, Phase, Schedule};
 
 /// They sort in the order of time, but for the turns among themselves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,10 +64,11 @@ pub fn sites(entry: &Entry, devices: usize, home: impl Fn(&Op) -> Option<usize>)
     // would also make them wait for each other.
     let has_data = descendants(graph, |node| match node.op {
         Op::Input(_) | Op::Read(_) => node.ty.rank() > 0,
-        ref op => op.is_product() || *op == Op::Carry(Carry::Total),
+        ref op => op.is_matmul() || *op == Op::Carry(Carry::Accumulator),
     });
-    let is_generated =
-        |value: ValueId| entry.turns.is_some() && graph[value].phase.is_in_turns() && !has_data[value.index()];
+    let is_generated = |value: ValueId| {
+        entry.micro_batching.is_some() && graph[value].phase.is_per_micro_batch() && !has_data[value.index()]
+    };
     let is_free = |value: ValueId, node: &Node| {
         let is_source = matches!(node.op, Op::Input(_) | Op::Read(_));
         !is_written[value.index()]
@@ -86,7 +87,7 @@ pub fn sites(entry: &Entry, devices: usize, home: impl Fn(&Op) -> Option<usize>)
         let (stage, device) = (node.stage as usize, home(&node.op).unwrap_or(node.stage as usize % devices));
         let earliest =
             |first| own.iter().flat_map(|&at| sites[at]).map(|site| site.reaching(device)).fold(first, Moment::max);
-        let moment = match (entry.turns, node.phase) {
+        let moment = match (entry.micro_batching, node.phase) {
             (None, _) | (_, Phase::Setup) => earliest(Moment::Before(0)),
             (_, Phase::Forward) => Moment::Turn(Pass::Forward, stage),
             (_, Phase::Backward) if is_put_off[value.index()] => Moment::Turn(Pass::Weights, stage),
@@ -123,19 +124,20 @@ pub fn sites(entry: &Entry, devices: usize, home: impl Fn(&Op) -> Option<usize>)
 fn put_off(entry: &Entry) -> Vec<bool> {
     let graph = &entry.graph;
     let mut marked = vec![false; graph.len()];
-    if entry.turns.is_none_or(|turns| turns.schedule != Schedule::ZeroBubble) {
+    if entry.micro_batching.is_none_or(|turns| turns.schedule != PipelineSchedule::ZeroBubble) {
         return marked;
     }
     let mut is_awaited = vec![false; graph.len()];
     for (value, node) in graph.nodes().rev().filter(|(_, node)| node.phase == Phase::Backward) {
         for &operand in &node.operands {
             is_awaited[operand.index()] |=
-                is_awaited[value.index()] || node.op.is_product() || graph[operand].stage != node.stage;
+                is_awaited[value.index()] || node.op.is_matmul() || graph[operand].stage != node.stage;
         }
     }
     for (value, node) in graph.nodes().filter(|(_, node)| node.phase == Phase::Backward) {
         let starts = matches!(node.op, Op::Contract(_)) && !is_awaited[value.index()];
-        let follows = |operand: &ValueId| marked[operand.index()] && graph[*operand].op != Op::Carry(Carry::Total);
+        let follows =
+            |operand: &ValueId| marked[operand.index()] && graph[*operand].op != Op::Carry(Carry::Accumulator);
         marked[value.index()] = starts || node.operands.iter().any(follows);
     }
     marked

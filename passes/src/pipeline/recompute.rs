@@ -9,9 +9,9 @@ use crate::simplify::prune;
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
+use tg_ir::microbatch::{Carry, Phase};
 use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op};
-use tg_ir::turns::{Carry, Phase};
 
 /// A chain of copies is broken at this length, by keeping a value.
 const LONGEST_CHAIN: usize = 1000;
@@ -44,7 +44,7 @@ pub fn kept(entry: &Entry, mode: Recompute) -> Vec<bool> {
             Op::Contract(_) => node.operands.iter().all(grows),
             _ => node.operands.iter().any(stays),
         };
-        for mut operand in node.operands.iter().copied().filter(|_| node.op.is_product()) {
+        for mut operand in node.operands.iter().copied().filter(|_| node.op.is_matmul()) {
             while graph[operand].op.is_view() {
                 operand = graph[operand].operands[0];
             }
@@ -62,7 +62,7 @@ pub fn kept(entry: &Entry, mode: Recompute) -> Vec<bool> {
             blocks.first().zip(blocks.last()).is_some_and(|(first, last)| (*first..*last).contains(&value));
         let chain = 1 + node.operands.iter().map(|operand| chains[operand.index()]).max().unwrap_or(0);
         kept.push(match &node.op {
-            Op::Input(_) | Op::Read(_) | Op::Constant(_) | Op::Carry(Carry::Keep) => true,
+            Op::Input(_) | Op::Read(_) | Op::Constant(_) | Op::Carry(Carry::SavedForBackward) => true,
             _ if node.phase != Phase::Forward || chain > LONGEST_CHAIN || blocks.binary_search(&value).is_ok() => true,
             op if op.is_view() || is_fleeting(graph, node) => false,
             // What is made of weights alone, or serves many layers, is made once.
@@ -100,7 +100,7 @@ fn blocks(entry: &Entry) -> Vec<ValueId> {
     let kind = |pair: &[ValueId]| {
         let between = (pair[0].index() + 1..=pair[1].index()).map(|value| &graph[ValueId::new(value)]);
         numbering
-            .number(between.filter(|node| node.op.is_product()).map(|node| (&node.op, &node.ty)).collect::<Vec<_>>())
+            .number(between.filter(|node| node.op.is_matmul()).map(|node| (&node.op, &node.ty)).collect::<Vec<_>>())
             .0
     };
     let kinds: Vec<usize> = narrow.windows(2).map(kind).collect();
@@ -169,9 +169,10 @@ pub fn recompute(entry: &Entry, mode: Recompute) -> Entry {
         let operands = node.operands.iter().map(operand).collect();
         let mut new = copier.graph.push(Node { operands, ..node.clone() });
         // A sum is finished before it is kept, or both passes would have to finish it.
-        let sums = matches!(node.op, Op::Contract(_) | Op::Reduce { .. } | Op::Gather(_) | Op::Attention(_));
+        let sums = node.op.is_matmul() || matches!(node.op, Op::Reduce { .. } | Op::Gather(_));
         if sums && is_needed[value.index()] && copier.is_kept[value.index()] {
-            new = copier.graph.push(Node { op: Op::Carry(Carry::Keep), operands: vec![new], ..node.clone() });
+            new =
+                copier.graph.push(Node { op: Op::Carry(Carry::SavedForBackward), operands: vec![new], ..node.clone() });
         }
         copier.values.push(new);
     }

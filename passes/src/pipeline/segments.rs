@@ -10,9 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::layout::Layout;
+use tg_ir::microbatch::Carry;
 use tg_ir::module::{Entry, Module, Storage, StorageKind};
 use tg_ir::op::{Elementwise, Op};
-use tg_ir::turns::Carry;
 use tg_ir::types::{DType, Scalar, TensorType};
 
 pub struct Segmented {
@@ -41,7 +41,7 @@ pub struct Slot {
 
 /// Whether a module has anything to take apart.
 pub fn has_segments(module: &Module) -> bool {
-    module.entries.iter().any(|entry| entry.turns.is_some())
+    module.entries.iter().any(|entry| entry.micro_batching.is_some())
         || module.placed_mesh().is_some_and(|mesh| mesh.stages() > 1)
 }
 
@@ -132,7 +132,7 @@ impl Cutter<'_> {
         }
         for (value, node) in source.nodes() {
             match (self.sites[value.index()], &node.op) {
-                (Some(site), Op::Carry(Carry::Total)) => self.total(value, site),
+                (Some(site), Op::Carry(Carry::Accumulator)) => self.total(value, site),
                 (Some(site), op) if !matches!(op, Op::Read(_)) && !self.is_added_in_place(value) => {
                     _ = self.fetch(value, site)
                 }
@@ -143,7 +143,7 @@ impl Cutter<'_> {
         // A new value that is sent to its home may itself be an old one, so all are read before any is written.
         let home = |storage: StorageId| homes[storage.index()].expect("what is written has a home");
         let made = |this: &Self, value: ValueId| this.sites[value.index()].expect("what is written has a site");
-        for &(_, value) in entry.writes.iter().filter(|write| source[write.1].op != Op::Carry(Carry::Total)) {
+        for &(_, value) in entry.writes.iter().filter(|write| source[write.1].op != Op::Carry(Carry::Accumulator)) {
             self.fetch(value, made(self, value));
         }
         for &(storage, value) in &entry.writes {
@@ -151,8 +151,8 @@ impl Cutter<'_> {
             let moment =
                 read.iter().map(|read| read.reaching(device)).fold(made(self, value).reaching(device), Moment::max);
             // The compiler's own state may change in every turn.
-            let is_in_turn =
-                matches!(made(self, value).moment, Moment::Turn(..)) && source[value].op != Op::Carry(Carry::Total);
+            let is_in_turn = matches!(made(self, value).moment, Moment::Turn(..))
+                && source[value].op != Op::Carry(Carry::Accumulator);
             let site = if is_in_turn { made(self, value) } else { Site { moment, device } };
             // An old value is taken from its slot, since its own tensor may have been written by then.
             let new = if site == made(self, value) { self.fetch(value, site) } else { self.take(value, site) };
@@ -168,7 +168,7 @@ impl Cutter<'_> {
         }
         if self.sites[value.index()].is_none() {
             let (device, needed) = (source[value].stage as usize % devices, source.needed_by([value]));
-            let first = if entry.turns.is_some() { Moment::After(0) } else { Moment::Before(0) };
+            let first = if entry.micro_batching.is_some() { Moment::After(0) } else { Moment::Before(0) };
             let sources = self.sites.iter().zip(needed).filter_map(|(site, is_needed)| site.filter(|_| is_needed));
             let site = Site { moment: sources.map(|site| site.reaching(device)).fold(first, Moment::max), device };
             let (slot, own) =
@@ -255,7 +255,7 @@ impl Cutter<'_> {
                 self.last_reads.entry(storage).and_modify(|last| *last = site.max(*last)).or_insert(site);
                 self.add(site, node.op.clone(), &[], node)
             }
-            Op::Carry(Carry::Turn) => self.turn(site, node),
+            Op::Carry(Carry::MicroBatchIndex) => self.turn(site, node),
             _ if maker.is_some_and(|maker| maker != site) => {
                 let slot = self.slot(value);
                 self.read(site, slot)
@@ -301,7 +301,7 @@ impl Cutter<'_> {
     fn is_added_in_place(&self, value: ValueId) -> bool {
         let (source, node) = (self.source, &self.source[value]);
         let is_total = |user: ValueId| {
-            source[user].op == Op::Carry(Carry::Total)
+            source[user].op == Op::Carry(Carry::Accumulator)
                 && source[user].layout == node.layout
                 && self.sites[user.index()] == self.sites[value.index()]
         };

@@ -8,9 +8,9 @@ use super::{passes_on, varying, weights};
 use std::collections::BTreeSet;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
+use tg_ir::microbatch::Phase;
 use tg_ir::module::Entry;
 use tg_ir::op::Op;
-use tg_ir::turns::Phase;
 
 /// How many pairs of neighbouring cuts one search for the best cuts compares.
 const PAIRS: usize = 20_000;
@@ -73,7 +73,7 @@ impl Line {
     pub fn places(&self, graph: &Graph, stages: usize) -> Vec<Vec<usize>> {
         let mut stretches: Vec<Vec<usize>> = vec![];
         for value in self.values() {
-            if graph[ValueId::new(value)].op.is_product() {
+            if graph[ValueId::new(value)].op.is_matmul() {
                 stretches.push(vec![]);
             }
             stretches.last_mut().into_iter().for_each(|stretch| stretch.push(value));
@@ -108,7 +108,7 @@ pub fn bottlenecks(entry: &Entry) -> Vec<ValueId> {
     let is_shared =
         |value: &usize| graph.users(ValueId::new(*value)).filter(|user| line.is_on[user.index()]).count() > 1;
     let mut narrow: Vec<usize> = all.into_iter().filter(is_narrow).collect();
-    let first_product = line.values().find(|&value| graph[ValueId::new(value)].op.is_product()).unwrap_or(0);
+    let first_product = line.values().find(|&value| graph[ValueId::new(value)].op.is_matmul()).unwrap_or(0);
     let start = line
         .values()
         .take_while(|&value| value < first_product)
@@ -233,8 +233,8 @@ pub fn assign(entry: &Entry, line: &Line, mut stages: Vec<Option<u32>>, homes: &
             .map(|&operand| &staged[operand])
             .filter(|own: &&Node| own.phase == node.phase && !own.operands.is_empty());
         stage = match node.phase {
-            Phase::Forward if entry.turns.is_some() => own_phase.map(|own| own.stage).fold(stage, u32::max),
-            Phase::Backward if entry.turns.is_some() => own_phase.map(|own| own.stage).fold(stage, u32::min),
+            Phase::Forward if entry.micro_batching.is_some() => own_phase.map(|own| own.stage).fold(stage, u32::max),
+            Phase::Backward if entry.micro_batching.is_some() => own_phase.map(|own| own.stage).fold(stage, u32::min),
             _ => stage,
         };
         staged.push(Node { stage, ..node.clone() });

@@ -10,7 +10,7 @@
 //! (Qi et al., 2024).
 
 use std::collections::VecDeque;
-use tg_ir::turns::{Schedule, Turns};
+use tg_ir::microbatch::{MicroBatching, PipelineSchedule};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Pass {
@@ -36,9 +36,9 @@ struct Agenda {
 }
 
 /// For each tick, the visits that are made in it. Stage `s` is on device `s % devices`, and each device has `laps` of them.
-pub fn timetable(turns: Turns, devices: usize, laps: usize, trains: bool) -> Vec<Vec<Visit>> {
+pub fn timetable(turns: MicroBatching, devices: usize, laps: usize, trains: bool) -> Vec<Vec<Visit>> {
     let (count, last) = (turns.count as usize, devices * laps - 1);
-    let passes = 1 + usize::from(trains) + usize::from(trains && turns.schedule == Schedule::ZeroBubble);
+    let passes = 1 + usize::from(trains) + usize::from(trains && turns.schedule == PipelineSchedule::ZeroBubble);
     // A group of turns goes round all laps before the next starts. One smaller than the pipeline would leave it idle.
     let groups = (count / devices).max(1);
     let agenda = |device: usize| {
@@ -56,7 +56,7 @@ pub fn timetable(turns: Turns, devices: usize, laps: usize, trains: bool) -> Vec
         };
         let later = devices - 1 - device;
         let lead = match turns.schedule {
-            Schedule::GPipe => usize::MAX,
+            PipelineSchedule::GPipe => usize::MAX,
             _ if laps == 1 => later,
             _ => 2 * later + (laps - 1) * count.div_ceil(groups),
         };
@@ -65,7 +65,7 @@ pub fn timetable(turns: Turns, devices: usize, laps: usize, trains: bool) -> Vec
     let mut agendas: Vec<Agenda> = (0..devices).map(agenda).collect();
     // For each pass and stage, how many turns it has done.
     let (mut done, mut ticks) = ([(); 3].map(|()| vec![0; last + 1]), Vec::new());
-    let is_paired = laps > 1 && trains && turns.schedule == Schedule::Alternating;
+    let is_paired = laps > 1 && trains && turns.schedule == PipelineSchedule::OneFOneB;
     loop {
         let is_ready = |&Visit { pass, stage, turn }: &Visit| match pass {
             Pass::Forward => stage == 0 || done[0][stage - 1] > turn,
@@ -113,13 +113,15 @@ pub fn timetable(turns: Turns, devices: usize, laps: usize, trains: bool) -> Vec
 mod tests {
     use super::*;
 
-    fn ticks(schedule: Schedule, count: u64, devices: usize, laps: usize) -> Vec<Vec<Visit>> {
-        timetable(Turns { count, schedule }, devices, laps, true)
+    fn ticks(schedule: PipelineSchedule, count: u64, devices: usize, laps: usize) -> Vec<Vec<Visit>> {
+        timetable(MicroBatching { count, schedule }, devices, laps, true)
     }
 
     #[test]
     fn every_pass_is_taken_once_for_any_count_of_turns() {
-        for (schedule, passes) in [(Schedule::GPipe, 2), (Schedule::Alternating, 2), (Schedule::ZeroBubble, 3)] {
+        for (schedule, passes) in
+            [(PipelineSchedule::GPipe, 2), (PipelineSchedule::OneFOneB, 2), (PipelineSchedule::ZeroBubble, 3)]
+        {
             for (devices, laps, count) in (0..6 * 3 * 13).map(|at| (1 + at % 6, 1 + at / 6 % 3, 2 + at / 18)) {
                 let mut all: Vec<_> = ticks(schedule, count as u64, devices, laps).concat();
                 all.sort_by_key(|visit| (visit.pass, visit.stage, visit.turn));
@@ -133,10 +135,10 @@ mod tests {
     #[test]
     fn bubbles_are_as_long_as_published() {
         for (p, m) in [(2, 4), (4, 8), (8, 32)] {
-            assert_eq!(ticks(Schedule::GPipe, m as u64, p, 1).len(), 2 * m + 2 * (p - 1));
-            assert_eq!(ticks(Schedule::Alternating, m as u64, p, 1).len(), 2 * m + 2 * (p - 1));
+            assert_eq!(ticks(PipelineSchedule::GPipe, m as u64, p, 1).len(), 2 * m + 2 * (p - 1));
+            assert_eq!(ticks(PipelineSchedule::OneFOneB, m as u64, p, 1).len(), 2 * m + 2 * (p - 1));
 
-            assert_eq!(ticks(Schedule::ZeroBubble, m as u64, p, 1).len(), 3 * m + (p - 1));
+            assert_eq!(ticks(PipelineSchedule::ZeroBubble, m as u64, p, 1).len(), 3 * m + (p - 1));
         }
     }
 
@@ -149,7 +151,7 @@ mod tests {
             };
             let time = |tick: &Vec<Visit>| (0..p).map(|device| busy(tick, device)).max().unwrap();
             assert_eq!(
-                ticks(Schedule::Alternating, m as u64, p, v).iter().map(time).sum::<usize>(),
+                ticks(PipelineSchedule::OneFOneB, m as u64, p, v).iter().map(time).sum::<usize>(),
                 3 * (m * v + p - 1)
             );
         }
@@ -157,7 +159,7 @@ mod tests {
 
     #[test]
     fn alternating_keeps_no_more_turns_than_there_are_stages() {
-        let first = ticks(Schedule::Alternating, 16, 4, 1).concat().into_iter().filter(|visit| visit.stage == 0);
+        let first = ticks(PipelineSchedule::OneFOneB, 16, 4, 1).concat().into_iter().filter(|visit| visit.stage == 0);
         let kept = first.scan(0, |kept, visit| {
             *kept += if visit.pass == Pass::Forward { 1 } else { -1 };
             Some(*kept)

@@ -10,9 +10,9 @@ use crate::simplify::prune;
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::ValueId;
+use tg_ir::microbatch::{Carry, MicroBatching, Phase};
 use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op, Reduction, Subscripts};
-use tg_ir::turns::{Carry, Phase, Turns};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// An op that needs the whole batch, where a matmul still has to come after it.
@@ -43,7 +43,7 @@ struct Cutter<'a> {
     known: FxHashMap<(Op, TensorType), ValueId>,
 }
 
-pub fn cut(entry: &Entry, turns: Turns) -> Result<Entry, Mixes> {
+pub fn cut(entry: &Entry, turns: MicroBatching) -> Result<Entry, Mixes> {
     let source = &entry.graph;
     let Some((_, first)) = source.nodes().next() else { return Ok(entry.clone()) };
     let mut cutter = Cutter {
@@ -59,14 +59,14 @@ pub fn cut(entry: &Entry, turns: Turns) -> Result<Entry, Mixes> {
     };
     source.nodes().for_each(|(value, node)| cutter.visit(value, node));
     let results: FxHashMap<ValueId, ValueId> = entry.results().map(|result| (result, cutter.whole(result))).collect();
-    let entry = Entry { turns: Some(turns), ..entry.with_graph(cutter.graph, |result| results[&result]) };
+    let entry = Entry { micro_batching: Some(turns), ..entry.with_graph(cutter.graph, |result| results[&result]) };
     Ok(in_order_of_phases(&prune(&entry)))
 }
 
 fn times(entry: &Entry, count: u64) -> Result<Vec<Time>, Mixes> {
     let (graph, digits) = (&entry.graph, batch::follow(entry, count));
     // With nothing stored, there is nothing to do in turns but what comes of the inputs.
-    let is_heavy = descendants(graph, |node| matches!(node.op, Op::Read(_)) || node.op.is_product());
+    let is_heavy = descendants(graph, |node| matches!(node.op, Op::Read(_)) || node.op.is_matmul());
     let (mut times, mut is_batched) =
         (Vec::<Time>::with_capacity(graph.len()), Vec::<bool>::with_capacity(graph.len()));
     for (value, node) in graph.nodes() {
@@ -98,7 +98,7 @@ fn times(entry: &Entry, count: u64) -> Result<Vec<Time>, Mixes> {
         };
         let has_batch =
             known.iter().any(|known| known.2) || node.operands.iter().any(|operand| is_batched[operand.index()]);
-        if let (Time::After(cause), true) = (&time, has_batch && node.op.is_product()) {
+        if let (Time::After(cause), true) = (&time, has_batch && node.op.is_matmul()) {
             return Err(Mixes(*cause));
         }
         is_batched.push(matches!(time, Time::After(_)) && has_batch && node.ty.elements() >= count);
@@ -110,7 +110,7 @@ fn times(entry: &Entry, count: u64) -> Result<Vec<Time>, Mixes> {
 impl Cutter<'_> {
     fn add(&mut self, op: Op, operands: &[ValueId], ty: TensorType) -> ValueId {
         let after = |&operand: &ValueId| match &self.graph[operand] {
-            Node { op: Op::Carry(Carry::Total), .. } => Phase::Update,
+            Node { op: Op::Carry(Carry::Accumulator), .. } => Phase::Update,
             node => node.phase,
         };
         let phase = if let Op::Constant(_) = op {
@@ -138,7 +138,7 @@ impl Cutter<'_> {
     }
 
     fn turn(&mut self) -> ValueId {
-        self.leaf(Op::Carry(Carry::Turn), TensorType::new(DType::I32, []))
+        self.leaf(Op::Carry(Carry::MicroBatchIndex), TensorType::new(DType::I32, []))
     }
 
     fn zeros(&mut self, ty: TensorType) -> ValueId {
@@ -198,7 +198,7 @@ impl Cutter<'_> {
             return;
         }
         let wide = TensorType::new(node.ty.dtype.widened(), node.ty.shape.clone());
-        let mut total = self.add(Op::Carry(Carry::Total), &[part], wide.clone());
+        let mut total = self.add(Op::Carry(Carry::Accumulator), &[part], wide.clone());
         if wide != node.ty {
             total = self.add(Op::Map(Elementwise::Cast), &[total], node.ty.clone());
         }
@@ -239,7 +239,7 @@ impl Cutter<'_> {
             let operands = [this.negative_zeros(opened.clone()), this.turn(), this.reshape(part, rows)];
             let subscripts = Subscripts { operands: vec![all.clone(), vec![], others], result: all };
             let placed = this.add(Op::Scatter { subscripts, add: false }, &operands, opened.clone());
-            let total = this.add(Op::Carry(Carry::Total), &[placed], opened);
+            let total = this.add(Op::Carry(Carry::Accumulator), &[placed], opened);
             this.add(Op::Reshape, &[total], node.ty.clone())
         });
         *self.whole[value.index()].insert(whole)
@@ -288,7 +288,9 @@ impl Cutter<'_> {
 
     fn kept(&mut self, value: ValueId) -> ValueId {
         let whole = self.whole(value);
-        self.during(Phase::Setup, |this| this.add(Op::Carry(Carry::Keep), &[whole], this.source[value].ty.clone()))
+        self.during(Phase::Setup, |this| {
+            this.add(Op::Carry(Carry::SavedForBackward), &[whole], this.source[value].ty.clone())
+        })
     }
 
     /// The positions in a whole dimension of a turn's part of it.
@@ -322,7 +324,7 @@ pub fn is_zeros(graph: &Graph, value: ValueId) -> bool {
 fn in_order_of_phases(entry: &Entry) -> Entry {
     let source = &entry.graph;
     let is_needed =
-        source.needed_by(source.nodes().filter(|(_, node)| node.phase.is_in_turns()).map(|(value, _)| value));
+        source.needed_by(source.nodes().filter(|(_, node)| node.phase.is_per_micro_batch()).map(|(value, _)| value));
     let phase = |value: ValueId| match &source[value] {
         Node { op: Op::Constant(_), .. } => Phase::Setup,
         node if is_needed[value.index()] => node.phase,
@@ -343,7 +345,7 @@ pub fn keep_weights(entry: &Entry) -> Entry {
     let (source, is_weight) = (&entry.graph, weights(&entry.graph));
     let (mut graph, mut values, mut kept) = (Graph::default(), Vec::<ValueId>::new(), FxHashMap::default());
     for (_, node) in source.nodes() {
-        let is_use = node.phase.is_in_turns()
+        let is_use = node.phase.is_per_micro_batch()
             && !matches!(node.op, Op::Pin(_) | Op::Scatter { .. })
             && (node.op != Op::Map(Elementwise::Cast) || is_fleeting(source, node));
         let operand = |&operand: &ValueId| {
@@ -351,9 +353,9 @@ pub fn keep_weights(entry: &Entry) -> Entry {
             if !(is_use && is_weight[operand.index()]) || is_fleeting(source, own) {
                 return new;
             }
-            *kept
-                .entry(operand)
-                .or_insert_with(|| graph.push(Node::new(Op::Carry(Carry::Keep), [new], own.ty.clone(), node.origin)))
+            *kept.entry(operand).or_insert_with(|| {
+                graph.push(Node::new(Op::Carry(Carry::SavedForBackward), [new], own.ty.clone(), node.origin))
+            })
         };
         let operands = node.operands.iter().map(operand).collect();
         values.push(graph.push(Node { operands, ..node.clone() }));

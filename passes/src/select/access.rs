@@ -1,7 +1,7 @@
 //! The choices that follow from how a nest's loads and stores move through memory, on any processor.
 
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Address, Axis, Expr, ExprKind, Nest, Product, Role};
+use tg_ir::kernel::{Address, Expr, ExprKind, FusedLoop, LoopRole, MatmulLoops, Nest};
 use tg_ir::op::Reduction;
 use tg_ir::types::DType;
 
@@ -25,7 +25,7 @@ pub struct Accesses<'a> {
 impl<'a> Accesses<'a> {
     pub fn new(nest: &'a Nest) -> Self {
         let live = nest.needed(&nest.stored(), |_| false);
-        Self { nest, dependence: nest.dependence(), live, reduced: nest.loops_of(&[Role::Reduced]) }
+        Self { nest, dependence: nest.dependence(), live, reduced: nest.loops_of(&[LoopRole::Reduced]) }
     }
 
     /// The addresses of all loads and stores.
@@ -57,7 +57,7 @@ impl<'a> Accesses<'a> {
     }
 
     /// The instructions that load or store one vector.
-    fn access_cost(&self, address: &Address, axis: &Axis, lanes: u32) -> f64 {
+    fn access_cost(&self, address: &Address, axis: &FusedLoop, lanes: u32) -> f64 {
         let looked_up = address.lookup.is_some_and(|lookup| self.depends(lookup.0, axis.loops()));
         match axis.stride(&address.at, lanes) {
             Some(-1..=1) if !looked_up => 1.0,
@@ -67,7 +67,7 @@ impl<'a> Accesses<'a> {
     }
 
     /// The instructions per element of computing `exprs` and doing `stores`, in vectors along `axis`.
-    fn cost(&self, exprs: &[ExprId], stores: &[&Address], axis: &Axis, lanes: u32) -> f64 {
+    fn cost(&self, exprs: &[ExprId], stores: &[&Address], axis: &FusedLoop, lanes: u32) -> f64 {
         let loads: f64 = self.nest.loads(exprs).iter().map(|load| self.access_cost(load, axis, lanes)).sum();
         let stores: f64 = stores.iter().map(|store| 2.0 * self.access_cost(store, axis, lanes)).sum();
         let vectors = axis.extent().div_ceil(lanes.into());
@@ -82,10 +82,10 @@ impl<'a> Accesses<'a> {
         let stores = nest.stores.iter().map(|store| &store.address);
         let (inner_stores, outer_stores): (Vec<_>, Vec<_>) =
             stores.partition(|store| self.reduced.iter().any(|&number| store.at.strides[number] != 0));
-        let (row, totals) = (nest.extent(Role::Reduced) as f64, nest.passes().concat().len() as f64);
-        let axis = nest.axis(loops.iter().copied());
+        let (row, totals) = (nest.extent(LoopRole::Reduced) as f64, nest.passes().concat().len() as f64);
+        let axis = nest.fused_loop(loops.iter().copied());
         let once = match loops.first().is_some_and(|first| self.reduced.contains(first)) {
-            true => self.cost(&outer, &outer_stores, &nest.axis([]), 1) + JOIN_COST * totals,
+            true => self.cost(&outer, &outer_stores, &nest.fused_loop([]), 1) + JOIN_COST * totals,
             false => self.cost(&outer, &outer_stores, &axis, lanes),
         };
         once + row * self.cost(&inner, &inner_stores, &axis, lanes)
@@ -106,14 +106,14 @@ impl<'a> Accesses<'a> {
 
     /// An independent loop that is contiguous for an access that jumps from lane to lane of `along`.
     pub fn across(&self, along: &[usize]) -> Option<usize> {
-        let axis = self.nest.axis(along.iter().copied());
+        let axis = self.nest.fused_loop(along.iter().copied());
         let jumping = self.addresses().into_iter().filter(|address| axis.runs(&address.at)[0].stride.abs() > 4);
         let others: Vec<usize> = self.nest.independent_loops().into_iter().filter(|n| !along.contains(n)).collect();
         jumping.into_iter().find_map(|address| others.iter().copied().find(|&n| address.at.strides[n].abs() == 1))
     }
 
     /// The loads that are contiguous along the loop `across` and not along `along`.
-    pub fn transposable(&self, along: &Axis, across: usize) -> Vec<ExprId> {
+    pub fn transposable(&self, along: &FusedLoop, across: usize) -> Vec<ExprId> {
         let fits = |expr: &ExprId| match &self.nest.exprs[expr.index()] {
             Expr { kind: ExprKind::Load(Address { at, lookup: None, .. }), dtype } => {
                 *dtype != DType::Bool && at.strides[across].abs() == 1 && along.runs(at)[0].stride.abs() > 1
@@ -158,12 +158,12 @@ impl<'a> Accesses<'a> {
     }
 
     /// The instructions per element of computing a matmul's operand in vectors along `axis`.
-    pub fn operand_cost(&self, operand: ExprId, axis: &Axis, lanes: u32) -> f64 {
+    pub fn operand_cost(&self, operand: ExprId, axis: &FusedLoop, lanes: u32) -> f64 {
         self.cost(&self.nest.needed(&[operand], |_| false), &[], axis, lanes)
     }
 
     /// The instructions per element of a matmul's epilogue, in vectors along its second side.
-    pub fn epilogue_cost(&self, product: &Product, lanes: u32) -> f64 {
+    pub fn epilogue_cost(&self, product: &MatmulLoops, lanes: u32) -> f64 {
         let exprs = self.nest.needed(&self.nest.stored(), |expr| expr == product.dot);
         let stores: Vec<&Address> = self.nest.stores.iter().map(|store| &store.address).collect();
         self.cost(&exprs, &stores, &product.sides[1].axis, lanes)
@@ -172,6 +172,7 @@ impl<'a> Accesses<'a> {
 
 /// The loop of a thin matmul's few rows, which should take turns at each line of the large operand.
 pub fn thin_loop(nest: &Nest) -> Option<usize> {
-    let thin = if nest.extent(Role::Row) <= nest.extent(Role::Column) { Role::Row } else { Role::Column };
+    let thin =
+        if nest.extent(LoopRole::Row) <= nest.extent(LoopRole::Column) { LoopRole::Row } else { LoopRole::Column };
     nest.loops_of(&[thin]).pop().filter(|&number| nest.loops[number].extent > 1)
 }

@@ -1,8 +1,10 @@
 //! Schedules for CPUs.
 
 use super::access::{Accesses, LONG_SUM, thin_loop};
-use tg_ir::kernel::{Blocked, Chain, CpuSchedule, Form, Nest, Product, Role, Streamed, Sweep};
-use tg_ir::topology::Processor;
+use tg_ir::kernel::{
+    AttentionLoops, CpuFlashAttention, CpuSchedule, Gemv, LoopRole, MatmulLoops, Nest, NestKind, PointwiseOrReduction,
+};
+use tg_topology::Processor;
 
 /// The vector instructions below which a task is not worth waking another thread for.
 const TASK_WORK: u64 = 1 << 14;
@@ -47,15 +49,15 @@ impl Cpu {
     }
 
     pub fn schedule(&self, nest: &Nest) -> CpuSchedule {
-        if let Some(chain) = nest.chain() {
-            return CpuSchedule::Blocked(self.blocked(&chain));
+        if let Some(chain) = nest.attention() {
+            return CpuSchedule::FlashAttention(self.blocked(&chain));
         }
         let accesses = Accesses::new(nest);
-        let (Some(straight), Some(swapped)) = (nest.product(false), nest.product(true)) else {
+        let (Some(straight), Some(swapped)) = (nest.matmul(false), nest.matmul(true)) else {
             return self.sweep(nest, &accesses);
         };
-        if nest.buffers.iter().any(|buffer| buffer.panel_width.is_some()) {
-            return CpuSchedule::Packed(self.packed(nest, &accesses, &straight, false).0);
+        if nest.buffers.iter().any(|buffer| buffer.prepacked_width.is_some()) {
+            return CpuSchedule::PackedGemm(self.packed(nest, &accesses, &straight, false).0);
         }
         let [m, n, _] = straight.extents();
         let products = [straight, swapped];
@@ -64,12 +66,12 @@ impl Cpu {
         if m.min(n) <= FEW_ROWS[usize::from(along_depth)] {
             return match along_depth || m.max(n) < self.lanes().into() {
                 true => self.sweep(nest, &accesses),
-                false => CpuSchedule::Streamed(self.streamed(thin, n < m)),
+                false => CpuSchedule::Gemv(self.streamed(thin, n < m)),
             };
         }
         let [straight, swapped] =
             [false, true].map(|swap| self.packed(nest, &accesses, &products[usize::from(swap)], swap));
-        CpuSchedule::Packed(if swapped.1 < straight.1 { swapped.0 } else { straight.0 })
+        CpuSchedule::PackedGemm(if swapped.1 < straight.1 { swapped.0 } else { straight.0 })
     }
 
     /// The f32 lanes of a register.
@@ -85,19 +87,20 @@ impl Cpu {
     fn sweep(&self, nest: &Nest, accesses: &Accesses) -> CpuSchedule {
         let register = self.vector_bytes / accesses.dtypes().map(|dtype| dtype.size() as u32).fold(4, u32::max);
         let along = accesses.along(register);
-        let axis = nest.axis(along.iter().copied());
+        let axis = nest.fused_loop(along.iter().copied());
         // Several registers at once hide the latency of a reduction, as long as they cost no access its regularity.
-        let most = register * if nest.extent(Role::Reduced) > 1 && accesses.work() < 48 { 4 } else { 2 };
+        let most = register * if nest.extent(LoopRole::Reduced) > 1 && accesses.work() < 48 { 4 } else { 2 };
         let regular = |lanes| accesses.addresses().iter().filter(|to| axis.stride(&to.at, lanes).is_some()).count();
         let mut lanes = register.min(axis.extent().next_power_of_two().min(64) as u32);
         while lanes < most && u64::from(lanes) * 2 <= axis.extent() && regular(lanes * 2) == regular(lanes) {
             lanes *= 2;
         }
         let (across, kept) = (accesses.across(&along), accesses.reused(KEEP_WORTH));
-        let squares = across.filter(|&number| nest.form() == Form::Map && nest.loops[number].extent >= 4 && lanes >= 4);
+        let squares =
+            across.filter(|&number| nest.kind() == NestKind::Map && nest.loops[number].extent >= 4 && lanes >= 4);
         let transposed = squares.map_or(Vec::new(), |across| accesses.transposable(&axis, across));
         let lanes = if transposed.is_empty() { lanes } else { lanes.min(register.max(4)) };
-        let mut sweep = Sweep { along, lanes, chunk: 1, across, transposed, kept, wide_sums: false };
+        let mut sweep = PointwiseOrReduction { along, lanes, chunk: 1, across, transposed, kept, wide_sums: false };
         sweep.wide_sums = accesses.sums_f32() && sweep.steps(nest) > LONG_SUM;
         if sweep.kept_bytes(nest).iter().sum::<u64>() > self.l2 / 2 {
             sweep.kept.clear();
@@ -110,13 +113,13 @@ impl Cpu {
                 Some(_) => (ACROSS_LINES / u64::from(lanes)).clamp(1, vectors),
                 None => vectors.div_ceil(tasks.div_ceil(remaining)),
             };
-        } else if nest.form() == Form::Matmul {
+        } else if nest.kind() == NestKind::Matmul {
             sweep.across = thin_loop(nest);
         }
-        CpuSchedule::Sweep { items: sweep.items(nest).div_ceil(tasks), sweep }
+        CpuSchedule::PointwiseOrReduction { items: sweep.items(nest).div_ceil(tasks), sweep }
     }
 
-    fn blocked(&self, chain: &Chain) -> Blocked {
+    fn blocked(&self, chain: &AttentionLoops) -> CpuFlashAttention {
         let (lanes, rows, terms) = (self.lanes(), chain.rows.extent(), chain.terms.extent());
         let widest = u64::from(lanes) * if self.vector_bytes == 32 { 2 } else { 4 };
         let tile = [rows.min(ATTENTION_ROWS), terms.next_power_of_two().clamp(lanes.into(), widest), widest];
@@ -128,16 +131,16 @@ impl Cpu {
         let tasks = if self.threads == 1 { 1 } else { self.threads * TASKS_PER_THREAD * 2 };
         let most = rows.div_ceil(tasks.div_ceil(chain.batch.extent())).max(8 * tile[0]).min(lines);
         let stretch = terms.div_ceil(tile[1]).min(lines.min(scores).min(ATTENTION_TERMS) / tile[1]).max(1) * tile[1];
-        Blocked { lanes, tile, block: [even_piece(rows, most, tile[0]), stretch] }
+        CpuFlashAttention { lanes, tile, block: [even_piece(rows, most, tile[0]), stretch] }
     }
 
-    fn streamed(&self, product: &Product, swapped: bool) -> Streamed {
+    fn streamed(&self, product: &MatmulLoops, swapped: bool) -> Gemv {
         let [m, n, k] = product.extents();
         let lanes = self.lanes() * 2;
         let tasks = self.tasks(product.batch.extent().saturating_mul(n * k) / u64::from(self.lanes()) * (m + 1));
         let pieces = tasks.min(self.threads).div_ceil(product.batch.extent());
         let columns = even_piece(n, (self.l1 / 2 / 4 / m).min(n.div_ceil(pieces) + u64::from(lanes) - 1), lanes.into());
-        Streamed { swapped, lanes, columns, depth: (if m <= 2 { 8 } else { 4 }).min(k) }
+        Gemv { swapped, lanes, columns, depth: (if m <= 2 { 8 } else { 4 }).min(k) }
     }
 }
 

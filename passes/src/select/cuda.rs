@@ -2,9 +2,12 @@
 
 use super::access::{Accesses, LONG_SUM, thin_loop};
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Address, Affine, Axis, Cores, CudaSchedule, ExprKind, Form, Nest, Role, Sweep, WARP};
-use tg_ir::topology::Processor;
+use tg_ir::kernel::{
+    Address, Affine, Cores, CudaSchedule, ExprKind, FusedLoop, LoopRole, Nest, NestKind, PointwiseOrReduction,
+    WARP_SIZE,
+};
 use tg_ir::types::DType;
+use tg_topology::Processor;
 
 /// The widest load or store of one thread.
 const ACCESS_BYTES: u64 = 16;
@@ -43,12 +46,16 @@ pub fn needs_wide_indices(nest: &Nest) -> bool {
     };
     let addresses = Accesses::new(nest).addresses().into_iter().map(|address| reach(&address.at));
     let buffers = nest.buffers.iter().map(|buffer| buffer.elements);
-    let counts = [nest.axis(nest.independent_loops()).extent(), nest.extent(Role::Serial), nest.extent(Role::Reduced)];
+    let counts = [
+        nest.fused_loop(nest.independent_loops()).extent(),
+        nest.extent(LoopRole::Serial),
+        nest.extent(LoopRole::Reduced),
+    ];
     addresses.chain(buffers).chain(counts).any(|size| size > 1 << 29)
 }
 
 /// The most lanes that divide `axis` and let each of `addresses` that is contiguous along it be one access.
-pub fn lanes(nest: &Nest, addresses: &[&Address], axis: &Axis) -> u32 {
+pub fn lanes(nest: &Nest, addresses: &[&Address], axis: &FusedLoop) -> u32 {
     let contiguous = addresses.iter().filter(|address| axis.runs(&address.at)[0].stride == 1);
     let widest = contiguous.map(|address| nest.buffers[address.buffer].dtype.size()).max();
     let most = widest.map_or(1, |size| (ACCESS_BYTES / size).min(8));
@@ -64,13 +71,14 @@ impl Gpu {
 
     /// The schedules for a nest, likeliest first.
     pub fn schedules(&self, nest: &Nest) -> Vec<CudaSchedule> {
-        if let Some(chain) = nest.chain() {
-            return self.flashes(nest, &chain).into_iter().map(CudaSchedule::Flash).collect();
+        if let Some(chain) = nest.attention() {
+            return self.flashes(nest, &chain).into_iter().map(CudaSchedule::FlashAttention).collect();
         }
         let accesses = Accesses::new(nest);
-        match (nest.product(false), nest.product(true)) {
+        match (nest.matmul(false), nest.matmul(true)) {
             (Some(straight), Some(swapped)) if straight.extents()[..2].iter().all(|&extent| extent > FEW_ROWS) => {
-                let swap = accesses.epilogue_cost(&swapped, WARP) * 2.0 < accesses.epilogue_cost(&straight, WARP);
+                let swap =
+                    accesses.epilogue_cost(&swapped, WARP_SIZE) * 2.0 < accesses.epilogue_cost(&straight, WARP_SIZE);
                 self.matmuls(nest, &accesses, if swap { &swapped } else { &straight }, swap)
             }
             _ => {
@@ -84,29 +92,36 @@ impl Gpu {
     }
 
     fn sweep(&self, nest: &Nest, accesses: &Accesses, wanted: u64) -> CudaSchedule {
-        let along = accesses.along(WARP);
+        let along = accesses.along(WARP_SIZE);
         let across = accesses.across(&along);
         let addresses = accesses.addresses();
-        let (row_loops, axis) = (nest.loops_of(&[Role::Reduced]), nest.axis(along.iter().copied()));
+        let (row_loops, axis) = (nest.loops_of(&[LoopRole::Reduced]), nest.fused_loop(along.iter().copied()));
         let lanes = lanes(nest, &addresses, &axis);
-        let mut sweep =
-            Sweep { along, lanes, chunk: 1, across, transposed: Vec::new(), kept: Vec::new(), wide_sums: false };
+        let mut sweep = PointwiseOrReduction {
+            along,
+            lanes,
+            chunk: 1,
+            across,
+            transposed: Vec::new(),
+            kept: Vec::new(),
+            wide_sums: false,
+        };
         if let Some(across) =
-            across.filter(|&number| nest.form() == Form::Map && nest.loops[number].extent.min(axis.extent()) >= 16)
+            across.filter(|&number| nest.kind() == NestKind::Map && nest.loops[number].extent.min(axis.extent()) >= 16)
         {
             let is_narrow = |expr: &ExprId| nest.exprs[expr.index()].dtype.size() <= 4;
             let transposed: Vec<ExprId> =
                 accesses.transposable(&axis, across).into_iter().filter(is_narrow).take(8).collect();
             if !transposed.is_empty() {
-                let lanes = lanes.min(self::lanes(nest, &nest.loads(&transposed), &nest.axis([across]))).min(4);
-                return CudaSchedule::Squares(Sweep { transposed, lanes, ..sweep });
+                let lanes = lanes.min(self::lanes(nest, &nest.loads(&transposed), &nest.fused_loop([across]))).min(4);
+                return CudaSchedule::TiledTranspose(PointwiseOrReduction { transposed, lanes, ..sweep });
             }
         }
         let within_rows = sweep.is_within_rows(nest);
         if !within_rows {
             let vectors = sweep.vectors(nest);
             sweep.chunk = if across.is_some() { u64::from(16 / lanes).min(vectors) } else { vectors };
-        } else if nest.form() == Form::Matmul {
+        } else if nest.kind() == NestKind::Matmul {
             sweep.across = thin_loop(nest);
         }
         let (vectors, steps) = (sweep.items(nest) * sweep.chunk, sweep.steps(nest));
@@ -120,23 +135,23 @@ impl Gpu {
         while !scans && !row_loops.is_empty() && team < most && u64::from(team) * 2 <= steps {
             let share = steps.div_ceil(team.into());
             let idle = vectors * u64::from(team) < self.multiprocessors * RESIDENT_THREADS && share > wanted;
-            if !(idle || within_rows && (team < WARP || team < BLOCK_THREADS && share > wanted)) {
+            if !(idle || within_rows && (team < WARP_SIZE || team < BLOCK_THREADS && share > wanted)) {
                 break;
             }
             team *= 2;
         }
-        let needed = (vectors * u64::from(team)).next_power_of_two().clamp(WARP.into(), BLOCK_THREADS.into());
+        let needed = (vectors * u64::from(team)).next_power_of_two().clamp(WARP_SIZE.into(), BLOCK_THREADS.into());
         let share = steps.div_ceil(team.into());
         sweep.wide_sums = accesses.sums_f32() && share > LONG_SUM;
         sweep.kept = accesses.reused(1);
         if share > 8 || share * u64::from(lanes) * sweep.kept.len() as u64 > KEPT_ELEMENTS {
             sweep.kept.clear();
         }
-        CudaSchedule::Sweep { sweep, threads: team.max(needed as u32), team }
+        CudaSchedule::PointwiseOrReduction { sweep, threads: team.max(needed as u32), team }
     }
 
     pub fn cores(&self, nest: &Nest, operand: ExprId) -> Cores {
         let narrow = matches!(nest.exprs[operand.index()].dtype, DType::Bf16 | DType::F16);
-        if narrow && self.capability >= 80 { Cores::Tensor } else { Cores::Plain }
+        if narrow && self.capability >= 80 { Cores::Mma } else { Cores::Simt }
     }
 }

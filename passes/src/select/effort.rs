@@ -2,7 +2,7 @@
 
 use super::access::Accesses;
 use super::cpu::Cpu;
-use tg_ir::kernel::{Blocked, CpuSchedule, Nest, Role, Source, Weighing};
+use tg_ir::kernel::{CpuFlashAttention, CpuSchedule, LoopRole, Nest, OperandPacking, Weighting};
 use tg_ir::op::Elementwise;
 
 /// The work of all of a kernel's tasks together.
@@ -21,19 +21,20 @@ impl Effort {
         let cpu = Cpu { threads: 1, vector_bytes, l1: 0, l2: 0 };
         let lanes = vector_bytes / 4;
         let (swapped, packed) = match schedule {
-            CpuSchedule::Packed(packed) => (packed.swapped, Some(packed)),
-            CpuSchedule::Blocked(blocked) => return Self::of_attention(nest, &accesses, &cpu, blocked),
-            CpuSchedule::Streamed(streamed) => (streamed.swapped, None),
-            CpuSchedule::Sweep { sweep, .. } => {
+            CpuSchedule::PackedGemm(packed) => (packed.swapped, Some(packed)),
+            CpuSchedule::FlashAttention(blocked) => return Self::of_attention(nest, &accesses, &cpu, blocked),
+            CpuSchedule::Gemv(streamed) => (streamed.swapped, None),
+            CpuSchedule::PointwiseOrReduction { sweep, .. } => {
                 let register = vector_bytes / accesses.dtypes().map(|dtype| dtype.size() as u32).fold(4, u32::max);
-                let rows = nest.loops.iter().filter(|each| each.role != Role::Reduced).map(|each| each.extent as f64);
+                let rows =
+                    nest.loops.iter().filter(|each| each.role != LoopRole::Reduced).map(|each| each.extent as f64);
                 let instructions = rows.product::<f64>() * accesses.row_cost(&sweep.along, register.min(sweep.lanes));
                 return Self { tile_cycles: 0.0, instructions };
             }
         };
-        let product = nest.product(swapped).expect("only a matmul has a matmul's schedule");
+        let product = nest.matmul(swapped).expect("only a matmul has a matmul's schedule");
         let [m, n, k] = product.extents();
-        let sources = packed.map_or([Source::AlongSide; 2], |packed| packed.sources);
+        let sources = packed.map_or([OperandPacking::AlongSide; 2], |packed| packed.sources);
         let [first, second] = [0, 1].map(|operand| cpu.element_cycles(&accesses, &product, operand, sources[operand]));
         // For each step of the depth. An operand is packed again for each block of the other side.
         let (cycles, instructions) = match packed {
@@ -51,13 +52,13 @@ impl Effort {
     }
 
     /// As if no tile were skipped.
-    fn of_attention(nest: &Nest, accesses: &Accesses, cpu: &Cpu, blocked: &Blocked) -> Self {
-        let chain = nest.chain().expect("only attention has its schedule");
+    fn of_attention(nest: &Nest, accesses: &Accesses, cpu: &Cpu, blocked: &CpuFlashAttention) -> Self {
+        let chain = nest.attention().expect("only attention has its schedule");
         let [batch, rows, terms] = [&chain.batch, &chain.rows, &chain.terms].map(|axis| axis.extent() as f64);
         let depth =
             chain.scores.len() as u64 * chain.inner.extent() + chain.outputs.len() as u64 * chain.columns.extent();
         let (lanes, softmax) = (f64::from(blocked.lanes), f64::from(Elementwise::Exp.instructions() + 6));
-        let weighing = if chain.weighing == Weighing::Given { 0.0 } else { softmax } + accesses.work() as f64;
+        let weighing = if chain.weighting == Weighting::Given { 0.0 } else { softmax } + accesses.work() as f64;
         let packing = 2.0 * depth as f64 * (terms * (rows / blocked.block[0] as f64).ceil() + 2.0 * rows);
         let ([height, width, wide], columns) = (blocked.tile, blocked.pitch(&chain.columns));
         let scores = cpu.step_cycles([height, width], chain.rows.extent(), chain.terms.extent());

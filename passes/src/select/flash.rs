@@ -2,16 +2,16 @@
 
 use super::cuda::{Gpu, lanes};
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Chain, Cores, Flash, Nest, SWIZZLE_BYTES};
+use tg_ir::kernel::{AttentionLoops, Cores, CudaFlashAttention, Nest, SWIZZLE_BYTES};
 
 /// The registers that a thread's sums and scores may take. The others hold operands, addresses and weights.
 const MOST_SUMS: u64 = 192;
 
 impl Gpu {
     /// The schedules for attention, likeliest first.
-    pub fn flashes(&self, nest: &Nest, chain: &Chain) -> Vec<Flash> {
+    pub fn flashes(&self, nest: &Nest, chain: &AttentionLoops) -> Vec<CudaFlashAttention> {
         let cores = self.cores(nest, chain.scores[0][1]);
-        let (unit, most_lanes) = if cores == Cores::Plain { (8, 4) } else { (16, 8) };
+        let (unit, most_lanes) = if cores == Cores::Simt { (8, 4) } else { (16, 8) };
         let lanes_of = |operands: Vec<ExprId>, axis| {
             let of_one = |&operand: &ExprId| lanes(nest, &nest.loads(&nest.needed(&[operand], |_| false)), axis);
             operands.iter().map(of_one).fold(most_lanes, u32::min)
@@ -26,37 +26,36 @@ impl Gpu {
             && chain.outputs.iter().all(|output| nest.copyable(output.values, &chain.columns).is_some());
         let (rows, width) = (chain.rows.extent(), chain.columns.extent());
         let columns = width.div_ceil(width.div_ceil(128)).next_multiple_of(unit);
-        let groups =
-            cores == Cores::Tensor && self.capability == 90 && columns.is_multiple_of((SWIZZLE_BYTES / 2).into());
+        let groups = cores == Cores::Mma && self.capability == 90 && columns.is_multiple_of((SWIZZLE_BYTES / 2).into());
         // The cores, the warps, each warp's bands and the terms.
         let shapes: &[(Cores, u32, u32, u64)] = &[
-            (Cores::Grouped, 8, 1, 128),
-            (Cores::Grouped, 8, 1, 64),
-            (Cores::Grouped, 8, 1, 32),
-            (Cores::Grouped, 4, 1, 64),
-            (Cores::Grouped, 4, 1, 32),
-            (Cores::Tensor, 4, 2, 96),
-            (Cores::Tensor, 4, 2, 64),
-            (Cores::Tensor, 8, 2, 64),
-            (Cores::Tensor, 8, 1, 64),
-            (Cores::Tensor, 8, 1, 32),
-            (Cores::Tensor, 4, 1, 64),
-            (Cores::Tensor, 4, 1, 32),
-            (Cores::Tensor, 4, 1, 16),
-            (Cores::Plain, 4, 1, 16),
+            (Cores::Wgmma, 8, 1, 128),
+            (Cores::Wgmma, 8, 1, 64),
+            (Cores::Wgmma, 8, 1, 32),
+            (Cores::Wgmma, 4, 1, 64),
+            (Cores::Wgmma, 4, 1, 32),
+            (Cores::Mma, 4, 2, 96),
+            (Cores::Mma, 4, 2, 64),
+            (Cores::Mma, 8, 2, 64),
+            (Cores::Mma, 8, 1, 64),
+            (Cores::Mma, 8, 1, 32),
+            (Cores::Mma, 4, 1, 64),
+            (Cores::Mma, 4, 1, 32),
+            (Cores::Mma, 4, 1, 16),
+            (Cores::Simt, 4, 1, 16),
         ];
-        let mut all: Vec<Flash> = Vec::new();
+        let mut all: Vec<CudaFlashAttention> = Vec::new();
         for &(own, warps, bands, terms) in
-            shapes.iter().filter(|shape| shape.0 == cores || shape.0 == Cores::Grouped && groups)
+            shapes.iter().filter(|shape| shape.0 == cores || shape.0 == Cores::Wgmma && groups)
         {
             let sums =
                 u64::from(bands) * (chain.outputs.len() as u64 * columns + chain.scores.len() as u64 * terms) / 2;
-            let needed = rows.div_ceil((Flash::BAND * bands).into()).min(warps.into()) as u32;
-            let is_large = own == Cores::Grouped || warps * bands > 4;
+            let needed = rows.div_ceil((CudaFlashAttention::BAND * bands).into()).min(warps.into()) as u32;
+            let is_large = own == Cores::Wgmma || warps * bands > 4;
             let (terms, columns) =
                 (terms.min(chain.terms.extent().next_power_of_two()).max(unit) as u32, columns as u32);
             let stages = 1 + u32::from(is_async);
-            let flash = Flash { cores: own, warps: needed, bands, terms, columns, stages, lanes };
+            let flash = CudaFlashAttention { cores: own, warps: needed, bands, terms, columns, stages, lanes };
             let fits = u64::from(flash.shared_bytes(chain)) <= self.shared_bytes;
             if sums <= MOST_SUMS && (!is_large || needed == warps && fits) {
                 all.extend(Some(self.shrunk(flash, chain, unit as u32)).filter(|flash| !all.contains(flash)));
@@ -72,7 +71,7 @@ impl Gpu {
     }
 
     /// A schedule that fits in shared memory.
-    fn shrunk(&self, mut flash: Flash, chain: &Chain, unit: u32) -> Flash {
+    fn shrunk(&self, mut flash: CudaFlashAttention, chain: &AttentionLoops, unit: u32) -> CudaFlashAttention {
         while u64::from(flash.shared_bytes(chain)) > self.shared_bytes {
             if flash.terms > 2 * unit {
                 flash.terms /= 2;

@@ -13,23 +13,23 @@ mod packed;
 pub(crate) use cuda::Gpu;
 pub use effort::Effort;
 
-use tg_ir::kernel::{Config, Gemm, Nest};
+use tg_ir::kernel::{CublasGemm, KernelConfig, Nest};
 use tg_ir::plan::Kernel;
-use tg_ir::topology::{Device, Processor};
+use tg_topology::{Device, Processor};
 
 /// The configurations in which `processor` could run `nest`, likeliest first.
-pub fn candidates(nest: &Nest, processor: &Processor) -> Vec<Config> {
-    let on_cpu =
-        cpu::Cpu::of(processor).map(|cpu| Config::Cpu { vector_bytes: cpu.vector_bytes, schedule: cpu.schedule(nest) });
+pub fn candidates(nest: &Nest, processor: &Processor) -> Vec<KernelConfig> {
+    let on_cpu = cpu::Cpu::of(processor)
+        .map(|cpu| KernelConfig::Cpu { vector_bytes: cpu.vector_bytes, schedule: cpu.schedule(nest) });
     let on_gpu = Gpu::of(processor).into_iter().flat_map(|gpu| {
         let wide_indices = cuda::needs_wide_indices(nest);
-        gpu.schedules(nest).into_iter().map(move |schedule| Config::Cuda { wide_indices, schedule })
+        gpu.schedules(nest).into_iter().map(move |schedule| KernelConfig::Cuda { wide_indices, schedule })
     });
     on_cpu.into_iter().chain(on_gpu).collect()
 }
 
 /// Chooses how `processor` runs `nest`.
-pub fn select(nest: &Nest, processor: &Processor) -> Config {
+pub fn select(nest: &Nest, processor: &Processor) -> KernelConfig {
     candidates(nest, processor).swap_remove(0)
 }
 
@@ -39,7 +39,7 @@ pub fn kernel(name: String, nest: &Nest, device: &Device) -> Kernel {
     let timed = device.timing(nest).and_then(|timed| Some((all.iter().position(|own| *own == timed.config)?, timed)));
     let kernel = Kernel::new(name, nest.clone(), all.swap_remove(timed.map_or(0, |timed| timed.0)));
     let is_tf32 = matches!(device.processor, Processor::Cuda { tf32: true, .. });
-    Kernel { library: timed.filter(|timed| timed.1.uses_library).and_then(|_| Gemm::of(nest, is_tf32)), ..kernel }
+    Kernel { library: timed.filter(|timed| timed.1.uses_library).and_then(|_| CublasGemm::of(nest, is_tf32)), ..kernel }
 }
 
 /// The width of the panels in which `processor` wants weights of so many columns, however many rows multiply them.

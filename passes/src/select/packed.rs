@@ -2,7 +2,7 @@
 
 use super::access::Accesses;
 use super::cpu::{Cpu, TASKS_PER_THREAD, cheapest, even_piece};
-use tg_ir::kernel::{Nest, Packed, Product, Source};
+use tg_ir::kernel::{MatmulLoops, Nest, OperandPacking, PackedGemm};
 use tg_ir::types::{DType, gcd};
 
 /// The instructions per vector that transposing a square of vectors takes.
@@ -40,7 +40,7 @@ const STRAGGLING: f64 = 0.25;
 
 impl Cpu {
     /// Whether an operand is better packed along the depth than along its side, and the cost of packing an element.
-    pub fn reads_along_depth(&self, accesses: &Accesses, product: &Product, operand: usize) -> (bool, f64) {
+    pub fn reads_along_depth(&self, accesses: &Accesses, product: &MatmulLoops, operand: usize) -> (bool, f64) {
         let side = &product.sides[operand];
         let mut costs =
             [&product.depth, &side.axis].map(|axis| accesses.operand_cost(side.operand, axis, self.lanes()));
@@ -50,11 +50,19 @@ impl Cpu {
     }
 
     /// The cycles that it takes to have one element of an operand ready for a block.
-    pub fn element_cycles(&self, accesses: &Accesses, product: &Product, operand: usize, source: Source) -> f64 {
+    pub fn element_cycles(
+        &self,
+        accesses: &Accesses,
+        product: &MatmulLoops,
+        operand: usize,
+        source: OperandPacking,
+    ) -> f64 {
         match source {
-            Source::InPlace => CACHE_CYCLES_PER_BYTE * 4.0 * UNHIDDEN,
-            Source::Widened => CACHE_CYCLES_PER_BYTE * 2.0 * UNHIDDEN + 2.0 / f64::from(self.lanes()),
-            Source::AlongDepth | Source::AlongSide => self.reads_along_depth(accesses, product, operand).1,
+            OperandPacking::InPlace => CACHE_CYCLES_PER_BYTE * 4.0 * UNHIDDEN,
+            OperandPacking::Widened => CACHE_CYCLES_PER_BYTE * 2.0 * UNHIDDEN + 2.0 / f64::from(self.lanes()),
+            OperandPacking::AlongDepth | OperandPacking::AlongSide => {
+                self.reads_along_depth(accesses, product, operand).1
+            }
         }
     }
 
@@ -92,7 +100,7 @@ impl Cpu {
 
     /// If the first operand can be read where it lies, in stretches of `depth`: the steps that lie together in each row,
     /// unless that is all of them.
-    fn segment(nest: &Nest, product: &Product, depth: u64) -> Option<Option<u64>> {
+    fn segment(nest: &Nest, product: &MatmulLoops, depth: u64) -> Option<Option<u64>> {
         let [rows, columns] = &product.sides;
         let address = nest.plain_load(rows.operand).filter(|at| nest.buffers[at.buffer].dtype == DType::F32)?;
         let (inner, runs) = (product.depth.loops().last()?, product.depth.runs(&address.at));
@@ -110,32 +118,32 @@ impl Cpu {
     }
 
     /// A packed schedule, and the cycles that it takes.
-    pub fn packed(&self, nest: &Nest, accesses: &Accesses, product: &Product, swapped: bool) -> (Packed, f64) {
+    pub fn packed(&self, nest: &Nest, accesses: &Accesses, product: &MatmulLoops, swapped: bool) -> (PackedGemm, f64) {
         let stored = nest.plain_load(product.sides[1].operand).map(|address| nest.buffers[address.buffer]);
-        let panels = stored.and_then(|buffer| Some((buffer.panel_width?, buffer.dtype)));
+        let panels = stored.and_then(|buffer| Some((buffer.prepacked_width?, buffer.dtype)));
         let [m, n, k] = product.extents();
         let tile = self.tile(m, n, panels.map(|panels| panels.0));
         let packing = |operand| match self.reads_along_depth(accesses, product, operand).0 {
-            true => Source::AlongDepth,
-            false => Source::AlongSide,
+            true => OperandPacking::AlongDepth,
+            false => OperandPacking::AlongSide,
         };
         let second = match panels {
-            Some((_, dtype)) if dtype != DType::F32 && m > 2 * tile[0] => Source::Widened,
-            Some(_) => Source::InPlace,
+            Some((_, dtype)) if dtype != DType::F32 && m > 2 * tile[0] => OperandPacking::Widened,
+            Some(_) => OperandPacking::InPlace,
             None => packing(1),
         };
         // Two panels and the first operand's block stay in L2, and a narrow panel in L1. A lone tile reuses no panel.
         let in_l1 = self.l1 * 3 / 4 / 4 / tile[1];
-        let deepest = match second == Source::InPlace && m == tile[0] {
+        let deepest = match second == OperandPacking::InPlace && m == tile[0] {
             true => (self.l2 / 2 / 4 / m).next_multiple_of(self.lanes().into()),
             false => (self.l2 * 3 / 20 / 4 / tile[1]).min(if in_l1 >= MOST_DEPTH / 2 { in_l1 } else { MOST_DEPTH }),
         };
         let choices = [deepest, deepest / 2].into_iter().map(|most| {
             let segment = Self::segment(nest, product, most);
             let depth = even_piece(k, most, segment.flatten().unwrap_or(self.lanes().into()));
-            let sources = [if segment.is_some() { Source::InPlace } else { packing(0) }, second];
+            let sources = [if segment.is_some() { OperandPacking::InPlace } else { packing(0) }, second];
             let (lanes, segment) = (self.lanes(), segment.flatten().unwrap_or(depth));
-            let packed = Packed { swapped, lanes, tile, block: [m, n, depth], sources, segment, blocks: 1 };
+            let packed = PackedGemm { swapped, lanes, tile, block: [m, n, depth], sources, segment, blocks: 1 };
             self.with_blocks(accesses, product, packed)
         });
         let (packed, cycles) = cheapest(choices, |choice| choice.1).0;
@@ -145,10 +153,10 @@ impl Cpu {
     }
 
     /// Chooses the rows and columns of the blocks.
-    fn with_blocks(&self, accesses: &Accesses, product: &Product, packed: Packed) -> (Packed, f64) {
-        let ([m, n, k], Packed { lanes, tile, block: [_, _, depth], sources, .. }) = (product.extents(), packed);
+    fn with_blocks(&self, accesses: &Accesses, product: &MatmulLoops, packed: PackedGemm) -> (PackedGemm, f64) {
+        let ([m, n, k], PackedGemm { lanes, tile, block: [_, _, depth], sources, .. }) = (product.extents(), packed);
         let [mut a, b] = [0, 1].map(|operand| self.element_cycles(accesses, product, operand, sources[operand]));
-        if sources[0] == Source::InPlace && depth >= k {
+        if sources[0] == OperandPacking::InPlace && depth >= k {
             // A thread's next block finds the rows in its cache.
             a *= UNHIDDEN;
         }
@@ -159,7 +167,7 @@ impl Cpu {
             self.step_cycles(tile, rows, columns) * steps + fetching + epilogue * rows as f64 * columns as f64
         };
         let unit = match sources[0] {
-            Source::AlongSide => tile[0] * u64::from(lanes) / gcd(tile[0], lanes.into()),
+            OperandPacking::AlongSide => tile[0] * u64::from(lanes) / gcd(tile[0], lanes.into()),
             _ => tile[0],
         };
         let threads = self.threads.min(self.tasks((2.0 * product.batch.extent() as f64 * cycles(m, n)) as u64));
@@ -180,6 +188,6 @@ impl Cpu {
             cycles(rows.min(m), columns.min(n)) * (turns + if threads > 1 { STRAGGLING } else { 0.0 })
         });
         let tasks = if threads == 1 { 1 } else { threads * TASKS_PER_THREAD * TASKS_PER_THREAD };
-        (Packed { block, blocks: (product.blocks(block[0], block[1]) / tasks).max(1), ..packed }, cycles)
+        (PackedGemm { block, blocks: (product.blocks(block[0], block[1]) / tasks).max(1), ..packed }, cycles)
     }
 }

@@ -10,7 +10,7 @@
 use super::{Builder, prune};
 use crate::intervals::intervals;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tg_ir::check::{Check, Checked, Interval, Rule};
+use tg_ir::check::{CheckedTensor, Interval, RangeCheck, RangeRule};
 use tg_ir::graph::Graph;
 use tg_ir::ids::ValueId;
 use tg_ir::module::Entry;
@@ -26,8 +26,8 @@ pub fn cheapen(mut entry: Entry) -> Entry {
     }
     let known = intervals(&entry.graph);
     let mut seen = FxHashSet::default();
-    for Check { mut tensor, rule } in std::mem::take(&mut entry.checks) {
-        if let Checked::Computed(value) = tensor {
+    for RangeCheck { mut tensor, rule } in std::mem::take(&mut entry.checks) {
+        if let CheckedTensor::Computed(value) = tensor {
             let is_empty = entry.graph[value].ty.elements() == 0;
             if is_empty || known[value.index()].is_some_and(|interval| rule.allows(interval)) {
                 continue;
@@ -36,18 +36,18 @@ pub fn cheapen(mut entry: Entry) -> Entry {
         }
         // Of equal checks the first fails first.
         if seen.insert((tensor, rule.allowed.clone())) {
-            entry.checks.push(Check { tensor, rule });
+            entry.checks.push(RangeCheck { tensor, rule });
         }
     }
     prune(&with_witnesses(&entry))
 }
 
 /// The earliest tensor that has the same set of elements as `value`.
-fn source(graph: &Graph, value: ValueId) -> Checked<ValueId> {
+fn source(graph: &Graph, value: ValueId) -> CheckedTensor<ValueId> {
     let node = &graph[value];
     let keeps_elements = match node.op {
-        Op::Input(number) => return Checked::Input(number),
-        Op::Read(storage) if node.ty.elements() <= MOST_FETCHED => return Checked::Stored(storage),
+        Op::Input(number) => return CheckedTensor::Input(number),
+        Op::Read(storage) if node.ty.elements() <= MOST_FETCHED => return CheckedTensor::Stored(storage),
         Op::Reshape | Op::Transpose(_) | Op::Pin(_) | Op::Map(Elementwise::Broadcast) => true,
         Op::Map(Elementwise::Cast) => {
             let from = graph[node.operands[0]].ty.dtype;
@@ -55,7 +55,7 @@ fn source(graph: &Graph, value: ValueId) -> Checked<ValueId> {
         }
         _ => false,
     };
-    if keeps_elements { source(graph, node.operands[0]) } else { Checked::Computed(value) }
+    if keeps_elements { source(graph, node.operands[0]) } else { CheckedTensor::Computed(value) }
 }
 
 /// Puts the witnesses of each large value right after it, so that the check keeps nothing alive.
@@ -87,12 +87,12 @@ fn with_witnesses(entry: &Entry) -> Entry {
     }
     let mut entry = entry.with_graph(builder.graph, |value| values[value.index()]);
     for (number, witnesses) in witnessed {
-        entry.checks[number].tensor = Checked::Computed(witnesses);
+        entry.checks[number].tensor = CheckedTensor::Computed(witnesses);
     }
     entry
 }
 
-fn witnesses(builder: &mut Builder<Op>, value: ValueId, rule: &Rule) -> ValueId {
+fn witnesses(builder: &mut Builder<Op>, value: ValueId, rule: &RangeRule) -> ValueId {
     use Elementwise::{Add, And, Le, Or, Select, Sub};
     let value = builder.cast(value, DType::I64);
     builder.origin = rule.origin;

@@ -9,18 +9,19 @@ mod peephole;
 mod recognise;
 mod unfuse;
 
-pub(crate) use peephole::{Builder, Holds};
+pub(crate) use peephole::Builder;
 
 use peephole::meeting_shape;
 
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::module::{Entry, Module};
-use tg_ir::op::{Attention, Gives, Op};
+use tg_ir::op::Op;
 use tg_ir::types::TensorType;
 
 /// Simplifies a module that is not yet partitioned.
 pub fn simplify(module: &Module) -> Module {
+    let _span = tracing::info_span!("simplify").entered();
     let simplified = |entry: &Entry| {
         let entry = checks::cheapen(prune(&rewrite(entry, true, |_| None)));
         let results: Vec<ValueId> = entry.results().collect();
@@ -50,18 +51,15 @@ fn rewrite(entry: &Entry, fuses: bool, find: impl Fn(ValueId) -> Option<recognis
         (builder.origin, builder.phase) = (node.origin, node.phase);
         let value = match (&node.op, find(old)) {
             (_, Some(found)) => found.build(&entry.graph, &values, &mut builder),
-            (Op::Attention(op), _) if !(fuses && unfuse::has_kernel(builder.ty(operands[0]))) => {
-                unfuse::attention(&mut builder, *op, &operands, node.ty.clone())
+            (op, _)
+                if let Some((attention, result)) = op.attention()
+                    && !(fuses && unfuse::has_kernel(builder.ty(operands[0]))) =>
+            {
+                unfuse::attention(&mut builder, attention, result, &operands, node.ty.clone())
             }
-            // The kernel of the average gives the log total too, so the backward pass is to find it made. If not, it is pruned.
-            (&Op::Attention(op), _) if Gives::LogTotal.leader() == Some(op.gives) => {
-                let (average, mut shape) =
-                    (builder.add(node.op.clone(), &operands, node.ty.clone()), node.ty.shape.clone());
-                shape[node.ty.rank() - 1] = 1;
-                let log_total = Op::Attention(Attention { gives: Gives::LogTotal, ..op });
-                builder.add(log_total, &operands, TensorType::new(node.ty.dtype.widened(), shape));
-                average
-            }
+            // An op's results are added together, so that one which is first wanted later is found here, where one
+            // kernel writes them all. Those that nothing wants are pruned.
+            (Op::Result(result), _) => builder.add_all(result.op, &operands)[result.index],
             (op, _) => add(&mut builder, op.clone(), &operands, node.ty.clone()),
         };
         if let Some(name) = &node.name {

@@ -7,20 +7,9 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{FileId, ValueId};
-use tg_ir::op::{Attention, Elementwise, Gives, Op, Stride, broadcast_shapes};
-use tg_ir::turns::Phase;
+use tg_ir::microbatch::Phase;
+use tg_ir::op::{AsOp, AttentionResult, Elementwise, MultiResultOp, Op, Stride, broadcast_shapes};
 use tg_ir::types::{DType, Scalar, TensorType, strides};
-
-/// A kind of node that can hold an [`Op`].
-pub(crate) trait Holds: From<Op> {
-    fn op(&self) -> Option<&Op>;
-}
-
-impl Holds for Op {
-    fn op(&self) -> Option<&Op> {
-        Some(self)
-    }
-}
 
 pub(crate) struct Builder<O> {
     pub graph: Graph<O>,
@@ -41,14 +30,14 @@ impl<O> Default for Builder<O> {
     }
 }
 
-impl<O: Holds> Builder<O> {
+impl<O: AsOp> Builder<O> {
     pub fn ty(&self, value: ValueId) -> &TensorType {
         &self.graph[value].ty
     }
 
     /// Adds a node as it is, or finds an equal one.
     pub fn push(&mut self, op: O, operands: &[ValueId], ty: TensorType) -> ValueId {
-        let key = op.op().map(|op| (op.clone(), operands.into(), ty.clone()));
+        let key = op.as_op().map(|op| (op.clone(), operands.into(), ty.clone()));
         let push = || self.graph.push(Node { phase: self.phase, ..Node::new(op, operands, ty, self.origin) });
         match key {
             Some(key) => *self.known.entry(key).or_insert_with(push),
@@ -62,6 +51,17 @@ impl<O: Holds> Builder<O> {
             _ => self.simpler_view(&op, *operands.first()?, &ty),
         });
         simpler.unwrap_or_else(|| self.push(op.into(), operands, ty))
+    }
+
+    /// Adds every result of an op whose operands suit it.
+    pub fn add_all(&mut self, op: MultiResultOp, operands: &[ValueId]) -> Vec<ValueId> {
+        let mut values = Vec::new();
+        for result in op.results() {
+            let types: Vec<&TensorType> = operands.iter().map(|&operand| self.ty(operand)).collect();
+            let ty = result.ty(&types).expect("the operands suit the op");
+            values.push(self.add(Op::Result(result), operands, ty));
+        }
+        values
     }
 
     pub fn constant(&mut self, value: Scalar, dtype: DType) -> ValueId {
@@ -91,7 +91,7 @@ impl<O: Holds> Builder<O> {
     }
 
     pub fn definition(&self, value: ValueId) -> Option<(&Op, &[ValueId])> {
-        Some((self.graph[value].op.op()?, &self.graph[value].operands))
+        Some((self.graph[value].op.as_op()?, &self.graph[value].operands))
     }
 
     /// Whether `value` is this constant, or a broadcast of it.
@@ -111,7 +111,7 @@ impl<O: Holds> Builder<O> {
             Op::Concat { .. } => return Some(self.add(op.clone(), &filled, ty.clone())),
             Op::Scatter { .. } => return Some(operands[0]),
             Op::Reduce { reduction, .. } => reduction.identity(ty.dtype),
-            Op::Attention(Attention { gives: Gives::LogTotal, .. }) => Scalar::Float(f64::NEG_INFINITY),
+            _ if matches!(op.attention(), Some((_, AttentionResult::LogSumExp))) => Scalar::Float(f64::NEG_INFINITY),
             Op::Pad { value, .. } => *value,
             _ => Scalar::Int(0),
         };

@@ -7,7 +7,7 @@
 use super::{Builder, unfuse};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
-use tg_ir::op::{Attention, Elementwise, Gives, Op, Reduction, Subscripts};
+use tg_ir::op::{Attention, Elementwise, MultiResultOp, Op, Reduction, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// What a row of scores gives that has no softmax.
@@ -297,18 +297,18 @@ impl Found {
         let (mask, zero) = (self.mask(values, builder, &[b, g, r, q, k]), builder.constant(Scalar::Int(0), DType::I32));
         let replaces = self.masks.iter().any(|mask| matches!(mask.0, Mask::Replace { .. }));
         let attention = Attention {
-            gives: if self.guard == Guard::None { Gives::UnguardedAverage } else { Gives::Average },
+            is_guarded: self.guard != Guard::None,
             scale: Scalar::Float(self.scale),
             mask_replaces: replaces && builder.ty(mask).dtype != DType::Bool,
         };
         let operands = [queries, keys, own_values, mask, zero, zero];
-        let mut average = builder.add(Op::Attention(attention), &operands, builder.ty(queries).clone());
+        let [mut average, log_sum_exp] = builder.add_all(MultiResultOp::Attention(attention), &operands)[..] else {
+            unreachable!("attention has two results")
+        };
         if self.guard == Guard::AnyNan {
-            // The same kernel gives the log total, which is below +inf unless the row's softmax is NaN.
-            let log_total = Op::Attention(Attention { gives: Gives::LogTotal, ..attention });
-            let log_total = builder.add(log_total, &operands, TensorType::new(DType::F32, [b, g, r, q, 1]));
+            // The log-sum-exp is below +inf unless the row's softmax is NaN.
             let infinity = builder.constant(Scalar::Float(f64::INFINITY), DType::F32);
-            let is_defined = builder.map(Elementwise::Lt, &[log_total, infinity]);
+            let is_defined = builder.map(Elementwise::Lt, &[log_sum_exp, infinity]);
             let nothing = builder.constant(Scalar::Float(0.0), builder.ty(average).dtype);
             average = builder.map(Elementwise::Select, &[is_defined, average, nothing]);
         }

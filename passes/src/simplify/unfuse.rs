@@ -4,7 +4,7 @@
 
 use super::Builder;
 use tg_ir::ids::ValueId;
-use tg_ir::op::{Attention, Elementwise, Gives, Op, Reduction, Subscripts};
+use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, Reduction, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// Wider heads would not fit the shared memory of every GPU.
@@ -18,7 +18,13 @@ fn contract(builder: &mut Builder<Op>, subscripts: &str, operands: [ValueId; 2],
     builder.add(Op::Contract(Subscripts::parse(subscripts).expect("they are well formed")), &operands, ty)
 }
 
-pub fn attention(builder: &mut Builder<Op>, op: Attention, operands: &[ValueId], ty: TensorType) -> ValueId {
+pub fn attention(
+    builder: &mut Builder<Op>,
+    op: Attention,
+    result: AttentionResult,
+    operands: &[ValueId],
+    ty: TensorType,
+) -> ValueId {
     use Elementwise::{Add, Div, Eq, Exp, Le, Log, Mul, Select, Sub};
     let [queries, keys, values, mask, last, positions, ref others @ ..] = *operands else {
         unreachable!("it is well typed")
@@ -52,10 +58,10 @@ pub fn attention(builder: &mut Builder<Op>, op: Attention, operands: &[ValueId],
     let lowered = builder.map(Sub, &[scores, top]);
     let powers = builder.map(Exp, &[lowered]);
     let mut total = builder.add(reduce(Reduction::Sum), &[powers], totals);
-    if op.gives == Gives::LogTotal {
+    if result == AttentionResult::LogSumExp {
         let logarithm = builder.map(Log, &[total]);
         return builder.map(Add, &[top, logarithm]);
-    } else if op.gives != Gives::UnguardedAverage {
+    } else if op.is_guarded {
         total = builder.map(Select, &[is_blind, one, total]);
     }
     let narrowed = |builder: &mut Builder<Op>, x| if dtype == table.dtype { x } else { builder.cast(x, dtype) };
@@ -68,11 +74,11 @@ pub fn attention(builder: &mut Builder<Op>, op: Attention, operands: &[ValueId],
         let slopes = builder.map(Mul, &[slopes, scale]);
         narrowed(builder, slopes)
     };
-    let factors = match op.gives {
-        Gives::ByQueries => [slopes(builder), keys],
-        Gives::ByKeys => [slopes(builder), queries],
-        Gives::ByValues => [weights, others[0]],
+    let factors = match result {
+        AttentionResult::DQ => [slopes(builder), keys],
+        AttentionResult::DK => [slopes(builder), queries],
+        AttentionResult::DV => [weights, others[0]],
         _ => [weights, values],
     };
-    contract(builder, if op.gives.is_of_keys() { "bgrqk,bgrqd->bgkd" } else { "bgrqk,bgkd->bgrqd" }, factors, ty)
+    contract(builder, if result.is_per_key() { "bgrqk,bgrqd->bgkd" } else { "bgrqk,bgkd->bgrqd" }, factors, ty)
 }

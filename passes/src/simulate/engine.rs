@@ -12,9 +12,9 @@ use super::{DeviceLoad, LinkLoad, Step};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
-use tg_ir::plan::Action;
-use tg_ir::topology::{Channel, Processor};
+use tg_ir::plan::InstructionKind;
 use tg_ir::units::Seconds;
+use tg_topology::{Channel, Processor};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
@@ -62,18 +62,18 @@ impl<'a> Engine<'a> {
         // For each machine and routine, the most calls that one of its devices makes.
         let (mut meetings, mut most_calls) = (Meetings::default(), BTreeMap::<usize, Vec<usize>>::new());
         for (rank, &alike) in symmetry.alike.iter().enumerate().filter(|(_, alike)| **alike > 0) {
-            let (device, lines) = (plan.mesh.devices[rank], &patterns.lines[plan.members[rank].program][..]);
+            let (device, lines) = (plan.mesh.devices[rank], &patterns.lines[plan.ranks[rank].program][..]);
             let mut load = DeviceLoad { rank, alike, compute: Seconds(0.0), communication: Seconds(0.0) };
             let (durations, mut calls) = (pricer.durations(rank, lines), vec![0; routines.len()]);
-            let courses = lines.iter().zip(&*durations).map(|(line, &duration)| match *line.action {
-                Action::Call { routine, .. } => {
+            let courses = lines.iter().zip(&*durations).map(|(line, &duration)| match *line.kind {
+                InstructionKind::Call { routine, .. } => {
                     let part = routines[routine.index()].devices[&rank];
                     calls[routine.index()] += 1;
                     load.compute += part.load.compute;
                     load.communication += part.load.communication;
                     Course { duration: part.end.0, exposed: part.exposed.0, ..Course::default() }
                 }
-                Action::Library(_) => Course { duration: duration.0, ..Course::default() },
+                InstructionKind::Library(_) => Course { duration: duration.0, ..Course::default() },
                 _ => {
                     load.compute += duration;
                     Course { duration: duration.0, ..Course::default() }
@@ -215,7 +215,7 @@ impl<'a> Engine<'a> {
         let course = &mut player.courses[site.instruction];
         (course.began, course.end) = (began, now);
         // The time inside a routine is counted already.
-        let is_call = matches!(*player.lines[site.instruction].action, Action::Call { .. });
+        let is_call = matches!(*player.lines[site.instruction].kind, InstructionKind::Call { .. });
         player.load.communication += Seconds(if is_call { began.time } else { now } - course.reached.time);
         let clock = Moment { time: now, after: Some(site) };
         player.cursors[player.lane(site.instruction)] = Cursor { next: site.instruction + 1, clock, is_waiting: false };
@@ -232,7 +232,7 @@ impl<'a> Engine<'a> {
     fn path_to(&self, moment: Moment) -> impl Iterator<Item = (Step, Seconds)> {
         let course = |site: Site| &self.players[&site.rank].courses[site.instruction];
         std::iter::successors(moment.after, move |&site| course(site).began.after).map(move |site| {
-            let (step, action) = (self.step(site), &self.players[&site.rank].lines[site.instruction].action);
+            let (step, action) = (self.step(site), &self.players[&site.rank].lines[site.instruction].kind);
             (step, if action.collective().is_some() { step.end - step.start } else { Seconds(course(site).exposed) })
         })
     }
@@ -253,7 +253,8 @@ impl<'a> Engine<'a> {
         let paths = ranks.iter().map(|rank| (*rank, path(rank))).collect();
         let steps = ranks.iter().flat_map(|&rank| {
             let lines = self.players[&rank].lines.iter().enumerate();
-            let timed = lines.filter(|(_, line)| !matches!(*line.action, Action::Record(_) | Action::Wait(_)));
+            let timed =
+                lines.filter(|(_, line)| !matches!(*line.kind, InstructionKind::Record(_) | InstructionKind::Wait(_)));
             timed.map(move |(instruction, _)| self.step(Site { rank, instruction }))
         });
         Played { devices, paths, critical_path, steps: steps.collect(), links: self.links.loads() }

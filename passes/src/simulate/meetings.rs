@@ -7,8 +7,8 @@ use super::sharing::Links;
 use super::transfers::{Matcher, Site};
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
-use tg_ir::plan::{Action, Operation};
-use tg_ir::topology::Channel;
+use tg_ir::plan::{InstructionKind, LibraryOp};
+use tg_topology::Channel;
 
 /// The played ranks that take part in one meeting.
 pub(super) struct Meeting {
@@ -27,7 +27,7 @@ pub(super) struct Meetings<'a> {
 impl<'a> Matcher<'a> {
     /// Adds the meetings of `rank`, and the traffic of its library calls.
     pub fn add_meetings(&self, rank: usize, links: &mut Links, meetings: &mut Meetings<'a>) {
-        let (mesh, program) = (&self.plan.mesh, self.plan.members[rank].program);
+        let (mesh, program) = (&self.plan.mesh, self.plan.ranks[rank].program);
         let mut by_axes: FxHashMap<&[AxisId], Vec<usize>> = FxHashMap::default();
         self.patterns.meetings[program].iter().for_each(|&(line, axes)| by_axes.entry(axes).or_default().push(line));
         for (axes, lines) in by_axes {
@@ -43,9 +43,9 @@ impl<'a> Matcher<'a> {
                     meetings.all.push(Meeting { sites: vec![], missing });
                 }
                 meetings.all[diary[turn]].sites.push(Site { rank, instruction });
-                if let Action::Library(call) = &*self.patterns.lines[program][instruction].action {
-                    let bytes = call.sent(group.len(), mesh.member(rank, axes));
-                    sent[usize::from(call.operation == Operation::AllToAll)] += bytes.0 as f64;
+                if let InstructionKind::Library(call) = &*self.patterns.lines[program][instruction].kind {
+                    let bytes = call.sent(group.len(), mesh.group_rank(rank, axes));
+                    sent[usize::from(call.operation == LibraryOp::AllToAll)] += bytes.0 as f64;
                 }
             }
             if sent != [0.0; 2] {

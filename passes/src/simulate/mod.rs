@@ -23,8 +23,8 @@ use std::mem::take;
 use symmetry::Symmetry;
 use tg_ir::ids::RoutineId;
 use tg_ir::plan::{Plan, Reach};
-use tg_ir::topology::{Channel, Topology};
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::{Channel, Topology};
 use transfers::Matcher;
 
 /// The predicted course of one call.

@@ -4,7 +4,7 @@
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::Mesh;
-use tg_ir::plan::{Action, Line, Peer, Plan, Reach, Transfer};
+use tg_ir::plan::{InstructionKind, Peer, Plan, Reach, Transfer, UnrolledInstruction};
 use tg_ir::units::Bytes;
 
 /// An exchange without its addresses.
@@ -28,24 +28,26 @@ pub(super) struct Patterns<'a> {
     /// For each program, the lines that a whole group begins together, each with the axes of that group.
     pub meetings: Vec<Vec<(usize, &'a [AxisId])>>,
     /// For each program, what it runs.
-    pub lines: &'a [Vec<Line<'a>>],
+    pub lines: &'a [Vec<UnrolledInstruction<'a>>],
 }
 
 impl<'a> Patterns<'a> {
     /// `stage` has the axes of a whole stage.
-    pub fn new(plan: &Plan, lines: &'a [Vec<Line<'a>>], reaches: &[Reach], stage: &'a [AxisId]) -> Self {
+    pub fn new(plan: &Plan, lines: &'a [Vec<UnrolledInstruction<'a>>], reaches: &[Reach], stage: &'a [AxisId]) -> Self {
         let mut numbers = FxHashMap::default();
         let mut patterns = Self { distinct: Vec::new(), exchanges: Vec::new(), meetings: Vec::new(), lines };
         for program in lines {
-            let meeting = |(number, line): (usize, &'a Line)| match &*line.action {
-                Action::Library(call) => Some((number, &call.axes[..])),
-                Action::Call { routine, .. } if reaches[routine.index()] == Reach::Stage => Some((number, stage)),
+            let meeting = |(number, line): (usize, &'a UnrolledInstruction)| match &*line.kind {
+                InstructionKind::Library(call) => Some((number, &call.axes[..])),
+                InstructionKind::Call { routine, .. } if reaches[routine.index()] == Reach::Stage => {
+                    Some((number, stage))
+                }
                 _ => None,
             };
             patterns.meetings.push(program.iter().enumerate().filter_map(meeting).collect());
             let mut exchanges = Vec::new();
             for (place, line) in program.iter().enumerate() {
-                let Action::Exchange(exchange) = &*line.action else { continue };
+                let InstructionKind::Exchange(exchange) = &*line.kind else { continue };
                 let size = plan.mesh.group_size(&exchange.axes);
                 let key = (&exchange.axes[..], outline(&exchange.sends, size), outline(&exchange.receives, size));
                 let number = numbers.entry(key).or_insert_with_key(|(axes, sends, receives)| {
@@ -75,11 +77,11 @@ impl Side {
 
     /// How many of these transfers `rank` has with `other`.
     pub fn count(&self, mesh: &Mesh, axes: &[AxisId], rank: usize, other: usize) -> usize {
-        let (member, size) = (mesh.member(other, axes), mesh.group_size(axes));
+        let (member, size) = (mesh.group_rank(other, axes), mesh.group_size(axes));
         if mesh.peer(rank, axes, member) != other {
             return 0;
         }
-        let names = [Peer::Member(member), Peer::Ahead((member + size - mesh.member(rank, axes)) % size)];
+        let names = [Peer::Member(member), Peer::Ahead((member + size - mesh.group_rank(rank, axes)) % size)];
         names.iter().filter_map(|name| self.counts.get(name)).sum()
     }
 }

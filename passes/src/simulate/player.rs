@@ -4,7 +4,7 @@ use super::DeviceLoad;
 use super::transfers::Site;
 use rustc_hash::FxHashMap;
 use tg_ir::ids::EventId;
-use tg_ir::plan::{Action, Line, Stream};
+use tg_ir::plan::{InstructionKind, Stream, UnrolledInstruction};
 
 /// A time, and the line that ended then.
 #[derive(Clone, Copy, Default)]
@@ -44,7 +44,7 @@ pub(super) struct Cursor {
 }
 
 pub(super) struct Player<'a> {
-    pub lines: &'a [Line<'a>],
+    pub lines: &'a [UnrolledInstruction<'a>],
     /// A CPU device has no engine of its own for copies, so it runs both streams as one.
     pub one_stream: bool,
     pub courses: Vec<Course>,
@@ -68,14 +68,14 @@ impl Player<'_> {
     /// Runs one stream until it must wait. If that is for other devices, gives the time at which it tells them.
     pub fn run_stream(&mut self, lane: usize) -> Option<(f64, Site)> {
         while let Cursor { next, clock, is_waiting: false } = self.cursors[lane] {
-            let action = &*self.lines.get(next)?.action;
+            let action = &*self.lines.get(next)?.kind;
             let (site, is_ours) = (Site { rank: self.load.rank, instruction: next }, self.lane(next) == lane);
             let course = &mut self.courses[next];
             let clock = match action {
                 _ if !is_ours => clock,
-                Action::Record(event) => *self.recorded.entry(*event).or_insert(clock),
-                Action::Wait(event) => clock.latest(*self.recorded.get(event)?),
-                _ if course.meeting.is_some() || matches!(action, Action::Exchange(_)) => {
+                InstructionKind::Record(event) => *self.recorded.entry(*event).or_insert(clock),
+                InstructionKind::Wait(event) => clock.latest(*self.recorded.get(event)?),
+                _ if course.meeting.is_some() || matches!(action, InstructionKind::Exchange(_)) => {
                     (self.cursors[lane].is_waiting, course.reached) = (true, clock);
                     return Some((clock.time + if course.meeting.is_some() { 0.0 } else { course.duration }, site));
                 }

@@ -6,8 +6,8 @@
 use super::LinkLoad;
 use super::transfers::Bundle;
 use rustc_hash::FxHashMap;
-use tg_ir::topology::{Channel, Topology};
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::{Channel, Topology};
 
 /// Amounts that differ by less than this share are equal, so that rounding does not split simultaneous events.
 const TOLERANCE: f64 = 1e-9;

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use tg_ir::ids::AxisId;
 use tg_ir::plan::{Peer, Plan};
-use tg_ir::topology::{Location, Topology};
+use tg_topology::{DeviceLocation, Topology};
 
 /// Classes that are still splitting after this many rounds are heading for one machine each, as along a chain of halos.
 const MOST_ROUNDS: usize = 32;
@@ -27,12 +27,12 @@ impl Symmetry {
     }
 
     pub fn find(plan: &Plan, topology: &Topology, lists: &[Patterns]) -> Self {
-        let places: Vec<Location> = plan.mesh.devices.iter().map(|&device| topology.locate(device)).collect();
+        let places: Vec<DeviceLocation> = plan.mesh.devices.iter().map(|&device| topology.locate(device)).collect();
         if places.iter().all(|place| place.machine == places[0].machine) {
             return Self::none(places.len());
         }
         let ties = Ties::new(plan, lists, &places);
-        let first = places.iter().zip(&plan.members).map(|(at, member)| digest((at.design, at.slot, member.program)));
+        let first = places.iter().zip(&plan.ranks).map(|(at, member)| digest((at.design, at.slot, member.program)));
         let mut colours: Vec<u64> = first.collect();
         let mut classes = 0;
         for _ in 0..MOST_ROUNDS {
@@ -46,7 +46,7 @@ impl Symmetry {
     }
 
     /// Plays, for each colour, its rank in the first machine that has one.
-    fn of(colours: &[u64], places: &[Location]) -> Self {
+    fn of(colours: &[u64], places: &[DeviceLocation]) -> Self {
         let mut first = FxHashMap::default();
         for (rank, colour) in colours.iter().enumerate() {
             let best: &mut usize = first.entry(colour).or_insert(rank);
@@ -64,7 +64,7 @@ impl Symmetry {
 /// Whom each rank's timing depends on.
 struct Ties<'a> {
     plan: &'a Plan,
-    places: &'a [Location],
+    places: &'a [DeviceLocation],
     /// Ways of dividing the ranks into sets that affect all their members alike: for each rank, its set's number.
     divisions: Vec<Vec<usize>>,
     /// For each program, the peers of exchanges that do not involve a whole group.
@@ -72,7 +72,7 @@ struct Ties<'a> {
 }
 
 impl<'a> Ties<'a> {
-    fn new(plan: &'a Plan, lists: &[Patterns<'a>], places: &'a [Location]) -> Self {
+    fn new(plan: &'a Plan, lists: &[Patterns<'a>], places: &'a [DeviceLocation]) -> Self {
         let mut divisions = vec![numbered(places.iter().map(|at| at.machine))];
         let exchanging = lists.iter().flat_map(|list| &list.distinct).map(|pattern| pattern.axes);
         let meeting = lists.iter().flat_map(|list| list.meetings.iter().flatten()).map(|meeting| meeting.1);
@@ -107,7 +107,7 @@ impl<'a> Ties<'a> {
             next.iter_mut().zip(sets).for_each(|(colour, &set)| *colour = digest((*colour, sums[set])));
         }
         for (rank, colour) in next.iter_mut().enumerate() {
-            for (axes, peer) in &self.singled_out[self.plan.members[rank].program] {
+            for (axes, peer) in &self.singled_out[self.plan.ranks[rank].program] {
                 let peer = peer.rank(&self.plan.mesh, rank, axes);
                 *colour = digest((*colour, colours[peer], self.places[peer].machine == self.places[rank].machine));
             }

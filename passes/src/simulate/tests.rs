@@ -4,23 +4,28 @@ use super::*;
 use crate::cost::Fabric;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{AxisId, CollectiveId, DeviceId, EventId, FileId};
-use tg_ir::layout::{Axis, Mesh};
-use tg_ir::plan::{Action, Exchange, Instruction, Member, Peer, Place, Procedure, Program, Signature};
-use tg_ir::plan::{LibraryCall, Operation, Stream, Target, Transfer};
-use tg_ir::topology::{Gpu, Link, LinkKind, Machine, Tuning};
+use tg_ir::layout::{Mesh, MeshAxis};
+use tg_ir::plan::{ArenaAddress, Exchange, Instruction, InstructionKind, Peer, Procedure, Program, Rank, Signature};
+use tg_ir::plan::{LibraryCall, LibraryOp, ProgramTarget, Stream, Transfer};
 use tg_ir::types::DType;
 use tg_ir::units::Bandwidth;
+use tg_topology::{FittedConstants, GpuSpec, Link, LinkKind, Machine};
 
 const GB: u64 = 1_000_000_000;
-const NOWHERE: Place = Place::at(0);
+const NOWHERE: ArenaAddress = ArenaAddress::at(0);
 
 /// Two machines of two devices that share a NIC. Links carry 1 GB/s, a copy of 1 GB takes a second, and all else is free.
 fn ideal() -> Topology {
     let free = Seconds(0.0);
-    let mut device = Gpu::ALL[0].device();
+    let mut device = GpuSpec::ALL[0].device();
     device.speeds.memory = Bandwidth(2e9);
-    device.tuning =
-        Tuning { launch: free, memory_efficiency: 1.0, exchange_launch: free, message_overhead: free, ..device.tuning };
+    device.fitted = FittedConstants {
+        launch: free,
+        memory_efficiency: 1.0,
+        exchange_launch: free,
+        message_overhead: free,
+        ..device.fitted
+    };
     let link = Link { latency: free, ramp: free, efficiency: 1.0, ..Link::new(LinkKind::Pcie, Bandwidth(1e9)) };
     let mut machine = Machine::default();
     let nic = machine.add_nic("nic", Some(link));
@@ -31,19 +36,19 @@ fn ideal() -> Topology {
     Topology::new("ideal", vec![(machine, 2)]).unwrap()
 }
 
-fn on(stream: Stream, action: Action) -> Instruction {
-    Instruction { stream, action, origin: Origin { file: FileId(0), line: 1 } }
+fn on(stream: Stream, action: InstructionKind) -> Instruction {
+    Instruction { stream, kind: action, origin: Origin { file: FileId(0), line: 1 } }
 }
 
 fn copy(bytes: u64) -> Instruction {
-    on(Stream::Compute, Action::Copy { from: NOWHERE, to: NOWHERE, bytes: Bytes(bytes) })
+    on(Stream::Compute, InstructionKind::Copy { from: NOWHERE, to: NOWHERE, bytes: Bytes(bytes) })
 }
 
 fn exchange(stream: Stream, axis: u32, sends: &[Peer], receives: &[Peer], bytes: u64) -> Instruction {
     let list =
         |peers: &[Peer]| peers.iter().map(|&peer| Transfer { peer, place: NOWHERE, bytes: Bytes(bytes) }).collect();
     let (collective, axes) = (CollectiveId(0), vec![AxisId(axis)]);
-    on(stream, Action::Exchange(Exchange { collective, axes, sends: list(sends), receives: list(receives) }))
+    on(stream, InstructionKind::Exchange(Exchange { collective, axes, sends: list(sends), receives: list(receives) }))
 }
 
 fn send(stream: Stream, to: usize, bytes: u64) -> Instruction {
@@ -60,23 +65,23 @@ fn with_everyone(stream: Stream, axis: u32, size: usize, bytes: u64) -> Instruct
 }
 
 fn all_reduce(axis: u32, bytes: u64) -> Instruction {
-    let (collective, axes, operation) = (CollectiveId(0), vec![AxisId(axis)], Operation::AllReduce);
+    let (collective, axes, operation) = (CollectiveId(0), vec![AxisId(axis)], LibraryOp::AllReduce);
     let (dtype, elements) = (DType::F32, bytes / 4);
     let call = LibraryCall { collective, axes, operation, dtype, elements, from: NOWHERE, to: NOWHERE, adder: None };
-    on(Stream::Compute, Action::Library(call))
+    on(Stream::Compute, InstructionKind::Library(call))
 }
 
 fn call(routine: u32) -> Instruction {
-    on(Stream::Compute, Action::Call { routine: RoutineId(routine), bases: vec![] })
+    on(Stream::Compute, InstructionKind::Call { routine: RoutineId(routine), bases: vec![] })
 }
 
 /// A plan on the first devices of a topology, in which each rank runs the program that `choose` gives it.
 fn plan(sizes: &[usize], programs: Vec<Vec<Instruction>>, choose: impl Fn(usize) -> usize) -> Plan {
     let ranks = 0..sizes.iter().product();
-    let axes = sizes.iter().map(|&size| Axis { name: "axis".into(), size }).collect();
+    let axes = sizes.iter().map(|&size| MeshAxis { name: "axis".into(), size }).collect();
     let program = |instructions| Program {
-        panels: Default::default(),
-        target: Target::Cuda { capability: 80 },
+        prepacked: Default::default(),
+        target: ProgramTarget::Cuda { capability: 80 },
         arena: Bytes(0),
         table: 0,
         storage: vec![],
@@ -91,7 +96,7 @@ fn plan(sizes: &[usize], programs: Vec<Vec<Instruction>>, choose: impl Fn(usize)
         unused: vec![],
         entries: vec![Signature { name: "main".into(), ..Default::default() }],
         collectives: vec![],
-        members: ranks.map(|rank| Member { program: choose(rank), table: vec![] }).collect(),
+        ranks: ranks.map(|rank| Rank { program: choose(rank), table: vec![] }).collect(),
         programs: programs.into_iter().map(program).collect(),
         kernels: vec![],
         code: vec![],
@@ -129,9 +134,9 @@ fn communication_under_a_longer_kernel_is_hidden() {
     let program = |compute| {
         vec![
             with_everyone(Stream::Communication, 0, 2, 2 * GB),
-            on(Stream::Communication, Action::Record(EventId(0))),
+            on(Stream::Communication, InstructionKind::Record(EventId(0))),
             copy(compute),
-            on(Stream::Compute, Action::Wait(EventId(0))),
+            on(Stream::Compute, InstructionKind::Wait(EventId(0))),
             copy(GB),
         ]
     };
@@ -217,7 +222,7 @@ fn playing_one_machine_of_each_class_equals_playing_them_all() {
             for slow in slow_ranks {
                 let programs = vec![busy_program(sizes, 1 << 20), busy_program(sizes, 1 << 28)];
                 let plan = plan(&sizes, programs, |rank| slow(rank).into());
-                let full = super::play(&plan, 0, &topology, false, |_| Symmetry::none(plan.members.len())).0;
+                let full = super::play(&plan, 0, &topology, false, |_| Symmetry::none(plan.ranks.len())).0;
                 let reduced = simulate(&plan, 0, &topology);
                 assert_close(reduced.time, full.time.0);
                 assert_close(reduced.links[0].busy, full.links[0].busy.0);
@@ -243,7 +248,7 @@ fn a_library_call_begins_when_all_have_arrived_and_takes_the_fitted_time() {
     let topology = Topology::preset("dgx-h100:32").unwrap();
     let programs = vec![vec![all_reduce(0, GB)], vec![copy(GB), all_reduce(0, GB)]];
     let plan = plan(&[32], programs, |rank| (rank == 17).into());
-    let fitted = Fabric::along(&topology, &plan.mesh, &[AxisId(0)]).library_time(Operation::AllReduce, Bytes(GB)).1;
+    let fitted = Fabric::along(&topology, &plan.mesh, &[AxisId(0)]).library_time(LibraryOp::AllReduce, Bytes(GB)).1;
     let simulation = simulate(&plan, 0, &topology);
     assert_close(simulation.exposed_communication, fitted.0);
     assert_close(simulation.time, (simulation.critical_path[0].end + fitted).0);

@@ -9,8 +9,8 @@ use super::symmetry::Symmetry;
 use crate::cost::memory_time;
 use rustc_hash::FxHashMap;
 use tg_ir::plan::Plan;
-use tg_ir::topology::{Channel, Path, Topology};
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::{Channel, Path, Topology};
 
 /// A line of a played rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,7 +58,7 @@ impl Matcher<'_> {
     pub fn add(&self, rank: usize, links: &mut Links, transfers: &mut Transfers) {
         let mut resolved = FxHashMap::default();
         let mut pairs = FxHashMap::default();
-        for &(instruction, number) in &self.patterns.exchanges[self.plan.members[rank].program] {
+        for &(instruction, number) in &self.patterns.exchanges[self.plan.ranks[rank].program] {
             let (bundles, overhead) = resolved.entry(number).or_insert_with(|| {
                 let (first, pattern) = (transfers.bundles.len(), &self.patterns.distinct[number]);
                 transfers.bundles.extend(self.bundles(rank, pattern, links));
@@ -86,7 +86,7 @@ impl Matcher<'_> {
             let count = || side(pattern).count(&self.plan.mesh, pattern.axes, rank, other);
             std::iter::repeat_n(instruction, *counts[number].get_or_insert_with(count))
         };
-        self.patterns.exchanges[self.plan.members[rank].program].iter().flat_map(repeated).collect()
+        self.patterns.exchanges[self.plan.ranks[rank].program].iter().flat_map(repeated).collect()
     }
 
     /// The launch, the handling of each message, and the copies that the device makes to itself.
@@ -94,8 +94,8 @@ impl Matcher<'_> {
         let (mesh, device) = (&self.plan.mesh, self.topology.device(self.plan.mesh.devices[rank]));
         let own = pattern.sends.transfers.iter().filter(|(peer, _)| peer.rank(mesh, rank, pattern.axes) == rank);
         let messages = pattern.sends.transfers.len().max(pattern.receives.transfers.len()) - own.clone().count();
-        device.tuning.exchange_launch
-            + device.tuning.message_overhead * messages as f64
+        device.fitted.exchange_launch
+            + device.fitted.message_overhead * messages as f64
             + own.map(|(_, bytes)| memory_time(device, 2.0 * bytes.0 as f64)).sum()
     }
 

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use tg_ir::layout::Layout;
 use tg_ir::module::StorageKind;
-use tg_ir::plan::{Domain, Holders, Stored};
+use tg_ir::plan::{Holders, StoredTensor, ValueDomain};
 
 pub const FILE: &str = "checkpoint.safetensors";
 /// Version 1 differs only in its digest of the batches.
@@ -77,9 +77,10 @@ pub fn layouts(plan: &Plan) -> String {
         index_bound: Option<i64>,
     }
     let mut own = Vec::new();
-    for Stored { kind, port } in plan.storage.iter().filter(|stored| is_compilers(&stored.port.name)) {
+    for StoredTensor { kind, port } in plan.storage.iter().filter(|stored| is_compilers(&stored.port.name)) {
         let Port { name, ty, layout, holders, domain } = port;
-        let index_bound = if let Domain::Integers(interval) = domain { interval.greatest.checked_add(1) } else { None };
+        let index_bound =
+            if let ValueDomain::Integers(interval) = domain { interval.greatest.checked_add(1) } else { None };
         own.push(State { kind: *kind, port: Placed { name, ty, layout, holders, index_bound } });
     }
     digest([&serde_json::to_vec(&(&plan.mesh, own)).unwrap_or_default()[..]])

@@ -10,7 +10,7 @@ use object::{Architecture, Endianness, Object, ObjectKind, ObjectSection, Object
 use object::{RelocationFlags, RelocationTarget, SectionIndex, SectionKind, SymbolKind};
 use std::collections::HashMap;
 use std::env::consts::ARCH;
-use tg_ir::plan::Image;
+use tg_ir::plan::CodeImage;
 
 /// A kernel, as [`tg_ir::plan::Launch::Cpu`] describes it.
 pub type KernelFn = unsafe extern "C" fn(buffers: *const *mut u8, scratch: *mut u8, task: u64);
@@ -46,8 +46,8 @@ pub struct CpuCode {
 }
 
 impl CpuCode {
-    pub fn load(image: &Image) -> Result<Self, CodeError> {
-        let Image::Cpu { architecture, features, object } = image else {
+    pub fn load(image: &CodeImage) -> Result<Self, CodeError> {
+        let CodeImage::Cpu { architecture, features, object } = image else {
             return Err(CodeError::Architecture("a GPU".into()));
         };
         if architecture != ARCH {

@@ -37,7 +37,7 @@ pub fn lendable(plan: &Plan, entry: usize, rank: usize, steps: &[Step]) -> Vec<R
             Work::Library(_) => false,
             Work::Record(_) | Work::Wait(_) => true,
         };
-        port.end - port.start >= tg_ir::plan::LEAST_LENT
+        port.end - port.start >= tg_ir::plan::ZERO_COPY_MIN_BYTES
             && ports.iter().chain(&stored).filter(|other| meet(port, other)).count() == 1
             && steps.iter().all(is_allowed)
     };

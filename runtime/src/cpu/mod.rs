@@ -29,7 +29,7 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use tg_ir::ids::{EventId, KernelId};
-use tg_ir::plan::{Launch, Plan, Stream, Target};
+use tg_ir::plan::{Launch, Plan, ProgramTarget, Stream};
 use tg_ir::units::Seconds;
 use transports::Link;
 
@@ -202,12 +202,14 @@ impl CpuMachine {
         }
         options.world.iter().try_for_each(|world| ownership.check_threads(world))?;
         let kernels = Arc::new(Kernels::load(plan)?);
-        let (ranks, local) = (plan.members.len(), &ownership.local);
+        let (ranks, local) = (plan.ranks.len(), &ownership.local);
         let arenas =
             Arena::allocate(&local.iter().map(|&rank| memory(plan, rank, Library::Absent)).collect::<Vec<_>>())?;
         let targets = local.iter().map(|&rank| match plan.program(rank).target {
-            Target::Cpu { threads, scratch, scratch_bytes } => Ok((threads as usize, (scratch, scratch_bytes.0))),
-            Target::Cuda { .. } => Err(Error::MixedTargets),
+            ProgramTarget::Cpu { threads, scratch, scratch_bytes } => {
+                Ok((threads as usize, (scratch, scratch_bytes.0)))
+            }
+            ProgramTarget::Cuda { .. } => Err(Error::MixedTargets),
         });
         let mut targets: Vec<_> = targets.collect::<Result<_>>()?;
         // A plan that was made on a larger machine would only lose by running all its threads here.

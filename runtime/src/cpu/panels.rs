@@ -2,19 +2,19 @@
 
 use super::arena::Arena;
 use std::ops::Range;
-use tg_ir::kernel::Panels;
+use tg_ir::kernel::PrepackedLayout;
 use tg_ir::plan::Plan;
 
 pub struct Panelled {
     offset: u64,
     element_bytes: u64,
-    panels: Panels,
+    panels: PrepackedLayout,
 }
 
 impl Panelled {
     pub fn all(plan: &Plan, rank: usize) -> Vec<Self> {
         let program = plan.program(rank);
-        let each = program.panels.iter().map(|(id, panels)| Self {
+        let each = program.prepacked.iter().map(|(id, panels)| Self {
             offset: program.storage[id.index()],
             element_bytes: plan.storage[id.index()].port.ty.dtype.size(),
             panels: panels.clone(),

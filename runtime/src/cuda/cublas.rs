@@ -6,7 +6,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use libloading::Library;
 use std::ffi::{c_int, c_longlong, c_void};
 use std::sync::{Arc, LazyLock};
-use tg_ir::kernel::{Gemm, Matrix};
+use tg_ir::kernel::{CublasGemm, CublasMatrix};
 use tg_ir::types::DType;
 
 type Handle = *mut c_void;
@@ -98,8 +98,8 @@ impl Cublas {
     }
 
     /// `buffers` has the address of each buffer of the kernel's nest.
-    pub fn multiply(&self, gemm: &Gemm, buffers: &[u64]) -> Outcome {
-        let describe = |Matrix { buffer, dtype, is_transposed, offset, pitch, spacing }: Matrix| {
+    pub fn multiply(&self, gemm: &CublasGemm, buffers: &[u64]) -> Outcome {
+        let describe = |CublasMatrix { buffer, dtype, is_transposed, offset, pitch, spacing }: CublasMatrix| {
             let data_type = match dtype {
                 DType::F16 => 2,
                 DType::Bf16 => 14,

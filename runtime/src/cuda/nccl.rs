@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use tg_ir::ids::AxisId;
 use tg_ir::layout::Mesh;
-use tg_ir::plan::{LibraryCall, Operation, Plan, Stream};
+use tg_ir::plan::{LibraryCall, LibraryOp, Plan, Stream};
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
 
@@ -57,8 +57,7 @@ impl Nccl {
         };
         // Every member of a group must join it, even one that sends nothing there.
         let instructions = plan.programs.iter().flat_map(|program| &program.procedures).flat_map(|own| own.counted());
-        let kinds: BTreeSet<&[AxisId]> =
-            instructions.filter_map(|(each, _)| Some(each.action.collective()?.1)).collect();
+        let kinds: BTreeSet<&[AxisId]> = instructions.filter_map(|(each, _)| Some(each.kind.collective()?.1)).collect();
         for (axes, device) in kinds.iter().flat_map(|axes| devices.iter().map(move |device| (axes, device))) {
             groups.entry((axes.to_vec(), mesh.group(device.rank, axes))).or_default();
         }
@@ -89,7 +88,7 @@ impl Nccl {
                 self.api.init_all(&members.iter().map(|it| it.site.context.gpu.ordinal as c_int).collect::<Vec<_>>())?
             }
             Some(id) => {
-                let own = members.iter().map(|device| (self.mesh.member(device.rank, axes), &*device.site.context));
+                let own = members.iter().map(|device| (self.mesh.group_rank(device.rank, axes), &*device.site.context));
                 self.api.init_ranks(id, ranks.len(), &own.collect::<Vec<_>>())?
             }
         };
@@ -128,7 +127,7 @@ struct Uses {
     /// The members that send to one another.
     pairs: BTreeSet<(usize, usize)>,
     /// The distinct library calls, in the order of their first use.
-    calls: Vec<(Operation, DType, u64)>,
+    calls: Vec<(LibraryOp, DType, u64)>,
 }
 
 /// The uses of each group, as far as the local ranks have a part in them.
@@ -164,7 +163,7 @@ fn connect(
 ) -> Result<()> {
     let size = mesh.group_size(axes);
     let stream = |device: &CudaDevice| device.queues[Stream::Compute].handle;
-    let extents = |&(operation, dtype, elements): &(Operation, DType, u64)| operation.extents(dtype, elements, size);
+    let extents = |&(operation, dtype, elements): &(LibraryOp, DType, u64)| operation.extents(dtype, elements, size);
     let needed = uses.calls.iter().map(extents).map(|[read, written]| read.0 + written.0).max().unwrap_or(0);
     let mut scratch = Vec::new();
     for (device, _) in members {
@@ -179,7 +178,7 @@ fn connect(
     }
     api.group(|| {
         for (&(device, on), memory) in members.iter().zip(&scratch) {
-            let own = mesh.member(device.rank, axes);
+            let own = mesh.group_rank(device.rank, axes);
             for &(from, to) in &uses.pairs {
                 if from == own {
                     api.send(on, to, memory.handle + from as u64, 1, stream(device))?;
@@ -231,7 +230,7 @@ impl Transport<CudaDevice> for Nccl {
             buffers,
             device.queues[stream].handle,
         )?;
-        Ok(call.sent(size, self.mesh.member(device.rank, &call.axes)))
+        Ok(call.sent(size, self.mesh.group_rank(device.rank, &call.axes)))
     }
 }
 

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::LazyLock;
-use tg_ir::plan::Operation;
+use tg_ir::plan::LibraryOp;
 use tg_ir::types::DType;
 
 /// An `ncclComm_t`.
@@ -167,7 +167,7 @@ impl Api {
         &self,
         on: Communicator,
         members: usize,
-        (operation, dtype, count): (Operation, DType, u64),
+        (operation, dtype, count): (LibraryOp, DType, u64),
         [from, to]: [u64; 2],
         stream: CUstream,
     ) -> Outcome {
@@ -182,16 +182,16 @@ impl Api {
         // SAFETY: the communicator and the stream are alive, and the buffers are in the memory of their GPU.
         unsafe {
             match operation {
-                Operation::AllReduce => {
+                LibraryOp::AllReduce => {
                     self.check("ncclAllReduce", (self.all_reduce)(from, to, count, summed, SUM, on, stream))
                 }
-                Operation::ReduceScatter => {
+                LibraryOp::ReduceScatter => {
                     self.check("ncclReduceScatter", (self.reduce_scatter)(from, to, count, summed, SUM, on, stream))
                 }
-                Operation::AllGather => {
+                LibraryOp::AllGather => {
                     self.check("ncclAllGather", (self.all_gather)(from, to, bytes as usize, UINT8, on, stream))
                 }
-                Operation::AllToAll => self.group(|| {
+                LibraryOp::AllToAll => self.group(|| {
                     (0..members).try_for_each(|peer| {
                         self.send(on, peer, from + peer as u64 * bytes, bytes, stream)?;
                         self.receive(on, peer, to + peer as u64 * bytes, bytes, stream)

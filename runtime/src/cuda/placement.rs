@@ -11,8 +11,8 @@ use crate::substitute::memory;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use tg_ir::ids::KernelId;
-use tg_ir::kernel::{Gemm, TensorMap};
-use tg_ir::plan::{Image, Launch, Plan, Target};
+use tg_ir::kernel::{CublasGemm, TmaDescriptor};
+use tg_ir::plan::{CodeImage, Launch, Plan, ProgramTarget};
 use tg_ir::units::Bytes;
 
 /// A GPU with the kernels of all the devices that are on it.
@@ -30,8 +30,8 @@ pub struct Loaded {
     pub function: Function,
     /// The buffers of one copy of its nest.
     pub buffers: usize,
-    pub maps: Vec<TensorMap>,
-    pub library: Option<Gemm>,
+    pub maps: Vec<TmaDescriptor>,
+    pub library: Option<CublasGemm>,
 }
 
 impl Site {
@@ -103,22 +103,22 @@ pub fn place(
 }
 
 fn launched(plan: &Plan, ranks: &[usize]) -> BTreeSet<KernelId> {
-    let programs: BTreeSet<usize> = ranks.iter().map(|&rank| plan.members[rank].program).collect();
+    let programs: BTreeSet<usize> = ranks.iter().map(|&rank| plan.ranks[rank].program).collect();
     let procedures = programs.into_iter().flat_map(|program| &plan.programs[program].procedures);
-    procedures.flat_map(|procedure| procedure.counted()).filter_map(|(each, _)| each.action.kernel()).collect()
+    procedures.flat_map(|procedure| procedure.counted()).filter_map(|(each, _)| each.kind.kernel()).collect()
 }
 
 fn check_architecture(plan: &Plan, ranks: &[usize], kernels: &BTreeSet<KernelId>, gpu: &Gpu) -> Result<()> {
     let wrong =
         |needed, exactly| CudaError::Architecture { needed, exactly, gpu: gpu.to_string(), found: gpu.capability };
     for &rank in ranks {
-        let Target::Cuda { capability } = plan.program(rank).target else { return Err(Error::MixedTargets) };
+        let ProgramTarget::Cuda { capability } = plan.program(rank).target else { return Err(Error::MixedTargets) };
         if gpu.capability < capability {
             return Err(wrong(capability, false).into());
         }
     }
     for code in plan.code.iter().filter(|code| code.kernels.iter().any(|kernel| kernels.contains(kernel))) {
-        if let Image::Cuda { ptx, .. } = &code.image
+        if let CodeImage::Cuda { ptx, .. } = &code.image
             && let Some((capability, true)) = target(ptx)
             && capability != gpu.capability
         {
@@ -145,7 +145,7 @@ fn load(
     let _entered = context.enter()?;
     let (mut functions, mut modules) = (vec![None; plan.kernels.len()], Vec::new());
     for code in plan.code.iter().filter(|code| code.kernels.iter().any(|kernel| kernels.contains(kernel))) {
-        let Image::Cuda { capability, ptx, cubin } = &code.image else { return Err(Error::MixedTargets) };
+        let CodeImage::Cuda { capability, ptx, cubin } = &code.image else { return Err(Error::MixedTargets) };
         // A cubin runs only within its major architecture, and a driver may refuse one from a newer toolkit.
         let cubin = cubin.as_ref().filter(|_| capability / 10 == context.gpu.capability / 10);
         let module =
@@ -162,7 +162,7 @@ fn load(
             let (function, buffers) =
                 (module.function(&kernel.name, grid, block, shared_bytes)?, kernel.nest.buffers.len());
             functions[id.index()] =
-                Some(Loaded { function, buffers, maps: kernel.maps.clone(), library: kernel.library });
+                Some(Loaded { function, buffers, maps: kernel.tma_descriptors.clone(), library: kernel.library });
         }
         modules.push(module);
     }

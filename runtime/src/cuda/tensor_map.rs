@@ -2,7 +2,7 @@
 
 use super::driver::{Outcome, check};
 use cudarc::driver::sys;
-use tg_ir::kernel::TensorMap;
+use tg_ir::kernel::TmaDescriptor;
 
 /// The 128 opaque bytes of a `CUtensorMap`.
 #[derive(Clone, Copy)]
@@ -10,7 +10,7 @@ use tg_ir::kernel::TensorMap;
 pub struct Encoded([u8; 128]);
 
 /// `buffer` is the address of the map's buffer.
-pub fn encode(map: &TensorMap, buffer: u64) -> Outcome<Encoded> {
+pub fn encode(map: &TmaDescriptor, buffer: u64) -> Outcome<Encoded> {
     let (mut encoded, mut extents, mut strides, mut sizes) = (Encoded([0; 128]), [0; 5], [0; 5], [0; 5]);
     for (number, dimension) in map.dimensions.iter().enumerate() {
         (extents[number], strides[number], sizes[number]) = (dimension.extent, dimension.stride, dimension.size);

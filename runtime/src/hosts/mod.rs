@@ -211,8 +211,7 @@ pub struct Ownership {
 impl Ownership {
     /// Devices go to processes in the order of their numbers, so that those of one machine stay together.
     pub fn new(plan: &Plan, world: Option<&World>) -> Result<Self> {
-        let (devices, (process, processes)) =
-            (plan.members.len(), world.map_or((0, 1), |it| (it.process, it.processes)));
+        let (devices, (process, processes)) = (plan.ranks.len(), world.map_or((0, 1), |it| (it.process, it.processes)));
         let (mut order, each): (Vec<usize>, _) = ((0..devices).collect(), devices / processes);
         if !devices.is_multiple_of(processes) {
             let advice = "start a number that divides it, or compile with --spread for as many devices";

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Instant;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{CollectiveId, KernelId};
-use tg_ir::plan::{Action, Plan, Stream};
+use tg_ir::plan::{InstructionKind, Plan, Stream};
 use tg_ir::units::Seconds;
 
 /// A timeline has this many of the last steps, or fewer if they have more spans than this; but at least one.
@@ -67,16 +67,16 @@ impl Recorder {
             let lead = Seconds(log.began.map_or(0.0, |own| (own - began).as_secs_f64()));
             let spans = log.steps.iter().map(|timed| {
                 let instruction = &procedure.list(timed.position.routine)[timed.position.instruction];
-                let (subject, bytes) = match (&instruction.action, instruction.action.collective()) {
+                let (subject, bytes) = match (&instruction.kind, instruction.kind.collective()) {
                     (_, Some((id, _))) => (Subject::Collective(id), timed.sent.0),
-                    (&Action::Launch { kernel, .. }, _) => {
+                    (&InstructionKind::Launch { kernel, .. }, _) => {
                         let buffers = plan.kernels[kernel.index()].nest.arguments().map(|it| it.0);
                         (
                             Subject::Kernel(kernel, instruction.origin),
                             buffers.map(|it| it.elements * it.dtype.size()).sum(),
                         )
                     }
-                    (Action::Copy { bytes, .. }, _) => (Subject::Copy(instruction.origin), 2 * bytes.0),
+                    (InstructionKind::Copy { bytes, .. }, _) => (Subject::Copy(instruction.origin), 2 * bytes.0),
                     _ => unreachable!("events are not timed, and calls are unrolled"),
                 };
                 let (total, length) = (tally.totals.entry(subject).or_default(), timed.time.end - timed.time.start);

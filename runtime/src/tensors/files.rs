@@ -8,10 +8,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Cursor, Read};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use tg_ir::encoding;
 use tg_ir::plan::Port;
 use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, TensorType};
 use zip::ZipArchive;
+
+/// How much of a file is looked at to tell whether it is JSON.
+const SNIFFED_BYTES: usize = 4096;
 
 /// The tensors in some safetensors, `.npy` and `.npz` files.
 #[derive(Default)]
@@ -135,10 +139,12 @@ impl TensorFiles {
     /// Adds a file's tensors: only the `listed` ones, if it is a shard of a checkpoint.
     fn add(&mut self, path: &Path, listed: Option<&BTreeSet<String>>) -> Result<()> {
         let contents = Arc::new(Contents::open(path)?);
-        let text = contents.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&contents).trim_ascii_start();
-        let is_json = text.starts_with(b"{") || path.extension().is_some_and(|extension| extension == "json");
+        // Only the start is decoded to tell JSON by, since the file may be gigabytes of weights.
+        let start = encoding::decode(&contents[..contents.len().min(SNIFFED_BYTES)]).text;
+        let is_json =
+            start.trim_start().starts_with('{') || path.extension().is_some_and(|extension| extension == "json");
         if listed.is_none() && is_json && !safetensors::is_likely(&contents) {
-            return self.add_shards(path, text);
+            return self.add_shards(path, &encoding::decode(&contents).text);
         }
         let mut found = list(path, &contents, &mut self.remark).map_err(|cause| Error::read(path, cause))?;
         if let Some(listed) = listed {
@@ -161,7 +167,7 @@ impl TensorFiles {
         Ok(())
     }
 
-    fn add_shards(&mut self, index: &Path, json: &[u8]) -> Result<()> {
+    fn add_shards(&mut self, index: &Path, json: &str) -> Result<()> {
         #[derive(serde::Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, PathBuf>,
@@ -169,7 +175,7 @@ impl TensorFiles {
         let malformed = |error| Error::read(index, format!("it is not the index of a sharded checkpoint: {error}"));
         self.indices.push(index.into());
         let mut shards: BTreeMap<PathBuf, BTreeSet<String>> = BTreeMap::new();
-        for (name, shard) in serde_json::from_slice::<Index>(json).map_err(malformed)?.weight_map {
+        for (name, shard) in serde_json::from_str::<Index>(json).map_err(malformed)?.weight_map {
             shards.entry(shard).or_default().insert(name);
         }
         for (shard, names) in shards {

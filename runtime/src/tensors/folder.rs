@@ -40,6 +40,7 @@ pub fn choose(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The file that `config.json` names in the place of the usual ones, if it does.
 fn named_in_config(folder: &Path) -> Option<PathBuf> {
-    let config: serde_json::Value = serde_json::from_slice(&std::fs::read(folder.join(CONFIG)).ok()?).ok()?;
+    let bytes = std::fs::read(folder.join(CONFIG)).ok()?;
+    let config: serde_json::Value = serde_json::from_str(&tg_ir::encoding::decode(&bytes).text).ok()?;
     Some(folder.join(Path::new(config.get("transformers_weights")?.as_str()?).file_name()?))
 }

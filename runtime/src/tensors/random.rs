@@ -4,7 +4,7 @@
 use super::{Data, Format, TensorSource, TensorView};
 use crate::error::Result;
 use tg_ir::check::Interval;
-use tg_ir::plan::{Domain, Port};
+use tg_ir::plan::{Port, ValueDomain};
 use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, Scalar};
 
@@ -39,14 +39,14 @@ impl Random {
         };
         let integers = match (dtype, port.domain) {
             (DType::Bool, _) => Interval::new(0, 1),
-            (_, Domain::Integers(wanted)) => {
+            (_, ValueDomain::Integers(wanted)) => {
                 wanted.intersection(Interval::of_type(dtype)).unwrap_or(Interval::new(0, 0))
             }
             (DType::U8, _) => Interval::new(0, 16),
             _ => Interval::new(-8, 8),
         };
         let count = integers.greatest.abs_diff(integers.least).saturating_add(1);
-        let (centre, amplitude) = if port.domain == Domain::Positive { (1.0, 0.5) } else { (0.0, amplitude) };
+        let (centre, amplitude) = if port.domain == ValueDomain::Positive { (1.0, 0.5) } else { (0.0, amplitude) };
         Generator { key, dtype, centre, amplitude, least: integers.least, count }
     }
 }

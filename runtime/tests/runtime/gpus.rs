@@ -1,9 +1,9 @@
 //! The CUDA transports on virtual GPUs, whose streams run in an adversarial order.
 
 use crate::plans::*;
-use tg_ir::layout::Part;
+use tg_ir::layout::Placement;
 use tg_ir::plan::Peer::Member;
-use tg_ir::plan::{Stream, Target};
+use tg_ir::plan::{ProgramTarget, Stream};
 use tg_runtime::*;
 use tg_virtual_gpus::VirtualGpus;
 
@@ -22,7 +22,7 @@ fn seeds(gpus: usize, seeds: u64) -> impl Iterator<Item = VirtualGpus> {
 }
 
 fn load(mut plan: Plan, options: Options) -> Session {
-    plan.programs.iter_mut().for_each(|program| program.target = Target::Cuda { capability: 80 });
+    plan.programs.iter_mut().for_each(|program| program.target = ProgramTarget::Cuda { capability: 80 });
     Session::load(plan, &tensors([]), &Options { check_replicas: true, ..options }).unwrap()
 }
 
@@ -31,13 +31,13 @@ fn assert_gathers(session: &mut Session) {
     let (x, plan) = (session.plan().entries[0].inputs[0].clone(), session.plan().clone());
     for seed in 0..3 {
         assert!(session.call("main", &Random::weights(seed)).unwrap()[0].1 == random_tensor(&x, seed));
-        assert!(session.sent_bytes().into_iter().eq((0..plan.members.len()).map(|rank| plan.sent_bytes(0, rank))));
+        assert!(session.sent_bytes().into_iter().eq((0..plan.ranks.len()).map(|rank| plan.sent_bytes(0, rank))));
     }
 }
 
 fn wide_gather(devices: usize, each: u64) -> Plan {
     let mut plan = gather(devices, each);
-    plan.entries[0].inputs[0].domain = tg_ir::plan::Domain::Integers(tg_ir::check::Interval::new(0, 1 << 30));
+    plan.entries[0].inputs[0].domain = tg_ir::plan::ValueDomain::Integers(tg_ir::check::Interval::new(0, 1 << 30));
     plan
 }
 
@@ -91,7 +91,7 @@ fn a_sender_waits_for_every_stream_of_its_receiver() {
 #[test]
 fn a_large_tensor_passes_through_the_pinned_slots() {
     on(seeds(1, 1), || {
-        let x = port("x", DType::F32, &[4_500_001], Part::Replicated);
+        let x = port("x", DType::F32, &[4_500_001], Placement::Replicated);
         let outputs = load(identity(1, std::slice::from_ref(&x)), Options::default()).call("main", &Random::weights(0));
         assert!(outputs.unwrap()[0].1 == random_tensor(&x, 0));
     });

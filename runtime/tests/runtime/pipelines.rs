@@ -2,7 +2,7 @@
 
 use crate::plans::*;
 use tg_ir::ids::{AxisId, BaseId, CollectiveId, EventId, RoutineId};
-use tg_ir::layout::{Axis, Layout, Mesh, Part};
+use tg_ir::layout::{Layout, Mesh, MeshAxis, Placement};
 use tg_ir::module::StorageKind;
 use tg_ir::plan::Peer::Member;
 use tg_ir::plan::*;
@@ -18,46 +18,46 @@ const ENDS: u64 = ROW;
 const FRAMES: [u64; 2] = [6 * ROW, 7 * ROW];
 const OWN: u64 = 8 * ROW;
 
-fn based(base: u32, offset: u64) -> Place {
-    Place { base: Some(BaseId(base)), ..at(offset) }
+fn based(base: u32, offset: u64) -> ArenaAddress {
+    ArenaAddress { base: Some(BaseId(base)), ..at(offset) }
 }
 
 fn call(bases: [u64; 2]) -> Instruction {
-    on(Stream::Compute, Action::Call { routine: RoutineId(0), bases: bases.into() })
+    on(Stream::Compute, InstructionKind::Call { routine: RoutineId(0), bases: bases.into() })
 }
 
 /// Three stages of two devices. `x: u8[5, 2, 256]` enters the first a micro-batch at a time, the two devices of each
 /// stage swap their rows, and `y` leaves the last. The hand-overs are in the routine or in the main list.
 fn pipeline(inside: bool) -> Plan {
     let held = |name, stage| Port {
-        layout: Layout(vec![Part::Replicated, split(1, 2, 2)]),
+        layout: Layout(vec![Placement::Replicated, split(1, 2, 2)]),
         holders: Holders::Stages(vec![stage]),
-        ..port(name, DType::U8, &[BATCHES, 2, ROW], Part::Replicated)
+        ..port(name, DType::U8, &[BATCHES, 2, ROW], Placement::Replicated)
     };
     let mut plan = identity(6, &[held("x", 0)]);
-    plan.mesh.axes = vec![Axis { name: Mesh::PIPELINE.into(), size: 3 }, Axis { name: "a".into(), size: 2 }];
+    plan.mesh.axes = vec![MeshAxis { name: Mesh::PIPELINE.into(), size: 3 }, MeshAxis { name: "a".into(), size: 2 }];
     plan.entries[0].outputs = vec![held("y", 2)];
     plan.programs[0].arena = Bytes(10 * ROW);
     plan.programs = vec![plan.programs[0].clone(); 3];
-    plan.members.iter_mut().enumerate().for_each(|(rank, member)| member.program = rank / 2);
-    let (collective, axes, operation) = (CollectiveId(0), vec![AxisId(1)], Operation::AllGather);
+    plan.ranks.iter_mut().enumerate().for_each(|(rank, member)| member.program = rank / 2);
+    let (collective, axes, operation) = (CollectiveId(0), vec![AxisId(1)], LibraryOp::AllGather);
     let (dtype, from, to) = (DType::U8, based(0, 0), at(OWN));
     let gather = LibraryCall { collective, axes, operation, dtype, elements: ROW, from, to, adder: None };
     for (stage, program) in plan.programs.iter_mut().enumerate() {
         let work = vec![
-            on(Stream::Communication, Action::Library(gather.clone())),
-            on(Stream::Communication, Action::Record(EventId(0))),
-            on(Stream::Compute, Action::Wait(EventId(0))),
+            on(Stream::Communication, InstructionKind::Library(gather.clone())),
+            on(Stream::Communication, InstructionKind::Record(EventId(0))),
+            on(Stream::Compute, InstructionKind::Wait(EventId(0))),
             on(
                 Stream::Compute,
-                Action::Copy {
-                    from: Place { shift: Some(tg_ir::ids::SlotId(0)), ..at(OWN) },
+                InstructionKind::Copy {
+                    from: ArenaAddress { shift: Some(tg_ir::ids::SlotId(0)), ..at(OWN) },
                     to: based(1, 0),
                     bytes: Bytes(ROW),
                 },
             ),
         ];
-        let around = |middle: Vec<Instruction>, [from, to]: [Place; 2]| -> Vec<Instruction> {
+        let around = |middle: Vec<Instruction>, [from, to]: [ArenaAddress; 2]| -> Vec<Instruction> {
             let before = (stage > 0).then(|| exchange(&[], &[(Member(stage - 1), from)], ROW));
             let after = (stage < 2)
                 .then(|| Instruction { stream: Stream::Compute, ..exchange(&[(Member(stage + 1), to)], &[], ROW) });
@@ -72,7 +72,7 @@ fn pipeline(inside: bool) -> Plan {
         program.procedures[0].instructions = (0..BATCHES).flat_map(batch).collect();
         program.procedures[0].routines = vec![if inside { around(work, [based(0, 0), based(1, 0)]) } else { work }];
     }
-    plan.members
+    plan.ranks
         .iter_mut()
         .enumerate()
         .for_each(|(rank, member)| member.table = vec![(1 - rank as i64 % 2) * ROW as i64]);
@@ -100,7 +100,9 @@ fn micro_batches_pass_through_the_stages_over_each_gpu_transport() {
         let output = VirtualGpus { seed, ..VirtualGpus::new(6) }.run_test(|| {
             for transport in [TransportKind::Nccl, TransportKind::Peer, TransportKind::Host] {
                 for mut plan in [false, true].map(pipeline) {
-                    plan.programs.iter_mut().for_each(|program| program.target = Target::Cuda { capability: 80 });
+                    plan.programs
+                        .iter_mut()
+                        .for_each(|program| program.target = ProgramTarget::Cuda { capability: 80 });
                     assert_swaps(plan, &Options { transport, ..Options::default() });
                 }
             }
@@ -118,7 +120,7 @@ fn a_tied_weight_is_loaded_on_its_two_stages_only() {
         program.arena.0 += if stage == 1 { 0 } else { BATCHES * ROW };
     }
     let w = counting(&tied.ty);
-    plan.storage.push(Stored { kind: StorageKind::Param, port: tied });
+    plan.storage.push(StoredTensor { kind: StorageKind::Param, port: tied });
     assert!(plan.to_string().contains("in stages 0, 2") && plan.to_string().contains("to @0+base 1"), "{plan}");
     let options = Options { check_replicas: true, ..Options::default() };
     assert!(Session::load(plan.clone(), &tensors([("w", w.clone())]), &options).unwrap().stored("w").unwrap() == w);
@@ -134,7 +136,7 @@ fn each_fault_of_a_pipeline_is_named() {
     /// Gives the second device of the middle stage a program of its own.
     fn single_out(plan: &mut Plan) {
         plan.programs.push(plan.programs[1].clone());
-        plan.members[3].program = 3;
+        plan.ranks[3].program = 3;
     }
     type Edit = fn(&mut Plan);
     let faults: [(Edit, &str); 14] = [
@@ -146,7 +148,10 @@ fn each_fault_of_a_pipeline_is_named() {
         (|plan| instructions(plan, 1)[1] = call([FRAMES[0], 10 * ROW]), "outside the arena"),
         (|plan| instructions(plan, 1)[1] = call([FRAMES[0]; 2]), "from base 0 and from base 1"),
         (|plan| instructions(plan, 1)[1] = call([OWN, FRAMES[1]]), "from no base and from base 0"),
-        (|plan| instructions(plan, 1)[1].action = Action::Call { routine: RoutineId(0), bases: vec![0] }, "no base 1"),
+        (
+            |plan| instructions(plan, 1)[1].kind = InstructionKind::Call { routine: RoutineId(0), bases: vec![0] },
+            "no base 1",
+        ),
         (|plan| _ = routine(plan).remove(2), "races with instruction 0 of routine 0"),
         (
             |plan| {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{AxisId, CollectiveId, DeviceId, EventId, FileId, SlotId};
-use tg_ir::layout::{Axis, Cut, Layout, Mesh, Part};
+use tg_ir::layout::{Layout, Mesh, MeshAxis, Placement, ShardRanges};
 use tg_ir::module::StorageKind;
 use tg_ir::plan::*;
 use tg_ir::tensor::Tensor;
@@ -12,7 +12,7 @@ use tg_ir::units::{Bytes, Seconds};
 
 const ORIGIN: Origin = Origin { file: FileId(0), line: 3 };
 
-pub fn port(name: &str, dtype: DType, shape: &[u64], part: Part) -> Port {
+pub fn port(name: &str, dtype: DType, shape: &[u64], part: Placement) -> Port {
     Port {
         name: name.into(),
         ty: TensorType::new(dtype, shape),
@@ -22,8 +22,8 @@ pub fn port(name: &str, dtype: DType, shape: &[u64], part: Part) -> Port {
     }
 }
 
-pub fn split(dim: usize, size: u64, devices: usize) -> Part {
-    Part::Split { dim, cut: Cut::even(size, &[], devices) }
+pub fn split(dim: usize, size: u64, devices: usize) -> Placement {
+    Placement::Split { dim, cut: ShardRanges::even(size, &[], devices) }
 }
 
 /// Element `i` is `i`.
@@ -35,23 +35,23 @@ pub fn tensors<const N: usize>(named: [(&str, Tensor); N]) -> BTreeMap<String, T
     named.map(|(name, tensor)| (name.into(), tensor)).into()
 }
 
-pub fn at(offset: u64) -> Place {
-    Place::at(offset)
+pub fn at(offset: u64) -> ArenaAddress {
+    ArenaAddress::at(offset)
 }
 
-pub fn on(stream: Stream, action: Action) -> Instruction {
-    Instruction { stream, action, origin: ORIGIN }
+pub fn on(stream: Stream, action: InstructionKind) -> Instruction {
+    Instruction { stream, kind: action, origin: ORIGIN }
 }
 
 pub fn copy(from: u64, to: u64, bytes: u64) -> Instruction {
-    on(Stream::Compute, Action::Copy { from: at(from), to: at(to), bytes: Bytes(bytes) })
+    on(Stream::Compute, InstructionKind::Copy { from: at(from), to: at(to), bytes: Bytes(bytes) })
 }
 
-pub fn exchange(sends: &[(Peer, Place)], receives: &[(Peer, Place)], bytes: u64) -> Instruction {
+pub fn exchange(sends: &[(Peer, ArenaAddress)], receives: &[(Peer, ArenaAddress)], bytes: u64) -> Instruction {
     let [sends, receives] = [sends, receives]
         .map(|all| all.iter().map(|&(peer, place)| Transfer { peer, place, bytes: Bytes(bytes) }).collect());
     let exchange = Exchange { collective: CollectiveId(0), axes: vec![AxisId(0)], sends, receives };
-    on(Stream::Communication, Action::Exchange(exchange))
+    on(Stream::Communication, InstructionKind::Exchange(exchange))
 }
 
 /// Devices on one axis share a program, whose one entry `main` outputs its inputs as they are.
@@ -64,8 +64,8 @@ pub fn identity(devices: usize, ports: &[Port]) -> Plan {
     };
     let offsets: Vec<u64> = ports.iter().map(&mut place).collect();
     let program = Program {
-        panels: Default::default(),
-        target: Target::Cpu { threads: 2, scratch: 0, scratch_bytes: Bytes(0) },
+        prepacked: Default::default(),
+        target: ProgramTarget::Cpu { threads: 2, scratch: 0, scratch_bytes: Bytes(0) },
         arena: Bytes(arena),
         table: 0,
         storage: vec![],
@@ -77,7 +77,7 @@ pub fn identity(devices: usize, ports: &[Port]) -> Plan {
         basis: String::new(),
         files: vec!["test.tg".into()],
         mesh: Mesh {
-            axes: vec![Axis { name: "a".into(), size: devices }],
+            axes: vec![MeshAxis { name: "a".into(), size: devices }],
             devices: (0..devices).map(DeviceId::new).collect(),
         },
         storage: vec![],
@@ -96,10 +96,10 @@ pub fn identity(devices: usize, ports: &[Port]) -> Plan {
             bytes: Bytes(0),
             origin: ORIGIN,
             reason: String::new(),
-            algorithm: Algorithm::Direct,
+            algorithm: CollectiveAlgorithm::Direct,
             bucket: None,
         }],
-        members: vec![Member { program: 0, table: vec![] }; devices],
+        ranks: vec![Rank { program: 0, table: vec![] }; devices],
         programs: vec![program],
         kernels: vec![],
         code: vec![],
@@ -115,7 +115,7 @@ pub fn store(plan: &mut Plan, kind: StorageKind, port: Port) -> u64 {
     let offset = program.arena.0;
     program.arena.0 += port.ty.bytes().0.next_multiple_of(ALIGNMENT);
     program.storage.push(offset);
-    plan.storage.push(Stored { kind, port });
+    plan.storage.push(StoredTensor { kind, port });
     offset
 }
 
@@ -127,24 +127,26 @@ pub fn instructions(plan: &mut Plan, program: usize) -> &mut Vec<Instruction> {
 /// to everybody else on the other stream.
 pub fn gather(devices: usize, each: u64) -> Plan {
     let (size, bytes) = (devices as u64 * each, 4 * each);
-    let ports =
-        [port("x", DType::I32, &[size], split(0, size, devices)), port("y", DType::I32, &[size], Part::Replicated)];
+    let ports = [
+        port("x", DType::I32, &[size], split(0, size, devices)),
+        port("y", DType::I32, &[size], Placement::Replicated),
+    ];
     let mut plan = identity(devices, &ports);
     plan.entries[0].inputs.pop();
     plan.entries[0].outputs.remove(0);
-    for (rank, member) in plan.members.iter_mut().enumerate() {
+    for (rank, member) in plan.ranks.iter_mut().enumerate() {
         member.table = (0..devices).map(|ahead| ((rank + ahead) % devices) as i64 * bytes as i64).collect();
     }
     let procedure = &mut plan.programs[0].procedures[0];
     procedure.inputs.pop();
     let (x, y) = (procedure.outputs.remove(0), procedure.outputs[0]);
-    let piece = |ahead| Place { shift: Some(SlotId::new(ahead)), ..at(y) };
+    let piece = |ahead| ArenaAddress { shift: Some(SlotId::new(ahead)), ..at(y) };
     let sends: Vec<_> = (1..devices).map(|ahead| (Peer::Ahead(ahead), piece(0))).collect();
     let receives: Vec<_> = (1..devices).map(|ahead| (Peer::Ahead(ahead), piece(ahead))).collect();
     procedure.instructions = vec![
-        on(Stream::Compute, Action::Copy { from: at(x), to: piece(0), bytes: Bytes(bytes) }),
-        on(Stream::Compute, Action::Record(EventId(0))),
-        on(Stream::Communication, Action::Wait(EventId(0))),
+        on(Stream::Compute, InstructionKind::Copy { from: at(x), to: piece(0), bytes: Bytes(bytes) }),
+        on(Stream::Compute, InstructionKind::Record(EventId(0))),
+        on(Stream::Communication, InstructionKind::Wait(EventId(0))),
         exchange(&sends, &receives, bytes),
     ];
     plan
@@ -157,7 +159,7 @@ pub fn by_hand(programs: Vec<Vec<Instruction>>) -> Plan {
         identity(devices, &[port("x", DType::U8, &[devices as u64, 3, 256], split(0, devices as u64, devices))]);
     plan.programs = vec![plan.programs[0].clone(); devices];
     for (rank, program) in programs.into_iter().enumerate() {
-        plan.members[rank].program = rank;
+        plan.ranks[rank].program = rank;
         *instructions(&mut plan, rank) = program;
     }
     plan

@@ -2,10 +2,10 @@ use crate::plans::*;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use tg_ir::check::Interval;
-use tg_ir::layout::{IndexSet, Part};
+use tg_ir::layout::{IndexSet, Placement};
 use tg_ir::module::StorageKind;
-use tg_ir::plan::Domain;
 use tg_ir::plan::Peer::Member;
+use tg_ir::plan::ValueDomain;
 use tg_runtime::*;
 
 pub fn load(plan: Plan) -> Session {
@@ -27,13 +27,13 @@ fn a_gather_arrives_whole_and_is_counted() {
 
 #[test]
 fn any_layout_comes_back_as_it_went_in() {
-    let cut = |sets: [IndexSet; 3]| Part::Split { dim: 1, cut: sets.into_iter().collect() };
+    let cut = |sets: [IndexSet; 3]| Placement::Split { dim: 1, cut: sets.into_iter().collect() };
     let halo = cut([0..5, 3..9, 7..12].map(|range| IndexSet::interval(12, range)));
     let heads = cut([0..1, 1..4, 0..0].map(|range| IndexSet::periodic(12, 4, [range])));
-    let parts = [Part::Replicated, split(0, 2, 3), split(1, 12, 3), split(2, 5, 3), halo, heads];
+    let parts = [Placement::Replicated, split(0, 2, 3), split(1, 12, 3), split(2, 5, 3), halo, heads];
     let mut ports: Vec<Port> =
         (0..).zip(parts).map(|(n, part)| port(&format!("x{n}"), DType::F16, &[2, 12, 5], part)).collect();
-    ports.push(port("scalar", DType::I64, &[], Part::Replicated));
+    ports.push(port("scalar", DType::I64, &[], Placement::Replicated));
     ports.push(port("empty", DType::F32, &[3, 0], split(0, 3, 3)));
     ports.push(port("large", DType::Bf16, &[1500, 1201], split(1, 1201, 3)));
     let outputs = load(identity(3, &ports)).call("main", &Random::weights(7)).unwrap();
@@ -75,7 +75,7 @@ fn params_are_loaded_and_state_lasts_from_call_to_call() {
 #[test]
 fn replicas_that_differ_are_named() {
     let mut plan = by_hand(vec![vec![], vec![], vec![copy(512, 257, 1)]]);
-    let x = port("x", DType::I32, &[2, 64], Part::Replicated);
+    let x = port("x", DType::I32, &[2, 64], Placement::Replicated);
     (plan.entries[0].inputs, plan.entries[0].outputs) = (vec![x.clone()], vec![x.clone()]);
     let error = load(plan).call("main", &tensors([("x", counting(&x.ty))])).unwrap_err();
     let expected = "element [0, 0] is 0 (0x00000000) on device 0 and 16384 (0x00004000) on device 2";
@@ -84,7 +84,8 @@ fn replicas_that_differ_are_named() {
 
 #[test]
 fn wrong_tensors_are_named() {
-    let ports = [port("ids", DType::I32, &[2], Part::Replicated), port("mask", DType::Bool, &[2], Part::Replicated)];
+    let ports =
+        [port("ids", DType::I32, &[2], Placement::Replicated), port("mask", DType::Bool, &[2], Placement::Replicated)];
     let mut session = load(identity(1, &ports));
     let mut error = |ids: (&str, Tensor), mask: &str| {
         session.call("main", &tensors([ids, (mask, counting(&ports[1].ty))])).unwrap_err().to_string()
@@ -116,7 +117,7 @@ fn too_little_memory_is_an_error() {
 
 #[test]
 fn random_tensors_depend_on_seed_and_name_and_stay_in_range() {
-    let w = port("w", DType::F32, &[400, 100], Part::Replicated);
+    let w = port("w", DType::F32, &[400, 100], Placement::Replicated);
     assert_eq!(random_tensor(&w, 1), random_tensor(&w, 1));
     assert_ne!(random_tensor(&w, 1), random_tensor(&w, 2));
     assert_ne!(random_tensor(&w, 1), random_tensor(&Port { name: "v".into(), ..w.clone() }, 1));
@@ -128,8 +129,8 @@ fn random_tensors_depend_on_seed_and_name_and_stay_in_range() {
     for (dtype, bound, greatest) in [(DType::I32, 50, 49), (DType::I8, 1000, 127), (DType::I64, 0, 0)] {
         let ids = random_tensor(
             &Port {
-                domain: Domain::Integers(Interval::new(0, bound - 1)),
-                ..port("i", dtype, &[5000], Part::Replicated)
+                domain: ValueDomain::Integers(Interval::new(0, bound - 1)),
+                ..port("i", dtype, &[5000], Placement::Replicated)
             },
             0,
         );

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 use tempfile::{TempDir, tempdir};
-use tg_ir::layout::Part;
+use tg_ir::layout::Placement;
 use tg_runtime::*;
 
 fn python(folder: &Path, script: &str) {
@@ -128,7 +128,7 @@ fn numpy_reads_what_is_written() {
         let (name, tensor) = &tensors[0];
         let mut files = TensorFiles::open([path]).unwrap();
         files.name_lone_array(name);
-        let port = port(name, tensor.ty.dtype, &tensor.ty.shape, Part::Replicated);
+        let port = port(name, tensor.ty.dtype, &tensor.ty.shape, Placement::Replicated);
         assert_eq!(&files.tensor(Role::Inputs, &port).unwrap(), tensor);
     }
     let check = r#"

@@ -1,10 +1,10 @@
 use crate::plans::*;
 use tg_ir::ids::{AxisId, EventId, SlotId};
-use tg_ir::layout::Part;
+use tg_ir::layout::Placement;
 use tg_ir::module::StorageKind;
 use tg_ir::op::Reduction;
 use tg_ir::plan::Peer::{Ahead, Member};
-use tg_ir::plan::{Action, Exchange, Plan, PlanFileError, Stream};
+use tg_ir::plan::{Exchange, InstructionKind, Plan, PlanFileError, Stream};
 use tg_ir::types::DType;
 
 #[track_caller]
@@ -14,7 +14,7 @@ fn refused(plan: &Plan, fault: &str) {
 }
 
 fn its_exchange(plan: &mut Plan) -> &mut Exchange {
-    let Action::Exchange(exchange) = &mut instructions(plan, 0)[3].action else { unreachable!() };
+    let InstructionKind::Exchange(exchange) = &mut instructions(plan, 0)[3].kind else { unreachable!() };
     exchange
 }
 
@@ -23,17 +23,17 @@ fn each_kind_of_fault_is_named() {
     type Edit = fn(&mut Plan);
     let faults: [(Edit, &str); 19] = [
         (|plan| plan.mesh.axes[0].size = 4, "do not multiply"),
-        (|plan| plan.members[1].program = 1, "has no program"),
-        (|plan| plan.members[1].table.push(0), "differ in length"),
+        (|plan| plan.ranks[1].program = 1, "has no program"),
+        (|plan| plan.ranks[1].table.push(0), "differ in length"),
         (|plan| plan.programs[0].procedures[0].outputs.clear(), "each input and output"),
         (|plan| plan.entries[0].inputs[0].layout.0[0] = split(0, 11, 3), "tensor `x`: its layout does not suit"),
-        (|plan| plan.entries[0].outputs[0].layout.0[0] = Part::Partial(Reduction::Sum), "partial"),
+        (|plan| plan.entries[0].outputs[0].layout.0[0] = Placement::Partial(Reduction::Sum), "partial"),
         (|plan| plan.programs[0].arena.0 = 550, "y: bytes 512..560 are outside"),
         (|plan| plan.programs[0].table = 256, "overlaps"),
         (|plan| plan.programs[0].procedures[0].inputs[0] += 4, "not a multiple of 256"),
-        (|plan| plan.members[2].table[1] = 1 << 20, "outside the arena"),
-        (|plan| plan.members[2].table[1] = -1024, "outside the arena"),
-        (|plan| plan.members[2].table[1] = 20, "on device 2 (test.tg:3): it writes bytes that another"),
+        (|plan| plan.ranks[2].table[1] = 1 << 20, "outside the arena"),
+        (|plan| plan.ranks[2].table[1] = -1024, "outside the arena"),
+        (|plan| plan.ranks[2].table[1] = 20, "on device 2 (test.tg:3): it writes bytes that another"),
         (|plan| _ = instructions(plan, 0).remove(1), "not recorded"),
         (|plan| _ = instructions(plan, 0).remove(2), "races with instruction 0"),
         (|plan| instructions(plan, 0).swap(0, 1), "races with instruction 1"),
@@ -53,7 +53,7 @@ fn each_kind_of_fault_is_named() {
 #[test]
 fn an_input_may_not_lie_on_a_param() {
     let mut plan = gather(2, 4);
-    let offset = store(&mut plan, StorageKind::Param, port("w", DType::F32, &[2], Part::Replicated));
+    let offset = store(&mut plan, StorageKind::Param, port("w", DType::F32, &[2], Placement::Replicated));
     plan.programs[0].procedures[0].inputs[0] = offset;
     refused(&plan, "overlaps");
 }
@@ -61,12 +61,15 @@ fn an_input_may_not_lie_on_a_param() {
 #[test]
 fn a_buffer_that_is_being_sent_may_be_read_but_not_written() {
     let mut plan = gather(2, 4);
-    plan.members.iter_mut().for_each(|member| member.table = vec![0, 16]);
+    plan.ranks.iter_mut().for_each(|member| member.table = vec![0, 16]);
     instructions(&mut plan, 0).push(copy(512, 256, 16));
     assert_eq!(plan.verify(), Ok(()));
     instructions(&mut plan, 0).push(copy(256, 512, 1));
     refused(&plan, "instruction 5 of `main` on device 0 (test.tg:3): it races with instruction 3");
-    let order = [(Stream::Communication, Action::Record(EventId(1))), (Stream::Compute, Action::Wait(EventId(1)))];
+    let order = [
+        (Stream::Communication, InstructionKind::Record(EventId(1))),
+        (Stream::Compute, InstructionKind::Wait(EventId(1))),
+    ];
     instructions(&mut plan, 0).splice(5..5, order.map(|(stream, action)| on(stream, action)));
     assert_eq!(plan.verify(), Ok(()));
 }
@@ -75,7 +78,7 @@ fn a_buffer_that_is_being_sent_may_be_read_but_not_written() {
 fn sends_that_need_a_buffer_are_a_deadlock() {
     let mut ring = by_hand(vec![vec![]; 4]);
     ring.programs.truncate(1);
-    ring.members.iter_mut().for_each(|member| member.program = 0);
+    ring.ranks.iter_mut().for_each(|member| member.program = 0);
     *instructions(&mut ring, 0) =
         vec![exchange(&[(Ahead(1), at(256))], &[], 8), exchange(&[], &[(Ahead(3), at(512))], 8)];
     refused(&ring, "waits in a cycle");
@@ -83,7 +86,7 @@ fn sends_that_need_a_buffer_are_a_deadlock() {
     // With its ends opened it is a chain. The program of the inner devices still seems to wait for itself.
     let mut chain = ring;
     chain.programs = vec![chain.programs[0].clone(); 3];
-    (chain.members[0].program, chain.members[3].program) = (1, 2);
+    (chain.ranks[0].program, chain.ranks[3].program) = (1, 2);
     instructions(&mut chain, 1).remove(1);
     instructions(&mut chain, 2).remove(0);
     assert_eq!(chain.verify(), Ok(()));
@@ -92,7 +95,7 @@ fn sends_that_need_a_buffer_are_a_deadlock() {
 #[test]
 fn the_two_ways_to_name_a_peer_match_in_order() {
     let sized = |mut instruction: tg_ir::plan::Instruction| {
-        let Action::Exchange(exchange) = &mut instruction.action else { unreachable!() };
+        let InstructionKind::Exchange(exchange) = &mut instruction.kind else { unreachable!() };
         (1..).zip(exchange.sends.iter_mut().chain(&mut exchange.receives)).for_each(|(size, each)| each.bytes.0 = size);
         vec![instruction]
     };

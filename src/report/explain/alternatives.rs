@@ -4,7 +4,7 @@ use crate::report::Figures;
 use crate::report::conflict::{Conflict, Pinned};
 use crate::{Error, Model, Planned, SearchOptions};
 use std::sync::Arc;
-use tg_ir::layout::Axis;
+use tg_ir::layout::MeshAxis;
 use tg_ir::lock::Lock;
 use tg_passes::partition::{Avoided, PartitionError, Partitioned, Steering};
 
@@ -14,7 +14,7 @@ const REPLAYS: usize = 3;
 /// The search that made a plan, to be run again.
 pub struct Solver<'a> {
     pub options: SearchOptions,
-    pub progress: &'a mut dyn FnMut(&[Axis]),
+    pub progress: &'a mut dyn FnMut(&[MeshAxis]),
 }
 
 pub struct Alternative {

@@ -29,7 +29,7 @@ impl Explainer<'_> {
         let (timing, members) = (timings.total(&[id]), collectives::members(plan, own));
         let (links, algorithm) = (collectives::links(plan, &self.planned.topology, own), collectives::algorithm(own));
         let mut facts = Table::new("<<", &[]);
-        let groups = match plan.members.len() / members.len() {
+        let groups = match plan.ranks.len() / members.len() {
             1 => String::new(),
             count => format!(", and {} more groups like it", count - 1),
         };

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use tg_ir::graph::{Node, Origin};
 use tg_ir::ids::{AxisId, CollectiveId};
-use tg_ir::layout::Part;
+use tg_ir::layout::Placement;
 use tg_ir::op::Op;
 use tg_ir::spelling::{printable, stem};
 use tg_ir::units::Seconds;
@@ -41,15 +41,16 @@ fn near(pins: impl IntoIterator<Item = Pinned>) -> Option<String> {
 fn sharing(planned: &Planned, tracer: &Tracer<'_>, entry: usize, origin: Origin) -> (Vec<String>, bool) {
     let (graph, mesh) = (&tracer.partitioned.entries[entry].graph, &planned.outline().mesh);
     let works = |node: &Node| !(node.op.is_view() || node.operands.is_empty() || node.op == Op::Reshard);
-    let size =
-        |node: &Node| graph.sharding(node).factors.factors.iter().map(|factor| factor.size as f64).product::<f64>();
+    let size = |node: &Node| {
+        graph.sharding_rule(node).factors.factors.iter().map(|factor| factor.size as f64).product::<f64>()
+    };
     let here = graph.nodes().filter(|(_, node)| node.origin == origin && works(node));
     let Some((value, node)) = here.rev().max_by(|a, b| size(a.1).total_cmp(&size(b.1))) else { return (vec![], false) };
     let is_whole = |axis: &AxisId| {
         let nodes = node.operands.iter().map(|&operand| &graph[operand]).chain([node]);
         nodes
             .flat_map(|node| &node.layout)
-            .all(|layout| !matches!(layout.0.get(axis.index()), Some(Part::Split { .. })))
+            .all(|layout| !matches!(layout.0.get(axis.index()), Some(Placement::Split { .. })))
     };
     let whole: Vec<AxisId> = mesh.stage_axes().into_iter().filter(is_whole).collect();
     let gives = format!("Its largest op, {}, gives {} as {}", node.op.name(), node.ty, abridged(&tracer.layout(node)));

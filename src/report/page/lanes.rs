@@ -7,7 +7,7 @@ use crate::report::course::{Course, Span};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 use tg_ir::graph::Origin;
-use tg_ir::plan::{Action, Stream};
+use tg_ir::plan::{InstructionKind, Stream};
 use tg_ir::units::Seconds;
 
 /// Devices are shown until there are this many. Those with a program of their own go on to the larger number.
@@ -62,10 +62,10 @@ impl Page<'_> {
     /// What a span does, in a few words.
     pub(super) fn activity(&self, entry: usize, span: &Span<'_>) -> String {
         let plan = self.planned.outline();
-        match (&span.instruction.action, span.collective()) {
+        match (&span.instruction.kind, span.collective()) {
             (_, Some(id)) => format!("{} of {}", plan.collectives[id.index()].kind, plan.collectives[id.index()].bytes),
-            (Action::Launch { kernel, .. }, _) => plan.kernels[kernel.index()].name.clone(),
-            (Action::Call { routine, .. }, _) => {
+            (InstructionKind::Launch { kernel, .. }, _) => plan.kernels[kernel.index()].name.clone(),
+            (InstructionKind::Call { routine, .. }, _) => {
                 plan.program(span.rank).procedures[entry].purposes[routine.index()].clone()
             }
             _ => "copy".into(),
@@ -110,7 +110,7 @@ impl Page<'_> {
 
     fn lanes(&self, course: &Course<'_>) -> Vec<Lane> {
         let (plan, entry) = (self.planned.outline(), course.entry);
-        let programs = alike(&course.simulation.devices, |device| plan.members[device.rank].program);
+        let programs = alike(&course.simulation.devices, |device| plan.ranks[device.rank].program);
         let others = programs.iter().flat_map(|same| &same[1..]).take(USUAL_DEVICES.saturating_sub(programs.len()));
         let mut ranks: Vec<usize> =
             programs.iter().map(|same| &same[0]).take(MOST_DEVICES).chain(others).map(|own| own.rank).collect();

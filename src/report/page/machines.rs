@@ -4,7 +4,7 @@ use super::Page;
 use crate::report::alike;
 use crate::report::course::Course;
 use serde_json::{Value, json};
-use tg_ir::topology::{Part, PartId, PartKind};
+use tg_topology::{Component, ComponentId, ComponentKind};
 
 const MOST_MACHINES: usize = 4;
 
@@ -15,15 +15,15 @@ impl Page<'_> {
         let numbers = loads.iter().map(|load| load.channel.machine).chain([topology.locate(devices[0]).machine]);
         let machine = |number: usize| {
             let (machine, places) = (topology.machine(number), crate::topo::places(topology.machine(number)));
-            let part = |(id, part): (PartId, &Part)| {
+            let part = |(id, part): (ComponentId, &Component)| {
                 let is_here = |device: &_| {
                     let at = topology.locate(*device);
-                    at.machine == number && part.kind == PartKind::Device(at.slot)
+                    at.machine == number && part.kind == ComponentKind::Device(at.slot)
                 };
-                let (rank, is_network) = (devices.iter().position(is_here), part.kind == PartKind::Network);
+                let (rank, is_network) = (devices.iter().position(is_here), part.kind == ComponentKind::Network);
                 json!({ "name": part.name, "rank": rank, "isNetwork": is_network, "place": places[id.index()] })
             };
-            let link = |(edge, (a, b, link)): (usize, (PartId, PartId, &tg_ir::topology::Link))| {
+            let link = |(edge, (a, b, link)): (usize, (ComponentId, ComponentId, &tg_topology::Link))| {
                 // Loads come busiest first, so this is the busier direction.
                 let load =
                     loads.iter().find(|load| (load.channel.machine, load.channel.hop.index() / 2) == (number, edge));

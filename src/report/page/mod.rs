@@ -151,7 +151,7 @@ impl Page<'_> {
         });
         let computing = course.computing().into_iter().map(|(origin, time)| json!([self.site(origin), time]));
         let mut ranks: Vec<usize> =
-            alike(course.ranks(), |&rank| plan.members[rank].program).iter().map(|same| same[0]).collect();
+            alike(course.ranks(), |&rank| plan.ranks[rank].program).iter().map(|same| same[0]).collect();
         ranks.sort_by_key(|&rank| std::cmp::Reverse(plan.program(rank).arena));
         let usages: Vec<Usage<'_>> =
             ranks.iter().take(lanes::MOST_DEVICES).map(|&rank| Usage::of(plan, course, rank)).collect();

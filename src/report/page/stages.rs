@@ -13,7 +13,7 @@ use tg_ir::ids::ValueId;
 use tg_ir::kernel::ExprKind;
 use tg_ir::module::{Module, ModuleMesh};
 use tg_ir::op::Op;
-use tg_ir::plan::{Action, Kernel};
+use tg_ir::plan::{InstructionKind, Kernel};
 use tg_ir::spelling::stem;
 use tg_ir::text;
 use tg_passes::communicate::LocalOp;
@@ -143,12 +143,12 @@ impl Page<'_> {
                     site: self.site(origins[at]),
                 };
             };
-            let (fused, selected) = match (&span.instruction.action, span.collective()) {
+            let (fused, selected) = match (&span.instruction.kind, span.collective()) {
                 (_, Some(id)) => {
                     let own = &plan.collectives[id.index()];
                     (format!("{id} over {}", plan.mesh.names(&own.axes)), crate::report::collectives::algorithm(own))
                 }
-                (Action::Launch { kernel, .. }, _) => {
+                (InstructionKind::Launch { kernel, .. }, _) => {
                     (functions(&plan.kernels[kernel.index()]), plan.kernels[kernel.index()].config.to_string())
                 }
                 _ => Default::default(),

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 use tg_ir::graph::Node;
 use tg_ir::ids::AxisId;
-use tg_ir::layout::{Cut, Mesh, Part, held_by};
+use tg_ir::layout::{Mesh, Placement, ShardRanges, held_by};
 use tg_ir::op::Op;
 use tg_ir::spelling::stem;
 
@@ -14,7 +14,7 @@ use tg_ir::spelling::stem;
 const MOST_RUNS: usize = 512;
 
 /// The positions that each member of a group has, along a dimension that the group's axes cut.
-fn pieces(mesh: &Mesh, size: u64, cuts: &[(AxisId, &Cut)]) -> Value {
+fn pieces(mesh: &Mesh, size: u64, cuts: &[(AxisId, &ShardRanges)]) -> Value {
     let axes: Vec<AxisId> = cuts.iter().map(|cut| cut.0).collect();
     let ranks = mesh.group(0, &axes);
     let piece = |&rank: &usize| {
@@ -44,12 +44,13 @@ impl Page<'_> {
             for same in alike(named.chain(outputs), |(name, node)| (stem(name), node.origin, &node.ty, &node.layout)) {
                 let (name, node @ Node { ty, layout: Some(layout), .. }) = &same[0] else { continue };
                 let dims = ty.shape.iter().enumerate().map(|(dim, &size)| {
-                    *numbers.entry((size, layout.cuts(dim))).or_insert_with_key(|(_, own)| {
+                    *numbers.entry((size, layout.splits(dim))).or_insert_with_key(|(_, own)| {
                         cuts.push(pieces(mesh, size, own));
                         cuts.len() - 1
                     })
                 });
-                let partial = layout.parts().filter(|(_, part)| matches!(part, Part::Partial(_))).map(|(axis, _)| axis);
+                let partial =
+                    layout.placements().filter(|(_, part)| matches!(part, Placement::Partial(_))).map(|(axis, _)| axis);
                 tensors.push(json!({
                     "name": family(name, same.len()), "isNamed": node.name.is_some(), "entry": number, "site": self.site(node.origin),
                     "type": ty.to_string(), "element": ty.dtype.size(), "bytes": ty.bytes(), "layout": abridged(&self.tracer.layout(node)),

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::process::{Command, Output};
 use tg_ir::ids::DeviceId;
-use tg_ir::topology::{Basis, Processor, Topology};
 use tg_ir::units::{Bandwidth, Bytes, FlopRate};
+use tg_topology::{Basis, Processor, Topology};
 
 fn detect() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tg"));

@@ -22,7 +22,7 @@ use super::point::{Lanes, Point};
 use super::shared::{Layout, Shared};
 use super::span::{Span, is_inside};
 use crate::builder::{Builder, Element, Special, Value};
-use tg_ir::kernel::{Chain, Cores, Flash, WARP};
+use tg_ir::kernel::{AttentionLoops, Cores, CudaFlashAttention, WARP_SIZE};
 use tg_ir::types::DType;
 use weights::{Rows, joined};
 
@@ -30,22 +30,22 @@ struct Block<'a, 'k> {
     k: &'k Builder,
     /// It is placed in the batch.
     point: Point<'k>,
-    chain: &'a Chain,
-    config: &'a Flash,
+    chain: &'a AttentionLoops,
+    config: &'a CudaFlashAttention,
     dtype: DType,
     lane: Value<'k>,
     /// The warp's first row in the block.
     warp_row: Value<'k>,
 }
 
-pub fn generate(origin: &Point, chain: &Chain, config: &Flash) {
+pub fn generate(origin: &Point, chain: &AttentionLoops, config: &CudaFlashAttention) {
     let (k, digits) = (origin.k, config.digits(chain));
     let [batch, row, column] = k.task().digits(digits);
     // Causal blocks of later queries have more to do, so they start first.
     let row = if chain.seen_term == 0 { row.like(digits[1] - 1) - row } else { row };
     k.when(k.task().lt(digits.iter().product::<u64>()), || {
         let (point, dtype) = (origin.at(&chain.batch, batch), origin.dtype(chain.scores[0][1]));
-        let (lane, warp_row) = (k.thread() % WARP, k.warp() * (config.bands * Flash::BAND));
+        let (lane, warp_row) = (k.thread() % WARP_SIZE, k.warp() * (config.bands * CudaFlashAttention::BAND));
         Block { k, point, chain, config, dtype, lane, warp_row }.run(row * config.rows(), column * config.columns);
     });
 }
@@ -54,11 +54,8 @@ impl<'k> Block<'_, 'k> {
     /// The tiles of [`Flash::tiles`], and the bytes from one stage to the next.
     fn tiles(&self) -> ([Vec<Shared<'k>>; 3], u32) {
         let (config, mut start) = (self.config, 0);
-        let (element, layout) = if config.cores == Cores::Plain {
-            (Element::F32, Layout::Padded)
-        } else {
-            (Element::I16, Layout::Swizzled)
-        };
+        let (element, layout) =
+            if config.cores == Cores::Simt { (Element::F32, Layout::Padded) } else { (Element::I16, Layout::Swizzled) };
         let mut tile = |&[lines, length]: &[u32; 2]| {
             let own = start;
             start += config.tile_bytes([lines, length]);
@@ -115,7 +112,7 @@ impl<'k> Block<'_, 'k> {
             tile.evaluate(&self.point, own[1], [(&chain.rows, row), inner], config.lanes[0], threads);
         }
         let bands: Vec<Rows> =
-            (0..config.bands).map(|band| self.rows(row + self.warp_row + band * Flash::BAND)).collect();
+            (0..config.bands).map(|band| self.rows(row + self.warp_row + band * CudaFlashAttention::BAND)).collect();
         let step = |is_whole: bool| {
             let (own, next) = (stage.get(), seen_from(term.get() + config.terms));
             if is_async {
@@ -124,7 +121,7 @@ impl<'k> Block<'_, 'k> {
                 k.barrier();
                 bring(term.get(), own);
             }
-            if config.cores == Cores::Grouped {
+            if config.cores == Cores::Wgmma {
                 k.perform(Special::ShowToAsync, &[]);
             }
             k.barrier();

@@ -6,7 +6,7 @@ use crate::builder::{Element, Groups, Value};
 use crate::generators::fragments::{Band, multiplied};
 use crate::generators::shared::Shared;
 use crate::maths;
-use tg_ir::kernel::{Cores, Flash};
+use tg_ir::kernel::{Cores, CudaFlashAttention};
 
 impl<'k> Block<'_, 'k> {
     /// The products of each of the warp's bands of rows and all terms.
@@ -14,16 +14,16 @@ impl<'k> Block<'_, 'k> {
         let (k, element, steps) = (self.k, multiplied(self.dtype), 0..rows.length / 16);
         let bands: Vec<Band> = (0..self.config.bands).map(|_| Band::zeros(k, terms.lines)).collect();
         match self.config.cores {
-            Cores::Grouped => {
+            Cores::Wgmma => {
                 let pair = |step| {
                     [rows.descriptor(self.warp_row / 64 * 64, step, true), terms.descriptor(k.index(0), step, true)]
                 };
                 let groups = Groups { element, transposed: [false; 2], adds: false, pending: 0 };
                 bands[0].add_in_groups(groups, &steps.map(pair).collect::<Vec<_>>());
             }
-            Cores::Tensor => {
+            Cores::Mma => {
                 for step in steps {
-                    let left = |band| rows.square(0, self.warp_row, [band * Flash::BAND, step], true);
+                    let left = |band| rows.square(0, self.warp_row, [band * CudaFlashAttention::BAND, step], true);
                     let lefts: Vec<Value> = (0..self.config.bands).map(left).collect();
                     for number in 0..terms.lines / 16 {
                         let right = terms.square(1, k.index(0), [16 * number, step], true);
@@ -34,7 +34,7 @@ impl<'k> Block<'_, 'k> {
                     }
                 }
             }
-            Cores::Plain => k.for_range(0, self.chain.inner.extent(), 4, |step| {
+            Cores::Simt => k.for_range(0, self.chain.inner.extent(), 4, |step| {
                 let [upper, lower] =
                     [0, 8].map(|half| rows.at([self.warp_row + self.lane / 4, step], [half, 0]).load(4));
                 for (fragment, sum) in (0u32..).zip(&bands[0].0) {
@@ -60,12 +60,12 @@ impl<'k> Block<'_, 'k> {
         };
         let (weights, sums) = bands[0];
         match self.config.cores {
-            Cores::Grouped => {
+            Cores::Wgmma => {
                 let pair = |step| [square(weights, step), values.descriptor(k.index(0), step, false)];
                 let groups = Groups { element, transposed: [false, true], adds: true, pending: 0 };
                 sums.add_in_groups(groups, &steps.map(pair).collect::<Vec<_>>());
             }
-            Cores::Tensor => {
+            Cores::Mma => {
                 for step in steps {
                     let lefts: Vec<Value> = bands.iter().map(|band| square(band.0, step)).collect();
                     for number in 0..values.length / 16 {
@@ -78,7 +78,7 @@ impl<'k> Block<'_, 'k> {
                 }
             }
             // Each lane takes the weights of its rows from the other three in turn.
-            Cores::Plain => {
+            Cores::Simt => {
                 for ((fragment, &own), distance) in
                     (0u32..).zip(weights).flat_map(|own| (0..4).map(move |distance| (own, distance)))
                 {

@@ -9,7 +9,7 @@ use crate::generators::span::is_inside;
 use crate::maths::{rough_exp, small_exp};
 use std::f64::consts::LOG2_E;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Axis, Cores, ExprKind, Weighing};
+use tg_ir::kernel::{Cores, ExprKind, FusedLoop, Weighting};
 use tg_ir::op::Elementwise;
 
 /// What a thread has of a band: parts of two rows.
@@ -35,7 +35,7 @@ pub fn joined<'k>(own: Value<'k>, step: impl Fn(Value<'k>, Value<'k>) -> Value<'
 }
 
 /// The nearest position on the axis.
-fn clamped<'k>(axis: &Axis, position: Value<'k>, size: u32) -> Value<'k> {
+fn clamped<'k>(axis: &FusedLoop, position: Value<'k>, size: u32) -> Value<'k> {
     is_inside(axis, position, size).map_or(position, |inside| inside.select(position, axis.extent() - 1))
 }
 
@@ -65,7 +65,7 @@ impl<'k> Block<'_, 'k> {
     /// The `Score` and its scale, if that is all that happens to a score that is seen.
     fn only_scaled(&self, scores: ExprId) -> Option<(ExprId, f64)> {
         match self.kind(scores) {
-            ExprKind::Map(Elementwise::Select, of) if matches!(self.kind(of[0]), ExprKind::Seen(..)) => {
+            ExprKind::Map(Elementwise::Select, of) if matches!(self.kind(of[0]), ExprKind::IsVisible(..)) => {
                 self.only_scaled(of[1])
             }
             _ => self.factored(scores).filter(|own| matches!(self.kind(own.0), ExprKind::Score(..))),
@@ -74,7 +74,7 @@ impl<'k> Block<'_, 'k> {
 
     /// Given weights without a last constant factor, which is applied once to the sums instead.
     pub(super) fn unscaled(&self, weights: ExprId) -> (ExprId, Option<f64>) {
-        let factored = self.factored(weights).filter(|_| self.chain.weighing == Weighing::Given);
+        let factored = self.factored(weights).filter(|_| self.chain.weighting == Weighting::Given);
         factored.map_or((weights, None), |(rest, scale)| (rest, Some(scale)))
     }
 
@@ -99,7 +99,7 @@ impl<'k> Block<'_, 'k> {
     ) -> Vec<Vec<Value<'k>>> {
         let (chain, size) = (self.chain, self.config.terms);
         let roots: Vec<ExprId> = weights(chain).into_iter().map(|own| self.unscaled(own).0).collect();
-        let (is_given, is_rough) = (chain.weighing == Weighing::Given, self.config.cores != Cores::Plain);
+        let (is_given, is_rough) = (chain.weighting == Weighting::Given, self.config.cores != Cores::Simt);
         if let Some((_, scale)) = self.only_scaled(roots[0]).filter(|_| is_whole && is_rough && !is_given) {
             self.soften(rows, &mut scores[0], Some(scale));
             return scores;
@@ -119,7 +119,7 @@ impl<'k> Block<'_, 'k> {
                     .for_each(|(own, all)| point.define(own[0], all[fragment as usize].pick(element..element + lanes)));
                 for expr in point.missing(&roots) {
                     match &point.nest.exprs[expr.index()].kind {
-                        ExprKind::Seen(..) if is_whole => {
+                        ExprKind::IsVisible(..) if is_whole => {
                             point.define(expr, self.k.constant(Element::Bool.lanes(1), 1))
                         }
 
@@ -148,7 +148,7 @@ impl<'k> Block<'_, 'k> {
     /// Turns scores into exponentials, and brings the earlier totals and sums to their scale. If the scores are yet to be
     /// scaled, that costs no instruction of its own.
     fn soften(&self, Rows { sums, tops, totals, .. }: &Rows<'k>, scores: &mut [Value<'k>], scale: Option<f64>) {
-        let exp = if self.config.cores == Cores::Plain { small_exp } else { rough_exp };
+        let exp = if self.config.cores == Cores::Simt { small_exp } else { rough_exp };
         let by_row = |fragment: &Value<'k>| [fragment.pick([0, 2]), fragment.pick([1, 3])];
         let own = scores.iter().flat_map(by_row).reduce(Value::greater_number).expect("a tile has scores");
         let top = tops.get().greater_number(joined(own, Value::greater_number) * scale.unwrap_or(1.0));

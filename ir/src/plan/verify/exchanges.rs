@@ -12,14 +12,14 @@ use super::InvalidPlan;
 use super::meetings::meetings;
 use super::routes::Routes;
 use crate::ids::{AxisId, RoutineId};
-use crate::plan::{Action, Line, Plan, Reach};
+use crate::plan::{InstructionKind, Plan, Reach, UnrolledInstruction};
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub fn verify(plan: &Plan, entry: usize) -> Result<(), InvalidPlan> {
     let mut first = FxHashMap::default();
-    let ranks = plan.members.iter().enumerate();
+    let ranks = plan.ranks.iter().enumerate();
     let alike: Vec<usize> =
         ranks.map(|(rank, member)| *first.entry((member.program, plan.mesh.stage(rank))).or_insert(rank)).collect();
     let reaches = &plan.reaches(entry);
@@ -38,12 +38,12 @@ pub struct Script<'a> {
     pub plan: &'a Plan,
     entry: usize,
     pub reaches: &'a [Reach],
-    pub lines: Vec<Vec<Line<'a>>>,
+    pub lines: Vec<Vec<UnrolledInstruction<'a>>>,
 }
 
 impl Script<'_> {
-    fn lines_of(&self, rank: usize) -> &[Line<'_>] {
-        &self.lines[self.plan.members[rank].program]
+    fn lines_of(&self, rank: usize) -> &[UnrolledInstruction<'_>] {
+        &self.lines[self.plan.ranks[rank].program]
     }
 
     pub fn locate(&self, (rank, line): Site) -> String {
@@ -78,7 +78,9 @@ impl Script<'_> {
     fn wait_cycle(&self, routes: &Routes, stand_in: &[usize]) -> Result<Option<Vec<Site>>, InvalidPlan> {
         let mut graph = DiGraph::<Site, ()>::new();
         let mut nodes: FxHashMap<Site, (NodeIndex, NodeIndex)> = FxHashMap::default();
-        let may_wait = |line: &Line| line.action.collective().is_some() || matches!(*line.action, Action::Call { .. });
+        let may_wait = |line: &UnrolledInstruction| {
+            line.kind.collective().is_some() || matches!(*line.kind, InstructionKind::Call { .. })
+        };
         for rank in (0..stand_in.len()).filter(|&rank| stand_in[rank] == rank) {
             let mut previous = None;
             for (number, _) in self.lines_of(rank).iter().enumerate().filter(|(_, line)| may_wait(line)) {

@@ -1,20 +1,20 @@
 //! The bytes that an instruction touches, and whether two instructions conflict.
 
-use crate::plan::{Action, Place, Plan, Transfer};
+use crate::plan::{ArenaAddress, InstructionKind, Plan, Transfer};
 use std::ops::Range;
 
 #[derive(Clone, Copy)]
 pub struct Access {
-    pub place: Place,
+    pub place: ArenaAddress,
     pub bytes: u64,
     pub alignment: u64,
     pub writes: bool,
 }
 
-pub fn accesses(plan: &Plan, action: &Action) -> Vec<Access> {
+pub fn accesses(plan: &Plan, action: &InstructionKind) -> Vec<Access> {
     let plain = |place, bytes, writes| Access { place, bytes, alignment: 1, writes };
     let mut all: Vec<Access> = match action {
-        Action::Launch { kernel, buffers } => {
+        InstructionKind::Launch { kernel, buffers } => {
             let nest = &plan.kernels[kernel.index()].nest;
             let each = nest.arguments().zip(buffers).map(|((buffer, writes), &place)| Access {
                 place,
@@ -24,17 +24,17 @@ pub fn accesses(plan: &Plan, action: &Action) -> Vec<Access> {
             });
             each.collect()
         }
-        Action::Copy { from, to, bytes } => vec![plain(*from, bytes.0, false), plain(*to, bytes.0, true)],
-        Action::Exchange(exchange) => {
+        InstructionKind::Copy { from, to, bytes } => vec![plain(*from, bytes.0, false), plain(*to, bytes.0, true)],
+        InstructionKind::Exchange(exchange) => {
             let each = |writes| move |transfer: &Transfer| plain(transfer.place, transfer.bytes.0, writes);
             exchange.sends.iter().map(each(false)).chain(exchange.receives.iter().map(each(true))).collect()
         }
-        Action::Library(call) => {
+        InstructionKind::Library(call) => {
             let [read, written] = call.extents(plan.mesh.group_size(&call.axes));
             let typed = |access| Access { alignment: call.dtype.size(), ..access };
             vec![typed(plain(call.from, read.0, false)), typed(plain(call.to, written.0, true))]
         }
-        Action::Record(_) | Action::Wait(_) | Action::Call { .. } => vec![],
+        InstructionKind::Record(_) | InstructionKind::Wait(_) | InstructionKind::Call { .. } => vec![],
     };
     all.retain(|access| access.bytes > 0);
     all
@@ -52,11 +52,11 @@ impl Plan {
                 let elements = each.port.shard(&self.mesh, rank).map_or(0, |shard| shard.elements());
                 stored.extend((elements > 0).then(|| offset..offset + elements * each.port.ty.dtype.size()));
             }
-            let all = program.procedures[entry].counted().flat_map(|(each, _)| accesses(self, &each.action));
+            let all = program.procedures[entry].counted().flat_map(|(each, _)| accesses(self, &each.kind));
             // A base leads only to the values of a micro-batch.
             let mut written = all.filter(|access| access.writes && access.place.base.is_none());
             written.any(|access| {
-                let start = access.place.resolve(&self.members[rank].table, &[]);
+                let start = access.place.resolve(&self.ranks[rank].table, &[]);
                 stored.iter().any(|range| range.contains(&start))
             })
         })

@@ -3,7 +3,7 @@
 use super::InvalidPlan;
 use super::exchanges::{Script, Site};
 use crate::ids::{AxisId, CollectiveId, RoutineId};
-use crate::plan::{Action, Operation, Reach};
+use crate::plan::{InstructionKind, LibraryOp, Reach};
 use crate::types::DType;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 /// What all members must agree on.
 #[derive(Clone, Copy, PartialEq)]
 enum Agenda {
-    Library(CollectiveId, Operation, DType, u64),
+    Library(CollectiveId, LibraryOp, DType, u64),
     Routine(RoutineId),
 }
 
@@ -25,9 +25,11 @@ pub fn meetings(script: &Script, stand_in: &[usize]) -> Result<Vec<Vec<Site>>, I
     let mut diaries: BTreeMap<&[AxisId], Vec<Diary>> = BTreeMap::new();
     for (program, lines) in script.lines.iter().enumerate() {
         for (number, line) in lines.iter().enumerate() {
-            let (axes, agenda) = match &*line.action {
-                Action::Library(it) => (&it.axes, Agenda::Library(it.collective, it.operation, it.dtype, it.elements)),
-                Action::Call { routine, .. } if script.reaches[routine.index()] == Reach::Stage => {
+            let (axes, agenda) = match &*line.kind {
+                InstructionKind::Library(it) => {
+                    (&it.axes, Agenda::Library(it.collective, it.operation, it.dtype, it.elements))
+                }
+                InstructionKind::Call { routine, .. } if script.reaches[routine.index()] == Reach::Stage => {
                     (&stage, Agenda::Routine(*routine))
                 }
                 _ => continue,
@@ -40,7 +42,7 @@ pub fn meetings(script: &Script, stand_in: &[usize]) -> Result<Vec<Vec<Site>>, I
         for mut group in script.groups(axes, stand_in) {
             let mut seen = FxHashSet::default();
             group.retain(|&rank| seen.insert(stand_in[rank]));
-            let diary = |rank: usize| &diaries[plan.members[rank].program];
+            let diary = |rank: usize| &diaries[plan.ranks[rank].program];
             let longest = group.iter().copied().max_by_key(|&rank| diary(rank).len()).unwrap_or(0);
             for (turn, &(line, agenda)) in diary(longest).iter().enumerate() {
                 let site = |&rank: &usize| {

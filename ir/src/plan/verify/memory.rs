@@ -10,7 +10,9 @@ use super::footprint::{Access, Footprint, accesses};
 use super::{Check, InvalidPlan, at, require};
 use crate::ids::{BaseId, EventId, RoutineId, SlotId};
 use crate::layout::Layout;
-use crate::plan::{ALIGNMENT, Action, Holders, Place, Plan, Port, Position, Program, Stream, Target};
+use crate::plan::{
+    ALIGNMENT, ArenaAddress, Holders, InstructionKind, InstructionPosition, Plan, Port, Program, ProgramTarget, Stream,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -37,7 +39,7 @@ impl<'a> ShardSizes<'a> {
         let plan = self.plan;
         let elements = self.known.entry((&port.ty.shape, &port.layout, &port.holders)).or_insert_with(|| {
             let mut most = vec![0; plan.programs.len()];
-            for (rank, member) in plan.members.iter().enumerate() {
+            for (rank, member) in plan.ranks.iter().enumerate() {
                 let elements = port.shard(&plan.mesh, rank).map_or(0, |shard| shard.elements());
                 most[member.program] = elements.max(most[member.program]);
             }
@@ -69,10 +71,10 @@ type Frames = BTreeMap<Option<BaseId>, Vec<Access>>;
 type Calls<'a> = FxHashMap<(RoutineId, &'a [u64]), Rc<Step>>;
 
 /// The steps of one stream, in order.
-type Steps = Vec<(Position, Rc<Step>)>;
+type Steps = Vec<(InstructionPosition, Rc<Step>)>;
 
 /// Where a place is taken to be while its base is not known: further from all else than any offset reaches.
-fn nominal(place: Place) -> i128 {
+fn nominal(place: ArenaAddress) -> i128 {
     place.base.map_or(0, |base| (i128::from(base.0) + 1) << 80) + i128::from(place.offset)
 }
 
@@ -88,8 +90,8 @@ struct Arena<'a> {
 
 impl<'a> Arena<'a> {
     fn new(plan: &'a Plan, ranks: Vec<usize>) -> Self {
-        let shifts = (0..plan.members[ranks[0]].table.len()).map(|slot| {
-            let values = || ranks.iter().map(move |&rank| plan.members[rank].table[slot]);
+        let shifts = (0..plan.ranks[ranks[0]].table.len()).map(|slot| {
+            let values = || ranks.iter().map(move |&rank| plan.ranks[rank].table[slot]);
             let (least, greatest) = (values().fold(i64::MAX, i64::min), values().fold(i64::MIN, i64::max));
             Shifts { least, greatest, varying: values().fold(0, |bits, value| bits | value ^ least) }
         });
@@ -100,14 +102,14 @@ impl<'a> Arena<'a> {
     /// Checks what the host reads and writes: the table, the scratch, stored tensors, inputs and outputs.
     fn fixtures(&self, mut bytes: impl FnMut(&'a Port) -> u64) -> Check {
         let mut lasting = vec![("the table", self.program.table, 8 * self.shifts.len() as u64)];
-        if let Target::Cpu { threads, scratch, scratch_bytes } = self.program.target {
+        if let ProgramTarget::Cpu { threads, scratch, scratch_bytes } = self.program.target {
             require!(scratch_bytes.0.is_multiple_of(ALIGNMENT), "the scratch of its second thread is misaligned");
             lasting.push(("the scratch", scratch, scratch_bytes.0.saturating_mul(threads.into())));
         }
         let mut region = |(port, offset): (&'a Port, &u64)| (port.name.as_str(), *offset, bytes(port));
         let first = lasting.len();
         lasting.extend(self.plan.storage.iter().map(|stored| &stored.port).zip(&self.program.storage).map(&mut region));
-        for (id, panels) in &self.program.panels {
+        for (id, panels) in &self.program.prepacked {
             lasting[first + id.index()].2 =
                 panels.padded_elements() * self.plan.storage[id.index()].port.ty.dtype.size();
         }
@@ -128,7 +130,7 @@ impl<'a> Arena<'a> {
         regions.sort_unstable_by_key(|&(_, offset, _)| offset);
         let mut last = ("", 0);
         for (name, offset, bytes) in regions {
-            let access = Access { place: Place::at(offset), bytes, alignment: ALIGNMENT, writes: true };
+            let access = Access { place: ArenaAddress::at(offset), bytes, alignment: ALIGNMENT, writes: true };
             self.bounds(&access).map_err(|fault| format!("{name}: {fault}"))?;
             require!(offset >= last.1, "{name} overlaps {}", last.0);
             last = (name, offset + bytes);
@@ -146,7 +148,7 @@ impl<'a> Arena<'a> {
     }
 
     fn bounds(&self, access: &Access) -> Check {
-        let from_zero = Access { place: Place { base: None, ..access.place }, ..*access };
+        let from_zero = Access { place: ArenaAddress { base: None, ..access.place }, ..*access };
         let (hull, arena, alignment) = (self.hull(&from_zero), self.program.arena.0, access.alignment);
         require!(hull.start >= 0 && hull.end <= arena.into(), "bytes {hull:?} are outside the arena of {arena} bytes");
         let aligned = (hull.start as u64 | self.shifts(access).varying as u64).is_multiple_of(alignment);
@@ -159,7 +161,7 @@ impl<'a> Arena<'a> {
         if !conflict(steps.map(|step| &step.hull)) {
             return None;
         }
-        let table = |rank: usize| &self.plan.members[rank].table;
+        let table = |rank: usize| &self.plan.ranks[rank].table;
         let accesses = steps.iter().flat_map(|step| &step.accesses);
         let slots = accesses.filter_map(|access| access.place.shift).collect();
         let candidates = self.witnesses.entry(slots).or_insert_with_key(|slots| {
@@ -193,7 +195,7 @@ impl<'a> Arena<'a> {
     fn frames(&self, steps: &[Rc<Step>]) -> Frames {
         let mut frames = Frames::new();
         for access in steps.iter().flat_map(|step| &step.accesses) {
-            let place = Place { base: None, ..access.place };
+            let place = ArenaAddress { base: None, ..access.place };
             frames.entry(access.place.base).or_default().push(Access { place, ..*access });
         }
         for accesses in frames.values_mut() {
@@ -201,7 +203,7 @@ impl<'a> Arena<'a> {
             let Footprint { reads, writes, .. } = Footprint::new(accesses, |access| self.hull(access));
             let plain = |writes| {
                 move |Range { start, end }: Range<i128>| Access {
-                    place: Place::at(start as u64),
+                    place: ArenaAddress::at(start as u64),
                     bytes: (end - start) as u64,
                     alignment: 1,
                     writes,
@@ -221,7 +223,7 @@ impl<'a> Arena<'a> {
             let start = base.map_or(Ok(&0), |base| bases.get(base.index()).ok_or(format!("it gives no {base}")))?;
             let moved = |&access: &Access| {
                 let offset = access.place.offset.saturating_add(*start);
-                Access { place: Place { offset, ..access.place }, ..access }
+                Access { place: ArenaAddress { offset, ..access.place }, ..access }
             };
             let part = self.step(accesses.iter().map(moved).collect());
             part.accesses.iter().try_for_each(|access| self.bounds(access))?;
@@ -247,22 +249,22 @@ impl<'a> Arena<'a> {
         // For each stream, its steps so far and how many of them the other stream has waited for.
         let (mut steps, mut awaited): ([Steps; 2], _) = (Default::default(), [0; 2]);
         let mut events: FxHashMap<EventId, (usize, usize)> = FxHashMap::default();
-        let (lines, mut calls) = (self.program.procedures[entry].lines(list, |_| false), Calls::default());
+        let (lines, mut calls) = (self.program.procedures[entry].unrolled(list, |_| false), Calls::default());
         for line in &lines {
             let ours = usize::from(line.stream == Stream::Communication);
             let (theirs, first) = (1 - ours, self.ranks[0]);
             let fail = |rank, fault| InvalidPlan { place: plan.locate(entry, rank, line.position), fault };
-            let step = match &*line.action {
-                Action::Record(event) => {
+            let step = match &*line.kind {
+                InstructionKind::Record(event) => {
                     events.insert(*event, (ours, steps[ours].len()));
                     continue;
                 }
-                Action::Wait(event) => {
+                InstructionKind::Wait(event) => {
                     let (stream, before) = events[event];
                     awaited[stream] = awaited[stream].max(if stream == theirs { before } else { 0 });
                     continue;
                 }
-                Action::Call { routine, bases } => match calls.get(&(*routine, &bases[..])) {
+                InstructionKind::Call { routine, bases } => match calls.get(&(*routine, &bases[..])) {
                     Some(known) => Rc::clone(known),
                     None => {
                         let step = self.call(&routines[routine.index()], bases).map_err(|fault| fail(first, fault))?;

@@ -11,7 +11,7 @@ mod memory;
 mod routes;
 mod structure;
 
-use super::{Plan, Position};
+use super::{InstructionPosition, Plan};
 
 /// What is wrong with a plan, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,7 +47,12 @@ impl Plan {
     }
 
     /// Names an instruction of a rank, with its line of source.
-    pub fn locate(&self, entry: usize, rank: usize, Position { routine, instruction }: Position) -> String {
+    pub fn locate(
+        &self,
+        entry: usize,
+        rank: usize,
+        InstructionPosition { routine, instruction }: InstructionPosition,
+    ) -> String {
         let origin = self.program(rank).procedures[entry].list(routine)[instruction].origin;
         let place = if origin.file.index() < self.files.len() { origin.locate(&self.files) } else { "?".into() };
         let (name, device) = (&self.entries[entry].name, self.mesh.devices[rank]);
@@ -58,7 +63,7 @@ impl Plan {
     /// For each program, the ranks that run it.
     fn ranks_by_program(&self) -> Vec<Vec<usize>> {
         let mut ranks = vec![Vec::new(); self.programs.len()];
-        for (rank, member) in self.members.iter().enumerate() {
+        for (rank, member) in self.ranks.iter().enumerate() {
             ranks[member.program].push(rank);
         }
         ranks

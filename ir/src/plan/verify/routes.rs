@@ -3,7 +3,7 @@
 use super::InvalidPlan;
 use super::exchanges::{Script, Site};
 use crate::ids::{AxisId, CollectiveId};
-use crate::plan::{Action, Exchange, Line, Peer, Transfer};
+use crate::plan::{Exchange, InstructionKind, Peer, Transfer, UnrolledInstruction};
 use crate::units::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::{BTreeMap, BTreeSet};
@@ -45,9 +45,9 @@ pub struct Routes<'a> {
     lists: Vec<Vec<Item>>,
 }
 
-fn exchanges<'a>(lines: &'a [Line]) -> impl Iterator<Item = (usize, &'a Exchange)> {
-    lines.iter().enumerate().filter_map(|(number, line)| match &*line.action {
-        Action::Exchange(exchange) => Some((number, exchange)),
+fn exchanges<'a>(lines: &'a [UnrolledInstruction]) -> impl Iterator<Item = (usize, &'a Exchange)> {
+    lines.iter().enumerate().filter_map(|(number, line)| match &*line.kind {
+        InstructionKind::Exchange(exchange) => Some((number, exchange)),
         _ => None,
     })
 }
@@ -105,7 +105,7 @@ impl<'a> Routes<'a> {
         for (axes, programs) in &self.groups {
             for group in self.script.groups(axes, stand_in) {
                 let size = group.len();
-                let lists = |member: usize| &programs[self.script.plan.members[group[member]].program];
+                let lists = |member: usize| &programs[self.script.plan.ranks[group[member]].program];
                 // A group that runs one program and names only relative peers looks the same from every member.
                 let alike = group.iter().all(|&rank| stand_in[rank] == stand_in[group[0]]);
                 let symmetric = alike && lists(0).iter().all(|lists| lists.member.is_empty());

@@ -1,13 +1,14 @@
 //! Checks that the tables of a plan agree with one another, so that the other checks can index them freely.
 
 use super::{Check, InvalidPlan, at, require};
-use crate::check::Checked;
+use crate::check::CheckedTensor;
 use crate::ids::{AxisId, EventId, RoutineId};
-use crate::layout::{Layout, Mesh, Part};
+use crate::layout::{Layout, Mesh, Placement};
 use crate::plan::{
-    Action, Exchange, Holders, Image, Instruction, Kernel, Launch, LibraryCall, Peer, Place, Plan, Port,
+    ArenaAddress, CodeImage, Exchange, Holders, Instruction, InstructionKind, Kernel, Launch, LibraryCall, Peer, Plan,
+    Port,
 };
-use crate::plan::{Position, Program, Signature, Stream, Target};
+use crate::plan::{InstructionPosition, Program, ProgramTarget, Signature, Stream};
 use crate::tensor::Tensor;
 use crate::types::TensorType;
 use rustc_hash::FxHashSet;
@@ -39,12 +40,11 @@ pub fn verify(plan: &Plan) -> Result<(), InvalidPlan> {
         at(|| format!("program {number}"), program(plan, each, &ranks))?;
         for (entry, procedure) in each.procedures.iter().enumerate() {
             for routine in procedure.lists() {
-                let context =
-                    Context { plan, program: each, slots: plan.members[ranks[0]].table.len(), entry, routine };
+                let context = Context { plan, program: each, slots: plan.ranks[ranks[0]].table.len(), entry, routine };
                 let mut recorded = FxHashSet::default();
                 for (instruction, each) in procedure.list(routine).iter().enumerate() {
                     let check = context.instruction(each, &mut recorded);
-                    at(|| plan.locate(entry, ranks[0], Position { routine, instruction }), check)?;
+                    at(|| plan.locate(entry, ranks[0], InstructionPosition { routine, instruction }), check)?;
                 }
             }
         }
@@ -60,9 +60,9 @@ fn distinct<T: Hash + Eq>(items: impl IntoIterator<Item = T>) -> bool {
 fn checks(plan: &Plan, entry: &Signature) -> Check {
     for check in &entry.checks {
         let port = match &check.tensor {
-            Checked::Input(number) => entry.inputs.get(*number),
-            Checked::Stored(storage) => plan.storage.get(storage.index()).map(|stored| &stored.port),
-            Checked::Computed(port) => Some(port),
+            CheckedTensor::Input(number) => entry.inputs.get(*number),
+            CheckedTensor::Stored(storage) => plan.storage.get(storage.index()).map(|stored| &stored.port),
+            CheckedTensor::Computed(port) => Some(port),
         };
         require!(port.is_some_and(|port| port.ty.dtype.is_integer()), "one is of no tensor of integers");
         require!(check.rule.origin.file.index() < plan.files.len(), "the source file of one does not exist");
@@ -80,8 +80,8 @@ fn mesh(plan: &Plan) -> Check {
     let size = plan.mesh.axes.iter().try_fold(1usize, |size, axis| size.checked_mul(axis.size));
     require!(devices > 0 && size == Some(devices), "its axes do not multiply to its {devices} devices");
     require!(distinct(&plan.mesh.devices), "it lists a device twice");
-    require!(plan.members.len() == devices, "it has {devices} devices and {} members", plan.members.len());
-    require!(plan.members.iter().all(|member| member.program < plan.programs.len()), "a member has no program");
+    require!(plan.ranks.len() == devices, "it has {devices} devices and {} members", plan.ranks.len());
+    require!(plan.ranks.iter().all(|member| member.program < plan.programs.len()), "a member has no program");
     Ok(())
 }
 
@@ -95,14 +95,17 @@ fn port<'a>(port: &'a Port, mesh: &Mesh, suitable: &mut FxHashSet<(&'a [u64], &'
     require!(port.ty.is_within_limits(), "{} is too large", port.ty);
     if suitable.insert((&port.ty.shape, &port.layout)) {
         require!(port.layout.suits(&port.ty.shape, mesh), "its layout does not suit {} on this mesh", port.ty);
-        require!(port.layout.owed().is_none(), "its layout is partial");
+        require!(port.layout.partial_reduction().is_none(), "its layout is partial");
         require!(port.layout.is_complete(), "some of its elements are on no device");
     }
     if let Holders::Stages(stages) = &port.holders {
         let axis = mesh.pipeline().ok_or("it is held by stages, and the mesh has no pipeline")?;
         require!(!stages.is_empty(), "no stage holds it");
         require!(stages.iter().all(|&stage| stage < mesh.size(axis)), "it is held by a stage that the mesh lacks");
-        require!(port.layout.0[axis.index()] == Part::Replicated, "it is both held by stages and split among them");
+        require!(
+            port.layout.0[axis.index()] == Placement::Replicated,
+            "it is both held by stages and split among them"
+        );
     }
     Ok(())
 }
@@ -120,9 +123,12 @@ fn kernel(kernel: &Kernel) -> Check {
     require!(kernel.nest.is_well_formed(), "its nest is malformed");
     require!(kernel.config.is_well_formed(), "its configuration is malformed");
     let matrices = kernel.library.iter().flat_map(|gemm| gemm.matrices.map(|matrix| matrix.buffer));
-    let mut named = kernel.maps.iter().map(|map| map.buffer).chain(matrices);
+    let mut named = kernel.tma_descriptors.iter().map(|map| map.buffer).chain(matrices);
     require!(named.all(|buffer| buffer < buffers.len()), "it reads a buffer that it lacks");
-    require!(kernel.maps.iter().all(|map| (1..=5).contains(&map.dimensions.len())), "a tensor map has a bad rank");
+    require!(
+        kernel.tma_descriptors.iter().all(|map| (1..=5).contains(&map.dimensions.len())),
+        "a tensor map has a bad rank"
+    );
     let copies = if let Launch::Cuda { grid, .. } = kernel.launch { grid[2] } else { 1 };
     require!(kernel.nest.copies == copies, "it has {} copies, and its launch {copies}", kernel.nest.copies);
     if let Launch::Cuda { grid, block, .. } = kernel.launch {
@@ -141,7 +147,7 @@ fn code(plan: &Plan) -> Check {
     for code in &plan.code {
         for id in &code.kernels {
             let kernel = plan.kernels.get(id.index()).ok_or_else(|| format!("it holds {id}, which does not exist"))?;
-            let agree = matches!(kernel.launch, Launch::Cpu { .. }) == matches!(code.image, Image::Cpu { .. });
+            let agree = matches!(kernel.launch, Launch::Cpu { .. }) == matches!(code.image, CodeImage::Cpu { .. });
             require!(agree, "kernel `{}` is in an image for another kind of device", kernel.name);
             images[id.index()] += 1;
         }
@@ -154,14 +160,14 @@ fn code(plan: &Plan) -> Check {
 
 fn program(plan: &Plan, program: &Program, ranks: &[usize]) -> Check {
     require!(!ranks.is_empty(), "no device runs it");
-    let slots = |rank: &usize| plan.members[*rank].table.len();
+    let slots = |rank: &usize| plan.ranks[*rank].table.len();
     require!(ranks.iter().all(|rank| slots(rank) == slots(&ranks[0])), "its members' tables differ in length");
-    require!(!matches!(program.target, Target::Cpu { threads: 0, .. }), "it has no threads");
+    require!(!matches!(program.target, ProgramTarget::Cpu { threads: 0, .. }), "it has no threads");
     require!(program.storage.len() == plan.storage.len(), "it does not place each param and state once");
-    for (id, panels) in &program.panels {
+    for (id, panels) in &program.prepacked {
         let port = &plan.storage.get(id.index()).ok_or("it has panels for a tensor that does not exist")?.port;
         let suits = |&rank: &usize| port.shard(&plan.mesh, rank).is_some_and(|shard| panels.suits(shard.elements()));
-        let is_on_cpu = matches!(program.target, Target::Cpu { .. });
+        let is_on_cpu = matches!(program.target, ProgramTarget::Cpu { .. });
         require!(is_on_cpu && ranks.iter().all(suits), "its panels do not suit `{}`", port.name);
     }
     require!(program.procedures.len() == plan.entries.len(), "it does not have one procedure for each entry");
@@ -183,37 +189,39 @@ struct Context<'a> {
 impl Context<'_> {
     fn instruction(&self, instruction: &Instruction, recorded: &mut FxHashSet<EventId>) -> Check {
         require!(instruction.origin.file.index() < self.plan.files.len(), "its source file does not exist");
-        if let Some((id, group)) = instruction.action.collective() {
+        if let Some((id, group)) = instruction.kind.collective() {
             let collective = self.plan.collectives.get(id.index());
             require!(collective.is_some_and(|each| each.entry == self.entry), "the entry has no {id}");
             axes(group, &self.plan.mesh)?;
         }
         let procedure = &self.program.procedures[self.entry];
-        match &instruction.action {
-            Action::Launch { kernel, buffers } => {
+        match &instruction.kind {
+            InstructionKind::Launch { kernel, buffers } => {
                 let kernel = self.plan.kernels.get(kernel.index()).ok_or_else(|| format!("{kernel} does not exist"))?;
                 self.launch(kernel, buffers)?;
             }
-            Action::Copy { from, to, .. } => self.places([from, to])?,
-            Action::Exchange(exchange) => self.exchange(exchange)?,
-            Action::Library(call) => self.library(call)?,
-            Action::Call { routine, .. } => {
+            InstructionKind::Copy { from, to, .. } => self.places([from, to])?,
+            InstructionKind::Exchange(exchange) => self.exchange(exchange)?,
+            InstructionKind::Library(call) => self.library(call)?,
+            InstructionKind::Call { routine, .. } => {
                 require!(self.routine.is_none(), "a routine cannot make a call");
                 require!(instruction.stream == Stream::Compute, "a call must be on the compute stream");
                 require!(routine.index() < procedure.routines.len(), "the procedure has no {routine}");
             }
-            Action::Record(event) => {
+            InstructionKind::Record(event) => {
                 let most = procedure.list(self.routine).len();
                 require!(event.index() < most, "events are numbered from 0, so {event} cannot exist");
                 require!(recorded.insert(*event), "{event} is recorded twice");
             }
-            Action::Wait(event) => require!(recorded.contains(event), "it waits for {event}, which is not recorded"),
+            InstructionKind::Wait(event) => {
+                require!(recorded.contains(event), "it waits for {event}, which is not recorded")
+            }
         }
         Ok(())
     }
 
-    fn places<'p>(&self, places: impl IntoIterator<Item = &'p Place>) -> Check {
-        for Place { shift, base, .. } in places {
+    fn places<'p>(&self, places: impl IntoIterator<Item = &'p ArenaAddress>) -> Check {
+        for ArenaAddress { shift, base, .. } in places {
             if let Some(slot) = shift {
                 require!(slot.index() < self.slots, "the table has no {slot}");
             }
@@ -222,14 +230,14 @@ impl Context<'_> {
         Ok(())
     }
 
-    fn launch(&self, kernel: &Kernel, buffers: &[Place]) -> Check {
+    fn launch(&self, kernel: &Kernel, buffers: &[ArenaAddress]) -> Check {
         let (name, wanted) = (&kernel.name, kernel.nest.buffers.len() * kernel.nest.copies as usize);
         require!(buffers.len() == wanted, "kernel `{name}` takes {wanted} buffers and is given {}", buffers.len());
         match (kernel.launch, self.program.target) {
-            (Launch::Cpu { scratch_bytes: needed, .. }, Target::Cpu { scratch_bytes, .. }) => {
+            (Launch::Cpu { scratch_bytes: needed, .. }, ProgramTarget::Cpu { scratch_bytes, .. }) => {
                 require!(needed <= scratch_bytes, "kernel `{name}` needs {needed} of scratch and has {scratch_bytes}");
             }
-            (Launch::Cuda { .. }, Target::Cuda { .. }) => {}
+            (Launch::Cuda { .. }, ProgramTarget::Cuda { .. }) => {}
             _ => return Err(format!("kernel `{name}` is for another kind of device")),
         }
         self.places(buffers)
@@ -241,7 +249,7 @@ impl Context<'_> {
         require!(call.adder.is_some() == operation.reduces(), "a library call has an adder if and only if it reduces");
         if let Some(id) = call.adder {
             let adder = self.plan.kernels.get(id.index()).ok_or_else(|| format!("{id} does not exist"))?;
-            self.launch(adder, &[Place::at(0); 2])?;
+            self.launch(adder, &[ArenaAddress::at(0); 2])?;
             let [sum, rows] = [0, 1].map(|number| adder.nest.buffers[number]);
             let suits = sum.elements > 0 && sum.elements.checked_mul(members as u64) == Some(rows.elements);
             let is_of_type = call.dtype.is_float() && [sum.dtype, rows.dtype] == [call.dtype; 2];

@@ -5,9 +5,9 @@ use crate::communicate::{Role, reduces_in_pieces};
 use crate::cost::Fabric;
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
-use tg_ir::layout::Part;
-use tg_ir::topology::Processor;
+use tg_ir::layout::Placement;
 use tg_ir::units::{Bytes, Seconds};
+use tg_topology::Processor;
 
 /// The nominal cost of a change of layout that moves nothing between devices, which keeps needless ones out.
 const LOCAL_CHANGE: Seconds = Seconds(20e-9);
@@ -114,7 +114,7 @@ impl Prices<'_> {
                 );
                 (packs, unpacks) = (packs || after.is_scattered, unpacks || before.is_scattered);
                 is_among_neighbours &=
-                    matches!(parts, (Part::Split { dim: a, .. }, Part::Split { dim: b, .. }) if a == b);
+                    matches!(parts, (Placement::Split { dim: a, .. }, Placement::Split { dim: b, .. }) if a == b);
             }
         }
         let pieces =

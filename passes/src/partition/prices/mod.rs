@@ -12,10 +12,10 @@ use crate::numbering::Numbering;
 use change::Changes;
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
-use tg_ir::layout::{Cut, IndexSet, Layout, Mesh, Part, gives_intervals, held_by};
-use tg_ir::topology::{Device, Topology};
+use tg_ir::layout::{IndexSet, Layout, Mesh, Placement, ShardRanges, gives_intervals, held_by};
 use tg_ir::types::TensorType;
 use tg_ir::units::{Bytes, Flops, Seconds};
+use tg_topology::{Device, Topology};
 
 const MOST_SAMPLES: usize = 8;
 
@@ -101,9 +101,9 @@ pub fn streaming(device: &Device, bytes: f64, flops: f64) -> Seconds {
     kernel_time(device, &Work::Stream { bytes: Bytes(bytes as u64), flops: Flops(flops) }) - launch_time(device)
 }
 
-fn cuts<'a>(table: &'a PartTable, axes: &[(AxisId, PartId)]) -> Vec<(AxisId, &'a Cut)> {
+fn cuts<'a>(table: &'a PartTable, axes: &[(AxisId, PartId)]) -> Vec<(AxisId, &'a ShardRanges)> {
     let cut = |&(axis, part): &(AxisId, PartId)| {
-        if let Part::Split { cut, .. } = &table[part].part { Some((axis, cut)) } else { None }
+        if let Placement::Split { cut, .. } = &table[part].part { Some((axis, cut)) } else { None }
     };
     axes.iter().filter_map(cut).collect()
 }
@@ -111,7 +111,7 @@ fn cuts<'a>(table: &'a PartTable, axes: &[(AxisId, PartId)]) -> Vec<(AxisId, &'a
 /// Those of `parts`, one for each axis, that cut `dim`.
 pub fn cutting(table: &PartTable, parts: impl IntoIterator<Item = PartId>, dim: usize) -> Vec<(AxisId, PartId)> {
     let cuts_it =
-        |(_, part): &(AxisId, PartId)| matches!(table[*part].part, Part::Split { dim: own, .. } if own == dim);
+        |(_, part): &(AxisId, PartId)| matches!(table[*part].part, Placement::Split { dim: own, .. } if own == dim);
     (0..).map(AxisId).zip(parts).filter(cuts_it).collect()
 }
 
@@ -141,7 +141,7 @@ impl<'a> Prices<'a> {
                 self.samples.iter().map(|&rank| held_by(&self.mesh, rank, size, &cuts(table, axes))).collect();
             self.dims.push(Dim {
                 is_cut: !axes.is_empty(),
-                is_intricate: cuts(table, axes).iter().any(|cut| cut.1.is_intricate()),
+                is_intricate: cuts(table, axes).iter().any(|cut| cut.1.is_fragmented()),
                 lengths: sets.iter().map(IndexSet::len).collect(),
                 sets,
             });
@@ -176,7 +176,7 @@ impl<'a> Prices<'a> {
             ];
             let outermost = ty.shape.iter().position(|&size| size > 1).unwrap_or(0);
             let along = |&part: &PartId| match &table[part].part {
-                Part::Split { dim, cut } => Along {
+                Placement::Split { dim, cut } => Along {
                     part,
                     is_scattered: *dim > outermost && dims[..*dim].iter().any(|&outer| self[outer].lengths[0] > 1)
                         || cut.0[0].period() < cut.size(),

@@ -1,14 +1,14 @@
 //! Meshes stay on NVLink where they can, however the GPUs are numbered.
 
 use tg_ir::ids::DeviceId;
-use tg_ir::topology::{Gpu, Interconnect, LinkKind, Server, Topology};
 use tg_ir::units::Bytes;
-use tg_passes::placement::place;
+use tg_topology::assignment::assign_devices;
+use tg_topology::{GpuSpec, Interconnect, LinkKind, Server, Topology};
 
 /// Eight GPUs with these NVLinks, under a hundred random numberings.
 fn renumbered(wiring: Interconnect) -> impl Iterator<Item = Topology> {
     let Interconnect::Direct(pairs) = wiring else { panic!("switches make all numberings alike") };
-    let gpu = Gpu::find("v100").unwrap();
+    let gpu = GpuSpec::find("v100").unwrap();
     (0..100).map(move |seed| {
         let mut numbers: Vec<usize> = (0..8).collect();
         fastrand::Rng::with_seed(seed).shuffle(&mut numbers);
@@ -21,7 +21,7 @@ fn renumbered(wiring: Interconnect) -> impl Iterator<Item = Topology> {
 
 fn placed(topology: &Topology, sizes: &[usize], traffic: &[u64]) -> Vec<DeviceId> {
     let traffic: Vec<_> = traffic.iter().copied().map(Bytes).collect();
-    let order = place(topology, &topology.device_ids().collect::<Vec<_>>(), sizes, &traffic);
+    let order = assign_devices(topology, &topology.device_ids().collect::<Vec<_>>(), sizes, &traffic);
     assert_eq!(order.iter().collect::<std::collections::HashSet<_>>().len(), sizes.iter().product());
     order
 }
@@ -53,7 +53,7 @@ fn every_ring_of_a_cube_mesh_is_on_nvlink() {
         (&[2, 3], &[1, 1]),
         (&[2, 2, 2], &[5, 9, 1]),
     ];
-    for topology in renumbered(Interconnect::of_dgx(&Gpu::find("v100").unwrap(), 8)) {
+    for topology in renumbered(Interconnect::of_dgx(&GpuSpec::find("v100").unwrap(), 8)) {
         for (sizes, traffic) in meshes {
             let order = placed(&topology, sizes, traffic);
             for axis in 0..sizes.len() {
@@ -76,7 +76,7 @@ fn every_ring_of_a_cube_mesh_is_on_nvlink() {
 
 #[test]
 fn bridges_go_to_the_busiest_axis() {
-    let bridge = Gpu::find("a100-pcie").unwrap().nvlink(LinkKind::NvLink, 12);
+    let bridge = GpuSpec::find("a100-pcie").unwrap().nvlink(LinkKind::NvLink, 12);
     for topology in renumbered(Interconnect::Direct((0..4).map(|pair| (2 * pair, 2 * pair + 1, bridge)).collect())) {
         let meshes: [(&[usize], &[u64], usize); 5] = [
             (&[4, 2], &[1, 9], 1),
@@ -112,13 +112,13 @@ fn the_busiest_axis_stays_inside_machines() {
 fn a_subset_takes_the_fullest_machine() {
     let cluster = Topology::preset("dgx-h100:24").unwrap();
     let offered = [0, 1, 9, 10, 11, 12, 20].map(DeviceId);
-    assert_eq!(place(&cluster, &offered, &[3], &[Bytes(1)]), [9, 10, 11].map(DeviceId));
-    assert_eq!(place(&cluster, &offered[2..], &[], &[]), [DeviceId(9)]);
+    assert_eq!(assign_devices(&cluster, &offered, &[3], &[Bytes(1)]), [9, 10, 11].map(DeviceId));
+    assert_eq!(assign_devices(&cluster, &offered[2..], &[], &[]), [DeviceId(9)]);
 }
 
 #[test]
 fn a_subset_takes_the_fastest_devices_before_the_best_connected() {
-    let [slow, fast] = ["v100", "h100"].map(|name| Gpu::find(name).unwrap());
+    let [slow, fast] = ["v100", "h100"].map(|name| GpuSpec::find(name).unwrap());
     let devices = [slow, slow, slow, fast].map(|gpu| (gpu.device(), gpu.pcie())).into();
     let interconnect = Interconnect::Direct(vec![(1, 2, slow.nvlink(LinkKind::NvLink, 6))]);
     let topology = Topology::new("mixed", vec![(Server { devices, interconnect, nics: None }.build(), 1)]).unwrap();

@@ -4,14 +4,14 @@
 //! where there is no other way, because neither a peer copy nor shared memory does that by itself. Between machines it
 //! leaves by its sender's NIC and arrives by its receiver's; devices share out the NICs that are equally near.
 
-use super::{Link, LinkKind, Location, Machine, PartId, PartKind, Topology};
-use crate::ids::DeviceId;
-use crate::units::{Bandwidth, Seconds};
+use super::{ComponentId, ComponentKind, DeviceLocation, Link, LinkKind, Machine, Topology};
 use petgraph::graph::EdgeIndex;
 use petgraph::visit::EdgeRef;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::OnceLock;
+use tg_ir::ids::DeviceId;
+use tg_ir::units::{Bandwidth, Seconds};
 
 /// One direction of one link of a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -76,13 +76,13 @@ impl Machine {
     }
 
     /// Where a hop starts and where it ends.
-    pub fn ends(&self, hop: Hop) -> (PartId, PartId) {
+    pub fn ends(&self, hop: Hop) -> (ComponentId, ComponentId) {
         let edge = &self.graph.raw_edges()[hop.edge().index()];
         if hop.0 & 1 == 0 { (edge.source(), edge.target()) } else { (edge.target(), edge.source()) }
     }
 
     /// The hops that leave `part`, each with its far end.
-    fn hops_from(&self, part: PartId) -> impl Iterator<Item = (Hop, PartId)> {
+    fn hops_from(&self, part: ComponentId) -> impl Iterator<Item = (Hop, ComponentId)> {
         self.graph.edges(part).map(move |edge| {
             let forward = Hop(2 * edge.id().index() as u32);
             (if self.ends(forward).0 == part { forward } else { forward.reversed() }, edge.target())
@@ -107,7 +107,7 @@ impl Tree {
                 continue;
             }
             best[part.index()] = Some((distance, last));
-            let relays = u32::from(part != root && matches!(machine.part(part).kind, PartKind::Device(_)));
+            let relays = u32::from(part != root && matches!(machine.part(part).kind, ComponentKind::Device(_)));
             for (hop, next) in machine.hops_from(part).filter(|(_, next)| Some(*next) != machine.network()) {
                 let time = (1e15 / machine.link(hop).sustained().0).ceil() as u64;
                 frontier.push(Reverse(((distance.0 + relays, time.saturating_add(distance.1)), next, Some(hop))));
@@ -116,11 +116,11 @@ impl Tree {
         Self(best)
     }
 
-    fn distance(&self, part: PartId) -> Option<Distance> {
+    fn distance(&self, part: ComponentId) -> Option<Distance> {
         self.0[part.index()].map(|(distance, _)| distance)
     }
 
-    fn route(&self, machine: &Machine, mut part: PartId) -> Vec<Hop> {
+    fn route(&self, machine: &Machine, mut part: ComponentId) -> Vec<Hop> {
         let mut hops = Vec::new();
         while let Some((_, Some(hop))) = self.0[part.index()] {
             hops.push(hop);
@@ -178,13 +178,13 @@ impl Routes {
 
 impl Topology {
     /// The hops from a device to the one in slot `to` of the same machine.
-    pub fn hops_inside(&self, from: Location, to: usize) -> &[Hop] {
+    pub fn hops_inside(&self, from: DeviceLocation, to: usize) -> &[Hop] {
         let design = &self.designs[from.design];
         design.routes.between(&design.machine, from.slot, to)
     }
 
     /// The hops from a device to the network.
-    pub fn hops_out(&self, from: Location) -> &[Hop] {
+    pub fn hops_out(&self, from: DeviceLocation) -> &[Hop] {
         &self.designs[from.design].routes.exits[from.slot]
     }
 
@@ -215,7 +215,8 @@ impl Topology {
         let over_pcie = a.pcie_peer_access && b.pcie_peer_access && a.kind == b.kind;
         self.route(from, to).enumerate().all(|(index, channel)| {
             let machine = self.machine(channel.machine);
-            let relayed = index > 0 && matches!(machine.part(machine.ends(channel.hop).0).kind, PartKind::Device(_));
+            let relayed =
+                index > 0 && matches!(machine.part(machine.ends(channel.hop).0).kind, ComponentKind::Device(_));
             match machine.link(channel.hop).kind {
                 LinkKind::NvLink | LinkKind::NvSwitch | LinkKind::SharedMemory => !relayed,
                 LinkKind::Pcie => over_pcie && !relayed,

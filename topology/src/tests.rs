@@ -1,5 +1,5 @@
 use super::*;
-use crate::units::{Bandwidth, Bytes};
+use tg_ir::units::{Bandwidth, Bytes};
 
 fn parts_on_route(topology: &Topology, from: u32, to: u32) -> Vec<&str> {
     let far_end = |channel: Channel| {
@@ -52,7 +52,7 @@ fn gpus_under_one_switch_share_out_its_nics() {
 
 #[test]
 fn a_device_relays_when_there_is_no_other_way() {
-    let gpu = Gpu::find("v100").unwrap();
+    let gpu = GpuSpec::find("v100").unwrap();
     let mut machine = Machine::default();
     let [a, b, c] = [(); 3].map(|()| machine.add_device(gpu.device()));
     machine.connect(a, b, gpu.nvlink(LinkKind::NvLink, 2));
@@ -69,7 +69,7 @@ fn a_device_relays_when_there_is_no_other_way() {
 
 #[test]
 fn cpu_devices_share_the_host() {
-    let host = Host::typical(8, 32, Bytes(96 << 30));
+    let host = HostCpu::typical(8, 32, Bytes(96 << 30));
     for (count, expected_threads, cores) in [(1, 8, 8.0), (3, 2, 2.0), (8, 1, 1.0), (32, 1, 0.25)] {
         let device = host.device(count);
         assert!(matches!(device.processor, Processor::Cpu { threads, .. } if threads == expected_threads));
@@ -96,6 +96,6 @@ fn product_names_find_their_row_or_none() {
         ("", None),
     ];
     for (name, expected) in names {
-        assert_eq!(Gpu::find(name).ok().map(|gpu| gpu.name), expected, "{name}");
+        assert_eq!(GpuSpec::find(name).ok().map(|gpu| gpu.name), expected, "{name}");
     }
 }

@@ -1,6 +1,6 @@
 //! Links, and the constants of the cost model that belong to each kind.
 
-use crate::units::{Bandwidth, Seconds};
+use tg_ir::units::{Bandwidth, Seconds};
 
 /// The technology of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::VariantNames)]

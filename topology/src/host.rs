@@ -1,12 +1,12 @@
 //! The processor that tg is running on, read without timing anything, so that it is the same on every run.
 
-use super::{Basis, Device, Interconnect, Link, LinkKind, Machine, Processor, Server, Speeds, Tuning};
-use crate::units::{Bandwidth, Bytes, FlopRate, Seconds};
+use super::{Basis, Device, FittedConstants, Interconnect, Link, LinkKind, Machine, Processor, Server, Speeds};
 use std::fs::read_to_string;
+use tg_ir::units::{Bandwidth, Bytes, FlopRate, Seconds};
 
 /// A host's cores and memory, which CPU devices share.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Host {
+pub struct HostCpu {
     pub cores: u32,
     pub vector_bytes: u32,
     /// The data caches of one core, then the one that all share.
@@ -23,7 +23,7 @@ pub struct Host {
 }
 
 /// Fitted to tg's own kernels and runtime on an AMD EPYC (Zen 3).
-const TUNING: Tuning = Tuning {
+const TUNING: FittedConstants = FittedConstants {
     launch: Seconds(0.3e-6),
     matmul_efficiency: 0.95,
     attention_efficiency: 1.0,
@@ -36,7 +36,7 @@ const TUNING: Tuning = Tuning {
     message_overhead: Seconds(0.3e-6),
 };
 
-impl Host {
+impl HostCpu {
     /// A host with these cores, at speeds typical of a server: two multiply-add units at 3 GHz, and memory that eight
     /// cores saturate.
     pub fn typical(cores: u32, vector_bytes: u32, memory: Bytes) -> Self {
@@ -87,7 +87,7 @@ impl Host {
                 cache_bytes: Bytes(shared.0 / count as u64),
                 cache: self.core_cache * cores,
             },
-            tuning: TUNING,
+            fitted: TUNING,
             basis: Basis::Nominal,
             pcie_peer_access: false,
             timed: Default::default(),

@@ -1,8 +1,8 @@
 //! Topologies that have a name: this host's processor, and NVIDIA's DGX systems.
 
-use super::{Gpu, Host, Interconnect, Link, LinkKind, Machine, Server, Topology, TopologyError};
-use crate::spelling::nearest;
-use crate::units::Bandwidth;
+use super::{GpuSpec, HostCpu, Interconnect, Link, LinkKind, Machine, Server, Topology, TopologyError};
+use tg_ir::spelling::nearest;
+use tg_ir::units::Bandwidth;
 
 /// A named topology.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +50,7 @@ impl Preset {
 
 impl Interconnect {
     /// The NVLinks among the first `count` GPUs of a DGX: a cube mesh for up to eight V100s, and otherwise switches.
-    pub fn of_dgx(gpu: &Gpu, count: usize) -> Self {
+    pub fn of_dgx(gpu: &GpuSpec, count: usize) -> Self {
         if gpu.capability >= 80 || count > DGX_GPUS {
             return Self::Switched(gpu.nvlink(LinkKind::NvSwitch, gpu.nvlinks));
         }
@@ -59,7 +59,7 @@ impl Interconnect {
     }
 }
 
-fn dgx(gpu: Gpu, nics: usize, gigabits: f64) -> Machine {
+fn dgx(gpu: GpuSpec, nics: usize, gigabits: f64) -> Machine {
     let interconnect = Interconnect::of_dgx(&gpu, DGX_GPUS);
     let nics = Some((nics, Link::new(LinkKind::InfiniBand, Bandwidth(gigabits * 1e9 / 8.0))));
     Server { devices: vec![(gpu.device(), gpu.pcie()); DGX_GPUS], interconnect, nics }.build()
@@ -77,8 +77,8 @@ impl Topology {
             parsed.ok_or_else(|| TopologyError::DeviceCount { count: count.into(), most })
         })?;
         let machines = match preset.dgx {
-            Some((gpu, nics, gigabits)) => (dgx(Gpu::find(gpu)?, nics, gigabits), count.div_ceil(DGX_GPUS)),
-            None => (Host::this().machine(count), 1),
+            Some((gpu, nics, gigabits)) => (dgx(GpuSpec::find(gpu)?, nics, gigabits), count.div_ceil(DGX_GPUS)),
+            None => (HostCpu::this().machine(count), 1),
         };
         Self::new(format!("{}:{count}", preset.name), vec![machines])?.first(count)
     }

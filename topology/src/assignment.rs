@@ -4,11 +4,11 @@
 //! list, so the busiest axis is the last to cross the network. Inside a machine, matching positions to devices is a
 //! quadratic assignment problem, solved by branch and bound: exactly for eight devices, and within a budget beyond.
 
+use crate::{DeviceLocation, Path, Topology};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use tg_ir::ids::DeviceId;
-use tg_ir::topology::{Location, Path, Topology};
 use tg_ir::units::Bytes;
 
 /// Enough steps to try every order of eight devices.
@@ -24,7 +24,12 @@ const PROBE: Bytes = Bytes(4 << 20);
 /// # Panics
 ///
 /// If `devices` holds fewer than the mesh needs.
-pub fn place(topology: &Topology, devices: &[DeviceId], axis_sizes: &[usize], traffic: &[Bytes]) -> Vec<DeviceId> {
+pub fn assign_devices(
+    topology: &Topology,
+    devices: &[DeviceId],
+    axis_sizes: &[usize],
+    traffic: &[Bytes],
+) -> Vec<DeviceId> {
     let mesh = Mesh::new(axis_sizes, traffic);
     assert!(mesh.size <= devices.len(), "a mesh of {} cannot be placed on {} devices", mesh.size, devices.len());
     let mut placed = vec![DeviceId(0); mesh.size];
@@ -46,7 +51,7 @@ pub fn place(topology: &Topology, devices: &[DeviceId], axis_sizes: &[usize], tr
 }
 
 /// These slots of the machine that holds `any`, in the order of the best ring through them.
-pub(crate) fn ring_order(topology: &Topology, any: Location, slots: &[usize]) -> Vec<usize> {
+pub fn ring_order(topology: &Topology, any: DeviceLocation, slots: &[usize]) -> Vec<usize> {
     let last = slots.len().saturating_sub(1);
     let flow = |a: usize, b: usize| u64::from(a == b + 1 || (a, b) == (last, 0));
     let flows: Flows = (0..slots.len()).map(|a| (0..a).map(|b| flow(a, b)).collect()).collect();
@@ -152,11 +157,11 @@ fn offers(topology: &Topology, devices: &[DeviceId], needed: usize) -> Vec<Offer
 
 /// For each position of `flows`, an index into `slots`, such that heavy flows get fast routes and the first `required`
 /// slots are all used.
-fn assign(topology: &Topology, any: Location, slots: &[usize], required: usize, flows: &Flows) -> Vec<usize> {
+fn assign(topology: &Topology, any: DeviceLocation, slots: &[usize], required: usize, flows: &Flows) -> Vec<usize> {
     let machine = topology.machine(any.machine);
     // Squared, so that one slow link costs more than several middling ones: a collective waits for its slowest.
     let distance = |from, to| {
-        let hops = topology.hops_inside(Location { slot: from, ..any }, to);
+        let hops = topology.hops_inside(DeviceLocation { slot: from, ..any }, to);
         let path = Path::over(hops.iter().map(|&hop| machine.link(hop)));
         (path.latency + PROBE / path.sustained).0.powi(2)
     };

@@ -1,10 +1,10 @@
 //! One device: what code it runs, how much it holds and how fast it is.
 
-use crate::kernel::{Config, Nest};
-use crate::units::{Bandwidth, Bytes, FlopRate, Seconds};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
+use tg_ir::kernel::{KernelConfig, Nest};
+use tg_ir::units::{Bandwidth, Bytes, FlopRate, Seconds};
 
 /// A GPU, or a share of a host's cores and memory.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,26 +16,26 @@ pub struct Device {
     /// The user's say on this device's share of the work, relative to the others'.
     pub weight: Option<f64>,
     pub speeds: Speeds,
-    pub tuning: Tuning,
+    pub fitted: FittedConstants,
     pub basis: Basis,
     /// Whether it can reach the memory of its like over PCIe. GeForce cards cannot.
     pub pcie_peer_access: bool,
     /// The kernels that `tg tune` has timed on its like, by [`Nest::timing_key`].
-    pub timed: Arc<FxHashMap<Nest, Timed>>,
+    pub timed: Arc<FxHashMap<Nest, KernelTiming>>,
 }
 
 impl Device {
     /// What `tg tune` found for a nest.
-    pub fn timing(&self, nest: &Nest) -> Option<&Timed> {
+    pub fn timing(&self, nest: &Nest) -> Option<&KernelTiming> {
         if self.timed.is_empty() { None } else { self.timed.get(&nest.timing_key()) }
     }
 }
 
 /// The fastest way to run a nest.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Timed {
+pub struct KernelTiming {
     /// The fastest of tg's own.
-    pub config: Config,
+    pub config: KernelConfig,
     /// Whether cuBLAS was faster still.
     pub uses_library: bool,
     pub time: Seconds,
@@ -90,7 +90,7 @@ pub struct Speeds {
 
 /// The fitted constants of the cost model for one kind of device. `docs/cost-model.md` gives their sources.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Tuning {
+pub struct FittedConstants {
     /// The time of a kernel that does nothing.
     pub launch: Seconds,
     /// The share of the peak rate that the inner loop of a matmul sustains.

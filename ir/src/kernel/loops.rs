@@ -1,23 +1,23 @@
 //! How a schedule sees a nest: loops flattened into axes, and expressions grouped into passes over a row.
 
-use super::{Address, Affine, ExprKind, Nest, Role};
+use super::{Address, Affine, ExprKind, LoopRole, Nest};
 use crate::ids::ExprId;
 
 /// Some loops of a nest, counted through together in row-major order. An axis of no loops has one position.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Axis {
+pub struct FusedLoop {
     /// The number and the extent of each loop, outermost first.
     loops: Vec<(usize, u64)>,
 }
 
 /// Adjacent loops of an axis over which an address advances evenly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Run {
+pub struct StridedRun {
     pub extent: u64,
     pub stride: i64,
 }
 
-impl Axis {
+impl FusedLoop {
     pub fn extent(&self) -> u64 {
         self.loops.iter().map(|each| each.1).product()
     }
@@ -27,16 +27,16 @@ impl Axis {
     }
 
     /// How `at` moves along the axis, innermost run first. There is at least one.
-    pub fn runs(&self, at: &Affine) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
+    pub fn runs(&self, at: &Affine) -> Vec<StridedRun> {
+        let mut runs: Vec<StridedRun> = Vec::new();
         for &(number, extent) in self.loops.iter().rev().filter(|each| each.1 > 1) {
             let stride = at.strides[number];
             match runs.last_mut() {
                 Some(run) if run.stride.checked_mul(run.extent as i64) == Some(stride) => run.extent *= extent,
-                _ => runs.push(Run { extent, stride }),
+                _ => runs.push(StridedRun { extent, stride }),
             }
         }
-        if runs.is_empty() { vec![Run { extent: 1, stride: 0 }] } else { runs }
+        if runs.is_empty() { vec![StridedRun { extent: 1, stride: 0 }] } else { runs }
     }
 
     /// The distance between the lanes of a vector that starts at a multiple of `lanes`, if it is always the same.
@@ -47,18 +47,18 @@ impl Axis {
 }
 
 impl Nest {
-    pub fn axis(&self, loops: impl IntoIterator<Item = usize>) -> Axis {
-        Axis { loops: loops.into_iter().map(|number| (number, self.loops[number].extent)).collect() }
+    pub fn fused_loop(&self, loops: impl IntoIterator<Item = usize>) -> FusedLoop {
+        FusedLoop { loops: loops.into_iter().map(|number| (number, self.loops[number].extent)).collect() }
     }
 
     /// The numbers of the loops that have one of `roles`.
-    pub fn loops_of(&self, roles: &[Role]) -> Vec<usize> {
+    pub fn loops_of(&self, roles: &[LoopRole]) -> Vec<usize> {
         (0..self.loops.len()).filter(|&number| roles.contains(&self.loops[number].role)).collect()
     }
 
     /// The numbers of the loops whose iterations may run in any order.
     pub fn independent_loops(&self) -> Vec<usize> {
-        self.loops_of(&[Role::Parallel, Role::Row, Role::Column])
+        self.loops_of(&[LoopRole::Parallel, LoopRole::Row, LoopRole::Column])
     }
 
     /// The expressions that `roots` are computed from, roots included, in order. The search goes no further than an
@@ -81,8 +81,8 @@ impl Nest {
         for expr in self.needed(&self.stored(), |_| false) {
             let kind = &self.exprs[expr.index()].kind;
             let pass = kind.operands().iter().map(|operand| ready[operand.index()]).max().unwrap_or(0);
-            ready[expr.index()] = pass + usize::from(kind.is_total());
-            if kind.is_total() {
+            ready[expr.index()] = pass + usize::from(kind.is_reduction());
+            if kind.is_reduction() {
                 passes.resize(passes.len().max(pass + 1), Vec::new());
                 passes[pass].push(expr);
             }
@@ -105,49 +105,54 @@ impl Nest {
     }
 
     /// The addresses that a matmul loads and stores after its `Dot`.
-    pub fn epilogue_addresses(&self, product: &Product) -> Vec<&Address> {
+    pub fn epilogue_addresses(&self, product: &MatmulLoops) -> Vec<&Address> {
         let loads = self.loads(&self.needed(&self.stored(), |expr| expr == product.dot));
         loads.into_iter().chain(self.stores.iter().map(|store| &store.address)).collect()
     }
 
     /// The two sides of a matmul. The first is that of the `Row` loops, unless they are `swapped`.
-    pub fn product(&self, swapped: bool) -> Option<Product> {
+    pub fn matmul(&self, swapped: bool) -> Option<MatmulLoops> {
         self.exprs.iter().enumerate().find_map(|(number, expr)| {
             let ExprKind::Dot(a, b) = expr.kind else { return None };
-            let axis = |role| self.axis(self.loops_of(&[role]));
-            let mut sides =
-                [(axis(Role::Row), a), (axis(Role::Column), b)].map(|(axis, operand)| Side { axis, operand });
+            let axis = |role| self.fused_loop(self.loops_of(&[role]));
+            let mut sides = [(axis(LoopRole::Row), a), (axis(LoopRole::Column), b)]
+                .map(|(axis, operand)| MatmulSide { axis, operand });
             sides.rotate_left(usize::from(swapped));
-            Some(Product { dot: ExprId::new(number), batch: axis(Role::Parallel), sides, depth: axis(Role::Reduced) })
+            Some(MatmulLoops {
+                dot: ExprId::new(number),
+                batch: axis(LoopRole::Parallel),
+                sides,
+                depth: axis(LoopRole::Reduced),
+            })
         })
     }
 }
 
 impl ExprKind {
     /// Whether the expression has one value for a whole row.
-    pub fn is_total(&self) -> bool {
-        matches!(self, Self::Reduce(..) | Self::Dot(..) | Self::Average { .. } | Self::LogTotal(_))
+    pub fn is_reduction(&self) -> bool {
+        matches!(self, Self::Reduce(..) | Self::Dot(..) | Self::SoftmaxAverage { .. } | Self::LogSumExp(_))
     }
 }
 
 /// A matmul nest as a batch of matrix products.
 #[derive(Clone, Debug)]
-pub struct Product {
+pub struct MatmulLoops {
     pub dot: ExprId,
-    pub batch: Axis,
+    pub batch: FusedLoop,
     /// The rows and the columns of the result.
-    pub sides: [Side; 2],
-    pub depth: Axis,
+    pub sides: [MatmulSide; 2],
+    pub depth: FusedLoop,
 }
 
 #[derive(Clone, Debug)]
-pub struct Side {
-    pub axis: Axis,
+pub struct MatmulSide {
+    pub axis: FusedLoop,
     /// The operand of the `Dot` that depends on the axis.
     pub operand: ExprId,
 }
 
-impl Product {
+impl MatmulLoops {
     /// The numbers of rows, of columns and of terms in each sum.
     pub fn extents(&self) -> [u64; 3] {
         [self.sides[0].axis.extent(), self.sides[1].axis.extent(), self.depth.extent()]

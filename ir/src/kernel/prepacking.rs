@@ -8,7 +8,7 @@
 //! d e f    →    a b d e c 0 f 0
 //! ```
 
-use super::{Address, ExprKind, Nest, Product};
+use super::{Address, ExprKind, MatmulLoops, Nest};
 use crate::ids::ExprId;
 use crate::op::Elementwise;
 use crate::types::DType;
@@ -16,22 +16,22 @@ use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Panels {
+pub struct PrepackedLayout {
     pub width: u64,
     /// The dimensions of the row-major tensor, innermost first.
-    pub dimensions: Vec<Dimension>,
+    pub dimensions: Vec<PrepackedDimension>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Dimension {
+pub struct PrepackedDimension {
     pub extent: u64,
-    pub along: Along,
+    pub along: MatmulDim,
     /// How far one step of it moves along that.
     pub step: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Along {
+pub enum MatmulDim {
     Batch,
     Columns,
     Depth,
@@ -39,7 +39,7 @@ pub enum Along {
 
 /// Elements that are consecutive in the row-major tensor, and `stride` apart in the panels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Strand {
+pub struct PrepackedRun {
     pub plain: u64,
     pub panelled: u64,
     pub stride: u64,
@@ -58,26 +58,30 @@ impl Nest {
     }
 }
 
-impl Panels {
+impl PrepackedLayout {
     /// For a second operand that reads each of a buffer's first elements once, from `address`.
-    pub fn of(product: &Product, address: &Address, width: u64) -> Option<Self> {
-        let axes =
-            [(&product.batch, Along::Batch), (&product.sides[1].axis, Along::Columns), (&product.depth, Along::Depth)];
+    pub fn of(product: &MatmulLoops, address: &Address, width: u64) -> Option<Self> {
+        let axes = [
+            (&product.batch, MatmulDim::Batch),
+            (&product.sides[1].axis, MatmulDim::Columns),
+            (&product.depth, MatmulDim::Depth),
+        ];
         let mut all = Vec::new();
         for (axis, along) in axes {
             let mut step = 1;
             for run in axis.runs(&address.at).into_iter().filter(|run| run.extent > 1) {
-                all.push((run.stride, Dimension { extent: run.extent, along, step }));
+                all.push((run.stride, PrepackedDimension { extent: run.extent, along, step }));
                 step *= run.extent;
             }
         }
         all.sort_by_key(|each| each.0);
-        let dense = |size: i64, (stride, own): &(i64, Dimension)| (*stride == size).then(|| size * own.extent as i64);
+        let dense =
+            |size: i64, (stride, own): &(i64, PrepackedDimension)| (*stride == size).then(|| size * own.extent as i64);
         all.iter().try_fold(1, dense).filter(|_| address.at.offset == 0 && address.mask.is_none())?;
         Some(Self { width, dimensions: all.into_iter().map(|each| each.1).collect() })
     }
 
-    pub fn extent(&self, along: Along) -> u64 {
+    pub fn extent(&self, along: MatmulDim) -> u64 {
         self.dimensions.iter().filter(|own| own.along == along).map(|own| own.extent).product()
     }
 
@@ -86,13 +90,15 @@ impl Panels {
     }
 
     pub fn padded_elements(&self) -> u64 {
-        self.extent(Along::Batch) * self.extent(Along::Columns).next_multiple_of(self.width) * self.extent(Along::Depth)
+        self.extent(MatmulDim::Batch)
+            * self.extent(MatmulDim::Columns).next_multiple_of(self.width)
+            * self.extent(MatmulDim::Depth)
     }
 
     /// Whether each of so many elements has a place of its own. The other methods count on that.
     pub fn suits(&self, elements: u64) -> bool {
-        let counts = |along: Along| {
-            let mut own: Vec<&Dimension> = self.dimensions.iter().filter(|own| own.along == along).collect();
+        let counts = |along: MatmulDim| {
+            let mut own: Vec<&PrepackedDimension> = self.dimensions.iter().filter(|own| own.along == along).collect();
             own.sort_by_key(|own| own.step);
             own.into_iter().try_fold(1u64, |size, own| size.checked_mul(own.extent).filter(|_| own.step == size))
         };
@@ -100,7 +106,7 @@ impl Panels {
         (1..=1 << 10).contains(&self.width)
             && elements > 0
             && !self.dimensions.is_empty()
-            && [Along::Batch, Along::Columns, Along::Depth].into_iter().try_fold(1, total) == Some(elements)
+            && [MatmulDim::Batch, MatmulDim::Columns, MatmulDim::Depth].into_iter().try_fold(1, total) == Some(elements)
     }
 
     /// The place of each element of the row-major tensor.
@@ -109,9 +115,9 @@ impl Panels {
     }
 
     /// The strands that make up a range of the row-major tensor, in order.
-    pub fn strands(&self, mut plain: Range<u64>) -> impl Iterator<Item = Strand> {
+    pub fn strands(&self, mut plain: Range<u64>) -> impl Iterator<Item = PrepackedRun> {
         let (width, inner) = (self.width, self.dimensions[0]);
-        let (panels, size) = (self.extent(Along::Columns).div_ceil(width), self.extent(Along::Depth) * width);
+        let (panels, size) = (self.extent(MatmulDim::Columns).div_ceil(width), self.extent(MatmulDim::Depth) * width);
         std::iter::from_fn(move || {
             let (mut rest, mut place) = ((!plain.is_empty()).then_some(plain.start)?, [0; 3]);
             for own in &self.dimensions {
@@ -120,14 +126,14 @@ impl Panels {
             }
             let [batch, column, depth] = place;
             let (stride, most) = match inner.along {
-                Along::Batch => (panels * size, u64::MAX),
-                Along::Columns => (1, (width - column % width).div_ceil(inner.step)),
-                Along::Depth => (width, u64::MAX),
+                MatmulDim::Batch => (panels * size, u64::MAX),
+                MatmulDim::Columns => (1, (width - column % width).div_ceil(inner.step)),
+                MatmulDim::Depth => (width, u64::MAX),
             };
             let length = (inner.extent - plain.start % inner.extent).min(plain.end - plain.start).min(most);
             let panelled = (batch * panels + column / width) * size + depth * width + column % width;
             plain.start += length;
-            Some(Strand { plain: plain.start - length, panelled, stride: stride * inner.step, length })
+            Some(PrepackedRun { plain: plain.start - length, panelled, stride: stride * inner.step, length })
         })
     }
 }
@@ -136,9 +142,10 @@ impl Panels {
 mod tests {
     use super::*;
 
-    fn arranged(width: u64, dimensions: &[(u64, Along, u64)], text: &str) -> String {
-        let dimensions = dimensions.iter().map(|&(extent, along, step)| Dimension { extent, along, step }).collect();
-        let panels = Panels { width, dimensions };
+    fn arranged(width: u64, dimensions: &[(u64, MatmulDim, u64)], text: &str) -> String {
+        let dimensions =
+            dimensions.iter().map(|&(extent, along, step)| PrepackedDimension { extent, along, step }).collect();
+        let panels = PrepackedLayout { width, dimensions };
         assert!(panels.suits(text.len() as u64) && !panels.suits(text.len() as u64 + 1));
         let mut places = vec![b'0'; panels.padded_elements() as usize];
         for strand in [0..1, 1..text.len() as u64].into_iter().flat_map(|range| panels.strands(range)) {
@@ -151,7 +158,7 @@ mod tests {
 
     #[test]
     fn every_orientation_gives_the_same_panels() {
-        use Along::*;
+        use MatmulDim::*;
         assert_eq!(arranged(2, &[(3, Columns, 1), (2, Depth, 1)], "abcdef"), "abdec0f0");
         assert_eq!(arranged(2, &[(2, Depth, 1), (3, Columns, 1)], "adbecf"), "abdec0f0");
         assert_eq!(arranged(2, &[(2, Batch, 1), (3, Columns, 1), (2, Depth, 1)], "aAbBcCdDeEfF"), "abdec0f0ABDEC0F0");

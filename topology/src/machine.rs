@@ -5,11 +5,11 @@ use petgraph::graph::{NodeIndex, UnGraph};
 use petgraph::visit::EdgeRef;
 
 /// A vertex of a machine's graph.
-pub type PartId = NodeIndex;
+pub type ComponentId = NodeIndex;
 
 /// What a vertex is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PartKind {
+pub enum ComponentKind {
     /// The device with this number in its machine.
     Device(usize),
     /// A PCIe switch, or all the NVSwitches together.
@@ -23,18 +23,18 @@ pub enum PartKind {
 
 /// A vertex, with the name that people know it by.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Part {
-    pub kind: PartKind,
+pub struct Component {
+    pub kind: ComponentKind,
     pub name: String,
 }
 
 /// Devices, switches, host bridges and NICs, and the links between them.
 #[derive(Clone, Debug, Default)]
 pub struct Machine {
-    pub(super) graph: UnGraph<Part, Link>,
+    pub(super) graph: UnGraph<Component, Link>,
     devices: Vec<Device>,
-    device_parts: Vec<PartId>,
-    network: Option<PartId>,
+    device_parts: Vec<ComponentId>,
+    network: Option<ComponentId>,
 }
 
 impl Machine {
@@ -42,39 +42,39 @@ impl Machine {
     pub const MAX_DEVICES: usize = 1024;
 
     /// Adds a device, which is named for its number in the machine, as in `gpu3` or `cpu0`.
-    pub fn add_device(&mut self, device: Device) -> PartId {
+    pub fn add_device(&mut self, device: Device) -> ComponentId {
         let prefix = if matches!(device.processor, Processor::Cpu { .. }) { "cpu" } else { "gpu" };
         let slot = self.devices.len();
-        let part = self.add(PartKind::Device(slot), format!("{prefix}{slot}"));
+        let part = self.add(ComponentKind::Device(slot), format!("{prefix}{slot}"));
         self.devices.push(device);
         self.device_parts.push(part);
         part
     }
 
-    pub fn add_switch(&mut self, name: impl Into<String>) -> PartId {
-        self.add(PartKind::Switch, name)
+    pub fn add_switch(&mut self, name: impl Into<String>) -> ComponentId {
+        self.add(ComponentKind::Switch, name)
     }
 
-    pub fn add_host_bridge(&mut self, name: impl Into<String>) -> PartId {
-        self.add(PartKind::HostBridge, name)
+    pub fn add_host_bridge(&mut self, name: impl Into<String>) -> ComponentId {
+        self.add(ComponentKind::HostBridge, name)
     }
 
     /// Adds a NIC, with its link to the network if that is known. It is still to be connected inside the machine.
-    pub fn add_nic(&mut self, name: impl Into<String>, port: Option<Link>) -> PartId {
-        let nic = self.add(PartKind::Nic, name);
+    pub fn add_nic(&mut self, name: impl Into<String>, port: Option<Link>) -> ComponentId {
+        let nic = self.add(ComponentKind::Nic, name);
         if let Some(port) = port {
-            let network = self.network.unwrap_or_else(|| self.add(PartKind::Network, "network"));
+            let network = self.network.unwrap_or_else(|| self.add(ComponentKind::Network, "network"));
             self.network = Some(network);
             self.connect(nic, network, port);
         }
         nic
     }
 
-    fn add(&mut self, kind: PartKind, name: impl Into<String>) -> PartId {
-        self.graph.add_node(Part { kind, name: name.into() })
+    fn add(&mut self, kind: ComponentKind, name: impl Into<String>) -> ComponentId {
+        self.graph.add_node(Component { kind, name: name.into() })
     }
 
-    pub fn connect(&mut self, a: PartId, b: PartId, link: Link) {
+    pub fn connect(&mut self, a: ComponentId, b: ComponentId, link: Link) {
         self.graph.add_edge(a, b, link);
     }
 
@@ -91,34 +91,34 @@ impl Machine {
     }
 
     /// The vertex of the device with this number.
-    pub fn device_part(&self, slot: usize) -> PartId {
+    pub fn device_part(&self, slot: usize) -> ComponentId {
         self.device_parts[slot]
     }
 
-    pub fn part(&self, id: PartId) -> &Part {
+    pub fn part(&self, id: ComponentId) -> &Component {
         &self.graph[id]
     }
 
-    pub fn parts(&self) -> impl ExactSizeIterator<Item = (PartId, &Part)> {
+    pub fn parts(&self) -> impl ExactSizeIterator<Item = (ComponentId, &Component)> {
         self.graph.node_indices().map(|id| (id, &self.graph[id]))
     }
 
     /// Every link, with its two ends.
-    pub fn links(&self) -> impl Iterator<Item = (PartId, PartId, &Link)> {
+    pub fn links(&self) -> impl Iterator<Item = (ComponentId, ComponentId, &Link)> {
         self.graph.edge_references().map(|edge| (edge.source(), edge.target(), edge.weight()))
     }
 
     /// The links of one part, each with its far end.
-    pub fn links_of(&self, part: PartId) -> impl Iterator<Item = (PartId, &Link)> {
+    pub fn links_of(&self, part: ComponentId) -> impl Iterator<Item = (ComponentId, &Link)> {
         self.graph.edges(part).map(|edge| (edge.target(), edge.weight()))
     }
 
     /// The link from a NIC to the network.
-    pub fn port(&self, nic: PartId) -> Option<&Link> {
+    pub fn port(&self, nic: ComponentId) -> Option<&Link> {
         self.links_of(nic).find(|(far, _)| Some(*far) == self.network).map(|(_, link)| link)
     }
 
-    pub(super) fn network(&self) -> Option<PartId> {
+    pub(super) fn network(&self) -> Option<ComponentId> {
         self.network
     }
 }

@@ -3,13 +3,13 @@
 //! Rates and multiprocessor counts are NVIDIA's datasheet figures; tensor rates are dense, with f32 accumulation. Memory is
 //! the total that CUDA reports, which ECC and the driver leave well below the datasheet's. `docs/topologies.md` lists where they were read.
 
-use super::{Basis, Device, Link, LinkKind, Processor, Speeds, TopologyError, Tuning};
-use crate::spelling::nearest;
-use crate::units::{Bandwidth, Bytes, FlopRate, Seconds};
+use super::{Basis, Device, FittedConstants, Link, LinkKind, Processor, Speeds, TopologyError};
+use tg_ir::spelling::nearest;
+use tg_ir::units::{Bandwidth, Bytes, FlopRate, Seconds};
 
 /// One row of the table.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Gpu {
+pub struct GpuSpec {
     pub name: &'static str,
     /// 80 for compute capability 8.0.
     pub capability: u32,
@@ -28,7 +28,7 @@ pub struct Gpu {
 macro_rules! gpus {
     ($($name:literal $capability:literal $sms:literal $gb:literal $gib:literal $gbs:literal $f32:literal $tensor:literal
        $nvlinks:literal $pcie:literal;)*) => {
-        [$(Gpu {
+        [$(GpuSpec {
             name: $name,
             capability: $capability,
             multiprocessors: $sms,
@@ -44,7 +44,7 @@ macro_rules! gpus {
 }
 
 /// Fitted to cuBLAS and NCCL on the A100. Also stands for Volta, and for the Ampere and Ada cards with no timings.
-const AMPERE: Tuning = Tuning {
+const AMPERE: FittedConstants = FittedConstants {
     launch: Seconds(3.1e-6),
     matmul_efficiency: 0.86,
     attention_efficiency: 1.0,
@@ -59,7 +59,7 @@ const AMPERE: Tuning = Tuning {
 };
 
 /// Fitted to cuBLAS and NCCL on the H100.
-const HOPPER: Tuning = Tuning {
+const HOPPER: FittedConstants = FittedConstants {
     launch: Seconds(2.6e-6),
     matmul_efficiency: 0.85,
     attention_efficiency: 0.8,
@@ -72,9 +72,10 @@ const HOPPER: Tuning = Tuning {
 };
 
 /// Hopper's, except for the best published bf16 matmul on a B200 and a launch fitted to NCCL there.
-const BLACKWELL: Tuning = Tuning { matmul_efficiency: 0.776, exchange_launch: Seconds(7.5e-6), ..HOPPER };
+const BLACKWELL: FittedConstants =
+    FittedConstants { matmul_efficiency: 0.776, exchange_launch: Seconds(7.5e-6), ..HOPPER };
 
-impl Gpu {
+impl GpuSpec {
     #[rustfmt::skip]
     pub const ALL: [Self; 15] = gpus! {
         // name          capability SMs  GB   GiB    GB/s    f32   tensor  NVLinks PCIe
@@ -98,12 +99,12 @@ impl Gpu {
     /// The row for a name of the table, or for a product name as the driver gives it.
     ///
     /// ```
-    /// use tg_ir::topology::Gpu;
+    /// use tg_topology::Gpu;
     ///
     /// assert_eq!(Gpu::find("NVIDIA A100-SXM4-40GB")?.name, "a100-40gb");
     /// assert_eq!(Gpu::find("GeForce RTX 4090")?.name, "rtx4090");
     /// assert!(Gpu::find("a1000").is_err());
-    /// # Ok::<(), tg_ir::topology::TopologyError>(())
+    /// # Ok::<(), tg_topology::TopologyError>(())
     /// ```
     pub fn find(name: &str) -> Result<Self, TopologyError> {
         let spelt = name.to_lowercase().replace("rtx ", "rtx").replace("rtx-", "rtx").replace("rtx_", "rtx");
@@ -158,7 +159,7 @@ impl Gpu {
                 cache_bytes: Bytes(0),
                 cache: memory,
             },
-            tuning: match self.capability {
+            fitted: match self.capability {
                 ..90 => AMPERE,
                 90..100 => HOPPER,
                 _ => BLACKWELL,

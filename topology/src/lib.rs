@@ -5,14 +5,16 @@
 //! device of a topology can reach every other.
 //!
 //! ```
-//! use tg_ir::{ids::DeviceId, topology::Topology};
+//! use tg_ir::ids::DeviceId;
+//! use tg_topology::Topology;
 //!
 //! let cluster = Topology::preset("dgx-h100:64")?;
 //! assert_eq!(cluster.path(DeviceId(0), DeviceId(7)).bandwidth.to_string(), "450 GB/s");
 //! assert_eq!(cluster.path(DeviceId(0), DeviceId(8)).bandwidth.to_string(), "50.0 GB/s");
-//! # Ok::<(), tg_ir::topology::TopologyError>(())
+//! # Ok::<(), tg_topology::TopologyError>(())
 //! ```
 
+pub mod assignment;
 mod device;
 mod gpus;
 mod host;
@@ -24,18 +26,18 @@ mod server;
 #[cfg(test)]
 mod tests;
 
-pub use device::{Basis, Device, InstructionSet, Processor, Speeds, Timed, Tuning};
-pub use gpus::Gpu;
-pub use host::Host;
+pub use device::{Basis, Device, FittedConstants, InstructionSet, KernelTiming, Processor, Speeds};
+pub use gpus::GpuSpec;
+pub use host::HostCpu;
 pub use link::{Link, LinkKind};
-pub use machine::{Machine, Part, PartId, PartKind};
+pub use machine::{Component, ComponentId, ComponentKind, Machine};
 pub use presets::Preset;
 pub use routes::{Channel, Hop, Path};
 pub use server::{Interconnect, Server};
 
-use crate::ids::DeviceId;
 use routes::Routes;
 use std::sync::Arc;
+use tg_ir::ids::DeviceId;
 
 /// Why a topology cannot be built.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -61,7 +63,7 @@ impl TopologyError {
                 format!("did you mean `{name}`?")
             }
             Self::UnknownPreset { .. } => format!("the presets are {}", Preset::ALL.map(|p| p.name).join(", ")),
-            Self::UnknownGpu { .. } => format!("the kinds are {}", Gpu::ALL.map(|gpu| gpu.name).join(", ")),
+            Self::UnknownGpu { .. } => format!("the kinds are {}", GpuSpec::ALL.map(|gpu| gpu.name).join(", ")),
             Self::DeviceCount { .. } => "give a whole number in that range, as in `cpu:4` or `dgx-h100:64`".into(),
             Self::Disconnected { .. } => "add a link from it to a switch, a host bridge or another device".into(),
             Self::NoNetwork { .. } => "with several machines, each needs a NIC that its devices can reach".into(),
@@ -89,7 +91,7 @@ struct Design {
 
 /// Where a device sits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Location {
+pub struct DeviceLocation {
     /// Which kind of machine holds it. Machines of one design are wired alike.
     pub design: usize,
     /// Which machine holds it, counted over the whole topology.
@@ -100,7 +102,7 @@ pub struct Location {
 
 impl Topology {
     /// The most devices in a topology.
-    pub const MAX_DEVICES: usize = 1 << 20;
+    pub const MAX_DEVICES: usize = tg_ir::layout::Mesh::MAX_DEVICES;
 
     /// A cluster with so many copies of each machine. Devices are numbered machine by machine.
     pub fn new(name: impl Into<String>, machines: Vec<(Machine, usize)>) -> Result<Self, TopologyError> {
@@ -177,11 +179,11 @@ impl Topology {
         &self.designs[at.design].machine.devices()[at.slot]
     }
 
-    pub fn locate(&self, id: DeviceId) -> Location {
+    pub fn locate(&self, id: DeviceId) -> DeviceLocation {
         let design = self.designs.partition_point(|design| design.first_device <= id.index()) - 1;
         let run = &self.designs[design];
         let (offset, size) = (id.index() - run.first_device, run.machine.devices().len());
-        Location { design, machine: run.first_machine + offset / size, slot: offset % size }
+        DeviceLocation { design, machine: run.first_machine + offset / size, slot: offset % size }
     }
 
     /// How many machines hold a device.
