@@ -59,7 +59,7 @@ pub fn open(path: &Path, options: &Options) -> Result<(Module, Weights), Error> 
     };
     let read = |location: &Path, offset, length| read(location, offset, length).map_err(|error| error.to_string());
     let bytes = Bytes::from_owner(Shared(Arc::clone(&model)));
-    let Imported { module, weights, external, embedded, optional_inputs } =
+    let Imported { module, weights, external, embedded, optional_inputs, .. } =
         import(&path.to_string_lossy(), bytes, options, &read)
             .map_err(|cause| Error::Onnx { path: path.into(), cause: cause.into() })?;
     let external = external.into_iter().map(|location| (location, OnceLock::new())).collect();

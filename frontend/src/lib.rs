@@ -37,6 +37,7 @@ pub struct Options {
 /// # Ok::<(), tg_frontend::Diagnostics>(())
 /// ```
 pub fn compile(name: &str, text: &str, options: &Options) -> Result<Module, Diagnostics> {
+    let _span = tracing::info_span!("parse").entered();
     within_limits(name, text, || elaborate::program(&source::Sources::new(name, text, &options.defines), options))
 }
 

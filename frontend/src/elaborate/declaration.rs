@@ -2,12 +2,12 @@
 
 use super::{Effects, Elaborator, Progress, every};
 use crate::diagnostics::{Outcome, Stop, refuse};
-use crate::lower::original;
 use crate::lower::value::{Field, Record, Value};
 use crate::source::Span;
 use crate::syntax::ast::{self, Declaration, Expr, Function, Item, Name, Parameter, Passing, Struct};
 use crate::{limits, pins};
 use std::rc::Rc;
+use tg_autodiff::original;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::layout::Pin;

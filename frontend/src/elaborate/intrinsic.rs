@@ -2,10 +2,10 @@
 
 use super::Elaborator;
 use crate::diagnostics::{Outcome, Stop, refuse};
-use crate::lower::Link;
 use crate::lower::value::Value;
 use crate::source::Span;
 use crate::syntax::ast::Subscript;
+use tg_autodiff::CustomGradient;
 use tg_ir::op::{Elementwise, Reduction};
 use tg_ir::types::DType;
 
@@ -60,9 +60,11 @@ impl<'a> Elaborator<'a> {
                 self.map_leaves(&arguments[..1], &mut |this, leaf| this.build.cast(&leaf[0], dtype).map(Value::Tensor))?
             }
             ("grad", [x]) => self.grad(first, x)?,
-            ("stop_gradient", []) => self.relink(first, first, |_| Link::Stopped)?,
-            ("_with_backward", [x, rule, Value::Tree(saved)]) => {
-                self.relink(first, x, |x| Link::Rule { x, rule: rule.clone(), saved: saved.items.clone() })?
+            ("stop_gradient", []) => self.with_gradient(first, first, |_, _| Ok(CustomGradient::Stop))?,
+            ("_composite", [x, Value::Text(name), Value::Tree(saved)]) => {
+                self.with_gradient(first, x, |build, x| {
+                    Ok(CustomGradient::Composite { function: build.composite(name, x, &saved.items)?, x })
+                })?
             }
             ("_leaves", []) => Value::list(first.leaves().into_iter().cloned())?,
             ("_is_tree", []) => Value::Bool(first.as_tree().is_some()),

@@ -207,19 +207,14 @@ fn needed_labels(terms: &[Term], chosen: &[usize], result: &[u8]) -> Vec<u8> {
 }
 
 impl Builder {
-    /// The results of attention, or of its backward op if it is given that op's operands.
+    /// The output of attention and its log-sum-exp, which is dropped unless a gradient needs it.
     pub fn attend(&mut self, operands: &Value, scale: &Value) -> Outcome<Value> {
         let Some((scale, _)) = scale.literal() else { return self.expected("a number for `scale`", scale) };
         let operands = self.list(operands)?.to_vec();
         let operands: Vec<ValueId> = operands.iter().map(|operand| self.tensor(operand)).collect::<Outcome<_>>()?;
         let attention = Attention { scale: Scalar::Float(scale.as_f64()), mask_replaces: false, is_guarded: true };
-        let op = if operands.len() == 6 {
-            MultiResultOp::Attention(attention)
-        } else {
-            MultiResultOp::AttentionBackward(attention)
-        };
         let mut results = Vec::new();
-        for result in op.results() {
+        for result in MultiResultOp::Attention(attention).results() {
             let types: Vec<_> = operands.iter().map(|&operand| self.ty(operand)).collect();
             // Operands that do not suit the op are reported when it is added.
             let ty = result.ty(&types).unwrap_or_else(|| types[0].clone());

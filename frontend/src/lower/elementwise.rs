@@ -1,8 +1,9 @@
 //! Elementwise functions of tensors and literals. Literals alone give a constant.
 
+use super::Builder;
 use super::value::Value;
-use super::{Builder, original};
 use crate::diagnostics::{Outcome, refuse};
+use tg_autodiff::original;
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Elementwise, Op, broadcast_shapes};
 use tg_ir::types::{DType, Scalar, TensorType};

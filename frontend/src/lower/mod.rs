@@ -1,25 +1,24 @@
 //! Operations on values, each of which checks its operands in the user's terms and appends nodes to the graph.
 
-mod adjoint;
 mod contract;
 mod copy;
 mod elementwise;
+mod gradient;
 mod lookup;
 mod shape;
 mod subscript;
 pub mod value;
 
-pub use adjoint::Total;
-pub use copy::{Link, original};
 pub use lookup::{Mode, PendingCheck};
 
 use crate::diagnostics::{Outcome, Stop, refuse};
 use crate::limits;
 use rustc_hash::FxHashMap;
+use tg_autodiff::CustomGradients;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::ValueId;
 use tg_ir::microbatch::Phase;
-use tg_ir::op::Op;
+use tg_ir::op::{Op, from_end};
 use tg_ir::types::{DType, Scalar, TensorType};
 use value::Value;
 
@@ -31,7 +30,7 @@ pub struct Builder {
     pub phase: Phase,
     scalars: FxHashMap<(DType, Scalar), ValueId>,
     /// Where the gradient of each copy goes.
-    links: FxHashMap<ValueId, Link>,
+    pub custom_gradients: CustomGradients,
     /// The range checks so far, which must be taken before the graph is finished.
     pub checks: Vec<PendingCheck>,
     /// The nodes of all entries so far.
@@ -45,7 +44,7 @@ impl Builder {
             origin,
             phase: Phase::Forward,
             scalars: FxHashMap::default(),
-            links: FxHashMap::default(),
+            custom_gradients: CustomGradients::default(),
             checks: Vec::new(),
             nodes: 0,
         }
@@ -54,7 +53,7 @@ impl Builder {
     /// Hands over the graph and starts an empty one.
     pub fn finish(&mut self) -> Graph {
         self.scalars = FxHashMap::default();
-        self.links = FxHashMap::default();
+        self.custom_gradients.clear();
         self.checks.clear();
         self.phase = Phase::Forward;
         std::mem::take(&mut self.graph)
@@ -63,7 +62,7 @@ impl Builder {
     pub fn add(&mut self, op: Op, operands: &[ValueId], ty: TensorType) -> Outcome<ValueId> {
         self.nodes += 1;
         if self.nodes > limits::NODES {
-            return Err(Stop::limit("the unrolled program has too many operations", limits::NODES));
+            return Err(too_many_nodes());
         }
         check_size(&ty)?;
         let node = Node { phase: self.phase, ..Node::new(op, operands, ty, self.origin) };
@@ -175,7 +174,7 @@ impl Builder {
     /// A dimension of `tensor`, counted from the end if negative.
     pub fn axis(&self, tensor: ValueId, axis: &Value) -> Outcome<usize> {
         let (axis, ty) = (self.integer(axis, "an axis")?, self.ty(tensor));
-        match subscript::position(axis, ty.rank() as u64) {
+        match position(axis, ty.rank() as u64) {
             Some(axis) => Ok(axis as usize),
             None => refuse!("axis {axis} is out of range for {ty}"),
         }
@@ -194,6 +193,12 @@ impl Builder {
             }
             axes.push(axis);
         }
+        Ok(axes)
+    }
+
+    fn sorted_axes(&self, tensor: ValueId, value: &Value) -> Outcome<Vec<usize>> {
+        let mut axes = self.axes(tensor, value)?;
+        axes.sort_unstable();
         Ok(axes)
     }
 
@@ -240,6 +245,15 @@ impl Builder {
             },
         }
     }
+}
+
+pub fn too_many_nodes() -> Stop {
+    Stop::limit("the unrolled program has too many operations", limits::NODES)
+}
+
+/// The position that `index` means among `size`, if it is in range.
+pub fn position(index: i64, size: u64) -> Option<u64> {
+    u64::try_from(from_end(index, size as i64)).ok().filter(|&position| position < size)
 }
 
 fn one_or_list(value: &Value) -> &[Value] {

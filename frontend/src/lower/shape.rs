@@ -105,7 +105,7 @@ impl Builder {
             if first.shape != shape {
                 refuse!("{first} and {} cannot be stacked, since their shapes differ", self.ty(part));
             }
-            let Some(at) = super::subscript::position(axis, shape.len() as u64 + 1) else {
+            let Some(at) = super::position(axis, shape.len() as u64 + 1) else {
                 refuse!("axis {axis} is out of range for a stack of {first}");
             };
             shape.insert(at as usize, 1);
@@ -202,8 +202,7 @@ impl Builder {
 
     /// Reduces one axis, a list of them or all, as NumPy does.
     pub fn reduce_over(&mut self, reduction: Reduction, x: ValueId, axis: &Value, keep: &Value) -> Outcome<ValueId> {
-        let mut axes = self.axes(x, axis)?;
-        axes.sort_unstable();
+        let axes = self.sorted_axes(x, axis)?;
         if let Some(empty) = axes.iter().find(|&&axis| self.ty(x).shape[axis] == 0 && reduction != Reduction::Sum) {
             refuse!("axis {empty} of {} is empty, so it has no extreme", self.ty(x));
         }

@@ -2,17 +2,12 @@
 
 use super::shape::index_dtype;
 use super::value::Value;
-use super::{Builder, Mode, check_size};
+use super::{Builder, Mode, check_size, position};
 use crate::diagnostics::{Outcome, refuse};
 use crate::syntax::ast::Subscript;
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Elementwise, Op, Stride, from_end};
 use tg_ir::types::TensorType;
-
-/// The position that `index` means among `size`, if it is in range.
-pub fn position(index: i64, size: u64) -> Option<u64> {
-    u64::try_from(from_end(index, size as i64)).ok().filter(|&position| position < size)
-}
 
 /// What subscripts pick out of a tensor.
 struct Selection {

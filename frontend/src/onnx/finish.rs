@@ -7,6 +7,7 @@ use super::scalars::replaceable;
 use super::{Data, ENTRY, Imported};
 use crate::lower::PendingCheck;
 use rustc_hash::{FxHashMap, FxHashSet};
+use tg_autodiff::CustomGradients;
 use tg_ir::check::RangeCheck;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{FileId, StorageId, ValueId};
@@ -48,6 +49,7 @@ impl Pattern {
 /// A model as its operators have lowered it.
 pub struct Lowered {
     pub graph: Graph,
+    pub custom_gradients: CustomGradients,
     /// The model's name and those of its nodes.
     pub files: Vec<String>,
     pub inputs: Vec<Input>,
@@ -116,7 +118,7 @@ pub fn finish(lowered: Lowered, mut host: Host<'_>) -> Result<Imported> {
     let (needed, patterns) = fold(&lowered, &mut host)?;
     let mut checks = checks(&lowered, &needed, &mut host)?;
     let embedded = embedded(&lowered.graph, &needed, &mut host)?;
-    let Lowered { graph: lowered, files, mut inputs, outputs, .. } = lowered;
+    let Lowered { graph: lowered, custom_gradients, files, mut inputs, outputs, .. } = lowered;
 
     let (mut kept_files, mut kept_origins) = (vec![files[0].clone()], FxHashMap::default());
     let mut keep = |origin: Origin| {
@@ -153,9 +155,21 @@ pub fn finish(lowered: Lowered, mut host: Host<'_>) -> Result<Imported> {
     let entry = Entry { name: ENTRY.into(), inputs, outputs, checks, ..Entry::default() };
     let entries = vec![entry.with_graph(graph, |value| numbers[value.index()])];
     let module = Module { files: kept_files, storage, entries, ..Module::default() };
+    // A value that was folded is a constant, and has no gradient.
+    let renumber = |value: ValueId| needed[value.index()].then(|| numbers[value.index()]);
+    let unfolded = custom_gradients.iter().filter(|(copy, _)| !patterns.contains_key(copy));
+    let custom_gradients =
+        unfolded.filter_map(|(&copy, custom)| renumber(copy).zip(custom.renumbered(renumber))).collect();
     let external = host.stored.iter().filter_map(|stored| match &stored.weight.data {
         Data::External { location, .. } => Some(location.clone()),
         Data::Inline(_) => None,
     });
-    Ok(Imported { module, weights, external: external.collect(), embedded, optional_inputs: Vec::new() })
+    Ok(Imported {
+        module,
+        custom_gradients,
+        weights,
+        external: external.collect(),
+        embedded,
+        optional_inputs: Vec::new(),
+    })
 }

@@ -58,6 +58,8 @@ pub struct Options {
 #[derive(Clone, Debug)]
 pub struct Imported {
     pub module: Module,
+    /// What [`tg_autodiff::differentiate`] needs to know besides, to train the model.
+    pub custom_gradients: tg_autodiff::CustomGradients,
     /// One for each param of the module, in order.
     pub weights: Vec<Weight>,
     /// The files that hold external data, from the model's folder.
@@ -73,6 +75,7 @@ pub type ReadExternal<'a> = &'a (dyn Fn(&Path, u64, u64) -> Result<Vec<u8>, Stri
 
 /// Imports the model in `bytes`, which origins call `name`.
 pub fn import(name: &str, bytes: Bytes, options: &Options, external: ReadExternal<'_>) -> Result<Imported, OnnxError> {
+    let _span = tracing::info_span!("import").entered();
     let work = || {
         let model = proto::Model::decode(bytes).map_err(|error| OnnxError::Malformed(error.to_string()))?;
         with_library(&OPERATORS, |library| walk::import(name, &model, options, library, host::Host::new(external)))

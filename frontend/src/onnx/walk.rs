@@ -103,8 +103,15 @@ pub fn import(
     let optional_inputs =
         graph.inputs.iter().map(|port| &port.name).filter(|name| !open.contains(name)).cloned().collect();
     let checks = std::mem::take(&mut this.library.build().checks);
-    let lowered =
-        Lowered { graph: this.library.build().finish(), files: this.files, inputs: this.inputs, outputs, checks };
+    let custom_gradients = std::mem::take(&mut this.library.build().custom_gradients);
+    let lowered = Lowered {
+        graph: this.library.build().finish(),
+        custom_gradients,
+        files: this.files,
+        inputs: this.inputs,
+        outputs,
+        checks,
+    };
     Ok(Imported { optional_inputs, ..finish(lowered, this.host)? })
 }
 

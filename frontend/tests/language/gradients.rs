@@ -3,6 +3,8 @@
 use crate::values::{load, run_all, stored};
 use crate::{compile, read, workspace};
 use std::collections::BTreeMap;
+use tg_autodiff::{AutodiffError, differentiate};
+use tg_ir::ids::StorageId;
 use tg_ir::interpret::call;
 use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op};
@@ -152,6 +154,46 @@ entry convolve(x: f32[1, 2, 9], w: f32[4, 2, 3]) {
 mesh { d: 2 }
 ";
     insta::assert_snapshot!(tg_ir::text::print(&compile(text, "").unwrap()));
+}
+
+const FORWARD: &str = "
+param q: f64[1, 2, 3, 4];
+param unused: f64[2];
+entry main() {
+    let y = attention(q, sin(q), cos(q), causal: true);
+    let loss = sum(y * y);
+    output loss = loss;
+    output y = y;
+}";
+
+#[test]
+fn the_pass_differentiates_a_finished_module_as_grad_does() {
+    let params = [StorageId(0), StorageId(1)];
+    let mut by_pass = compile(FORWARD, "").unwrap();
+    differentiate(&mut by_pass, "main", "loss", &params, &Default::default()).unwrap();
+    by_pass.verify().unwrap();
+    let by_grad = compile(&FORWARD.replace("= y;", "= y; output slopes = grad(loss, [q, unused]);"), "").unwrap();
+
+    let q = Tensor::from_scalars(by_pass.storage[0].ty.clone(), (0..24).map(|at| Scalar::Float(f64::from(at).sin())));
+    let [got, expected] =
+        [&by_pass, &by_grad].map(|module| call(&module.entries[0], &[], &mut [(params[0], q.clone())].into()).outputs);
+    assert!(numbers(&got[2]).iter().all(|slope| slope.is_normal()));
+    assert_eq!(got, expected);
+}
+
+#[test]
+fn a_module_that_cannot_be_differentiated_is_left_alone() {
+    let before = compile(FORWARD, "").unwrap();
+    let refusal = |entry, loss, param| {
+        let mut module = before.clone();
+        let error = differentiate(&mut module, entry, loss, &[StorageId(param)], &Default::default()).unwrap_err();
+        assert_eq!(module, before);
+        error
+    };
+    assert_eq!(refusal("train", "loss", 0), AutodiffError::NoEntry("train".into()));
+    assert_eq!(refusal("main", "cost", 0), AutodiffError::NoOutput("cost".into()));
+    assert_eq!(refusal("main", "y", 0).to_string(), "the loss must be a scalar, but is f64[1, 2, 3, 4]");
+    assert_eq!(refusal("main", "loss", 1), AutodiffError::Independent);
 }
 
 /// The greatest difference from PyTorch's losses and gradient norms over twenty steps, and the entry that took them.

@@ -4,6 +4,7 @@ mod gradients;
 mod graphs;
 mod manual;
 mod onnx;
+mod onnx_gradients;
 mod refusals;
 mod values;
 

@@ -1,5 +1,6 @@
 //! ONNX models that Python scripts write, imported and run in the interpreter.
 
+use crate::onnx_gradients::check_slopes;
 use crate::values::{generate, load};
 use crate::{read, workspace};
 use std::collections::BTreeMap;
@@ -57,7 +58,8 @@ fn difference(imported: &Imported, case: &Path, [relative, absolute]: [f64; 2]) 
     })
 }
 
-/// The snapshot lists the cases that use only supported operators and types, and yet do not pass.
+/// The snapshot lists the cases that use only supported operators and types, and yet do not pass. Those with a NaN gradient
+/// take the softmax of a row of -inf and then replace it, so `where` has a NaN in its other branch.
 #[test]
 fn node_tests_pass_or_are_refused() {
     let (folder, _) = generate("onnx/node_cases.py");
@@ -65,6 +67,7 @@ fn node_tests_pass_or_are_refused() {
     let cases: Vec<serde_json::Value> = serde_json::from_str(&read(folder.join("cases.json"))).unwrap();
     let operators = onnx::operators();
     let (mut passed, mut others) = (0, String::new());
+    let mut slopes = 0;
     for case in &cases {
         let name = case["name"].as_str().unwrap();
         let path = folder.join(format!("{name}.onnx"));
@@ -74,14 +77,19 @@ fn node_tests_pass_or_are_refused() {
             continue;
         }
         let tolerances = ["rtol", "atol"].map(|key| case[key].as_f64().unwrap());
-        let imported = import_fixing(&path, &load(&path.with_extension("inputs.safetensors")));
+        let inputs = load(&path.with_extension("inputs.safetensors"));
+        let imported = import_fixing(&path, &inputs);
+        match imported.as_ref().map_or(Ok(0), |imported| check_slopes(imported, &inputs)) {
+            Ok(compared) => slopes += compared,
+            Err(difference) => others += &format!("{name} has a wrong gradient: {difference}\n"),
+        }
         match imported.map(|imported| difference(&imported, &path, tolerances)) {
             Ok(None) => passed += 1,
             Ok(Some(difference)) => others += &format!("{name} differs: {difference}\n"),
             Err(error) => others += &format!("{name} is refused: {error}\n"),
         }
     }
-    insta::assert_snapshot!(format!("{passed} of {} pass\n{others}", cases.len()));
+    insta::assert_snapshot!(format!("{passed} of {} pass, and {slopes} slopes are right\n{others}", cases.len()));
 }
 
 #[test]
@@ -128,6 +136,33 @@ fn the_habits_of_exporters_are_understood() {
     let external = import(&path("external"), &sized(&[("batch", "2"), ("length", "5")])).unwrap();
     let mut large = external.weights.iter().filter(|weight| weight.name != "hidden");
     assert!(large.all(|weight| matches!(weight.data, Data::External { .. })));
+}
+
+#[test]
+fn an_imported_model_is_differentiated() {
+    let (folder, _) = generate("onnx/models.py");
+    let path = folder.path().join("classifier.onnx");
+    let differentiated = |with_custom_gradients: bool| {
+        let mut imported = right(path.clone(), &Options::default());
+        if !with_custom_gradients {
+            imported.custom_gradients.clear();
+        }
+        let params: Vec<StorageId> = (0..imported.weights.len()).map(StorageId::new).collect();
+        tg_autodiff::differentiate(&mut imported.module, "main", "loss", &params, &imported.custom_gradients).unwrap();
+        imported.module.verify().unwrap();
+        assert_eq!(imported.module.entries[0].outputs.len(), 4);
+        difference(&imported, &path, [1e-5, 1e-6])
+    };
+    assert_eq!(differentiated(true), None);
+    // Sigmoid must reach the pass as one function.
+    assert!(differentiated(false).is_some());
+
+    for number in 0..9 {
+        let path = folder.path().join(format!("activation{number}.onnx"));
+        let inputs = load(&path.with_extension("inputs.safetensors"));
+        let compared = check_slopes(&import(&path, &Options::default()).unwrap(), &inputs);
+        assert!(matches!(compared, Ok(1 | 2)), "activation {number}: {compared:?}");
+    }
 }
 
 #[test]

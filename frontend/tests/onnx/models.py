@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx.inliner import inline_local_functions
 from onnx.reference import ReferenceEvaluator
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 FOLDER = Path(sys.argv[1])
 RANDOM = np.random.default_rng(0)
@@ -94,6 +94,39 @@ def transformer(name, layers, **saving):
 transformer("transformer", 6)
 transformer("deeper", 12)
 transformer("external", 1, save_as_external_data=True, location="external.data", size_threshold=64)
+
+
+def classifier():
+    """A model that ends in its loss, whose expected outputs include the gradients of its weights."""
+    x, labels = normal(4, 3), np.array([2, 0, 1, 2])
+    # The first unit is so far below zero that differentiating its sigmoid op by op gives inf / inf, even in f64.
+    weights = {"w1": normal(3, 5), "b1": np.float32([-800, 0.5, -1, 0, 2]), "w2": normal(5, 3)}
+    text = """main (float[4, 3] x, int64[4] labels) => (float loss) {
+        before = Gemm(x, w1, b1)
+        hidden = Sigmoid(before)
+        logits = MatMul(hidden, w2)
+        loss = SoftmaxCrossEntropyLoss(logits, labels)
+    }"""
+    with np.errstate(over="ignore"):
+        model("classifier", text, weights, {"x": x, "labels": labels})
+    hidden = (1 + np.tanh((x.astype(np.float64) @ weights["w1"] + weights["b1"]) / 2)) / 2
+    powers = np.exp(hidden @ weights["w2"])
+    by_logits = (powers / powers.sum(1, keepdims=True) - np.eye(3)[labels]) / len(labels)
+    by_before = by_logits @ weights["w2"].T * hidden * (1 - hidden)
+    gradients = {"w1.grad": x.T @ by_before, "b1.grad": by_before.sum(0), "w2.grad": hidden.T @ by_logits}
+    gradients = {name: np.array(value, np.float32, order="C") for name, value in gradients.items()}
+    expected = FOLDER / "classifier.expected.safetensors"
+    save_file(load_file(expected) | gradients, expected)
+
+
+classifier()
+
+# Activations at their seams and far from them, where the branch that is not taken overflows.
+ACTIVATIONS = ["Softplus", "Mish", "Elu", "Celu <alpha = 2.0>", "Selu", "Sigmoid", "Softsign", "Gelu", "HardSwish"]
+for number, activation in enumerate(ACTIVATIONS):
+    text = f"main (float[7] x) => (float[7] y) {{ y = {activation} (x) }}"
+    with np.errstate(over="ignore"):
+        model(f"activation{number}", text, inputs={"x": np.float32([-800, -50, -1, 0, 1, 50, 800])})
 
 model(
     "functions",

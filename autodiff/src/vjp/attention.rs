@@ -1,0 +1,42 @@
+//! The VJP of fused attention, which is FlashAttention-2's backward pass.
+
+use crate::builder::Tensor;
+use crate::error::AutodiffError;
+use tg_ir::op::{AttentionResult, MultiResultOp, Op, OpResult};
+use tg_ir::types::TensorType;
+
+/// dQ, dK and dV, where `y` is `result` of the forward op.
+pub fn vjp<'b, 'g>(
+    result: OpResult,
+    g: Tensor<'b, 'g>,
+    y: Tensor<'b, 'g>,
+    operands: &[Tensor<'b, 'g>],
+    is_mask_active: bool,
+) -> Result<Vec<Option<Tensor<'b, 'g>>>, AutodiffError> {
+    let Some((attention, AttentionResult::Output)) = result.attention() else {
+        return Err(AutodiffError::SecondDerivativeOfAttention);
+    };
+    // Only simplify makes these, and the backward op would silently leave their part of the gradient out.
+    if is_mask_active || attention.mask_replaces {
+        return Err(AutodiffError::NoRule("fused attention with a learnt or replacing mask".into()));
+    }
+    let delta = (g.widened() * y.widened()).sum(&[y.rank() - 1]);
+
+    let wanted = OpResult::of_attention(attention, AttentionResult::LogSumExp);
+    let forward_results = y.builder.graph().results_with(y.id);
+    let log_sum_exp = match forward_results.into_iter().find(|&(result, _)| result == wanted) {
+        Some((_, value)) => y.builder.tensor(value),
+        // It was pruned. Simplify joins it to its op again.
+        None => add_result(wanted, operands),
+    };
+
+    let backward_operands = [operands, &[g, log_sum_exp, delta]].concat();
+    let gradients = MultiResultOp::AttentionBackward(attention).results();
+    Ok(gradients.map(|result| Some(add_result(result, &backward_operands))).collect())
+}
+
+fn add_result<'b, 'g>(result: OpResult, operands: &[Tensor<'b, 'g>]) -> Tensor<'b, 'g> {
+    let types: Vec<TensorType> = operands.iter().map(|operand| operand.ty()).collect();
+    let ty = result.ty(&types.iter().collect::<Vec<_>>()).expect("the forward op is well typed");
+    operands[0].builder.add(Op::Result(result), operands, ty)
+}
