@@ -107,29 +107,32 @@ impl RangeRule {
 
     /// The first element of a tensor of integers that is out of range.
     pub fn offender(&self, tensor: &Tensor) -> Option<i64> {
-        let is_out = |&value: &i64| !self.allowed.iter().any(|allowed| allowed.contains(value));
         // A batch may have millions of ids, so the usual types get loops of their own.
         match tensor.ty.dtype {
             DType::I32 if self.allows_every_i32(&tensor.bytes) => None,
-            DType::I32 => tensor.bytes.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes).into()).find(is_out),
+            DType::I32 => self.first_out_of_range(i32_elements(&tensor.bytes).map(i64::from)),
             DType::I64 if self.allows_every_i64(&tensor.bytes) => None,
-            DType::I64 => tensor.bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).find(is_out),
-            _ => tensor.scalars().map(Scalar::as_i64).find(is_out),
+            DType::I64 => self.first_out_of_range(i64_elements(&tensor.bytes)),
+            _ => self.first_out_of_range(tensor.scalars().map(Scalar::as_i64)),
         }
+    }
+
+    fn first_out_of_range(&self, mut values: impl Iterator<Item = i64>) -> Option<i64> {
+        values.find(|&value| !self.allowed.iter().any(|allowed| allowed.contains(value)))
     }
 
     /// Whether the first interval alone holds all these integers. The loop has no branch, so it is vectorised.
     fn allows_every_i32(&self, bytes: &[u8]) -> bool {
         let usual = self.allowed.first().and_then(|first| first.intersection(Interval::of_type(DType::I32)));
         let Some(Interval { least, greatest }) = usual else { return false };
-        let values = bytes.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes));
+        let values = i32_elements(bytes);
         values.fold(true, |all, value| all & (value >= least as i32) & (value <= greatest as i32))
     }
 
     /// The same for i64, which baseline x86-64 cannot compare in vectors. So it looks at the signs of differences.
     fn allows_every_i64(&self, bytes: &[u8]) -> bool {
         let Some(&Interval { least, greatest }) = self.allowed.first() else { return false };
-        let values = bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes));
+        let values = i64_elements(bytes);
         // The two differences add up to the interval's length, so wrapping cannot make both of them positive.
         let signs = values.fold(0, |signs, value| signs | value.wrapping_sub(least) | greatest.wrapping_sub(value));
         signs >= 0
@@ -140,6 +143,16 @@ impl RangeRule {
         let noun = crate::spelling::printable(&self.noun);
         OutOfRange { at: self.origin.locate(files), noun, value, allowed: self.allowed.clone() }
     }
+}
+
+fn i32_elements(bytes: &[u8]) -> impl Iterator<Item = i32> {
+    let (elements, _) = bytes.as_chunks();
+    elements.iter().map(|&element| i32::from_le_bytes(element))
+}
+
+fn i64_elements(bytes: &[u8]) -> impl Iterator<Item = i64> {
+    let (elements, _) = bytes.as_chunks();
+    elements.iter().map(|&element| i64::from_le_bytes(element))
 }
 
 /// A check that failed.

@@ -41,7 +41,7 @@ ids! {
     ExprId "e";
     /// A column of the per-device table.
     SlotId "slot ";
-    /// A change of layout that needs communication.
+    /// A reshard that needs communication.
     CollectiveId "c";
     /// A list of instructions that a procedure calls.
     RoutineId "routine ";

@@ -2,15 +2,14 @@
 //!
 //! A lock names no line of the source and no value inside an entry, so it outlives edits that change no decision.
 
-use crate::graph::Origin;
-use crate::layout::{Layout, MeshAxis};
+use crate::graph::{Node, Origin};
+use crate::layout::{CollectiveKind, Layout, MeshAxis};
 use crate::module::{Entry, Module, Storage, StorageKind};
 use crate::op::Op;
-use crate::plan::{CollectiveKind, Plan};
 use crate::spelling::stem;
 use crate::types::TensorType;
 use crate::units::Bytes;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Lock {
@@ -86,104 +85,96 @@ impl LockSubject {
     }
 }
 
-/// Writes tensors that differ only in the numbers in their names as one, and drops what is then repeated.
-fn condensed(all: Vec<LockedLayout>) -> Vec<LockedLayout> {
-    let mut families: FxHashMap<LockSubject, Vec<&LockedLayout>> = FxHashMap::default();
-    all.iter().for_each(|laid| families.entry(laid.subject.stem()).or_default().push(laid));
-    families.retain(|_, family| {
-        family.len() > 1 && family.iter().all(|laid| (&laid.ty, &laid.layout) == (&family[0].ty, &family[0].layout))
+/// Writes tensors that differ only in the numbers in their names, as those of a model's layers do, as one, and drops
+/// what is then repeated.
+pub(crate) fn merge_layers(decisions: Vec<LockedLayout>) -> Vec<LockedLayout> {
+    let mut by_stem: FxHashMap<LockSubject, Vec<&LockedLayout>> = FxHashMap::default();
+    for decision in &decisions {
+        by_stem.entry(decision.subject.stem()).or_default().push(decision);
+    }
+    // A stem may stand for its tensors only if they all agree.
+    by_stem.retain(|_, family| {
+        let first = family[0];
+        family.len() > 1 && family.iter().all(|other| other.ty == first.ty && other.layout == first.layout)
     });
-    let mut seen = rustc_hash::FxHashSet::default();
-    let condensed = all.iter().filter_map(|laid| {
-        let subject = Some(laid.subject.stem()).filter(|stem| families.contains_key(stem));
-        let subject = subject.unwrap_or_else(|| laid.subject.clone());
-        seen.insert((subject.clone(), &laid.ty, &laid.layout)).then(|| LockedLayout { subject, ..laid.clone() })
-    });
-    condensed.collect()
+
+    let mut seen = FxHashSet::default();
+    let mut merged = Vec::new();
+    for decision in &decisions {
+        let stem = decision.subject.stem();
+        let subject = if by_stem.contains_key(&stem) { stem } else { decision.subject.clone() };
+        if seen.insert((subject.clone(), &decision.ty, &decision.layout)) {
+            merged.push(LockedLayout { subject, ..decision.clone() });
+        }
+    }
+    merged
 }
 
 /// The layout of every param and state of a partitioned module.
 pub fn stored(module: &Module) -> Vec<LockedLayout> {
-    let laid = |storage: &Storage| {
-        let (ty, layout) = (storage.ty.clone(), storage.layout.clone()?);
-        Some(LockedLayout {
+    let mut decisions = Vec::new();
+    for storage in &module.storage {
+        // A tensor that no entry uses has no layout.
+        let Some(layout) = &storage.layout else { continue };
+        decisions.push(LockedLayout {
             subject: LockSubject::stored(storage),
-            ty,
-            layout,
+            ty: storage.ty.clone(),
+            layout: layout.clone(),
             source: DecisionSource::Model(storage.origin),
-        })
-    };
-    module.storage.iter().filter_map(laid).collect()
+        });
+    }
+    decisions
 }
 
 /// The layout of every input, op and output of a partitioned entry.
 pub fn values(entry: &Entry) -> Vec<LockedLayout> {
-    let computed = entry.graph.nodes().filter_map(|(_, node)| match &node.op {
-        Op::Read(_) | Op::Constant(_) | Op::Reshard => None,
-        Op::Input(input) => Some((LockSubject::Input(entry.inputs[*input].name.clone()), node)),
-        op => Some((LockSubject::Op(op.name()), node)),
-    });
-    let outputs = entry.outputs.iter().map(|(name, value)| (LockSubject::Output(name.clone()), &entry.graph[*value]));
-    let laid = computed.chain(outputs).filter_map(|(subject, node)| {
-        Some(LockedLayout {
-            subject,
-            ty: node.ty.clone(),
-            layout: node.layout.clone()?,
-            source: DecisionSource::Model(node.origin),
-        })
-    });
-    laid.collect()
+    let mut decisions = Vec::new();
+    for (_, node) in entry.graph.nodes() {
+        let subject = match &node.op {
+            // The layouts of these follow from other decisions.
+            Op::Read(_) | Op::Constant(_) | Op::Reshard => continue,
+            Op::Input(input) => LockSubject::Input(entry.inputs[*input].name.clone()),
+            op => LockSubject::Op(op.name()),
+        };
+        decisions.extend(LockedLayout::of_node(subject, node));
+    }
+    for (name, value) in &entry.outputs {
+        decisions.extend(LockedLayout::of_node(LockSubject::Output(name.clone()), &entry.graph[*value]));
+    }
+    decisions
+}
+
+impl LockedLayout {
+    fn of_node(subject: LockSubject, node: &Node) -> Option<Self> {
+        let layout = node.layout.clone()?;
+        Some(Self { subject, ty: node.ty.clone(), layout, source: DecisionSource::Model(node.origin) })
+    }
 }
 
 impl Lock {
-    /// The decisions of a partitioned module and its plan.
-    pub fn of(module: &Module, plan: &Plan, strategy: String) -> Self {
-        let entry = |(number, entry): (usize, &Entry)| {
-            let mut collectives: Vec<LockedCollectives> = Vec::new();
-            for each in plan.collectives.iter().filter(|each| each.entry == number) {
-                let axes = each.axes.iter().map(|axis| plan.mesh.axes[axis.index()].name.clone()).collect();
-                let tally = LockedCollectives {
-                    kind: each.kind,
-                    axes,
-                    bytes: each.bytes,
-                    count: 1,
-                    source: DecisionSource::Model(each.origin),
-                };
-                match collectives.iter_mut().find(|other| other.is_like(&tally)) {
-                    Some(other) => other.count += 1,
-                    None => collectives.push(tally),
-                }
-            }
-            LockedEntry { name: entry.name.clone(), values: condensed(values(entry)), collectives }
-        };
-        Self {
-            axes: module.placed_mesh().map_or(vec![], |mesh| mesh.axes.clone()),
-            strategy,
-            storage: condensed(stored(module)),
-            entries: module.entries.iter().enumerate().map(entry).collect(),
-        }
-    }
-
     /// What the lock says of `subject`, a stored tensor or something in `entry`: by its own name, or else by its stem.
     pub fn decisions(&self, entry: &str, subject: &LockSubject, ty: &TensorType) -> Vec<&LockedLayout> {
-        let listed = match subject {
-            LockSubject::Param(_) | LockSubject::State(_) => &self.storage[..],
-            _ => self.entries.iter().find(|own| own.name == entry).map_or(&[][..], |entry| &entry.values),
+        let listed: &[LockedLayout] = match subject {
+            LockSubject::Param(_) | LockSubject::State(_) => &self.storage,
+            _ => self.entries.iter().find(|locked| locked.name == entry).map_or(&[], |locked| &locked.values),
         };
-        let about = |subject: &LockSubject| -> Vec<&LockedLayout> {
-            listed.iter().filter(|laid| laid.subject == *subject && laid.ty == *ty).collect()
-        };
-        Some(about(subject)).filter(|own| !own.is_empty()).unwrap_or_else(|| about(&subject.stem()))
+        let by_name = decisions_about(listed, subject, ty);
+        if by_name.is_empty() { decisions_about(listed, &subject.stem(), ty) } else { by_name }
     }
 
     /// The layouts that the lock allows `subject`; with none, it does not know it.
     pub fn layouts(&self, entry: &str, subject: &LockSubject, ty: &TensorType) -> Vec<&Layout> {
-        self.decisions(entry, subject, ty).into_iter().map(|laid| &laid.layout).collect()
+        self.decisions(entry, subject, ty).into_iter().map(|decision| &decision.layout).collect()
     }
 }
 
+fn decisions_about<'a>(listed: &'a [LockedLayout], subject: &LockSubject, ty: &TensorType) -> Vec<&'a LockedLayout> {
+    listed.iter().filter(|decision| decision.subject == *subject && decision.ty == *ty).collect()
+}
+
 impl LockedCollectives {
+    /// Whether the two are of one kind, group and size, whatever their counts.
     pub fn is_like(&self, other: &Self) -> bool {
-        (self.kind, &self.axes, self.bytes) == (other.kind, &other.axes, other.bytes)
+        self.kind == other.kind && self.axes == other.axes && self.bytes == other.bytes
     }
 }

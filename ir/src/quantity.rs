@@ -12,6 +12,16 @@ pub struct QuantityError {
     pub help: String,
 }
 
+impl QuantityError {
+    fn new(text: &str, problem: &'static str, help: String) -> Self {
+        Self { text: text.into(), problem, help }
+    }
+
+    fn with_example<Q: Quantity>(text: &str, problem: &'static str) -> Self {
+        Self::new(text, problem, format!("write it like \"{}\"", Q::EXAMPLE))
+    }
+}
+
 /// An amount that is written as a number and a unit.
 pub trait Quantity: Sized {
     /// The units to write it in, smallest first, with the size of each.
@@ -37,44 +47,55 @@ pub trait Quantity: Sized {
     /// assert!(Bandwidth::read("400").is_err());
     /// ```
     fn read(text: &str) -> Result<Self, QuantityError> {
-        let like = || format!("write it like \"{}\"", Self::EXAMPLE);
-        let error = |problem, help| QuantityError { text: text.into(), problem, help };
+        // An `e` belongs to the number, as its exponent. No unit starts with one.
         let unit = text.trim().trim_start_matches(|c: char| !c.is_alphabetic() || matches!(c, 'e' | 'E'));
         let number = text.trim().strip_suffix(unit).unwrap_or_default().trim();
         if number.contains(',') {
-            return Err(error("has a comma", "write decimals with a point, and thousands with nothing".into()));
+            let help = "write decimals with a point, and thousands with nothing";
+            return Err(QuantityError::new(text, "has a comma", help.into()));
         }
-        let number: f64 = number.replace('_', "").parse().map_err(|_| error("does not start with a number", like()))?;
-        if unit.is_empty() {
-            return Err(error("has no unit", like()));
-        }
-        let units = || Self::UNITS.iter().chain(Self::OTHER_UNITS);
-        let unit: String = unit.split_whitespace().collect();
-        let alike: Vec<_> = units().filter(|(name, _)| name.eq_ignore_ascii_case(&unit)).collect();
-        let size = match (units().find(|(name, _)| *name == unit), &alike[..]) {
-            (Some((_, size)), _) => size,
-            // Only sizes in bits have a lower-case b after a capital, so `80 Gb` is not taken for bytes.
-            (None, [(_, size)]) if !(unit.ends_with('b') && unit.starts_with(char::is_uppercase)) => size,
-            (None, [(a, _), (b, _)]) => return Err(error("could be bytes or bits", format!("write {a} or {b}"))),
-            (None, _) => {
-                let names: Vec<_> = units().map(|(name, _)| *name).collect();
-                return Err(error("has an unknown unit", format!("the units are {}", names.join(", "))));
-            }
+        let Ok(number) = number.replace('_', "").parse::<f64>() else {
+            return Err(QuantityError::with_example::<Self>(text, "does not start with a number"));
         };
-        match number * size {
-            amount if (Self::LEAST..=Self::MOST).contains(&amount) => Ok(Self::from_amount(amount)),
-            ..=0.0 if Self::LEAST > 0.0 => Err(error("must be greater than zero", like())),
-            ..0.0 => Err(error("must not be negative", like())),
-            _ => Err(error("is out of range", like())),
+        if unit.is_empty() {
+            return Err(QuantityError::with_example::<Self>(text, "has no unit"));
         }
+        let problem = match number * unit_size::<Self>(text, unit)? {
+            amount if (Self::LEAST..=Self::MOST).contains(&amount) => return Ok(Self::from_amount(amount)),
+            ..=0.0 if Self::LEAST > 0.0 => "must be greater than zero",
+            ..0.0 => "must not be negative",
+            _ => "is out of range",
+        };
+        Err(QuantityError::with_example::<Self>(text, problem))
     }
 
     /// The amount to six significant digits.
     fn written(&self) -> String {
-        let fits = |(_, size): &&(&str, f64)| *size <= self.amount();
-        let (unit, size) = Self::UNITS.iter().rfind(fits).unwrap_or(&Self::UNITS[0]);
+        let largest_filled = Self::UNITS.iter().rfind(|(_, size)| *size <= self.amount());
+        let (unit, size) = largest_filled.unwrap_or(&Self::UNITS[0]);
         let number = self.amount() / size;
-        format!("{} {unit}", format!("{number:.5e}").parse().unwrap_or(number))
+        let rounded = format!("{number:.5e}").parse().unwrap_or(number);
+        format!("{rounded} {unit}")
+    }
+}
+
+/// The size of `unit`, which is the end of `text`.
+fn unit_size<Q: Quantity>(text: &str, unit: &str) -> Result<f64, QuantityError> {
+    let known_units = Q::UNITS.iter().chain(Q::OTHER_UNITS);
+    let unit: String = unit.split_whitespace().collect();
+    if let Some((_, size)) = known_units.clone().find(|(name, _)| *name == unit) {
+        return Ok(*size);
+    }
+    // Only sizes in bits have a lower-case b after a capital, so `80 Gb` is not taken for bytes.
+    let is_spelt_as_bits = unit.ends_with('b') && unit.starts_with(char::is_uppercase);
+    let in_other_case: Vec<_> = known_units.clone().filter(|(name, _)| name.eq_ignore_ascii_case(&unit)).collect();
+    match in_other_case[..] {
+        [(_, size)] if !is_spelt_as_bits => Ok(*size),
+        [(a, _), (b, _)] => Err(QuantityError::new(text, "could be bytes or bits", format!("write {a} or {b}"))),
+        _ => {
+            let names: Vec<_> = known_units.map(|(name, _)| *name).collect();
+            Err(QuantityError::new(text, "has an unknown unit", format!("the units are {}", names.join(", "))))
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Element types, tensor types and scalars.
+//! Element types, tensor types, scalars, and the reductions that combine them.
 
 use crate::units::Bytes;
 use half::{bf16, f16};
@@ -285,6 +285,50 @@ impl fmt::Display for Scalar {
             Self::Float(x) if x.is_nan() => f.write_str("nan"),
             Self::Float(x) => write!(f, "{x:?}"),
             Self::Int(n) => write!(f, "{n}"),
+        }
+    }
+}
+
+/// How many elements become one. Bools have no sum.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
+pub enum Reduction {
+    Sum,
+    Max,
+    Min,
+    /// A sum that starts from -0.0, which leaves every number as it is. So one term among negative zeros keeps its bits.
+    /// NumPy's sum starts from 0.0, and never gives -0.0.
+    Merge,
+}
+
+impl Reduction {
+    /// How the partial results of several devices become one.
+    pub fn across_devices(self) -> Self {
+        if self == Self::Sum { Self::Merge } else { self }
+    }
+
+    /// The result for no elements.
+    pub fn identity(self, dtype: DType) -> Scalar {
+        let (least, greatest) = dtype.limits();
+        match self {
+            Self::Sum => Scalar::Int(0).cast(dtype),
+            Self::Merge => Scalar::Float(-0.0).cast(dtype),
+            Self::Max => least,
+            Self::Min => greatest,
         }
     }
 }

@@ -1,19 +1,22 @@
-//! The text of a nest and of its configuration.
+//! The text of a nest, of its configuration and of its launch.
 
+use super::hardware::F32_BYTES;
 use super::{
-    Address, Affine, CpuFlashAttention, CpuSchedule, CudaSchedule, ExprKind, KernelConfig, MultistageGemm, Nest,
-    OperandPacking, PackedGemm, PointwiseOrReduction, TiledGemm,
+    Address, Affine, CpuSchedule, CudaSchedule, ExprKind, KernelConfig, Launch, Nest, OperandPacking,
+    PointwiseOrReduction,
 };
 use std::fmt;
 
 impl fmt::Display for Affine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let term = |(number, &stride): (usize, &i64)| match stride {
-            0 => None,
-            1 => Some(format!("i{number}")),
-            _ => Some(format!("{stride}*i{number}")),
-        };
-        let mut terms: Vec<String> = self.strides.iter().enumerate().filter_map(term).collect();
+        let mut terms = Vec::new();
+        for (number, &stride) in self.strides.iter().enumerate() {
+            match stride {
+                0 => {}
+                1 => terms.push(format!("i{number}")),
+                _ => terms.push(format!("{stride}*i{number}")),
+            }
+        }
         if self.offset != 0 || terms.is_empty() {
             terms.push(self.offset.to_string());
         }
@@ -23,9 +26,15 @@ impl fmt::Display for Affine {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lookup = self.lookup.map(|(index, stride)| format!(" + {stride}*{index}")).unwrap_or_default();
-        let mask = self.mask.map(|mask| format!(" if {mask}")).unwrap_or_default();
-        write!(f, "b{}[{}{lookup}]{mask}", self.buffer, self.at)
+        write!(f, "b{}[{}", self.buffer, self.at)?;
+        if let Some((index, stride)) = self.lookup {
+            write!(f, " + {stride}*{index}")?;
+        }
+        f.write_str("]")?;
+        if let Some(mask) = self.mask {
+            write!(f, " if {mask}")?;
+        }
+        Ok(())
     }
 }
 
@@ -41,9 +50,8 @@ impl fmt::Display for ExprKind {
             Self::Dot(..) => write!(f, "dot {operands}"),
             Self::Score(..) => write!(f, "score {operands}"),
             Self::IsVisible(..) => write!(f, "seen {operands}"),
-            Self::SoftmaxAverage { is_guarded, .. } => {
-                write!(f, "{}average {operands}", if *is_guarded { "" } else { "unguarded " })
-            }
+            Self::SoftmaxAverage { is_guarded: true, .. } => write!(f, "average {operands}"),
+            Self::SoftmaxAverage { is_guarded: false, .. } => write!(f, "unguarded average {operands}"),
             Self::LogSumExp(_) => write!(f, "log total {operands}"),
             Self::Scan(_) => write!(f, "scan {operands}"),
             Self::TopKIndex(_) => write!(f, "ranked {operands}"),
@@ -55,82 +63,100 @@ impl fmt::Display for ExprKind {
 impl fmt::Display for Nest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let indent = " ".repeat(f.width().unwrap_or(0));
-        let buffers = self.buffers.iter().enumerate().map(|(number, buffer)| {
-            let panels = buffer.prepacked_width.map(|width| format!(" in panels of {width}")).unwrap_or_default();
-            format!("b{number}: {}[{}]{panels}", buffer.dtype, buffer.elements)
-        });
-        let copies = if self.copies > 1 { format!("; {} copies", self.copies) } else { String::new() };
-        writeln!(f, "{indent}buffers {}{copies}", buffers.collect::<Vec<_>>().join(", "))?;
-        let loops =
-            self.loops.iter().enumerate().map(|(number, each)| format!(" i{number}: {} {}", each.extent, each.role));
-        writeln!(f, "{indent}loops{}", loops.collect::<Vec<_>>().join(","))?;
+
+        write!(f, "{indent}buffers ")?;
+        for (number, buffer) in self.buffers.iter().enumerate() {
+            let separator = if number == 0 { "" } else { ", " };
+            write!(f, "{separator}b{number}: {}[{}]", buffer.dtype, buffer.elements)?;
+            if let Some(width) = buffer.prepacked_width {
+                write!(f, " in panels of {width}")?;
+            }
+        }
+        if self.copies > 1 {
+            write!(f, "; {} copies", self.copies)?;
+        }
+        writeln!(f)?;
+
+        write!(f, "{indent}loops")?;
+        for (number, level) in self.loops.iter().enumerate() {
+            let separator = if number == 0 { "" } else { "," };
+            write!(f, "{separator} i{number}: {} {}", level.extent, level.role)?;
+        }
+        writeln!(f)?;
+
         for (number, expr) in self.exprs.iter().enumerate() {
             writeln!(f, "{indent}e{number}: {} = {}", expr.dtype, expr.kind)?;
         }
-        let assignment = |add| if add { "+=" } else { "=" };
-        self.stores.iter().try_for_each(|store| {
-            writeln!(f, "{indent}store {} {} {}", store.address, assignment(store.add), store.value)
-        })
+        for store in &self.stores {
+            let assignment = if store.add { "+=" } else { "=" };
+            writeln!(f, "{indent}store {} {assignment} {}", store.address, store.value)?;
+        }
+        Ok(())
     }
 }
 
 impl fmt::Display for KernelConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let swap = |swapped| if swapped { ", swapped" } else { "" };
         match self {
-            Self::Cpu { schedule: CpuSchedule::PointwiseOrReduction { sweep, items }, .. } => {
-                write!(f, "{sweep}, {items} items a task")
-            }
-            Self::Cpu { schedule: CpuSchedule::PackedGemm(packed), .. } => {
-                let PackedGemm { tile: [mr, nr], block: [m, n, k], .. } = packed;
-                write!(f, "packed matmul, tile {mr}x{nr}, block {m}x{n}x{k}{}", swap(packed.swapped))?;
-                let unpacked =
-                    ["rows", "panels"].into_iter().zip(packed.sources).filter(|each| each.1 == OperandPacking::InPlace);
-                unpacked.into_iter().try_for_each(|(what, _)| write!(f, ", {what} in place"))
-            }
-            Self::Cpu { schedule: CpuSchedule::Gemv(streamed), .. } => {
-                write!(f, "streamed matmul, {} columns a task{}", streamed.columns, swap(streamed.swapped))
-            }
-            Self::Cpu {
-                schedule: CpuSchedule::FlashAttention(CpuFlashAttention { tile: [mr, nr, _], block: [m, n], .. }),
-                ..
-            } => {
-                write!(f, "blocked attention, tile {mr}x{nr}, block {m}x{n}")
-            }
-            Self::Cuda { schedule: CudaSchedule::FlashAttention(flash), .. } => {
-                write!(
-                    f,
-                    "flash attention, {} cores, tile {}x{}x{}, {} warps",
-                    flash.cores,
-                    flash.rows(),
-                    flash.terms,
-                    flash.columns,
-                    flash.warps
-                )
-            }
-            Self::Cuda { schedule: CudaSchedule::PointwiseOrReduction { sweep, threads, team }, .. } => {
-                write!(f, "{sweep}, {threads} threads in teams of {team}")
-            }
-            Self::Cuda { schedule: CudaSchedule::TiledTranspose(sweep), .. } => write!(f, "{sweep}"),
-            Self::Cuda { schedule: CudaSchedule::MultistageGemm(own), .. } => {
-                let (MultistageGemm { cores, tile: [m, n], stages, .. }, k) = (own, own.depth());
-                let tf32 = if own.element_bytes == 4 { " in tf32" } else { "" };
-                write!(
-                    f,
-                    "pipelined matmul, {cores} cores{tf32}, tile {m}x{n}x{k}, {stages} stages{}",
-                    swap(own.swapped)
-                )
-            }
-            Self::Cuda { schedule: CudaSchedule::TiledGemm(tiled), .. } => {
-                let TiledGemm { cores, tile: [m, n, k], warps: [rows, columns], .. } = tiled;
-                write!(
-                    f,
-                    "tiled matmul, {cores} cores, tile {m}x{n}x{k}, warps {rows}x{columns}{}",
-                    swap(tiled.swapped)
-                )
-            }
+            Self::Cpu { schedule, .. } => write_cpu_schedule(f, schedule),
+            Self::Cuda { schedule, .. } => write_cuda_schedule(f, schedule),
         }
     }
+}
+
+fn write_cpu_schedule(f: &mut fmt::Formatter<'_>, schedule: &CpuSchedule) -> fmt::Result {
+    match schedule {
+        CpuSchedule::PointwiseOrReduction { sweep: tiling, items } => write!(f, "{tiling}, {items} items a task"),
+        CpuSchedule::PackedGemm(gemm) => {
+            let [mr, nr] = gemm.tile;
+            let [m, n, k] = gemm.block;
+            write!(f, "packed matmul, tile {mr}x{nr}, block {m}x{n}x{k}{}", swapped_suffix(gemm.swapped))?;
+            for (operand, packing) in ["rows", "panels"].into_iter().zip(gemm.sources) {
+                if packing == OperandPacking::InPlace {
+                    write!(f, ", {operand} in place")?;
+                }
+            }
+            Ok(())
+        }
+        CpuSchedule::Gemv(gemv) => {
+            write!(f, "streamed matmul, {} columns a task{}", gemv.columns, swapped_suffix(gemv.swapped))
+        }
+        CpuSchedule::FlashAttention(flash) => {
+            let [mr, nr, _] = flash.tile;
+            let [m, n] = flash.block;
+            write!(f, "blocked attention, tile {mr}x{nr}, block {m}x{n}")
+        }
+    }
+}
+
+fn write_cuda_schedule(f: &mut fmt::Formatter<'_>, schedule: &CudaSchedule) -> fmt::Result {
+    match schedule {
+        CudaSchedule::PointwiseOrReduction { sweep: tiling, threads, team } => {
+            write!(f, "{tiling}, {threads} threads in teams of {team}")
+        }
+        CudaSchedule::TiledTranspose(tiling) => write!(f, "{tiling}"),
+        CudaSchedule::TiledGemm(gemm) => {
+            let [m, n, k] = gemm.tile;
+            let [row_warps, column_warps] = gemm.warps;
+            write!(f, "tiled matmul, {} cores, tile {m}x{n}x{k}", gemm.cores)?;
+            write!(f, ", warps {row_warps}x{column_warps}{}", swapped_suffix(gemm.swapped))
+        }
+        CudaSchedule::MultistageGemm(gemm) => {
+            let [m, n] = gemm.tile;
+            let k = gemm.depth();
+            let tf32 = if gemm.element_bytes == F32_BYTES { " in tf32" } else { "" };
+            write!(f, "pipelined matmul, {} cores{tf32}, tile {m}x{n}x{k}", gemm.cores)?;
+            write!(f, ", {} stages{}", gemm.stages, swapped_suffix(gemm.swapped))
+        }
+        CudaSchedule::FlashAttention(flash) => {
+            write!(f, "flash attention, {} cores", flash.cores)?;
+            write!(f, ", tile {}x{}x{}, {} warps", flash.rows(), flash.terms, flash.columns, flash.warps)
+        }
+    }
+}
+
+fn swapped_suffix(swapped: bool) -> &'static str {
+    if swapped { ", swapped" } else { "" }
 }
 
 impl fmt::Display for PointwiseOrReduction {
@@ -138,11 +164,35 @@ impl fmt::Display for PointwiseOrReduction {
         f.write_str("sweep")?;
         if !self.along.is_empty() {
             write!(f, ", {} lanes along", self.lanes)?;
-            self.along.iter().try_for_each(|number| write!(f, " i{number}"))?;
         }
-        self.across.iter().try_for_each(|number| write!(f, ", across i{number}"))?;
-        self.transposed.iter().try_for_each(|expr| write!(f, ", transposes {expr}"))?;
-        self.kept.iter().try_for_each(|expr| write!(f, ", keeps {expr}"))?;
-        f.write_str(if self.wide_sums { ", f64 sums" } else { "" })
+        for number in &self.along {
+            write!(f, " i{number}")?;
+        }
+        if let Some(number) = self.across {
+            write!(f, ", across i{number}")?;
+        }
+        for expr in &self.transposed {
+            write!(f, ", transposes {expr}")?;
+        }
+        for expr in &self.kept {
+            write!(f, ", keeps {expr}")?;
+        }
+        if self.wide_sums {
+            f.write_str(", f64 sums")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu { tasks, scratch_bytes } => {
+                write!(f, "tasks {tasks}, each with {} B of scratch", scratch_bytes.0)
+            }
+            Self::Cuda { grid, block: [threads, ..], shared_bytes } => {
+                write!(f, "blocks {grid:?}, each with {threads} threads and {shared_bytes} B of shared memory")
+            }
+        }
     }
 }

@@ -1,132 +1,176 @@
 //! The meaning of a nest, in f64: the reference that generated code is tested against.
+//!
+//! It takes one **row** at a time: one iteration of the outer loops, with every **point** of the reduced and inner loops.
+//! Each expression is evaluated at all points of the row before the next one is.
 
-use super::{Address, Affine, ExprKind, LoopRole, Nest, NestKind, PrepackedLayout};
+use super::{Address, Affine, Expr, ExprKind, LoopRole, Nest, NestKind, PrepackedLayout, Store};
 use crate::ids::ExprId;
-use crate::interpret::{log_sum_exp, ranking, softmax};
+use crate::interpret::{dot, log_sum_exp, ranking, softmax};
 use crate::op::{Elementwise, Reduction};
-use crate::types::{Scalar, for_each_index};
+use crate::types::{DType, Scalar, for_each_index};
 
 impl Nest {
     /// Runs the nest on one vector of elements for each argument. It panics on an access outside a buffer.
     pub fn evaluate(&self, buffers: &mut [Vec<Scalar>]) {
-        let Some((buffer, panels)) = self.panels() else {
-            return buffers.chunks_mut(self.buffers.len()).for_each(|own| self.evaluate_plain(own));
+        let Some((buffer, layout)) = self.prepacked_buffer() else {
+            for buffers_of_copy in buffers.chunks_mut(self.buffers.len()) {
+                self.evaluate_row_major(buffers_of_copy);
+            }
+            return;
         };
-        let stored = std::mem::take(&mut buffers[buffer]);
-        buffers[buffer] = panels.places().map(|place| stored[place as usize]).collect();
-        self.evaluate_plain(buffers);
-        buffers[buffer] = stored;
+        // Addresses refer to the row-major tensor, so that stands in for the prepacked one while the nest runs.
+        let prepacked = std::mem::take(&mut buffers[buffer]);
+        buffers[buffer] = layout.places().map(|offset| prepacked[offset as usize]).collect();
+        self.evaluate_row_major(buffers);
+        buffers[buffer] = prepacked;
     }
 
-    /// The buffer that lies in panels, if one does.
-    fn panels(&self) -> Option<(usize, PrepackedLayout)> {
-        let product = self.matmul(false)?;
-        let address = self.plain_load(product.sides[1].operand)?;
-        Some((address.buffer, PrepackedLayout::of(&product, address, self.buffers[address.buffer].prepacked_width?)?))
+    /// The number and the layout of the buffer that is prepacked, if one is.
+    fn prepacked_buffer(&self) -> Option<(usize, PrepackedLayout)> {
+        let matmul = self.matmul(false)?;
+        let [_, rhs] = &matmul.sides;
+        let address = self.plain_load(rhs.operand)?;
+        let width = self.buffers[address.buffer].prepacked_width?;
+        Some((address.buffer, PrepackedLayout::of(&matmul, address, width)?))
     }
 
-    fn evaluate_plain(&self, buffers: &mut [Vec<Scalar>]) {
-        let extents: Vec<u64> = self.loops.iter().map(|each| each.extent).collect();
-        let outer = self.loops.iter().take_while(|each| each.role < LoopRole::Reduced).count();
-        let form = self.kind();
-        for_each_index(&extents[..outer], |row| {
+    fn evaluate_row_major(&self, buffers: &mut [Vec<Scalar>]) {
+        let extents: Vec<u64> = self.loops.iter().map(|level| level.extent).collect();
+        let outer_loops = self.loops.iter().take_while(|level| level.role < LoopRole::Reduced).count();
+        let (outer_extents, row_extents) = extents.split_at(outer_loops);
+        for_each_index(outer_extents, |outer_index| {
             let mut points = Vec::new();
-            for_each_index(&extents[outer..], |inner| points.push([row, inner].concat()));
-            let mut values: Vec<Vec<Scalar>> = Vec::with_capacity(self.exprs.len());
-            for number in 0..self.exprs.len() {
-                values.push(self.evaluate_row(number, &points, &values, buffers));
+            for_each_index(row_extents, |index| points.push([outer_index, index].concat()));
+            let mut row = RowEvaluator { nest: self, points, values: Vec::with_capacity(self.exprs.len()) };
+            for expr in &self.exprs {
+                row.values.push(row.evaluate(expr, buffers));
             }
             for store in &self.stores {
-                let dtype = self.buffers[store.address.buffer].dtype;
-                for (number, point) in
-                    points.iter().enumerate().take(if form == NestKind::Rows { usize::MAX } else { 1 })
-                {
-                    if let Some(at) = store.address.resolve(point, number, &values) {
-                        let (element, value) =
-                            (&mut buffers[store.address.buffer][at], values[store.value.index()][number]);
-                        let value = if store.add { Elementwise::Add.apply(&[*element, value], dtype) } else { value };
-                        *element = value.cast(dtype);
-                    }
-                }
+                row.store(store, &mut buffers[store.address.buffer]);
             }
         });
     }
+}
 
-    /// One expression's value at every point of a row, given those of the earlier expressions.
-    fn evaluate_row(
-        &self,
-        expr: usize,
-        points: &[Vec<u64>],
-        values: &[Vec<Scalar>],
-        buffers: &[Vec<Scalar>],
-    ) -> Vec<Scalar> {
-        let dtype = self.exprs[expr].dtype;
-        let each = |value: &dyn Fn(usize, &[u64]) -> Scalar| -> Vec<Scalar> {
-            points.iter().enumerate().map(|(number, point)| value(number, point)).collect()
-        };
-        let running = |reduction: Reduction, terms: &[Scalar]| -> Vec<Scalar> {
-            let step = |total: &mut Scalar, term: &Scalar| {
-                *total = reduction.combiner().apply(&[*total, *term], dtype);
-                Some(*total)
-            };
-            terms.iter().scan(reduction.identity(dtype), step).collect()
-        };
-        let total = |reduction, terms: &[Scalar]| vec![running(reduction, terms)[points.len() - 1]; points.len()];
-        let map = |function: Elementwise, operands: &[ExprId]| {
-            each(&|number, _| {
-                let arguments: Vec<Scalar> = operands.iter().map(|operand| values[operand.index()][number]).collect();
-                function.apply(&arguments, dtype)
-            })
-        };
-        let inner = self.extent(LoopRole::Inner) as usize;
-        // One for each iteration of the reduced loops.
-        let terms =
-            |of: &ExprId| values[of.index()].iter().step_by(inner).map(|term| term.as_f64()).collect::<Vec<_>>();
-        let dot = |a: &[f64], b: &[f64]| vec![Scalar::Float(a.iter().zip(b).map(|(a, b)| a * b).sum()); points.len()];
-        match &self.exprs[expr].kind {
-            ExprKind::Constant(value) => vec![*value; points.len()],
-            ExprKind::Index(at) => each(&|_, point| Scalar::Int(at.at(point))),
-            ExprKind::Load(address) => each(&|number, point| {
-                address
-                    .resolve(point, number, values)
-                    .map_or(Scalar::Int(0).cast(dtype), |at| buffers[address.buffer][at])
-            }),
-            ExprKind::Map(function, operands) => map(*function, operands),
-            ExprKind::Reduce(reduction, operand) => total(*reduction, &values[operand.index()]),
-            ExprKind::Dot(a, b) => dot(&terms(a), &terms(b)),
-            ExprKind::Score(a, b) => {
-                let products = map(Elementwise::Mul, &[*a, *b]);
-                products
-                    .chunks(inner)
-                    .flat_map(|terms| vec![running(Reduction::Sum, terms)[inner - 1]; inner])
-                    .collect()
+struct RowEvaluator<'a> {
+    nest: &'a Nest,
+    /// The variables of all loops, at each point of the row.
+    points: Vec<Vec<u64>>,
+    /// For each expression so far, its value at each point.
+    values: Vec<Vec<Scalar>>,
+}
+
+impl RowEvaluator<'_> {
+    /// The value of the next expression at each point.
+    fn evaluate(&self, expr: &Expr, buffers: &[Vec<Scalar>]) -> Vec<Scalar> {
+        let dtype = expr.dtype;
+        match &expr.kind {
+            ExprKind::Constant(value) => self.splat(*value),
+            ExprKind::Index(at) => self.points.iter().map(|point| Scalar::Int(at.value_at(point))).collect(),
+            ExprKind::Load(address) => self.load(address, &buffers[address.buffer], dtype),
+            ExprKind::Map(function, operands) => self.map(*function, operands, dtype),
+            ExprKind::Reduce(reduction, operand) => self.splat(reduce(*reduction, self.values_of(*operand), dtype)),
+            ExprKind::Dot(lhs, rhs) => {
+                let sum = dot(&self.along_reduced(*lhs), &self.along_reduced(*rhs));
+                self.splat(Scalar::Float(sum))
             }
-            ExprKind::IsVisible(a, b) => map(Elementwise::Le, &[*a, *b]),
+            ExprKind::Score(lhs, rhs) => {
+                let products = self.map(Elementwise::Mul, &[*lhs, *rhs], dtype);
+                let inner = self.inner_extent();
+                products.chunks(inner).flat_map(|terms| vec![reduce(Reduction::Sum, terms, dtype); inner]).collect()
+            }
+            ExprKind::IsVisible(lesser, greater) => self.map(Elementwise::Le, &[*lesser, *greater], dtype),
             ExprKind::SoftmaxAverage { scores, values, is_guarded } => {
-                dot(&softmax(&terms(scores), *is_guarded), &terms(values))
+                let weights = softmax(&self.along_reduced(*scores), *is_guarded);
+                self.splat(Scalar::Float(dot(&weights, &self.along_reduced(*values))))
             }
-            ExprKind::LogSumExp(scores) => vec![Scalar::Float(log_sum_exp(&terms(scores))); points.len()],
-            ExprKind::Scan(operand) => running(Reduction::Sum, &values[operand.index()]),
+            ExprKind::LogSumExp(scores) => self.splat(Scalar::Float(log_sum_exp(&self.along_reduced(*scores)))),
+            ExprKind::Scan(operand) => running_sums(self.values_of(*operand), dtype),
             ExprKind::TopKIndex(operand) => {
-                let serial = self.loops.iter().position(|each| each.role == LoopRole::Serial);
-                let place = serial.map_or(0, |serial| points[0][serial] as usize);
-                vec![Scalar::Int(ranking(&values[operand.index()])[place] as i64); points.len()]
+                let serial_loop = self.nest.loops.iter().position(|level| level.role == LoopRole::Serial);
+                let rank = serial_loop.map_or(0, |number| self.points[0][number] as usize);
+                self.splat(Scalar::Int(ranking(self.values_of(*operand))[rank] as i64))
             }
         }
     }
-}
 
-impl Affine {
-    fn at(&self, point: &[u64]) -> i64 {
-        self.offset + self.strides.iter().zip(point).map(|(stride, &position)| stride * position as i64).sum::<i64>()
+    fn values_of(&self, expr: ExprId) -> &[Scalar] {
+        &self.values[expr.index()]
+    }
+
+    fn splat(&self, value: Scalar) -> Vec<Scalar> {
+        vec![value; self.points.len()]
+    }
+
+    fn inner_extent(&self) -> usize {
+        self.nest.extent(LoopRole::Inner) as usize
+    }
+
+    /// One value for each iteration of the reduced loops, of an expression that does not depend on the inner ones.
+    fn along_reduced(&self, expr: ExprId) -> Vec<f64> {
+        self.values_of(expr).iter().step_by(self.inner_extent()).map(|value| value.as_f64()).collect()
+    }
+
+    fn map(&self, function: Elementwise, operands: &[ExprId], dtype: DType) -> Vec<Scalar> {
+        let mut results = Vec::with_capacity(self.points.len());
+        for point in 0..self.points.len() {
+            let arguments: Vec<Scalar> = operands.iter().map(|&operand| self.values_of(operand)[point]).collect();
+            results.push(function.apply(&arguments, dtype));
+        }
+        results
+    }
+
+    fn load(&self, address: &Address, buffer: &[Scalar], dtype: DType) -> Vec<Scalar> {
+        let zero = Scalar::Int(0).cast(dtype);
+        let offsets = (0..self.points.len()).map(|point| self.resolve(address, point));
+        offsets.map(|offset| offset.map_or(zero, |offset| buffer[offset])).collect()
+    }
+
+    fn store(&self, store: &Store, buffer: &mut [Scalar]) {
+        let dtype = self.nest.buffers[store.address.buffer].dtype;
+        // In any other kind of nest, stores do not depend on the reduced loops.
+        let stored_points = if self.nest.kind() == NestKind::Rows { usize::MAX } else { 1 };
+        for point in (0..self.points.len()).take(stored_points) {
+            let Some(offset) = self.resolve(&store.address, point) else { continue };
+            let mut value = self.values_of(store.value)[point];
+            if store.add {
+                value = Elementwise::Add.apply(&[buffer[offset], value], dtype);
+            }
+            buffer[offset] = value.cast(dtype);
+        }
+    }
+
+    /// The element that `address` names at one point of the row, unless it is masked off.
+    fn resolve(&self, address: &Address, point: usize) -> Option<usize> {
+        if address.mask.is_some_and(|mask| self.values_of(mask)[point].as_i64() == 0) {
+            return None;
+        }
+        let mut offset = address.at.value_at(&self.points[point]);
+        if let Some((index, stride)) = address.lookup {
+            offset += self.values_of(index)[point].as_i64() * stride;
+        }
+        Some(offset as usize)
     }
 }
 
-impl Address {
-    /// The element at the point of this `number` in its row, unless it is masked off.
-    fn resolve(&self, point: &[u64], number: usize, values: &[Vec<Scalar>]) -> Option<usize> {
-        let value = |expr: ExprId| values[expr.index()][number].as_i64();
-        let looked_up = || self.lookup.map_or(0, |(index, stride)| value(index) * stride);
-        self.mask.is_none_or(|mask| value(mask) != 0).then(|| (self.at.at(point) + looked_up()) as usize)
+fn reduce(reduction: Reduction, terms: &[Scalar], dtype: DType) -> Scalar {
+    let combiner = reduction.combiner();
+    terms.iter().fold(reduction.identity(dtype), |total, &term| combiner.apply(&[total, term], dtype))
+}
+
+fn running_sums(terms: &[Scalar], dtype: DType) -> Vec<Scalar> {
+    let mut sums = Vec::with_capacity(terms.len());
+    let mut sum = Reduction::Sum.identity(dtype);
+    for &term in terms {
+        sum = Elementwise::Add.apply(&[sum, term], dtype);
+        sums.push(sum);
+    }
+    sums
+}
+
+impl Affine {
+    fn value_at(&self, point: &[u64]) -> i64 {
+        let terms = self.strides.iter().zip(point).map(|(stride, &position)| stride * position as i64);
+        self.offset + terms.sum::<i64>()
     }
 }

@@ -1,16 +1,26 @@
-//! How a schedule sees a nest: loops flattened into axes, and expressions grouped into passes over a row.
+//! How a schedule sees a nest: loops fused into axes, and expressions grouped into passes over a row.
 
 use super::{Address, Affine, ExprKind, LoopRole, Nest};
 use crate::ids::ExprId;
+use crate::op::Elementwise;
+use crate::types::DType;
+use serde::{Deserialize, Serialize};
 
-/// Some loops of a nest, counted through together in row-major order. An axis of no loops has one position.
+/// Some loops of a nest, counted through together in row-major order as one axis. With no loops it has one position.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FusedLoop {
-    /// The number and the extent of each loop, outermost first.
-    loops: Vec<(usize, u64)>,
+    /// Outermost first.
+    loops: Vec<NumberedLoop>,
 }
 
-/// Adjacent loops of an axis over which an address advances evenly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct NumberedLoop {
+    /// Its index in [`Nest::loops`].
+    number: usize,
+    extent: u64,
+}
+
+/// Adjacent loops of a [`FusedLoop`] over which an address advances evenly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StridedRun {
     pub extent: u64,
@@ -19,19 +29,20 @@ pub struct StridedRun {
 
 impl FusedLoop {
     pub fn extent(&self) -> u64 {
-        self.loops.iter().map(|each| each.1).product()
+        self.loops.iter().map(|level| level.extent).product()
     }
 
     pub fn loops(&self) -> impl Iterator<Item = usize> + '_ {
-        self.loops.iter().map(|each| each.0)
+        self.loops.iter().map(|level| level.number)
     }
 
     /// How `at` moves along the axis, innermost run first. There is at least one.
     pub fn runs(&self, at: &Affine) -> Vec<StridedRun> {
         let mut runs: Vec<StridedRun> = Vec::new();
-        for &(number, extent) in self.loops.iter().rev().filter(|each| each.1 > 1) {
+        for &NumberedLoop { number, extent } in self.loops.iter().rev().filter(|level| level.extent > 1) {
             let stride = at.strides[number];
             match runs.last_mut() {
+                // A loop continues the run inside it if one of its steps is as long as that whole run.
                 Some(run) if run.stride.checked_mul(run.extent as i64) == Some(stride) => run.extent *= extent,
                 _ => runs.push(StridedRun { extent, stride }),
             }
@@ -48,7 +59,13 @@ impl FusedLoop {
 
 impl Nest {
     pub fn fused_loop(&self, loops: impl IntoIterator<Item = usize>) -> FusedLoop {
-        FusedLoop { loops: loops.into_iter().map(|number| (number, self.loops[number].extent)).collect() }
+        let loops = loops.into_iter().map(|number| NumberedLoop { number, extent: self.loops[number].extent });
+        FusedLoop { loops: loops.collect() }
+    }
+
+    /// All the loops of one role, as one axis.
+    pub(super) fn fused_loop_of(&self, role: LoopRole) -> FusedLoop {
+        self.fused_loop(self.loops_of(&[role]))
     }
 
     /// The numbers of the loops that have one of `roles`.
@@ -64,27 +81,33 @@ impl Nest {
     /// The expressions that `roots` are computed from, roots included, in order. The search goes no further than an
     /// expression that is `known`, and leaves it out.
     pub fn needed(&self, roots: &[ExprId], known: impl Fn(ExprId) -> bool) -> Vec<ExprId> {
-        let mut marked = vec![false; self.exprs.len()];
+        let mut is_needed = vec![false; self.exprs.len()];
         let mut pending = roots.to_vec();
         while let Some(expr) = pending.pop() {
-            if !known(expr) && !std::mem::replace(&mut marked[expr.index()], true) {
-                pending.extend(self.exprs[expr.index()].kind.operands());
+            if known(expr) || is_needed[expr.index()] {
+                continue;
             }
+            is_needed[expr.index()] = true;
+            pending.extend(self.exprs[expr.index()].kind.operands());
         }
-        (0..marked.len()).filter(|&number| marked[number]).map(ExprId::new).collect()
+        (0..self.exprs.len()).filter(|&number| is_needed[number]).map(ExprId::new).collect()
     }
 
     /// The `Reduce`s and `Dot`s that the stores need, grouped by the earliest pass over the row that can compute them.
     pub fn passes(&self) -> Vec<Vec<ExprId>> {
         let mut passes: Vec<Vec<ExprId>> = Vec::new();
-        let mut ready = vec![0; self.exprs.len()];
+        // For each expression, the first pass that can use its value.
+        let mut available_in = vec![0; self.exprs.len()];
         for expr in self.needed(&self.stored(), |_| false) {
             let kind = &self.exprs[expr.index()].kind;
-            let pass = kind.operands().iter().map(|operand| ready[operand.index()]).max().unwrap_or(0);
-            ready[expr.index()] = pass + usize::from(kind.is_reduction());
+            let pass = kind.operands().iter().map(|operand| available_in[operand.index()]).max().unwrap_or(0);
             if kind.is_reduction() {
                 passes.resize(passes.len().max(pass + 1), Vec::new());
                 passes[pass].push(expr);
+                // A reduction is known only once its pass has seen the whole row.
+                available_in[expr.index()] = pass + 1;
+            } else {
+                available_in[expr.index()] = pass;
             }
         }
         passes
@@ -97,34 +120,45 @@ impl Nest {
 
     /// The addresses of those of `exprs` that are loads.
     pub fn loads<'a>(&'a self, exprs: &[ExprId]) -> Vec<&'a Address> {
-        let address = |expr: &ExprId| match &self.exprs[expr.index()].kind {
-            ExprKind::Load(address) => Some(address),
+        let mut addresses = Vec::new();
+        for expr in exprs {
+            if let ExprKind::Load(address) = &self.exprs[expr.index()].kind {
+                addresses.push(address);
+            }
+        }
+        addresses
+    }
+
+    /// The address of a matmul's operand, if that is a bare load, perhaps with a cast that changes no value.
+    pub fn plain_load(&self, operand: ExprId) -> Option<&Address> {
+        let expr = &self.exprs[operand.index()];
+        match &expr.kind {
+            ExprKind::Load(address) if expr.dtype.widened() == DType::F32 && address.lookup.is_none() => Some(address),
+            ExprKind::Map(Elementwise::Cast, operands) if expr.dtype == DType::F32 => self.plain_load(operands[0]),
             _ => None,
-        };
-        exprs.iter().filter_map(address).collect()
+        }
     }
 
     /// The addresses that a matmul loads and stores after its `Dot`.
-    pub fn epilogue_addresses(&self, product: &MatmulLoops) -> Vec<&Address> {
-        let loads = self.loads(&self.needed(&self.stored(), |expr| expr == product.dot));
+    pub fn epilogue_addresses(&self, matmul: &MatmulLoops) -> Vec<&Address> {
+        let loads = self.loads(&self.needed(&self.stored(), |expr| expr == matmul.dot));
         loads.into_iter().chain(self.stores.iter().map(|store| &store.address)).collect()
     }
 
     /// The two sides of a matmul. The first is that of the `Row` loops, unless they are `swapped`.
     pub fn matmul(&self, swapped: bool) -> Option<MatmulLoops> {
-        self.exprs.iter().enumerate().find_map(|(number, expr)| {
-            let ExprKind::Dot(a, b) = expr.kind else { return None };
-            let axis = |role| self.fused_loop(self.loops_of(&[role]));
-            let mut sides = [(axis(LoopRole::Row), a), (axis(LoopRole::Column), b)]
-                .map(|(axis, operand)| MatmulSide { axis, operand });
-            sides.rotate_left(usize::from(swapped));
-            Some(MatmulLoops {
+        for (number, expr) in self.exprs.iter().enumerate() {
+            let ExprKind::Dot(lhs, rhs) = expr.kind else { continue };
+            let rows = MatmulSide { axis: self.fused_loop_of(LoopRole::Row), operand: lhs };
+            let columns = MatmulSide { axis: self.fused_loop_of(LoopRole::Column), operand: rhs };
+            return Some(MatmulLoops {
                 dot: ExprId::new(number),
-                batch: axis(LoopRole::Parallel),
-                sides,
-                depth: axis(LoopRole::Reduced),
-            })
-        })
+                batch: self.fused_loop_of(LoopRole::Parallel),
+                sides: if swapped { [columns, rows] } else { [rows, columns] },
+                depth: self.fused_loop_of(LoopRole::Reduced),
+            });
+        }
+        None
     }
 }
 
@@ -135,7 +169,7 @@ impl ExprKind {
     }
 }
 
-/// A matmul nest as a batch of matrix products.
+/// The loops of a batched matmul: M and N are its two sides, and K its depth.
 #[derive(Clone, Debug)]
 pub struct MatmulLoops {
     pub dot: ExprId,
@@ -153,9 +187,10 @@ pub struct MatmulSide {
 }
 
 impl MatmulLoops {
-    /// The numbers of rows, of columns and of terms in each sum.
+    /// M, N and K.
     pub fn extents(&self) -> [u64; 3] {
-        [self.sides[0].axis.extent(), self.sides[1].axis.extent(), self.depth.extent()]
+        let [rows, columns] = &self.sides;
+        [rows.axis.extent(), columns.axis.extent(), self.depth.extent()]
     }
 
     /// The number of blocks of a given size in the result, over the whole batch.
@@ -163,4 +198,12 @@ impl MatmulLoops {
         let [m, n, _] = self.extents();
         self.batch.extent() * m.div_ceil(rows) * n.div_ceil(columns)
     }
+}
+
+/// An axis of one operand of a matmul.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MatmulDim {
+    Batch,
+    Columns,
+    Depth,
 }

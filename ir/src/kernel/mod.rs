@@ -11,28 +11,37 @@
 //! store b1[8*i0 + i1] = e5
 //! ```
 //!
-//! The roles of its loops make a nest one of six [`Form`]s.
+//! The roles of its loops make a nest one of the six kinds of [`NestKind`].
 
 mod attention;
-mod check;
 mod config;
-mod copies;
-mod cpu;
-mod cuda;
+mod cp_async;
+mod cpu_gemm;
+mod cublas;
+mod cuda_gemm;
 mod display;
 mod evaluate;
+mod flash_attention;
+mod hardware;
+mod launch;
 mod loops;
 mod pointwise_reduction;
 mod prepacking;
+mod tma;
+mod well_formed;
 
-pub use attention::{AttentionLoops, AttentionOutput, CpuFlashAttention, CudaFlashAttention, Weighting};
+pub use attention::{AttentionLoops, AttentionOutput, Weighting};
 pub use config::{CpuSchedule, CudaSchedule, KernelConfig};
-pub use copies::{CP_ASYNC_BYTES, CublasGemm, CublasMatrix, SWIZZLE_BYTES, TmaDescriptor, TmaDimension};
-pub use cpu::{CACHE_LINE_BYTES, Gemv, OperandPacking, PackedGemm};
-pub use cuda::{Cores, MultistageGemm, TiledGemm, WARP_SIZE, slab_pitch};
-pub use loops::{FusedLoop, MatmulLoops, MatmulSide, StridedRun};
+pub use cpu_gemm::{Gemv, OperandPacking, PackedGemm};
+pub use cublas::{CublasGemm, CublasMatrix};
+pub use cuda_gemm::{MultistageGemm, TiledGemm, slab_pitch};
+pub use flash_attention::{CpuFlashAttention, CudaFlashAttention};
+pub use hardware::{CACHE_LINE_BYTES, CP_ASYNC_BYTES, Cores, SWIZZLE_BYTES, WARP_SIZE};
+pub use launch::Launch;
+pub use loops::{FusedLoop, MatmulDim, MatmulLoops, MatmulSide, StridedRun};
 pub use pointwise_reduction::PointwiseOrReduction;
-pub use prepacking::{MatmulDim, PrepackedDimension, PrepackedLayout, PrepackedRun};
+pub use prepacking::{PrepackedDimension, PrepackedLayout, PrepackedRun};
+pub use tma::{TmaDescriptor, TmaDimension};
 
 use crate::ids::ExprId;
 use crate::op::{Elementwise, Reduction};
@@ -61,7 +70,8 @@ pub struct KernelBuffer {
     pub elements: u64,
     /// A power of two, in bytes, that divides the buffer's address: at least the element's size and at most 64.
     pub alignment: u64,
-    /// If it is only a matmul's second operand, it may lie in [`Panels`]. Its load still counts in the row-major tensor.
+    /// The panel width, if the buffer is a matmul's second operand and is stored in a [`PrepackedLayout`]. The address of
+    /// its load still refers to the row-major tensor.
     #[serde(rename = "panel_width")]
     pub prepacked_width: Option<u64>,
 }
@@ -83,7 +93,7 @@ pub enum LoopRole {
     Column,
     /// Iterations take effect in order.
     Serial,
-    /// `Reduce`, `Dot`, `Scan` and `Ranked` run over all these loops together, in row-major order.
+    /// `Reduce`, `Dot`, `Scan` and `TopKIndex` run over all these loops together, in row-major order.
     Reduced,
     /// `Score` runs over these loops, for each iteration of the reduced ones.
     Inner,
@@ -101,10 +111,10 @@ pub enum NestKind {
     Matmul,
     /// `Parallel` loops, at least one `Serial` loop, and one store with a lookup.
     Scatter,
-    /// `Parallel` loops, one `Serial` loop over the places, at least one `Reduced` loop, and a store of one `Ranked`.
+    /// `Parallel` loops, one `Serial` loop over the ranks 0..k, at least one `Reduced` loop, and a store of one `TopKIndex`.
     TopK,
-    /// A matmul whose first operand is a function of other matmuls: see [`Chain`]. It has a loop of every role but
-    /// `Serial`, and perhaps `Parallel`.
+    /// A matmul whose first operand is a function of other matmuls: see [`AttentionLoops`]. It has a loop of every role
+    /// but `Serial`, and perhaps `Parallel`.
     Attention,
 }
 
@@ -147,13 +157,13 @@ pub enum ExprKind {
     Dot(ExprId, ExprId),
     /// The inclusive running sum.
     Scan(ExprId),
-    /// The i32 position of the element whose place, as in [`crate::op::Op::TopK`], is the serial loop's variable.
+    /// The i32 position of the element whose rank, as in [`crate::op::Op::TopK`], is the serial loop's variable.
     #[serde(rename = "Ranked")]
     TopKIndex(ExprId),
     /// The f32 sum over the inner loops of the products of two expressions, one of the rows and one of the reduced loops.
     Score(ExprId, ExprId),
-    /// Whether one i32 is at most another. Where it is false, nothing is added to any total, so that a kernel may skip
-    /// the point. One depends on the rows and the other on the reduced loops.
+    /// The causal test: whether one i32 is at most another. Where it is false nothing is accumulated, so a kernel may
+    /// skip the point. One depends on the rows and the other on the reduced loops.
     #[serde(rename = "Seen")]
     IsVisible(ExprId, ExprId),
     /// The sum of `values` times the softmax of `scores`, which is zero where all scores are -inf if it `is_guarded`.
@@ -179,20 +189,23 @@ pub struct Store {
 }
 
 impl KernelBuffer {
-    /// One that has its place in the arena to itself.
+    /// The alignment of a buffer that is not a view into another, and the most that any kernel relies on.
+    pub const MAX_ALIGNMENT: u64 = 64;
+
+    /// A buffer that has an allocation in the arena to itself.
     pub fn whole(dtype: DType, elements: u64) -> Self {
-        Self { dtype, elements, alignment: 64, prepacked_width: None }
+        Self { dtype, elements, alignment: Self::MAX_ALIGNMENT, prepacked_width: None }
     }
 }
 
 impl Address {
     /// The expressions that the address is computed from.
     pub fn operands(&self) -> impl Iterator<Item = ExprId> + use<> {
-        self.lookup.map(|lookup| lookup.0).into_iter().chain(self.mask)
+        self.lookup.map(|(index, _)| index).into_iter().chain(self.mask)
     }
 
     pub fn operands_mut(&mut self) -> impl Iterator<Item = &mut ExprId> {
-        self.lookup.iter_mut().map(|lookup| &mut lookup.0).chain(&mut self.mask)
+        self.lookup.iter_mut().map(|(index, _)| index).chain(&mut self.mask)
     }
 }
 
@@ -233,11 +246,16 @@ impl ExprKind {
 impl Nest {
     /// The buffers of all copies, in the order in which a launch gives them, and whether each is stored to.
     pub fn arguments(&self) -> impl Iterator<Item = (KernelBuffer, bool)> {
-        let each = |(number, &buffer)| (buffer, self.stores.iter().any(|store| store.address.buffer == number));
-        (0..self.copies).flat_map(move |_| self.buffers.iter().enumerate().map(each))
+        (0..self.copies).flat_map(move |_| {
+            self.buffers.iter().enumerate().map(move |(number, &buffer)| (buffer, self.is_stored_to(number)))
+        })
     }
 
-    /// Every function of the loops.
+    fn is_stored_to(&self, buffer: usize) -> bool {
+        self.stores.iter().any(|store| store.address.buffer == buffer)
+    }
+
+    /// Every affine function of the loop variables: those of indices, of loads and of stores.
     pub fn affines_mut(&mut self) -> impl Iterator<Item = &mut Affine> {
         let of_exprs = self.exprs.iter_mut().filter_map(|expr| match &mut expr.kind {
             ExprKind::Index(at) | ExprKind::Load(Address { at, .. }) => Some(at),
@@ -261,42 +279,58 @@ impl Nest {
     }
 
     pub fn kind(&self) -> NestKind {
-        let has = |role| self.loops.iter().any(|each| each.role == role);
-        match (has(LoopRole::Row), has(LoopRole::Serial), has(LoopRole::Reduced)) {
-            _ if has(LoopRole::Inner) => NestKind::Attention,
-            (true, _, _) => NestKind::Matmul,
-            (_, true, true) => NestKind::TopK,
-            (_, true, false) => NestKind::Scatter,
-            (_, false, true) => NestKind::Rows,
-            (_, false, false) => NestKind::Map,
+        if self.has_loop(LoopRole::Inner) {
+            return NestKind::Attention;
         }
+        if self.has_loop(LoopRole::Row) {
+            return NestKind::Matmul;
+        }
+        match (self.has_loop(LoopRole::Serial), self.has_loop(LoopRole::Reduced)) {
+            (true, true) => NestKind::TopK,
+            (true, false) => NestKind::Scatter,
+            (false, true) => NestKind::Rows,
+            (false, false) => NestKind::Map,
+        }
+    }
+
+    fn has_loop(&self, role: LoopRole) -> bool {
+        self.loops.iter().any(|level| level.role == role)
     }
 
     /// The number of iterations of all loops of one role.
     pub fn extent(&self, role: LoopRole) -> u64 {
-        self.loops.iter().filter(|each| each.role == role).map(|each| each.extent).product()
+        self.loops.iter().filter(|level| level.role == role).map(|level| level.extent).product()
     }
 
     /// The arithmetic of one launch: a multiply-add is two, and any other function of numbers one.
     pub fn flops(&self) -> Flops {
-        let iterations = |depends: &dyn Fn(usize) -> bool| -> f64 {
-            (0..self.loops.len())
-                .filter(|&number| depends(number))
-                .map(|number| self.loops[number].extent as f64)
-                .product()
-        };
-        let counts = self.exprs.iter().zip(self.dependence()).map(|(expr, depends)| match expr.kind {
+        let exprs = self.exprs.iter().zip(self.dependence());
+        let mut flops: f64 = exprs.map(|(expr, depends_on)| self.expr_flops(expr, &depends_on)).sum();
+        let is_scatter_add = self.stores.iter().any(|store| store.add);
+        flops += if is_scatter_add { self.iterations(|_| true) } else { 0.0 };
+        Flops(flops * f64::from(self.copies))
+    }
+
+    /// The arithmetic of one expression, which `depends_on` some of the loops.
+    fn expr_flops(&self, expr: &Expr, depends_on: &[bool]) -> f64 {
+        match expr.kind {
+            // Of attention's two matmuls, the scores do not run over the columns, nor the output over the inner loops.
             ExprKind::Dot(..) | ExprKind::SoftmaxAverage { .. } => {
-                2.0 * iterations(&|number| self.loops[number].role != LoopRole::Inner)
+                2.0 * self.iterations(|number| self.loops[number].role != LoopRole::Inner)
             }
-            ExprKind::Score(..) => 2.0 * iterations(&|number| self.loops[number].role != LoopRole::Column),
-            ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::TopKIndex(_) => iterations(&|_| true),
+            ExprKind::Score(..) => 2.0 * self.iterations(|number| self.loops[number].role != LoopRole::Column),
+            ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::TopKIndex(_) => self.iterations(|_| true),
             ExprKind::Map(Elementwise::Cast | Elementwise::Select, _) => 0.0,
-            ExprKind::Map(..) if expr.dtype != DType::Bool => iterations(&|number| depends[number]),
+            // A function counts once for each distinct value, as if hoisted out of the other loops.
+            ExprKind::Map(..) if expr.dtype != DType::Bool => self.iterations(|number| depends_on[number]),
             _ => 0.0,
-        });
-        let added = if self.stores.iter().any(|store| store.add) { iterations(&|_| true) } else { 0.0 };
-        Flops((counts.sum::<f64>() + added) * f64::from(self.copies))
+        }
+    }
+
+    /// The product of the extents of the loops whose numbers pass `is_counted`.
+    fn iterations(&self, is_counted: impl Fn(usize) -> bool) -> f64 {
+        let counted = (0..self.loops.len()).filter(|&number| is_counted(number));
+        counted.map(|number| self.loops[number].extent as f64).product()
     }
 
     /// For each expression, whether its value depends on each loop.
@@ -304,19 +338,22 @@ impl Nest {
         let mut table: Vec<Vec<bool>> = Vec::with_capacity(self.exprs.len());
         for expr in &self.exprs {
             let operands = expr.kind.operands();
-            let row = self.loops.iter().enumerate().map(|(number, each)| {
-                let inherited = operands.iter().any(|operand| table[operand.index()][number]);
-                match (&expr.kind, each.role) {
+            let mut depends_on = Vec::with_capacity(self.loops.len());
+            for (number, level) in self.loops.iter().enumerate() {
+                let through_operands = operands.iter().any(|operand| table[operand.index()][number]);
+                depends_on.push(match (&expr.kind, level.role) {
                     (ExprKind::Index(at) | ExprKind::Load(Address { at, .. }), _) => {
-                        inherited || at.strides[number] != 0
+                        through_operands || at.strides[number] != 0
                     }
+                    // These have one value for all iterations of the loops that they run over.
                     (ExprKind::TopKIndex(_), LoopRole::Reduced) | (ExprKind::Score(..), LoopRole::Inner) => false,
                     (kind, LoopRole::Reduced) if kind.is_reduction() => false,
+                    // These vary along the loop even if their operand does not.
                     (ExprKind::Scan(_), LoopRole::Reduced) | (ExprKind::TopKIndex(_), LoopRole::Serial) => true,
-                    _ => inherited,
-                }
-            });
-            table.push(row.collect());
+                    _ => through_operands,
+                });
+            }
+            table.push(depends_on);
         }
         table
     }

@@ -1,6 +1,6 @@
-//! Weights that are stored in the order in which a CPU's matmul reads them, so that no call has to pack them.
+//! Weight prepacking: weights are stored in the order in which a CPU's matmul reads them, so that no call has to pack them.
 //!
-//! The columns are cut into **panels** of one width, the last padded with zeros. A panel holds that many elements for
+//! The columns are divided into **panels** of one width, the last padded with zeros. A panel holds that many elements for
 //! each step of the depth. In panels of width 2, a matrix of depth 2 and 3 columns lies as
 //!
 //! ```text
@@ -8,12 +8,12 @@
 //! d e f    →    a b d e c 0 f 0
 //! ```
 
-use super::{Address, ExprKind, MatmulLoops, Nest};
-use crate::ids::ExprId;
-use crate::op::Elementwise;
-use crate::types::DType;
+use super::{Address, MatmulDim, MatmulLoops};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+
+/// The widest panel that a plan may ask for.
+const MAX_PANEL_WIDTH: u64 = 1 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PrepackedLayout {
@@ -30,63 +30,67 @@ pub struct PrepackedDimension {
     pub step: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum MatmulDim {
-    Batch,
-    Columns,
-    Depth,
-}
-
 /// Elements that are consecutive in the row-major tensor, and `stride` apart in the panels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PrepackedRun {
+    /// The offset of the first in the row-major tensor.
     pub plain: u64,
+    /// Its offset in the panels.
     pub panelled: u64,
     pub stride: u64,
     pub length: u64,
 }
 
-impl Nest {
-    /// The load, if that is all there is to an operand but for a cast that changes no value.
-    pub fn plain_load(&self, operand: ExprId) -> Option<&Address> {
-        let expr = &self.exprs[operand.index()];
-        match &expr.kind {
-            ExprKind::Load(address) if expr.dtype.widened() == DType::F32 && address.lookup.is_none() => Some(address),
-            ExprKind::Map(Elementwise::Cast, from) if expr.dtype == DType::F32 => self.plain_load(from[0]),
-            _ => None,
-        }
-    }
+/// Where an element of the second operand is, along each axis of the matmul.
+#[derive(Default)]
+struct OperandCoordinates {
+    batch: u64,
+    column: u64,
+    depth: u64,
 }
 
 impl PrepackedLayout {
-    /// For a second operand that reads each of a buffer's first elements once, from `address`.
-    pub fn of(product: &MatmulLoops, address: &Address, width: u64) -> Option<Self> {
-        let axes = [
-            (&product.batch, MatmulDim::Batch),
-            (&product.sides[1].axis, MatmulDim::Columns),
-            (&product.depth, MatmulDim::Depth),
-        ];
-        let mut all = Vec::new();
+    /// The layout for a second operand that reads each of a buffer's first elements once, from `address`.
+    pub fn of(matmul: &MatmulLoops, address: &Address, width: u64) -> Option<Self> {
+        if address.at.offset != 0 || address.mask.is_some() {
+            return None;
+        }
+        let [_, rhs] = &matmul.sides;
+        let axes =
+            [(&matmul.batch, MatmulDim::Batch), (&rhs.axis, MatmulDim::Columns), (&matmul.depth, MatmulDim::Depth)];
+        let mut by_stride = Vec::new();
         for (axis, along) in axes {
             let mut step = 1;
             for run in axis.runs(&address.at).into_iter().filter(|run| run.extent > 1) {
-                all.push((run.stride, PrepackedDimension { extent: run.extent, along, step }));
+                by_stride.push((run.stride, PrepackedDimension { extent: run.extent, along, step }));
                 step *= run.extent;
             }
         }
-        all.sort_by_key(|each| each.0);
-        let dense =
-            |size: i64, (stride, own): &(i64, PrepackedDimension)| (*stride == size).then(|| size * own.extent as i64);
-        all.iter().try_fold(1, dense).filter(|_| address.at.offset == 0 && address.mask.is_none())?;
-        Some(Self { width, dimensions: all.into_iter().map(|each| each.1).collect() })
+        by_stride.sort_by_key(|&(stride, _)| stride);
+
+        // The runs must be the dimensions of a dense tensor, or else some element is skipped or read twice.
+        let mut dense_stride = 1;
+        let mut dimensions = Vec::with_capacity(by_stride.len());
+        for (stride, dimension) in by_stride {
+            if stride != dense_stride {
+                return None;
+            }
+            dense_stride *= dimension.extent as i64;
+            dimensions.push(dimension);
+        }
+        Some(Self { width, dimensions })
+    }
+
+    fn dimensions_along(&self, along: MatmulDim) -> impl Iterator<Item = &PrepackedDimension> {
+        self.dimensions.iter().filter(move |dimension| dimension.along == along)
     }
 
     pub fn extent(&self, along: MatmulDim) -> u64 {
-        self.dimensions.iter().filter(|own| own.along == along).map(|own| own.extent).product()
+        self.dimensions_along(along).map(|dimension| dimension.extent).product()
     }
 
     pub fn elements(&self) -> u64 {
-        self.dimensions.iter().map(|own| own.extent).product()
+        self.dimensions.iter().map(|dimension| dimension.extent).product()
     }
 
     pub fn padded_elements(&self) -> u64 {
@@ -95,46 +99,82 @@ impl PrepackedLayout {
             * self.extent(MatmulDim::Depth)
     }
 
-    /// Whether each of so many elements has a place of its own. The other methods count on that.
+    /// Whether each of so many elements has an offset of its own. The other methods count on that.
     pub fn suits(&self, elements: u64) -> bool {
-        let counts = |along: MatmulDim| {
-            let mut own: Vec<&PrepackedDimension> = self.dimensions.iter().filter(|own| own.along == along).collect();
-            own.sort_by_key(|own| own.step);
-            own.into_iter().try_fold(1u64, |size, own| size.checked_mul(own.extent).filter(|_| own.step == size))
-        };
-        let total = |total: u64, along| total.checked_mul(counts(along)?);
-        (1..=1 << 10).contains(&self.width)
+        (1..=MAX_PANEL_WIDTH).contains(&self.width)
             && elements > 0
             && !self.dimensions.is_empty()
-            && [MatmulDim::Batch, MatmulDim::Columns, MatmulDim::Depth].into_iter().try_fold(1, total) == Some(elements)
+            && self.checked_elements() == Some(elements)
     }
 
-    /// The place of each element of the row-major tensor.
-    pub fn places(&self) -> impl Iterator<Item = u64> {
-        self.strands(0..self.elements()).flat_map(|own| (0..own.length).map(move |at| own.panelled + at * own.stride))
-    }
-
-    /// The strands that make up a range of the row-major tensor, in order.
-    pub fn strands(&self, mut plain: Range<u64>) -> impl Iterator<Item = PrepackedRun> {
-        let (width, inner) = (self.width, self.dimensions[0]);
-        let (panels, size) = (self.extent(MatmulDim::Columns).div_ceil(width), self.extent(MatmulDim::Depth) * width);
-        std::iter::from_fn(move || {
-            let (mut rest, mut place) = ((!plain.is_empty()).then_some(plain.start)?, [0; 3]);
-            for own in &self.dimensions {
-                place[own.along as usize] += rest % own.extent * own.step;
-                rest /= own.extent;
+    /// The number of elements, unless it overflows or the steps along some axis leave gaps or collide.
+    fn checked_elements(&self) -> Option<u64> {
+        let mut elements = 1u64;
+        for along in [MatmulDim::Batch, MatmulDim::Columns, MatmulDim::Depth] {
+            let mut dimensions: Vec<&PrepackedDimension> = self.dimensions_along(along).collect();
+            dimensions.sort_by_key(|dimension| dimension.step);
+            let mut extent = 1u64;
+            for dimension in dimensions {
+                if dimension.step != extent {
+                    return None;
+                }
+                extent = extent.checked_mul(dimension.extent)?;
             }
-            let [batch, column, depth] = place;
-            let (stride, most) = match inner.along {
-                MatmulDim::Batch => (panels * size, u64::MAX),
-                MatmulDim::Columns => (1, (width - column % width).div_ceil(inner.step)),
-                MatmulDim::Depth => (width, u64::MAX),
-            };
-            let length = (inner.extent - plain.start % inner.extent).min(plain.end - plain.start).min(most);
-            let panelled = (batch * panels + column / width) * size + depth * width + column % width;
-            plain.start += length;
-            Some(PrepackedRun { plain: plain.start - length, panelled, stride: stride * inner.step, length })
+            elements = elements.checked_mul(extent)?;
+        }
+        Some(elements)
+    }
+
+    /// The offset in the panels of each element of the row-major tensor.
+    pub fn places(&self) -> impl Iterator<Item = u64> {
+        let runs = self.strands(0..self.elements());
+        runs.flat_map(|run| (0..run.length).map(move |index| run.panelled + index * run.stride))
+    }
+
+    /// The runs that make up a range of the row-major tensor, in order.
+    pub fn strands(&self, mut remaining: Range<u64>) -> impl Iterator<Item = PrepackedRun> {
+        let width = self.width;
+        let innermost = self.dimensions[0];
+        let panels_per_matrix = self.extent(MatmulDim::Columns).div_ceil(width);
+        let panel_elements = self.extent(MatmulDim::Depth) * width;
+        let axis_stride = match innermost.along {
+            MatmulDim::Batch => panels_per_matrix * panel_elements,
+            MatmulDim::Columns => 1,
+            MatmulDim::Depth => width,
+        };
+        std::iter::from_fn(move || {
+            if remaining.is_empty() {
+                return None;
+            }
+            let start = remaining.start;
+            let OperandCoordinates { batch, column, depth } = self.coordinates(start);
+
+            // A run ends with the innermost dimension, with the range, or at the edge of its panel.
+            let mut length = (innermost.extent - start % innermost.extent).min(remaining.end - start);
+            if innermost.along == MatmulDim::Columns {
+                length = length.min((width - column % width).div_ceil(innermost.step));
+            }
+            remaining.start += length;
+
+            let panel = batch * panels_per_matrix + column / width;
+            let prepacked = panel * panel_elements + depth * width + column % width;
+            Some(PrepackedRun { plain: start, panelled: prepacked, stride: axis_stride * innermost.step, length })
         })
+    }
+
+    fn coordinates(&self, row_major_offset: u64) -> OperandCoordinates {
+        let mut coordinates = OperandCoordinates::default();
+        let mut rest = row_major_offset;
+        for dimension in &self.dimensions {
+            let distance = rest % dimension.extent * dimension.step;
+            match dimension.along {
+                MatmulDim::Batch => coordinates.batch += distance,
+                MatmulDim::Columns => coordinates.column += distance,
+                MatmulDim::Depth => coordinates.depth += distance,
+            }
+            rest /= dimension.extent;
+        }
+        coordinates
     }
 }
 
@@ -145,15 +185,15 @@ mod tests {
     fn arranged(width: u64, dimensions: &[(u64, MatmulDim, u64)], text: &str) -> String {
         let dimensions =
             dimensions.iter().map(|&(extent, along, step)| PrepackedDimension { extent, along, step }).collect();
-        let panels = PrepackedLayout { width, dimensions };
-        assert!(panels.suits(text.len() as u64) && !panels.suits(text.len() as u64 + 1));
-        let mut places = vec![b'0'; panels.padded_elements() as usize];
-        for strand in [0..1, 1..text.len() as u64].into_iter().flat_map(|range| panels.strands(range)) {
-            for at in 0..strand.length {
-                places[(strand.panelled + at * strand.stride) as usize] = text.as_bytes()[(strand.plain + at) as usize];
+        let layout = PrepackedLayout { width, dimensions };
+        assert!(layout.suits(text.len() as u64) && !layout.suits(text.len() as u64 + 1));
+        let mut packed = vec![b'0'; layout.padded_elements() as usize];
+        for run in [0..1, 1..text.len() as u64].into_iter().flat_map(|range| layout.strands(range)) {
+            for at in 0..run.length {
+                packed[(run.panelled + at * run.stride) as usize] = text.as_bytes()[(run.plain + at) as usize];
             }
         }
-        String::from_utf8(places).unwrap()
+        String::from_utf8(packed).unwrap()
     }
 
     #[test]

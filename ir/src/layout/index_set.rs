@@ -1,19 +1,26 @@
 //! Sets of positions along one dimension, kept in a canonical form so that equal sets compare equal.
+//!
+//! A set is a pattern that repeats. The first two columns of a 1000×8 matrix, once that is flattened, are the run 0..2
+//! with period 8, however many rows there are. Most operations work on one common period of their operands.
 
 use crate::types::gcd;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
+
+/// Roughly how many steps of [`IndexSet::rank`] take the time of one step of [`IndexSet::intersection`].
+const RANK_STEPS_PER_MERGE_STEP: u64 = 8;
 
 /// A subset of `0..size`, as the sorted runs of its shortest period. Runs neither touch nor are empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct IndexSet {
     size: u64,
     period: u64,
+    /// The start and end of each. Plans store them as pairs.
     runs: Vec<(u64, u64)>,
 }
 
 impl IndexSet {
-    /// Beyond this many runs, listing them is slow enough for the search to look for another way.
+    /// Beyond this many runs, listing them is slow enough for the search to look for another strategy.
     pub const MANY_RUNS: u64 = 4096;
 
     pub fn full(size: u64) -> Self {
@@ -34,10 +41,10 @@ impl IndexSet {
         let clipped = runs.into_iter().map(|run| (run.start, run.end.min(period).min(size)));
         let mut runs: Vec<(u64, u64)> = clipped.filter(|(start, end)| start < end).collect();
         runs.sort_unstable();
-        runs.dedup_by(|next, last| {
-            let touches = next.0 <= last.1;
+        runs.dedup_by(|&mut (next_start, next_end), (_, last_end)| {
+            let touches = next_start <= *last_end;
             if touches {
-                last.1 = last.1.max(next.1);
+                *last_end = next_end.max(*last_end);
             }
             touches
         });
@@ -48,17 +55,22 @@ impl IndexSet {
         }
     }
 
-    fn with_shortest_period(mut self) -> Self {
+    fn with_shortest_period(self) -> Self {
         // A last run that wraps round into the first counts as one with it.
-        let wraps = self.runs[0].0 == 0 && self.runs[self.runs.len() - 1].1 == self.period;
-        let most = gcd((self.runs.len() - usize::from(wraps)) as u64, self.period);
-        for repeats in (2..=most).rev().filter(|&repeats| most.is_multiple_of(repeats)) {
+        let (first_start, _) = self.runs[0];
+        let (_, last_end) = self.runs[self.runs.len() - 1];
+        let wraps = first_start == 0 && last_end == self.period;
+        let run_count = self.runs.len() - usize::from(wraps);
+
+        // A shorter pattern repeats a number of times that divides both the runs and the period.
+        let most_repeats = gcd(run_count as u64, self.period);
+        for repeats in (2..=most_repeats).rev().filter(|&repeats| most_repeats.is_multiple_of(repeats)) {
             let period = self.period / repeats;
-            let runs = self.runs.iter().take_while(|run| run.0 < period).map(|run| (run.0, run.1.min(period)));
-            let shorter = Self { size: self.period, period, runs: runs.collect() };
-            if shorter.runs().map(|run| (run.start, run.end)).eq(self.runs.iter().copied()) {
-                self = Self { size: self.size, ..shorter };
-                break;
+            let first_runs = self.runs.iter().take_while(|&&(start, _)| start < period);
+            let runs = first_runs.map(|&(start, end)| (start, end.min(period))).collect();
+            let candidate = Self { size: self.period, period, runs };
+            if candidate.runs().eq(self.pattern()) {
+                return Self { size: self.size, ..candidate };
             }
         }
         self
@@ -110,14 +122,18 @@ impl IndexSet {
 
     /// The maximal runs below `limit`, which is a multiple of the period.
     fn runs_below(&self, limit: u64) -> impl Iterator<Item = Range<u64>> + '_ {
-        // The empty and the full set have period 1, and are taken in one step.
-        let scale = if self.period == 1 { limit } else { 1 };
-        let periods = if self.period == 1 { limit.min(1) } else { limit / self.period };
-        let shifted = move |base: u64| self.pattern().map(move |run| base + run.start..base + run.end * scale);
-        let mut pieces = (0..periods).flat_map(move |number| shifted(number * self.period)).peekable();
+        // The empty and the full set have period 1. Their pattern is stretched to the limit, and not repeated.
+        let stretch = if self.period == 1 { limit } else { 1 };
+        let repeats = if self.period == 1 { limit.min(1) } else { limit / self.period };
+        let repeated = (0..repeats).flat_map(move |repeat| {
+            let base = repeat * self.period;
+            self.pattern().map(move |run| base + run.start..base + run.end * stretch)
+        });
+        // The last run of one period may touch the first of the next.
+        let mut repeated = repeated.peekable();
         std::iter::from_fn(move || {
-            let mut run = pieces.next()?;
-            while let Some(next) = pieces.next_if(|next| next.start == run.end) {
+            let mut run = repeated.next()?;
+            while let Some(next) = repeated.next_if(|next| next.start == run.end) {
                 run.end = next.end;
             }
             Some(run)
@@ -147,19 +163,22 @@ impl IndexSet {
     }
 
     pub fn intersection(&self, other: &Self) -> Self {
+        // A set of period 1 is empty or full.
         if self.period == 1 || other.period == 1 {
             return if self.is_empty() || other.is_full() { self.clone() } else { other.clone() };
         }
         let period = self.common_period(other);
-        let (mut ours, mut theirs) = (self.runs_below(period).peekable(), other.runs_below(period).peekable());
+        let mut our_runs = self.runs_below(period).peekable();
+        let mut their_runs = other.runs_below(period).peekable();
         let mut runs = Vec::new();
-        while let (Some(a), Some(b)) = (ours.peek(), theirs.peek()) {
-            runs.push(a.start.max(b.start)..a.end.min(b.end));
-            if a.end < b.end {
-                ours.next()
+        while let (Some(ours), Some(theirs)) = (our_runs.peek(), their_runs.peek()) {
+            // Runs that do not meet give an empty range, which `periodic` drops.
+            runs.push(ours.start.max(theirs.start)..ours.end.min(theirs.end));
+            if ours.end < theirs.end {
+                our_runs.next();
             } else {
-                theirs.next()
-            };
+                their_runs.next();
+            }
         }
         Self::periodic(self.size, period, runs)
     }
@@ -173,11 +192,13 @@ impl IndexSet {
     pub fn overlap(&self, other: &Self) -> u64 {
         let (few, many) = if self.run_count() <= other.run_count() { (self, other) } else { (other, self) };
         // Each rank goes through a whole pattern, so with two long ones it is quicker to walk along both.
-        if few.run_count().saturating_mul(many.runs.len() as u64) / 8 > many.run_count() {
+        let rank_steps = few.run_count().saturating_mul(many.runs.len() as u64);
+        if rank_steps / RANK_STEPS_PER_MERGE_STEP > many.run_count() {
             return self.intersection(other).len();
         }
         let period = self.common_period(other);
-        few.runs_below(period).map(|run| many.rank(run.end) - many.rank(run.start)).sum::<u64>() * (self.size / period)
+        let per_period: u64 = few.runs_below(period).map(|run| many.rank(run.end) - many.rank(run.start)).sum();
+        per_period * (self.size / period)
     }
 
     pub fn union(&self, other: &Self) -> Self {
@@ -186,9 +207,9 @@ impl IndexSet {
     }
 
     pub fn complement(&self) -> Self {
-        let starts = [0].into_iter().chain(self.runs.iter().map(|run| run.1));
-        let ends = self.runs.iter().map(|run| run.0).chain([self.period]);
-        Self::periodic(self.size, self.period, starts.zip(ends).map(|(start, end)| start..end))
+        let gap_starts = [0].into_iter().chain(self.pattern().map(|run| run.end));
+        let gap_ends = self.pattern().map(|run| run.start).chain([self.period]);
+        Self::periodic(self.size, self.period, gap_starts.zip(gap_ends).map(|(start, end)| start..end))
     }
 
     /// Where this set's members are in a shard that holds `superset`.
@@ -198,17 +219,19 @@ impl IndexSet {
         Self::periodic(superset.len(), superset.rank(period).max(1), runs)
     }
 
-    /// The members that are at `places` in a shard that holds this set.
-    pub fn members_at(&self, places: Range<u64>) -> Self {
+    /// The members that are at `offsets` in a shard that holds this set.
+    pub fn members_at(&self, offsets: Range<u64>) -> Self {
         let runs = self.runs().map(|run| {
-            let (first, length) = (self.rank(run.start), run.end - run.start);
-            let member = |place: u64| run.start + place.saturating_sub(first).min(length);
-            member(places.start)..member(places.end)
+            let run_offset = self.rank(run.start);
+            let length = run.end - run.start;
+            let start = offsets.start.saturating_sub(run_offset).min(length);
+            let end = offsets.end.saturating_sub(run_offset).min(length);
+            run.start + start..run.start + end
         });
         Self::new(self.size, runs)
     }
 
-    /// The positions of a dimension viewed as (outer, size, inner) whose middle part is in this set.
+    /// The positions of a dimension viewed as (outer, size, inner) whose middle index is in this set.
     pub fn expand(&self, outer: u64, inner: u64) -> Self {
         let runs = self.pattern().map(|run| run.start * inner..run.end * inner);
         Self::periodic(outer * self.size * inner, (self.period * inner).max(1), runs)
@@ -220,10 +243,14 @@ impl IndexSet {
         if self.period == 1 {
             return Some(Self::periodic(size, 1, self.pattern()));
         }
-        let mut ends = self.runs.iter().flat_map(|&(start, end)| [start, end]).chain([self.period]);
-        ((size * inner).is_multiple_of(self.period) && ends.all(|end| end.is_multiple_of(inner))).then(|| {
-            Self::periodic(size, self.period / inner, self.pattern().map(|run| run.start / inner..run.end / inner))
-        })
+        // Membership must depend on neither the outer index nor the inner one.
+        let ignores_outer = (size * inner).is_multiple_of(self.period);
+        let mut boundaries = self.runs.iter().flat_map(|&(start, end)| [start, end]).chain([self.period]);
+        if !ignores_outer || !boundaries.all(|boundary| boundary.is_multiple_of(inner)) {
+            return None;
+        }
+        let runs = self.pattern().map(|run| run.start / inner..run.end / inner);
+        Some(Self::periodic(size, self.period / inner, runs))
     }
 
     /// The same fractions of a dimension of another `size`, if they end on whole positions.

@@ -10,7 +10,7 @@ pub struct MeshAxis {
     pub size: usize,
 }
 
-/// Named axes over an ordered list of devices. A device's place in the list is its **rank**, and the last axis varies
+/// Named axes over an ordered list of devices. A device's index in the list is its **rank**, and the last axis varies
 /// fastest. A mesh of one device may have no axes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mesh {
@@ -84,24 +84,29 @@ impl Mesh {
         axes.iter().map(|&axis| self.size(axis)).product()
     }
 
-    /// The place of `rank` in its group, whose members are in row-major order of `axes`.
+    /// The index of `rank` in its group, whose ranks are in row-major order of `axes`.
     pub fn group_rank(&self, rank: usize, axes: &[AxisId]) -> usize {
-        axes.iter().fold(0, |member, &axis| member * self.size(axis) + self.coordinate(rank, axis))
+        axes.iter().fold(0, |group_rank, &axis| group_rank * self.size(axis) + self.coordinate(rank, axis))
     }
 
-    /// The rank that is `member` of the group of `rank`.
-    pub fn peer(&self, mut rank: usize, axes: &[AxisId], mut member: usize) -> usize {
+    /// The rank that has `group_rank` in the group of `rank`.
+    pub fn peer(&self, rank: usize, axes: &[AxisId], group_rank: usize) -> usize {
+        let mut peer = rank;
+        let mut rest = group_rank;
         for &axis in axes.iter().rev() {
-            rank =
-                rank - self.coordinate(rank, axis) * self.stride(axis) + member % self.size(axis) * self.stride(axis);
-            member /= self.size(axis);
+            let stride = self.stride(axis);
+            let size = self.size(axis);
+            // Replace the coordinate along this axis, and keep the others.
+            peer -= peer / stride % size * stride;
+            peer += rest % size * stride;
+            rest /= size;
         }
-        rank
+        peer
     }
 
     /// The ranks of the group of `rank`, in order.
     pub fn group(&self, rank: usize, axes: &[AxisId]) -> Vec<usize> {
-        (0..self.group_size(axes)).map(|member| self.peer(rank, axes, member)).collect()
+        (0..self.group_size(axes)).map(|group_rank| self.peer(rank, axes, group_rank)).collect()
     }
 
     /// The ranks of every group along `axes`.
@@ -111,9 +116,9 @@ impl Mesh {
     }
 }
 
-/// A layout as a user writes it, against the declared mesh.
+/// A sharding constraint: a layout as a user writes it, against the declared mesh.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Pin {
-    /// For each dimension the axes that cut it, outermost first: none for `_`, and `None` for `?`.
+    /// For each dimension the axes that split it, outermost first: none for `_`, and `None` for `?`.
     pub dims: Vec<Option<Vec<AxisId>>>,
 }

@@ -13,14 +13,13 @@
 //! | log-sum-exp | `[B, G, R, Q, 1]` | The second result of the forward op |
 //! | delta | `[B, G, R, Q, 1]` | The sum over `D` of the output times its gradient |
 //!
-//! A **score** is `scale` times the dot product of a query and a key, masked, and -inf for a key that is not seen.
+//! A **score** is `scale` times the dot product of a query and a key, masked, and -inf for a key that is not visible.
 //! Causality is given by two vectors and not by the mask, so that a kernel can skip a whole tile of scores by comparing
 //! two numbers, wherever a shard lies.
 
-use super::elementwise::Reduction;
 use super::factors::{DimMap, Factor, FactorKind, Factors};
 use super::typing::broadcast_shapes;
-use crate::types::{DType, Scalar, TensorType};
+use crate::types::{DType, Reduction, Scalar, TensorType};
 
 /// The attributes that the forward and the backward op share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,7 +52,7 @@ impl AttentionResult {
     pub const FORWARD: [Self; 2] = [Self::Output, Self::LogSumExp];
     pub const BACKWARD: [Self; 3] = [Self::DQ, Self::DK, Self::DV];
 
-    /// Its place among the results of its op.
+    /// Its index among the results of its op.
     pub fn index(self) -> usize {
         match self {
             Self::Output | Self::DQ => 0,

@@ -1,6 +1,6 @@
-//! The table of elementwise functions and reductions, each with its signature, its cost and its meaning.
+//! The table of elementwise functions, each with its signature, its cost and its meaning.
 
-use crate::types::{DType, Scalar};
+use crate::types::{DType, Reduction, Scalar};
 use serde::{Deserialize, Serialize};
 
 /// A function of one element of each operand. Integers wrap, and floats follow IEEE 754.
@@ -66,7 +66,7 @@ pub enum Elementwise {
 
 /// The operand types that a function takes.
 #[derive(Clone, Copy)]
-enum Domain {
+enum OperandTypes {
     Any,
     Numbers,
     Floats,
@@ -75,8 +75,8 @@ enum Domain {
     Words,
 }
 
-impl Domain {
-    fn holds(self, dtype: DType) -> bool {
+impl OperandTypes {
+    fn include(self, dtype: DType) -> bool {
         match self {
             Self::Any => true,
             Self::Numbers => dtype != DType::Bool,
@@ -88,54 +88,67 @@ impl Domain {
     }
 }
 
+/// What the table says of one function.
+struct FunctionInfo {
+    arity: usize,
+    operand_types: OperandTypes,
+    /// Roughly how many arithmetic instructions one element takes.
+    instructions: u32,
+}
+
 impl Elementwise {
-    /// Operand count, operand types, and roughly how many arithmetic instructions one element takes.
-    fn row(self) -> (usize, Domain, u32) {
+    fn info(self) -> FunctionInfo {
         use Elementwise::*;
-        match self {
-            Broadcast => (1, Domain::Any, 0),
-            Cast => (1, Domain::Any, 1),
-            Neg | Abs => (1, Domain::Numbers, 1),
-            Sqrt | Rsqrt => (1, Domain::Floats, 4),
-            Exp | Log | Tanh | Erf | Sin | Cos => (1, Domain::Floats, 16),
-            Not => (1, Domain::Bits, 1),
-            And | Or => (2, Domain::Bits, 1),
-            Add | Sub | Mul => (2, Domain::Numbers, 1),
-            Div => (2, Domain::Floats, 4),
-            FloorDiv | Mod => (2, Domain::Numbers, 8),
-            Pow => (2, Domain::Numbers, 40),
-            Max | Min | Eq | Ne | Lt | Le => (2, Domain::Any, 1),
-            Select => (3, Domain::Any, 1),
-            Index => (3, Domain::Indices, 4),
-            Hash => (2, Domain::Words, 12),
-        }
+        let (arity, operand_types, instructions) = match self {
+            Broadcast => (1, OperandTypes::Any, 0),
+            Cast => (1, OperandTypes::Any, 1),
+            Neg | Abs => (1, OperandTypes::Numbers, 1),
+            Sqrt | Rsqrt => (1, OperandTypes::Floats, 4),
+            Exp | Log | Tanh | Erf | Sin | Cos => (1, OperandTypes::Floats, 16),
+            Not => (1, OperandTypes::Bits, 1),
+            And | Or => (2, OperandTypes::Bits, 1),
+            Add | Sub | Mul => (2, OperandTypes::Numbers, 1),
+            Div => (2, OperandTypes::Floats, 4),
+            FloorDiv | Mod => (2, OperandTypes::Numbers, 8),
+            Pow => (2, OperandTypes::Numbers, 40),
+            Max | Min | Eq | Ne | Lt | Le => (2, OperandTypes::Any, 1),
+            Select => (3, OperandTypes::Any, 1),
+            Index => (3, OperandTypes::Indices, 4),
+            Hash => (2, OperandTypes::Words, 12),
+        };
+        FunctionInfo { arity, operand_types, instructions }
     }
 
     pub fn arity(self) -> usize {
-        self.row().0
+        self.info().arity
     }
 
     pub fn instructions(self) -> u32 {
-        self.row().2
+        self.info().instructions
     }
 
     /// The result's type for these operands, or `None` if the function does not take them. `Cast` may have any
     /// result type, and gives its operand's here.
     pub fn result(self, operands: &[DType]) -> Option<DType> {
-        let (arity, domain, _) = self.row();
-        let alike = match (self, operands) {
+        let info = self.info();
+        // All operands have one type, but for the condition of a select.
+        let values = match (self, operands) {
             (Self::Select, [DType::Bool, branches @ ..]) => branches,
             (Self::Select, _) => return None,
             _ => operands,
         };
-        let dtype = *alike.first()?;
-        let compares = matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le);
-        (operands.len() == arity && domain.holds(dtype) && alike.iter().all(|&other| other == dtype))
-            .then_some(if compares { DType::Bool } else { dtype })
+        let dtype = *values.first()?;
+        let are_alike = values.iter().all(|&other| other == dtype);
+        if operands.len() != info.arity || !info.operand_types.include(dtype) || !are_alike {
+            return None;
+        }
+        let is_comparison = matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le);
+        Some(if is_comparison { DType::Bool } else { dtype })
     }
 
     /// The function's meaning, for a result of type `dtype`. Floats are computed in f64, and only `Cast` rounds.
     pub fn apply(self, operands: &[Scalar], dtype: DType) -> Scalar {
+        // A function of one operand ignores this.
         let second = operands[operands.len().min(2) - 1];
         match (self, operands[0]) {
             (Self::Broadcast, x) => x,
@@ -181,7 +194,6 @@ impl Elementwise {
 
     fn on_integers(self, x: i64, y: i64) -> i64 {
         use Elementwise::*;
-        let overshoots = || signs_differ(x.wrapping_rem(y) as f64, y as f64);
         match self {
             Neg => x.wrapping_neg(),
             Abs => x.wrapping_abs(),
@@ -192,12 +204,10 @@ impl Elementwise {
             Sub => x.wrapping_sub(y),
             Mul => x.wrapping_mul(y),
             FloorDiv | Mod if y == 0 => 0,
-            FloorDiv => x.wrapping_div(y) - i64::from(overshoots()),
-            Mod => x.wrapping_rem(y) + if overshoots() { y } else { 0 },
+            FloorDiv => x.wrapping_div(y) - i64::from(truncation_rounds_up(x, y)),
+            Mod => x.wrapping_rem(y) + if truncation_rounds_up(x, y) { y } else { 0 },
             Pow if y < 0 && x.unsigned_abs() != 1 => 0,
-            Pow => (0..63).rev().fold(1i64, |power, bit| {
-                power.wrapping_mul(power).wrapping_mul(if (y >> bit) & 1 == 1 { x } else { 1 })
-            }),
+            Pow => wrapping_power(x, y),
             Max => x.max(y),
             Min => x.min(y),
             Eq => (x == y).into(),
@@ -226,6 +236,23 @@ pub fn split_mix(key: u64, counter: u64) -> u64 {
     state ^ (state >> 31)
 }
 
+/// Whether Rust's division, which rounds towards zero, gives one more than Python's, which rounds down.
+fn truncation_rounds_up(dividend: i64, divisor: i64) -> bool {
+    signs_differ(dividend.wrapping_rem(divisor) as f64, divisor as f64)
+}
+
+/// Square-and-multiply. It ignores the exponent's sign bit, which makes no difference to a base of 1 or -1.
+fn wrapping_power(base: i64, exponent: i64) -> i64 {
+    let mut power = 1i64;
+    for bit in (0..i64::BITS - 1).rev() {
+        power = power.wrapping_mul(power);
+        if (exponent >> bit) & 1 == 1 {
+            power = power.wrapping_mul(base);
+        }
+    }
+    power
+}
+
 fn signs_differ(remainder: f64, divisor: f64) -> bool {
     remainder != 0.0 && (remainder < 0.0) != (divisor < 0.0)
 }
@@ -240,32 +267,6 @@ fn wrap(n: i64, dtype: DType) -> i64 {
     }
 }
 
-/// How many elements become one. Bools have no sum.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantArray,
-)]
-#[strum(serialize_all = "lowercase")]
-pub enum Reduction {
-    Sum,
-    Max,
-    Min,
-    /// A sum that starts from -0.0, which leaves every number as it is. So one term among negative zeros keeps its bits.
-    /// NumPy's sum starts from 0.0, and never gives -0.0.
-    Merge,
-}
-
 impl Reduction {
     /// The function that joins two partial results.
     pub fn combiner(self) -> Elementwise {
@@ -273,21 +274,6 @@ impl Reduction {
             Self::Sum | Self::Merge => Elementwise::Add,
             Self::Max => Elementwise::Max,
             Self::Min => Elementwise::Min,
-        }
-    }
-
-    /// How the partial results of several devices become one.
-    pub fn across_devices(self) -> Self {
-        if self == Self::Sum { Self::Merge } else { self }
-    }
-
-    /// The result for no elements.
-    pub fn identity(self, dtype: DType) -> Scalar {
-        match self {
-            Self::Sum => Scalar::Int(0).cast(dtype),
-            Self::Merge => Scalar::Float(-0.0).cast(dtype),
-            Self::Max => dtype.limits().0,
-            Self::Min => dtype.limits().1,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What an op does to dimensions, said once. Sharding rules, work and loop nests are all derived from it.
 //!
-//! An op runs over a space of **factors**, and each dimension of each operand and of the result says which point of it
-//! belongs to a point of that space:
+//! An op runs over a space of **factors**, as in Shardy's sharding rules, and each dimension of each operand and of the
+//! result says which point of it belongs to a point of that space:
 //!
 //! | Op | Factors | Operands | Result |
 //! | --- | --- | --- | --- |
@@ -11,11 +11,12 @@
 //! | concat of 3 and 5 | i = 8 | `(i)`, `(i - 3)` | `(i)` |
 //! | window, stride 2 | p, tap | `(2p + tap)` | `(p, tap)` |
 //!
-//! To split an op is to share out the values of one factor. A device then needs just the elements that its values
+//! To shard an op is to share out the values of one factor. A device then needs just the elements that its values
 //! reach, and a tensor in which the factor does not appear is needed whole.
 
-use super::{Op, Reduction, Subscripts};
-use crate::types::{TensorType, gcd};
+use super::reshape::factor_reshape;
+use super::{Op, Reduction, Stride, Subscripts};
+use crate::types::TensorType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FactorKind {
@@ -47,10 +48,24 @@ pub enum DimMap {
 }
 
 impl DimMap {
+    /// The dimension is this factor and nothing else.
+    fn identity(factor: usize) -> Self {
+        Self::Product(vec![factor])
+    }
+
+    /// The dimension has size 1.
+    fn unit() -> Self {
+        Self::Product(vec![])
+    }
+
+    fn strided(factor: usize, offset: i64, step: i64) -> Self {
+        Self::Affine { offset, terms: vec![(factor, step)] }
+    }
+
     pub fn uses(&self, factor: usize) -> bool {
         match self {
             Self::Product(factors) => factors.contains(&factor),
-            Self::Affine { terms, .. } => terms.iter().any(|term| term.0 == factor),
+            Self::Affine { terms, .. } => terms.iter().any(|&(other, _)| other == factor),
         }
     }
 }
@@ -63,146 +78,153 @@ pub struct Factors {
     pub result: Vec<DimMap>,
 }
 
-fn one(factor: usize) -> DimMap {
-    DimMap::Product(vec![factor])
-}
-
 impl Factors {
     /// Describes a well-typed op.
     pub fn of(op: &Op, operands: &[&TensorType], result: &TensorType) -> Self {
-        let rank = result.rank();
-        let mut this = Self {
-            factors: result.shape.iter().map(|&size| Factor { size, kind: FactorKind::Parallel }).collect(),
-            operands: vec![(0..rank).map(one).collect(); operands.len()],
-            result: (0..rank).map(one).collect(),
-        };
-        let shifted = |dim: usize, offset: i64, step: i64| DimMap::Affine { offset, terms: vec![(dim, step)] };
-        let resized = |dim: &usize| operands[0].shape[*dim] != result.shape[*dim];
+        // Most ops differ from an elementwise one in a few dimensions. Factor `d` starts as dimension `d` of the result.
+        let mut factors = Self::elementwise(operands.len(), result);
         match op {
             Op::Input(_) | Op::Read(_) | Op::Constant(_) | Op::Iota | Op::Pin(_) | Op::Reshard | Op::Carry(_) => {}
-            Op::Map(_) => {
-                for (maps, operand) in this.operands.iter_mut().zip(operands) {
-                    let dims = operand.shape.iter().zip(rank - operand.rank()..);
-                    let map = |(&size, dim)| if size == 1 { DimMap::Product(vec![]) } else { one(dim) };
-                    *maps = dims.map(map).collect();
-                }
-            }
-            Op::Reduce { reduction, axes } => {
-                for &axis in axes {
-                    this.factors[axis] =
-                        Factor { size: operands[0].shape[axis], kind: FactorKind::Reduced(*reduction) };
-                    this.result[axis] = DimMap::Product(vec![]);
-                }
-            }
+            Op::Map(_) => factors.broadcast(operands),
+            Op::Reduce { reduction, axes } => factors.reduce(*reduction, axes, operands[0]),
             Op::Contract(subscripts) | Op::Gather(subscripts) | Op::Scatter { subscripts, add: true } => {
-                this.label(subscripts, operands, FactorKind::Reduced(Reduction::Sum));
+                factors.einsum(subscripts, operands, FactorKind::Reduced(Reduction::Sum));
             }
-            Op::Scatter { subscripts, add: false } => this.label(subscripts, operands, FactorKind::Whole),
+            // The last update of an element wins, so the updates cannot be shared out.
+            Op::Scatter { subscripts, add: false } => factors.einsum(subscripts, operands, FactorKind::Whole),
             Op::Reshape => return Self::of_reshape(&operands[0].shape, &result.shape),
             Op::Result(result) => return result.factors(operands),
-            Op::Transpose(order) => (0..rank).for_each(|dim| this.operands[0][order[dim]] = one(dim)),
-            Op::Slice(strides) => {
-                for dim in (0..rank).filter(|dim| resized(dim) || strides[*dim].step != 1) {
-                    this.operands[0][dim] = shifted(dim, strides[dim].start as i64, strides[dim].step);
-                    if strides[dim].step != 1 {
-                        this.factors[dim].kind = FactorKind::Windowed;
-                    }
-                }
-            }
-            Op::Pad { before, .. } => {
-                (0..rank)
-                    .filter(resized)
-                    .for_each(|dim| this.operands[0][dim] = shifted(dim, -(before[dim] as i64), 1));
-            }
-            Op::Concat { axis } => {
-                let mut start = 0;
-                for (maps, operand) in this.operands.iter_mut().zip(operands) {
-                    maps[*axis] = shifted(*axis, -start, 1);
-                    start += operand.shape[*axis] as i64;
-                }
-            }
-            Op::Window { axis, stride, dilation } => {
-                this.factors[*axis].kind = FactorKind::Windowed;
-                this.factors[axis + 1].kind = FactorKind::Whole;
-                let terms = vec![(*axis, *stride as i64), (axis + 1, *dilation as i64)];
-                this.operands[0].splice(*axis..axis + 2, [DimMap::Affine { offset: 0, terms }]);
-            }
-            Op::Scan { axis } => this.factors[*axis].kind = FactorKind::Combined,
-            Op::TopK { axis } => {
-                this.factors[*axis].kind = FactorKind::Whole;
-                this.operands[0][*axis] = one(this.add(operands[0].shape[*axis], FactorKind::Combined));
-            }
+            Op::Transpose(order) => factors.transpose(order),
+            Op::Slice(strides) => factors.slice(strides, operands[0], result),
+            Op::Pad { before, .. } => factors.pad(before, operands[0], result),
+            Op::Concat { axis } => factors.concat(*axis, operands),
+            Op::Window { axis, stride, dilation } => factors.window(*axis, *stride, *dilation),
+            Op::Scan { axis } => factors.factors[*axis].kind = FactorKind::Combined,
+            Op::TopK { axis } => factors.top_k(*axis, operands[0]),
         }
-        this
+        factors
     }
 
-    fn add(&mut self, size: u64, kind: FactorKind) -> usize {
+    fn elementwise(operand_count: usize, result: &TensorType) -> Self {
+        let identity: Vec<DimMap> = (0..result.rank()).map(DimMap::identity).collect();
+        Self {
+            factors: result.shape.iter().map(|&size| Factor { size, kind: FactorKind::Parallel }).collect(),
+            operands: vec![identity.clone(); operand_count],
+            result: identity,
+        }
+    }
+
+    fn add_factor(&mut self, size: u64, kind: FactorKind) -> usize {
         self.factors.push(Factor { size, kind });
         self.factors.len() - 1
     }
 
-    /// Gives each label a factor; those that the result lacks are of kind `inner`.
-    fn label(&mut self, subscripts: &Subscripts, operands: &[&TensorType], inner: FactorKind) {
-        let mut labels = subscripts.result.clone();
-        for (number, operand) in operands.iter().enumerate() {
-            let maps = subscripts.operands[number].iter().zip(&operand.shape).map(|(label, &size)| {
-                one(labels.iter().position(|known| known == label).unwrap_or_else(|| {
-                    labels.push(*label);
-                    self.add(size, inner)
-                }))
-            });
-            self.operands[number] = maps.collect();
+    /// As in NumPy, an operand's dimensions line up with the last ones of the result.
+    fn broadcast(&mut self, operands: &[&TensorType]) {
+        for (maps, operand) in self.operands.iter_mut().zip(operands) {
+            let first_dim = self.result.len() - operand.rank();
+            let dims = (first_dim..).zip(&operand.shape);
+            *maps = dims.map(|(dim, &size)| if size == 1 { DimMap::unit() } else { DimMap::identity(dim) }).collect();
         }
     }
 
-    /// Walks both shapes from the front, taking off what their leading sizes have in common. Where they have nothing
-    /// in common the two sides share no factor until their running products meet again, but for a common last one.
-    fn of_reshape(from: &[u64], to: &[u64]) -> Self {
-        let mut this = Self::default();
-        let mut left = [from.to_vec(), to.to_vec()];
-        let mut maps = [vec![vec![]; from.len()], vec![vec![]; to.len()]];
-        let front = |sizes: &[u64], after: usize| (after..sizes.len()).find(|&dim| sizes[dim] != 1);
-        while let (false, Some(a), Some(b)) = (from.contains(&0), front(&left[0], 0), front(&left[1], 0)) {
-            let mut ends = [a, b];
-            let mut common = gcd(left[0][a], left[1][b]);
-            if common == 1 {
-                let mut products = [left[0][a], left[1][b]];
-                while products[0] != products[1] {
-                    let side = usize::from(products[1] < products[0]);
-                    ends[side] = front(&left[side], ends[side] + 1).expect("the element counts are equal");
-                    products[side] *= left[side][ends[side]];
-                }
-                common = gcd(left[0][ends[0]], left[1][ends[1]]);
-                for side in 0..2 {
-                    for dim in 0..=ends[side] {
-                        let kept = if dim == ends[side] { common } else { 1 };
-                        if left[side][dim] != kept {
-                            maps[side][dim].push(this.add(left[side][dim] / kept, FactorKind::Whole));
-                            left[side][dim] = kept;
-                        }
+    fn reduce(&mut self, reduction: Reduction, axes: &[usize], operand: &TensorType) {
+        for &axis in axes {
+            self.factors[axis] = Factor { size: operand.shape[axis], kind: FactorKind::Reduced(reduction) };
+            self.result[axis] = DimMap::unit();
+        }
+    }
+
+    /// Gives each label a factor. Those that the result lacks are of kind `contracted`.
+    fn einsum(&mut self, subscripts: &Subscripts, operands: &[&TensorType], contracted: FactorKind) {
+        let mut label_of_factor = subscripts.result.clone();
+        for (number, operand) in operands.iter().enumerate() {
+            let mut maps = Vec::with_capacity(operand.rank());
+            for (&label, &size) in subscripts.operands[number].iter().zip(&operand.shape) {
+                let factor = match label_of_factor.iter().position(|&known| known == label) {
+                    Some(factor) => factor,
+                    None => {
+                        label_of_factor.push(label);
+                        self.add_factor(size, contracted)
                     }
-                }
+                };
+                maps.push(DimMap::identity(factor));
             }
-            let factor = this.add(common, FactorKind::Parallel);
-            for side in 0..2 {
-                maps[side][ends[side]].push(factor);
-                left[side][ends[side]] /= common;
+            self.operands[number] = maps;
+        }
+    }
+
+    fn transpose(&mut self, order: &[usize]) {
+        for (result_dim, &operand_dim) in order.iter().enumerate() {
+            self.operands[0][operand_dim] = DimMap::identity(result_dim);
+        }
+    }
+
+    fn slice(&mut self, strides: &[Stride], operand: &TensorType, result: &TensorType) {
+        for (dim, &Stride { start, step }) in strides.iter().enumerate() {
+            if step != 1 || operand.shape[dim] != result.shape[dim] {
+                self.operands[0][dim] = DimMap::strided(dim, start as i64, step);
+            }
+            if step != 1 {
+                self.factors[dim].kind = FactorKind::Windowed;
             }
         }
-        for side in 0..2 {
-            for dim in (0..left[side].len()).filter(|&dim| left[side][dim] != 1) {
-                maps[side][dim].push(this.add(left[side][dim], FactorKind::Whole));
+    }
+
+    fn pad(&mut self, before: &[u64], operand: &TensorType, result: &TensorType) {
+        for (dim, &padding) in before.iter().enumerate() {
+            if operand.shape[dim] != result.shape[dim] {
+                self.operands[0][dim] = DimMap::strided(dim, -(padding as i64), 1);
             }
         }
-        let [from, to] = maps.map(|dims| dims.into_iter().map(DimMap::Product).collect());
-        Self { operands: vec![from], result: to, ..this }
+    }
+
+    fn concat(&mut self, axis: usize, operands: &[&TensorType]) {
+        let mut start = 0;
+        for (maps, operand) in self.operands.iter_mut().zip(operands) {
+            maps[axis] = DimMap::strided(axis, -start, 1);
+            start += operand.shape[axis] as i64;
+        }
+    }
+
+    /// The position and the tap are two dimensions of the result, and together one of the operand.
+    fn window(&mut self, axis: usize, stride: u64, dilation: u64) {
+        let position = axis;
+        let tap = axis + 1;
+        self.factors[position].kind = FactorKind::Windowed;
+        self.factors[tap].kind = FactorKind::Whole;
+        let terms = vec![(position, stride as i64), (tap, dilation as i64)];
+        self.operands[0].splice(position..=tap, [DimMap::Affine { offset: 0, terms }]);
+    }
+
+    /// The k results cannot be shared out. The candidates can, since the best of all are among the best of each device.
+    fn top_k(&mut self, axis: usize, operand: &TensorType) {
+        self.factors[axis].kind = FactorKind::Whole;
+        let candidates = self.add_factor(operand.shape[axis], FactorKind::Combined);
+        self.operands[0][axis] = DimMap::identity(candidates);
+    }
+
+    fn of_reshape(from: &[u64], to: &[u64]) -> Self {
+        let reshape = factor_reshape(from, to);
+        let factors = reshape.factors.into_iter().map(|factor| Factor {
+            size: factor.size,
+            kind: if factor.is_shared { FactorKind::Parallel } else { FactorKind::Whole },
+        });
+        Self {
+            factors: factors.collect(),
+            operands: vec![reshape.from.into_iter().map(DimMap::Product).collect()],
+            result: reshape.to.into_iter().map(DimMap::Product).collect(),
+        }
     }
 
     /// The products of the sizes before and after `factor` in a dimension that is the product of `factors`.
     pub fn around(&self, factors: &[usize], factor: usize) -> (u64, u64) {
-        let at = factors.iter().position(|&other| other == factor).expect("the factor is in the product");
-        let size = |part: &[usize]| part.iter().map(|&factor| self.factors[factor].size).product();
-        (size(&factors[..at]), size(&factors[at + 1..]))
+        let index = factors.iter().position(|&other| other == factor).expect("the factor is in the product");
+        (self.product_of(&factors[..index]), self.product_of(&factors[index + 1..]))
+    }
+
+    fn product_of(&self, factors: &[usize]) -> u64 {
+        factors.iter().map(|&factor| self.factors[factor].size).product()
     }
 }
 

@@ -4,11 +4,13 @@ mod attention;
 mod elementwise;
 mod factors;
 mod multi_result;
+mod reshape;
 mod sharding;
 mod typing;
 
+pub use crate::types::Reduction;
 pub use attention::{Attention, AttentionResult};
-pub use elementwise::{Elementwise, Reduction, SPLIT_MIX, from_end, split_mix};
+pub use elementwise::{Elementwise, SPLIT_MIX, from_end, split_mix};
 pub use factors::{DimMap, Factor, FactorKind, Factors};
 pub use multi_result::{MultiResultOp, OpResult};
 pub use sharding::{OpPlacements, OpStrategy, ShardingRule};
@@ -36,7 +38,7 @@ pub enum Op {
         reduction: Reduction,
         axes: Vec<usize>,
     },
-    /// The sum of products of two operands. Every label is in two or three of the lists. The result may have the
+    /// An einsum of two operands, such as a matmul. Every label is in two or three of the lists. The result may have the
     /// widened type.
     Contract(Subscripts),
     Reshape,
@@ -79,7 +81,7 @@ pub enum Op {
     /// One result of an op that has several.
     Result(OpResult),
     Carry(Carry),
-    /// The operand, in a layout that the user has fixed.
+    /// The operand, in a layout that the user has fixed: a sharding constraint.
     Pin(Pin),
     /// The operand, in the layout of this node. Partitioning inserts these.
     Reshard,
@@ -118,8 +120,12 @@ impl Subscripts {
     /// Reads `"ik,kj->ij"`.
     pub fn parse(text: &str) -> Option<Self> {
         let (operands, result) = text.split_once("->")?;
-        let labels = |list: &str| list.bytes().all(|label| label.is_ascii_alphabetic()).then(|| list.into());
-        Some(Self { operands: operands.split(',').map(labels).collect::<Option<_>>()?, result: labels(result)? })
+        let operands = operands.split(',').map(Self::parse_labels).collect::<Option<_>>()?;
+        Some(Self { operands, result: Self::parse_labels(result)? })
+    }
+
+    fn parse_labels(text: &str) -> Option<Vec<u8>> {
+        text.bytes().all(|label| label.is_ascii_alphabetic()).then(|| text.into())
     }
 }
 

@@ -4,7 +4,7 @@
 //! have the same operands. Ops are pure, so nodes with an equal op and equal operands are one application of it, whose
 //! results [`Graph::results_with`](crate::graph::Graph::results_with) lists and one kernel can write.
 //!
-//! There are no tuples. A pass may therefore drop, copy, shard or move one result as it would any value: if that parts
+//! There are no tuples. A pass may therefore drop, copy, shard or move one result as it would any value: if that separates
 //! it from the others, the op runs twice, and the program still means the same.
 
 use super::attention::{Attention, AttentionResult};

@@ -1,4 +1,14 @@
-//! The ways to run an op along one mesh axis, derived from its factors.
+//! Sharding rules: the strategies by which an op can run along one mesh axis, derived from its factors.
+//!
+//! A rule answers in both directions. [`ShardingRule::placements`] gives the placements that a strategy needs and
+//! produces, and [`ShardingRule::strategies`] gives the strategies that suit the placement of one tensor. For a matmul
+//! `ik,kj->ij`:
+//!
+//! | Strategy | Operands | Result | Known as |
+//! | --- | --- | --- | --- |
+//! | split i | split by rows, replicated | split by rows | data parallel |
+//! | split j | replicated, split by columns | split by columns | column parallel |
+//! | split k | split by columns, split by rows | a partial sum | row parallel |
 
 use super::{Attention, AttentionResult, DimMap, Elementwise, FactorKind, Factors, Op, Reduction};
 use crate::layout::{IndexSet, Placement, ShardRanges};
@@ -11,116 +21,147 @@ use std::ops::Range;
 pub enum OpStrategy {
     /// All of it.
     Replicated,
-    /// The values of `factor` that the cut gives them.
+    /// The values of `factor` that are in their ranges.
     Split { factor: usize, cut: ShardRanges },
-    /// All of it, on their own partial results. The reduction commutes with the op, and is still owed afterwards.
+    /// All of it, on their own partial results. The reduction commutes with the op, so the result is partial too.
     Linear(Reduction),
 }
 
-/// The layouts along one axis that a way needs and gives.
+/// The placements along one axis that a strategy needs and gives.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct OpPlacements {
     pub operands: Vec<Placement>,
     pub result: Placement,
 }
 
-/// One op with its types, ready to answer questions about splitting it.
+/// One op with its types, ready to answer questions about sharding it.
 #[derive(Clone, Debug)]
 pub struct ShardingRule {
     pub op: Op,
     pub operands: Vec<TensorType>,
     pub result: TensorType,
     pub factors: Factors,
-    /// Forbids the ways that would round a partial sum to the result's type.
+    /// Forbids the strategies that would round a partial sum to the result's type.
     pub has_exact_partials: bool,
     /// For each operand, whether it is a finite constant other than zero. Only such a scale may be applied to partial
     /// sums: zero times an infinite one, or infinity times an empty one, would make NaN where one device has none.
-    scales: Vec<bool>,
+    is_safe_scale: Vec<bool>,
 }
 
 impl ShardingRule {
     /// `operands` has the type of each operand and the op that computes it.
     pub fn new<'a>(op: &Op, operands: impl IntoIterator<Item = (&'a TensorType, &'a Op)>, result: &TensorType) -> Self {
-        let is_scale = |op: &Op| matches!(op, Op::Constant(value) if value.as_f64().is_normal());
-        let (types, scales): (Vec<_>, _) = operands.into_iter().map(|(ty, op)| (ty, is_scale(op))).unzip();
-        let factors = Factors::of(op, &types, result);
-        let operands = types.into_iter().cloned().collect();
-        Self { op: op.clone(), operands, result: result.clone(), factors, has_exact_partials: false, scales }
+        let mut types = Vec::new();
+        let mut is_safe_scale = Vec::new();
+        for (ty, producer) in operands {
+            types.push(ty);
+            is_safe_scale.push(matches!(producer, Op::Constant(value) if value.as_f64().is_normal()));
+        }
+        Self {
+            op: op.clone(),
+            factors: Factors::of(op, &types, result),
+            operands: types.into_iter().cloned().collect(),
+            result: result.clone(),
+            has_exact_partials: false,
+            is_safe_scale,
+        }
     }
 
-    /// The layouts of a way, if the op allows it.
-    pub fn placements(&self, way: &OpStrategy) -> Option<OpPlacements> {
-        let only_moves = self.op.is_view() || matches!(self.op, Op::Gather(_) | Op::Concat { .. } | Op::Carry(_));
-        let rounds = |parts: &OpPlacements| parts.result == Placement::Partial(Reduction::Sum) && !only_moves;
-        self.any_placements(way).filter(|parts| !(self.has_exact_partials && rounds(parts)))
-    }
-
-    fn any_placements(&self, way: &OpStrategy) -> Option<OpPlacements> {
-        let (factor, cut) = match way {
-            OpStrategy::Replicated => {
-                return Some(OpPlacements {
-                    operands: vec![Placement::Replicated; self.operands.len()],
-                    result: Placement::Replicated,
-                });
-            }
-            OpStrategy::Linear(reduction) => return self.linear(*reduction),
-            OpStrategy::Split { factor, cut } => (*factor, cut),
+    /// The placements of a strategy, if the op allows it.
+    pub fn placements(&self, strategy: &OpStrategy) -> Option<OpPlacements> {
+        let placements = match strategy {
+            OpStrategy::Replicated => OpPlacements {
+                operands: vec![Placement::Replicated; self.operands.len()],
+                result: Placement::Replicated,
+            },
+            OpStrategy::Split { factor, cut: ranges } => self.split_placements(*factor, ranges)?,
+            OpStrategy::Linear(reduction) => self.linear_placements(*reduction)?,
         };
-        let kind = self.factors.factors[factor].kind;
-        let allowed = match kind {
-            FactorKind::Whole => false,
-            FactorKind::Parallel | FactorKind::Windowed => cut.held().is_full(),
-            // In a row that a finite mask hides whole, the mask swallows the logarithm of each device's count of keys.
-            FactorKind::Combined if self.has_float_mask() => {
-                cut.is_partition() && cut.0.iter().all(|set| set.len() == cut.0[0].len())
-            }
-            FactorKind::Reduced(_) | FactorKind::Combined => cut.is_partition(),
-        };
-        // An offset breaks a cut's period, so its runs would have to be listed.
-        let is_shifted = |map: &DimMap| matches!(map, DimMap::Affine { .. }) && map.uses(factor);
-        if !allowed || cut.is_fragmented() && self.factors.operands.iter().flatten().any(is_shifted) {
+        if self.has_exact_partials && self.rounds_partial_sum(&placements.result) {
             return None;
         }
-        let part = |maps: &[DimMap], ty: &TensorType| match maps.iter().position(|map| map.uses(factor)) {
-            Some(dim) if matches!(maps[dim], DimMap::Product(_)) && ty.shape[dim] == cut.size() => {
-                Placement::split(dim, cut.clone())
+        Some(placements)
+    }
+
+    fn rounds_partial_sum(&self, result: &Placement) -> bool {
+        let only_moves_data = self.op.is_view() || matches!(self.op, Op::Gather(_) | Op::Concat { .. } | Op::Carry(_));
+        *result == Placement::Partial(Reduction::Sum) && !only_moves_data
+    }
+
+    fn split_placements(&self, factor: usize, ranges: &ShardRanges) -> Option<OpPlacements> {
+        if !self.can_split(factor, ranges) {
+            return None;
+        }
+        let mut operands = Vec::with_capacity(self.operands.len());
+        for (maps, ty) in self.factors.operands.iter().zip(&self.operands) {
+            operands.push(self.tensor_placement(maps, ty, factor, ranges));
+        }
+        let result = match self.factors.factors[factor].kind {
+            FactorKind::Reduced(reduction) => {
+                // Bools have no sum; a looked-up bool is false on every device but its owner.
+                let is_lookup_of_bools = reduction == Reduction::Sum && self.result.dtype == DType::Bool;
+                let partial = Placement::Partial(if is_lookup_of_bools { Reduction::Max } else { reduction });
+                // A scatter adds to its base, which would count once for each device if it were replicated.
+                if let Op::Scatter { .. } = self.op {
+                    operands[0] = partial.clone();
+                }
+                partial
             }
-            Some(dim) => Placement::split(dim, cut.map(|set| self.image(&maps[dim], factor, set, ty.shape[dim]))),
-            None => Placement::Replicated,
+            // Once devices know the log-sum-exp of all keys, each has its own keys' share of the output.
+            FactorKind::Combined if matches!(self.op.attention(), Some((_, AttentionResult::Output))) => {
+                Placement::Partial(Reduction::Sum)
+            }
+            _ => self.tensor_placement(&self.factors.result, &self.result, factor, ranges),
         };
-        let mut operands: Vec<Placement> =
-            self.factors.operands.iter().zip(&self.operands).map(|(a, b)| part(a, b)).collect();
-        let mut result = part(&self.factors.result, &self.result);
-        if let FactorKind::Reduced(reduction) = kind {
-            // Bools have no sum; a looked-up bool is false on every device but its owner.
-            let is_lookup_of_bools = reduction == Reduction::Sum && self.result.dtype == DType::Bool;
-            result = Placement::Partial(if is_lookup_of_bools { Reduction::Max } else { reduction });
-            if let Op::Scatter { .. } = self.op {
-                operands[0] = result.clone();
-            }
-        }
-        // Once devices know the log-sum-exp of all keys, each has its own keys' part of the output.
-        if kind == FactorKind::Combined && matches!(self.op.attention(), Some((_, AttentionResult::Output))) {
-            result = Placement::Partial(Reduction::Sum);
-        }
         Some(OpPlacements { operands, result })
+    }
+
+    fn can_split(&self, factor: usize, ranges: &ShardRanges) -> bool {
+        let suits_kind = match self.factors.factors[factor].kind {
+            FactorKind::Whole => false,
+            // Two devices may compute the same value, but a term of a reduction must count exactly once.
+            FactorKind::Parallel | FactorKind::Windowed => ranges.held().is_full(),
+            // In a row that a finite mask hides whole, the mask swallows the logarithm of each device's count of keys.
+            FactorKind::Combined if self.has_float_mask() => ranges.is_partition() && ranges.has_equal_shards(),
+            FactorKind::Reduced(_) | FactorKind::Combined => ranges.is_partition(),
+        };
+        // An offset breaks the period of the ranges, so all their runs would have to be listed.
+        suits_kind && !(ranges.is_fragmented() && self.is_in_affine_map(factor))
+    }
+
+    fn is_in_affine_map(&self, factor: usize) -> bool {
+        let mut maps = self.factors.operands.iter().flatten();
+        maps.any(|map| matches!(map, DimMap::Affine { .. }) && map.uses(factor))
     }
 
     fn has_float_mask(&self) -> bool {
         self.op.attention().is_some() && self.operands[Attention::MASK].dtype.is_float()
     }
 
-    fn linear(&self, reduction: Reduction) -> Option<OpPlacements> {
-        let sums = reduction == Reduction::Sum;
+    /// The placement of the tensor whose dimensions have `maps`, when `factor` is split into `ranges`.
+    fn tensor_placement(&self, maps: &[DimMap], ty: &TensorType, factor: usize, ranges: &ShardRanges) -> Placement {
+        let Some(dim) = maps.iter().position(|map| map.uses(factor)) else { return Placement::Replicated };
+        let size = ty.shape[dim];
+        let is_the_factor_itself = matches!(maps[dim], DimMap::Product(_)) && size == ranges.size();
+        if is_the_factor_itself {
+            Placement::split(dim, ranges.clone())
+        } else {
+            Placement::split(dim, ranges.map(|values| self.image(&maps[dim], factor, values, size)))
+        }
+    }
+
+    fn linear_placements(&self, reduction: Reduction) -> Option<OpPlacements> {
+        let is_sum = reduction == Reduction::Sum;
         let mut operands = vec![Placement::Partial(reduction); self.operands.len()];
         let commutes = match &self.op {
             Op::Reshape | Op::Transpose(_) | Op::Slice(_) | Op::Concat { .. } => true,
-            Op::Reduce { reduction: own, .. } => *own == reduction,
-            Op::Map(Elementwise::Sub | Elementwise::Neg) | Op::Carry(Carry::Accumulator) => sums,
+            Op::Reduce { reduction: op_reduction, .. } => *op_reduction == reduction,
+            Op::Map(Elementwise::Sub | Elementwise::Neg) | Op::Carry(Carry::Accumulator) => is_sum,
             Op::Map(function @ (Elementwise::Mul | Elementwise::Div)) => {
-                let scale = usize::from(*function == Elementwise::Div || self.scales[1]);
+                // A multiplication may have its scale on either side, and a division only on the right.
+                let scale = if *function == Elementwise::Div || self.is_safe_scale[1] { 1 } else { 0 };
                 operands[scale] = Placement::Replicated;
-                sums && self.scales[scale]
+                is_sum && self.is_safe_scale[scale]
             }
             Op::Map(function) => *function == reduction.combiner(),
             _ => false,
@@ -128,121 +169,155 @@ impl ShardingRule {
         commutes.then_some(OpPlacements { operands, result: Placement::Partial(reduction) })
     }
 
-    /// The positions of a dimension that `set`, some values of `factor`, reaches. Windows and spaced positions are
+    /// The positions of a dimension of `size` that some `values` of `factor` reach. Windows and spaced positions are
     /// filled in, run by run.
-    fn image(&self, map: &DimMap, factor: usize, set: &IndexSet, size: u64) -> IndexSet {
+    fn image(&self, map: &DimMap, factor: usize, values: &IndexSet, size: u64) -> IndexSet {
         match map {
             DimMap::Product(factors) => {
                 let (outer, inner) = self.factors.around(factors, factor);
-                set.expand(outer, inner)
+                values.expand(outer, inner)
             }
             DimMap::Affine { offset, terms } => {
-                let (step, reach) = self.step_and_reach(terms, factor);
-                let hull = |run: Range<u64>| {
-                    let ends = [run.start, run.end - 1].map(|value| offset + step * value as i64);
-                    ends[0].min(ends[1]).max(0) as u64..(ends[0].max(ends[1]) + reach + 1).max(0) as u64
-                };
-                IndexSet::new(size, set.runs().map(hull))
+                let window = SlidingWindow::new(&self.factors, *offset, terms, factor);
+                IndexSet::new(size, values.runs().map(|run| window.positions_read_by(run)))
             }
         }
     }
 
-    /// The step of `factor` in an affine map, and how far beyond its position the other terms reach.
-    fn step_and_reach(&self, terms: &[(usize, i64)], factor: usize) -> (i64, i64) {
-        terms.iter().fold((1, 0), |(step, reach), &(other, stride)| {
-            let last = self.factors.factors[other].size as i64 - 1;
-            if other == factor { (stride, reach) } else { (step, reach + stride * last) }
-        })
-    }
-
-    /// The ways in which each device works on what it has of one operand, or of the result (`None`), that lies as `part`.
-    pub fn strategies(&self, operand: Option<usize>, part: &Placement) -> Vec<OpStrategy> {
-        let (dim, cut) = match part {
+    /// The strategies in which each device works on what it has of one operand, or of the result (`None`), that has this
+    /// `placement`.
+    pub fn strategies(&self, operand: Option<usize>, placement: &Placement) -> Vec<OpStrategy> {
+        let (dim, ranges) = match placement {
             Placement::Replicated => return vec![OpStrategy::Replicated],
             Placement::Partial(reduction) => return vec![OpStrategy::Linear(*reduction)],
-            Placement::Split { dim, cut } => (*dim, cut),
+            Placement::Split { dim, cut: ranges } => (*dim, ranges),
         };
-        match &operand.map_or(&self.factors.result, |operand| &self.factors.operands[operand])[dim] {
+        let maps = match operand {
+            Some(operand) => &self.factors.operands[operand],
+            None => &self.factors.result,
+        };
+        match &maps[dim] {
             DimMap::Product(factors) => {
-                let way = |&factor: &usize| {
-                    let (outer, inner) = self.factors.around(factors, factor);
-                    let cut = if (outer, inner) == (1, 1) {
-                        cut.clone()
-                    } else {
-                        cut.try_map(|set| set.contract(outer, inner))?
-                    };
-                    Some(OpStrategy::Split { factor, cut })
-                };
-                factors.iter().filter_map(way).collect()
+                factors.iter().filter_map(|&factor| self.split_of_product(factors, factor, ranges)).collect()
             }
-            DimMap::Affine { .. } if cut.is_fragmented() => vec![],
+            DimMap::Affine { .. } if ranges.is_fragmented() => vec![],
             DimMap::Affine { offset, terms } => {
-                let factor = terms[0].0;
-                let owners = cut.map(|set| self.owned(*offset, terms, set));
-                let cuts = self.cut_like_one_operand(dim, cut).into_iter().chain([owners]);
-                cuts.map(|cut| OpStrategy::Split { factor, cut }).collect()
+                // Any further term is a window's tap, which cannot be split.
+                let (factor, _) = terms[0];
+                let window = SlidingWindow::new(&self.factors, *offset, terms, factor);
+                let owned_values = ranges.map(|positions| window.values_centred_in(positions));
+                let candidates = self.proportional_concat_ranges(dim, ranges).into_iter().chain([owned_values]);
+                candidates.map(|ranges| OpStrategy::Split { factor, cut: ranges }).collect()
             }
         }
     }
 
-    /// The values of an affine map's first factor whose middle position is in `set`. Those that fall outside the
-    /// dimension go with its nearest end.
-    fn owned(&self, offset: i64, terms: &[(usize, i64)], set: &IndexSet) -> IndexSet {
-        let (step, reach) = self.step_and_reach(terms, terms[0].0);
-        let values = self.factors.factors[terms[0].0].size;
-        let middle = offset + reach / 2;
-        // The least value from which on the middle is past `position`, in the direction of the step.
-        let crossing = |position: u64| match (position, step > 0) {
-            (0, forward) => {
-                if forward {
-                    0
-                } else {
-                    values
-                }
-            }
-            (end, forward) if end == set.size() => {
-                if forward {
-                    values
-                } else {
-                    0
-                }
-            }
-            (_, true) => (position as i64 - middle + step - 1).div_euclid(step).max(0) as u64,
-            (_, false) => ((middle - position as i64).div_euclid(-step) + 1).max(0) as u64,
+    /// The split of `factor` that gives these `ranges` of a dimension that is the product of `factors`, if one does.
+    fn split_of_product(&self, factors: &[usize], factor: usize, ranges: &ShardRanges) -> Option<OpStrategy> {
+        let ranges = match self.factors.around(factors, factor) {
+            (1, 1) => ranges.clone(),
+            (outer, inner) => ranges.try_map(|positions| positions.contract(outer, inner))?,
         };
-        IndexSet::new(
-            values,
-            set.runs().map(|run| {
-                let ends = [run.start, run.end].map(crossing);
-                ends[0].min(ends[1])..ends[0].max(ends[1])
-            }),
-        )
+        Some(OpStrategy::Split { factor, cut: ranges })
     }
 
-    /// For a concatenation, the cut of the result that gives each device the same fractions of every operand.
-    fn cut_like_one_operand(&self, dim: usize, cut: &ShardRanges) -> Option<ShardRanges> {
-        matches!(self.op, Op::Concat { .. }).then_some(())?;
-        let like = cut.try_map(|set| {
-            let (mut runs, mut start) = (Vec::new(), 0);
+    /// For a concatenation, the ranges of the result that give each device the same fractions of every operand as
+    /// `ranges` give it of one. This is how a fused QKV projection is split by heads.
+    fn proportional_concat_ranges(&self, dim: usize, ranges: &ShardRanges) -> Option<ShardRanges> {
+        if !matches!(self.op, Op::Concat { .. }) {
+            return None;
+        }
+        let result_ranges = ranges.try_map(|positions| {
+            let mut runs = Vec::new();
+            let mut start = 0;
             for operand in &self.operands {
-                runs.extend(set.scaled(operand.shape[dim])?.runs().map(|run| start + run.start..start + run.end));
+                let share = positions.scaled(operand.shape[dim])?;
+                runs.extend(share.runs().map(|run| start + run.start..start + run.end));
                 start += operand.shape[dim];
             }
             Some(IndexSet::new(start, runs))
-        });
-        like.filter(|cut| !cut.is_fragmented())
+        })?;
+        if result_ranges.is_fragmented() { None } else { Some(result_ranges) }
     }
 
-    /// The way that has these layouts, if there is one.
-    pub fn strategy_of(&self, parts: &OpPlacements) -> Option<OpStrategy> {
-        let operands = parts.operands.iter().enumerate().map(|(number, part)| (Some(number), part));
-        let mut ways =
-            [(None, &parts.result)].into_iter().chain(operands).flat_map(|(at, part)| self.strategies(at, part));
-        ways.find(|way| self.placements(way).as_ref() == Some(parts))
+    /// The strategy that has these placements, if there is one.
+    pub fn strategy_of(&self, placements: &OpPlacements) -> Option<OpStrategy> {
+        let operands = placements.operands.iter().enumerate().map(|(number, placement)| (Some(number), placement));
+        for (tensor, placement) in std::iter::once((None, &placements.result)).chain(operands) {
+            for strategy in self.strategies(tensor, placement) {
+                if self.placements(&strategy).as_ref() == Some(placements) {
+                    return Some(strategy);
+                }
+            }
+        }
+        None
     }
 
     /// Whether a device must have consecutive values of this factor.
     pub fn needs_interval(&self, factor: usize) -> bool {
         matches!(self.factors.factors[factor].kind, FactorKind::Windowed | FactorKind::Combined)
+    }
+}
+
+/// An affine map as one of its factors sees it: value `v` reads the positions from `offset + step * v` to `halo` beyond.
+struct SlidingWindow {
+    offset: i64,
+    step: i64,
+    /// How far the other terms of the map reach.
+    halo: i64,
+    /// The size of the factor.
+    value_count: u64,
+}
+
+impl SlidingWindow {
+    fn new(factors: &Factors, offset: i64, terms: &[(usize, i64)], factor: usize) -> Self {
+        let mut window = Self { offset, step: 1, halo: 0, value_count: factors.factors[factor].size };
+        for &(term_factor, step) in terms {
+            if term_factor == factor {
+                window.step = step;
+            } else {
+                window.halo += step * (factors.factors[term_factor].size as i64 - 1);
+            }
+        }
+        window
+    }
+
+    /// The hull of the positions that a run of values reads, without the negative ones.
+    fn positions_read_by(&self, values: Range<u64>) -> Range<u64> {
+        // A negative step puts the last value's position first.
+        let first = self.offset + self.step * values.start as i64;
+        let last = self.offset + self.step * (values.end - 1) as i64;
+        let start = first.min(last);
+        let end = first.max(last) + self.halo + 1;
+        start.max(0) as u64..end.max(0) as u64
+    }
+
+    /// The values whose window has its centre among `positions`. Those whose centre falls outside the dimension go with
+    /// its nearest end.
+    fn values_centred_in(&self, positions: &IndexSet) -> IndexSet {
+        let runs = positions.runs().map(|run| {
+            let at_start = self.first_value_past(run.start, positions.size());
+            let at_end = self.first_value_past(run.end, positions.size());
+            at_start.min(at_end)..at_start.max(at_end)
+        });
+        IndexSet::new(self.value_count, runs)
+    }
+
+    /// The least value from which on the centre has passed `boundary`, in the direction of the step.
+    fn first_value_past(&self, boundary: u64, dim_size: u64) -> u64 {
+        let is_forward = self.step > 0;
+        if boundary == 0 {
+            return if is_forward { 0 } else { self.value_count };
+        }
+        if boundary == dim_size {
+            return if is_forward { self.value_count } else { 0 };
+        }
+        let first_centre = self.offset + self.halo / 2;
+        let value = if is_forward {
+            (boundary as i64 - first_centre + self.step - 1).div_euclid(self.step)
+        } else {
+            (first_centre - boundary as i64).div_euclid(-self.step) + 1
+        };
+        value.max(0) as u64
     }
 }

@@ -1,20 +1,25 @@
-//! The text of a plan, for people to read. Names from the user are quoted and escaped.
+//! The listing of a plan, for people to read. Names from the user are quoted and escaped.
 
 use super::{
-    ArenaAddress, Collective, Exchange, Holders, Instruction, InstructionKind, Launch, LibraryCall, Plan, Port,
-    Procedure, Program, Transfer,
+    ArenaAddress, Collective, Exchange, Holders, InstructionKind, Kernel, LibraryCall, Plan, Port, Procedure,
+    Signature, Transfer,
 };
 use crate::check::CheckedTensor;
 use crate::ids::KernelId;
-use crate::text;
+use crate::text::{self, commas};
 use std::collections::BTreeSet;
 use std::fmt;
 
 impl fmt::Display for ArenaAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "@{}", self.offset)?;
-        self.base.map_or(Ok(()), |base| write!(f, "+{base}"))?;
-        self.shift.map_or(Ok(()), |slot| write!(f, "+[{slot}]"))
+        if let Some(base) = self.base {
+            write!(f, "+{base}")?;
+        }
+        if let Some(slot) = self.shift {
+            write!(f, "+[{slot}]")?;
+        }
+        Ok(())
     }
 }
 
@@ -24,137 +29,133 @@ impl fmt::Display for Transfer {
     }
 }
 
-fn list<T: ToString>(items: &[T]) -> String {
-    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write_listing(f, None)
+    }
 }
 
 impl Plan {
-    fn port(&self, port: &Port) -> String {
-        let stages = match &port.holders {
-            Holders::All => String::new(),
-            Holders::Stages(stages) => format!(" in stages {}", list(stages)),
-        };
-        format!("{:?}: {} on {}{stages}", port.name, port.ty, text::layout(&port.layout, &port.ty.shape, &self.mesh))
+    /// The numbers of all kernels, or of those that `only_rank` launches.
+    pub fn kernels_of(&self, only_rank: Option<usize>) -> BTreeSet<usize> {
+        let Some(rank) = only_rank else { return (0..self.kernels.len()).collect() };
+        let instructions = self.program(rank).procedures.iter().flat_map(Procedure::counted);
+        instructions.filter_map(|(instruction, _)| instruction.kind.kernel()).map(KernelId::index).collect()
     }
 
-    fn instruction(&self, instruction: &Instruction) -> String {
-        match &instruction.kind {
-            InstructionKind::Launch { kernel, buffers } => {
-                format!("launch {}({})", self.kernels[kernel.index()].name, list(buffers))
-            }
-            InstructionKind::Copy { from, to, bytes } => format!("copy {} B from {from} to {to}", bytes.0),
-            InstructionKind::Exchange(Exchange { collective, sends, receives, .. }) => {
-                format!("exchange {collective} send ({}) receive ({})", list(sends), list(receives))
-            }
-            InstructionKind::Library(LibraryCall { collective, operation, dtype, elements, from, to, .. }) => {
-                format!("library {operation} {collective} of {elements} {dtype} from {from} to {to}")
-            }
-            InstructionKind::Call { routine, bases } => format!("call {routine} ({})", list(bases)),
-            InstructionKind::Record(event) => format!("record {event}"),
-            InstructionKind::Wait(event) => format!("wait {event}"),
+    /// The text of the whole plan, or of what `only_rank` has of it.
+    pub fn listing(&self, only_rank: Option<usize>) -> String {
+        fmt::from_fn(|f| self.write_listing(f, only_rank)).to_string()
+    }
+
+    fn write_listing(&self, f: &mut fmt::Formatter<'_>, only_rank: Option<usize>) -> fmt::Result {
+        let devices: Vec<u32> = self.mesh.devices.iter().map(|device| device.0).collect();
+        writeln!(f, "plan for {:?}: mesh {} on devices {devices:?}", self.topology, self.mesh)?;
+        for stored in &self.storage {
+            writeln!(f, "{} {}", stored.kind, self.port_text(&stored.port))?;
         }
+        for entry in &self.entries {
+            self.write_signature(f, entry)?;
+        }
+        for (number, collective) in self.collectives.iter().enumerate() {
+            let Collective { kind, bytes, algorithm, reason, .. } = collective;
+            let axes = self.mesh.names(&collective.axes);
+            let source = collective.origin.locate(&self.files);
+            writeln!(f, "c{number}: {kind} of {bytes} over {axes}, {algorithm}, at {source}: {reason}")?;
+        }
+
+        let shown_ranks = only_rank.map_or(0..self.ranks.len(), |rank| rank..rank + 1);
+        let mut shown_programs = BTreeSet::new();
+        for rank in shown_ranks {
+            shown_programs.insert(self.ranks[rank].program);
+            let table = &self.ranks[rank].table;
+            if !table.is_empty() {
+                writeln!(f, "table of rank {rank}: {table:?}")?;
+            }
+        }
+        for number in shown_programs {
+            self.write_program(f, number)?;
+        }
+        for number in self.kernels_of(only_rank) {
+            let Kernel { name, nest, config, launch, library, .. } = &self.kernels[number];
+            let library = if library.is_some() { "cuBLAS, or else " } else { "" };
+            write!(f, "\nkernel {name}: {library}{config}\n  {launch}\n{nest:2}")?;
+        }
+        Ok(())
     }
 
-    fn write_program(&self, f: &mut fmt::Formatter<'_>, number: usize, program: &Program) -> fmt::Result {
-        let ranks: Vec<usize> = (0..self.ranks.len()).filter(|&rank| self.ranks[rank].program == number).collect();
-        writeln!(
-            f,
-            "\nprogram {number} for ranks {}: arena {} B, {:?}",
-            list(&ranks),
-            program.arena.0,
-            program.target
-        )?;
+    fn write_signature(&self, f: &mut fmt::Formatter<'_>, entry: &Signature) -> fmt::Result {
+        writeln!(f, "entry {:?}: predicted to take {}", entry.name, entry.predicted)?;
+        for port in &entry.inputs {
+            writeln!(f, "  input {}", self.port_text(port))?;
+        }
+        for port in &entry.outputs {
+            writeln!(f, "  output {}", self.port_text(port))?;
+        }
+        for check in &entry.checks {
+            let tensor = match &check.tensor {
+                CheckedTensor::Input(number) => format!("input {:?}", entry.inputs[*number].name),
+                CheckedTensor::Stored(storage) => format!("{:?}", self.storage[storage.index()].port.name),
+                CheckedTensor::Computed(port) => self.port_text(port),
+            };
+            let source = check.rule.origin.locate(&self.files);
+            writeln!(f, "  check {tensor} {} at {source}", text::rule(&check.rule))?;
+        }
+        Ok(())
+    }
+
+    fn write_program(&self, f: &mut fmt::Formatter<'_>, number: usize) -> fmt::Result {
+        let program = &self.programs[number];
+        let ranks = commas((0..self.ranks.len()).filter(|&rank| self.ranks[rank].program == number));
+        writeln!(f, "\nprogram {number} for ranks {ranks}: arena {} B, {:?}", program.arena.0, program.target)?;
         writeln!(f, "  storage at {:?}", program.storage)?;
         for (entry, procedure) in self.entries.iter().zip(&program.procedures) {
-            writeln!(
-                f,
-                "  entry {:?}: inputs at {:?}, outputs at {:?}",
-                entry.name, procedure.inputs, procedure.outputs
-            )?;
-            for routine in procedure.lists() {
-                if let Some(routine) = routine {
-                    writeln!(
-                        f,
-                        "  {routine} {:?}",
-                        procedure.purposes.get(routine.index()).map_or("", String::as_str)
-                    )?;
-                }
-                for each in procedure.list(routine) {
-                    let at = each.origin.locate(&self.files);
-                    writeln!(f, "    {:<13} {}  // {at}", each.stream, self.instruction(each))?;
-                }
+            let Procedure { inputs, outputs, .. } = procedure;
+            writeln!(f, "  entry {:?}: inputs at {inputs:?}, outputs at {outputs:?}", entry.name)?;
+            self.write_instructions(f, procedure)?;
+        }
+        Ok(())
+    }
+
+    fn write_instructions(&self, f: &mut fmt::Formatter<'_>, procedure: &Procedure) -> fmt::Result {
+        for list in procedure.lists() {
+            if let Some(routine) = list {
+                let purpose = procedure.purposes.get(routine.index()).map_or("", String::as_str);
+                writeln!(f, "  {routine} {purpose:?}")?;
+            }
+            for instruction in procedure.list(list) {
+                let text = self.instruction_text(&instruction.kind);
+                let source = instruction.origin.locate(&self.files);
+                writeln!(f, "    {:<13} {text}  // {source}", instruction.stream)?;
             }
         }
         Ok(())
     }
-}
 
-impl Plan {
-    /// The numbers of all kernels, or of those that `only` one rank launches.
-    pub fn kernels_of(&self, only: Option<usize>) -> BTreeSet<usize> {
-        let Some(rank) = only else { return (0..self.kernels.len()).collect() };
-        let instructions = self.program(rank).procedures.iter().flat_map(Procedure::counted);
-        instructions.filter_map(|(each, _)| each.kind.kernel()).map(KernelId::index).collect()
+    fn port_text(&self, port: &Port) -> String {
+        let layout = text::layout(&port.layout, &port.ty.shape, &self.mesh);
+        let stages = match &port.holders {
+            Holders::All => String::new(),
+            Holders::Stages(stages) => format!(" in stages {}", commas(stages)),
+        };
+        format!("{:?}: {} on {layout}{stages}", port.name, port.ty)
     }
 
-    /// The text of the whole plan, or of what `only` one rank has of it.
-    pub fn listing(&self, only: Option<usize>) -> String {
-        fmt::from_fn(|f| self.write(f, only)).to_string()
-    }
-
-    fn write(&self, f: &mut fmt::Formatter<'_>, only: Option<usize>) -> fmt::Result {
-        let devices: Vec<u32> = self.mesh.devices.iter().map(|device| device.0).collect();
-        writeln!(f, "plan for {:?}: mesh {} on devices {devices:?}", self.topology, self.mesh)?;
-        self.storage.iter().try_for_each(|stored| writeln!(f, "{} {}", stored.kind, self.port(&stored.port)))?;
-        for entry in &self.entries {
-            writeln!(f, "entry {:?}: predicted to take {}", entry.name, entry.predicted)?;
-            entry.inputs.iter().try_for_each(|port| writeln!(f, "  input {}", self.port(port)))?;
-            entry.outputs.iter().try_for_each(|port| writeln!(f, "  output {}", self.port(port)))?;
-            for check in &entry.checks {
-                let tensor = match &check.tensor {
-                    CheckedTensor::Input(number) => format!("input {:?}", entry.inputs[*number].name),
-                    CheckedTensor::Stored(storage) => format!("{:?}", self.storage[storage.index()].port.name),
-                    CheckedTensor::Computed(port) => self.port(port).to_string(),
-                };
-                let rule = crate::text::rule(&check.rule);
-                writeln!(f, "  check {tensor} {rule} at {}", check.rule.origin.locate(&self.files))?;
+    fn instruction_text(&self, kind: &InstructionKind) -> String {
+        match kind {
+            InstructionKind::Launch { kernel, buffers } => {
+                format!("launch {}({})", self.kernels[kernel.index()].name, commas(buffers))
             }
-        }
-        for (number, each) in self.collectives.iter().enumerate() {
-            let (axes, at) = (self.mesh.names(&each.axes), each.origin.locate(&self.files));
-            let Collective { kind, bytes, algorithm, reason, .. } = each;
-            writeln!(f, "c{number}: {kind} of {bytes} over {axes}, {algorithm}, at {at}: {reason}")?;
-        }
-        let shown = only.map_or(0..self.ranks.len(), |rank| rank..rank + 1);
-        for rank in shown.clone().filter(|&rank| !self.ranks[rank].table.is_empty()) {
-            writeln!(f, "table of rank {rank}: {:?}", self.ranks[rank].table)?;
-        }
-        for number in shown.map(|rank| self.ranks[rank].program).collect::<BTreeSet<_>>() {
-            self.write_program(f, number, &self.programs[number])?;
-        }
-        let mut kernels = self.kernels_of(only).into_iter().map(|number| &self.kernels[number]);
-        kernels.try_for_each(|kernel| {
-            let library = if kernel.library.is_some() { "cuBLAS, or else " } else { "" };
-            write!(f, "\nkernel {}: {library}{}\n  {}\n{:2}", kernel.name, kernel.config, kernel.launch, kernel.nest)
-        })
-    }
-}
-
-impl fmt::Display for Plan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.write(f, None)
-    }
-}
-
-impl fmt::Display for Launch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu { tasks, scratch_bytes } => {
-                write!(f, "tasks {tasks}, each with {} B of scratch", scratch_bytes.0)
+            InstructionKind::Copy { from, to, bytes } => format!("copy {} B from {from} to {to}", bytes.0),
+            InstructionKind::Exchange(Exchange { collective, sends, receives, .. }) => {
+                format!("exchange {collective} send ({}) receive ({})", commas(sends), commas(receives))
             }
-            Self::Cuda { grid, block, shared_bytes } => {
-                write!(f, "blocks {grid:?}, each with {} threads and {shared_bytes} B of shared memory", block[0])
+            InstructionKind::Library(LibraryCall { collective, operation, dtype, elements, from, to, .. }) => {
+                format!("library {operation} {collective} of {elements} {dtype} from {from} to {to}")
             }
+            InstructionKind::Call { routine, bases } => format!("call {routine} ({})", commas(bases)),
+            InstructionKind::Record(event) => format!("record {event}"),
+            InstructionKind::Wait(event) => format!("wait {event}"),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The instructions that the runtime interprets.
 
-use super::LibraryCall;
+use super::{ArenaAddress, LibraryCall};
 use crate::graph::Origin;
-use crate::ids::{AxisId, BaseId, CollectiveId, EventId, KernelId, RoutineId, SlotId};
+use crate::ids::{AxisId, CollectiveId, EventId, KernelId, RoutineId};
 use crate::layout::Mesh;
 use crate::units::Bytes;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ pub enum Stream {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum InstructionKind {
-    /// One place for each argument of the kernel's nest.
+    /// One address for each argument of the kernel's nest.
     Launch {
         kernel: KernelId,
         buffers: Vec<ArenaAddress>,
@@ -50,7 +50,7 @@ pub enum InstructionKind {
 }
 
 impl InstructionKind {
-    /// The kernel that the action may launch.
+    /// The kernel that the instruction may launch.
     pub fn kernel(&self) -> Option<KernelId> {
         match self {
             Self::Launch { kernel, .. } => Some(*kernel),
@@ -67,26 +67,6 @@ impl InstructionKind {
             }
             _ => None,
         }
-    }
-}
-
-/// An address in the arena: `offset`, plus as many bytes as the device's table has in the slot `shift`, plus, in a
-/// routine, the call's `base`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ArenaAddress {
-    pub offset: u64,
-    pub shift: Option<SlotId>,
-    pub base: Option<BaseId>,
-}
-
-impl ArenaAddress {
-    pub const fn at(offset: u64) -> Self {
-        Self { offset, shift: None, base: None }
-    }
-
-    pub fn resolve(self, table: &[i64], bases: &[u64]) -> u64 {
-        let offset = self.offset.wrapping_add(self.base.map_or(0, |base| bases[base.index()]));
-        offset.wrapping_add_signed(self.shift.map_or(0, |slot| table[slot.index()]))
     }
 }
 
@@ -111,28 +91,29 @@ pub struct Transfer {
     pub bytes: Bytes,
 }
 
-/// A member of the group, named so that devices can share a program.
+/// A rank of the group, named so that devices can share a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Peer {
+    /// The one that has this [group rank](Mesh::group_rank).
     Member(usize),
-    /// This many members after the device itself, going round.
+    /// This many ranks after the device itself, going round.
     Ahead(usize),
 }
 
 impl std::fmt::Display for Peer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Member(member) => write!(f, "#{member}"),
+            Self::Member(group_rank) => write!(f, "#{group_rank}"),
             Self::Ahead(steps) => write!(f, "+{steps}"),
         }
     }
 }
 
 impl Peer {
-    /// The peer's place in the group of `rank` along `axes`.
+    /// The peer's index in the group of `rank` along `axes`.
     pub fn member(self, mesh: &Mesh, rank: usize, axes: &[AxisId]) -> usize {
         match self {
-            Self::Member(member) => member,
+            Self::Member(group_rank) => group_rank,
             Self::Ahead(steps) => (mesh.group_rank(rank, axes) + steps) % mesh.group_size(axes),
         }
     }

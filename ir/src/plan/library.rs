@@ -1,4 +1,4 @@
-//! Collectives on equal, contiguous shards, which are left to the devices' own library.
+//! Collectives on equal, contiguous shards, which are left to the devices' own library: NCCL.
 
 use super::ArenaAddress;
 use crate::ids::{AxisId, CollectiveId, KernelId};
@@ -7,7 +7,7 @@ use crate::types::DType;
 use crate::units::Bytes;
 use serde::{Deserialize, Serialize};
 
-/// An operation in which every member of a group takes part. A reduction is a sum.
+/// An operation in which every rank of a group takes part. A reduction is a sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum LibraryOp {
@@ -22,7 +22,7 @@ impl LibraryOp {
         matches!(self, Self::AllReduce | Self::ReduceScatter)
     }
 
-    /// How many shares a member of a group of `size` reads, and how many it writes.
+    /// How many shards a rank of a group of `size` reads, and how many it writes.
     pub fn shares(self, size: usize) -> [u64; 2] {
         match self {
             Self::AllReduce => [1, 1],
@@ -32,13 +32,13 @@ impl LibraryOp {
         }
     }
 
-    /// The bytes of those, if a share has so many `elements`.
+    /// The bytes of those, if a shard has so many `elements`.
     pub fn extents(self, dtype: DType, elements: u64, size: usize) -> [Bytes; 2] {
-        self.shares(size).map(|shares| Bytes(elements.saturating_mul(dtype.size()).saturating_mul(shares)))
+        self.shares(size).map(|shards| Bytes(elements.saturating_mul(dtype.size()).saturating_mul(shards)))
     }
 }
 
-/// One of NCCL's collectives. All members of the group make equal calls in the same order, and each call ends only
+/// One of NCCL's collectives. All ranks of the group make equal calls in the same order, and each call ends only
 /// when all have begun it. Its size does not grow with the group's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LibraryCall {
@@ -46,35 +46,37 @@ pub struct LibraryCall {
     pub axes: Vec<AxisId>,
     pub operation: LibraryOp,
     pub dtype: DType,
-    /// Those of the whole buffer for an all-reduce, and otherwise of one member's share.
+    /// Those of the whole buffer for an all-reduce, and otherwise of one rank's shard.
     pub elements: u64,
     pub from: ArenaAddress,
     pub to: ArenaAddress,
     /// For a reduction that runs where there is no library: a kernel that stores to its first buffer the sum of the rows
-    /// of its second, which has a row for each member. The runtime exchanges and adds a row's length at a time.
+    /// of its second, which has a row for each rank. The runtime exchanges and adds a row's length at a time.
     pub adder: Option<KernelId>,
 }
 
 impl LibraryCall {
-    /// What a member of a group of `size` reads, and what it writes.
+    /// What a rank of a group of `size` reads, and what it writes.
     pub fn extents(&self, size: usize) -> [Bytes; 2] {
         self.operation.extents(self.dtype, self.elements, size)
     }
 
-    /// The size as nccl-tests counts it: the larger of a member's input and output.
+    /// The size as nccl-tests counts it: the larger of a rank's input and output.
     pub fn bytes(&self, size: usize) -> Bytes {
         let [read, written] = self.extents(size);
         read.max(written)
     }
 
-    /// What a member sends if each element goes straight to where it is needed. A ring sends as much.
-    pub fn sent(&self, size: usize, member: usize) -> Bytes {
-        let others = size as u64 - 1;
+    /// What a rank sends if each element goes straight to where it is needed. A ring sends as much.
+    pub fn sent(&self, size: usize, group_rank: usize) -> Bytes {
+        let peers = size as u64 - 1;
         let elements = if self.operation == LibraryOp::AllReduce {
-            let own = even_piece(&(0..self.elements), size, member);
-            self.elements - (own.end - own.start) + others * (own.end - own.start)
+            // A reduce-scatter sends all but the rank's own chunk, and an all-gather then sends that to every peer.
+            let chunk = even_piece(&(0..self.elements), size, group_rank);
+            let chunk_elements = chunk.end - chunk.start;
+            self.elements - chunk_elements + peers * chunk_elements
         } else {
-            others * self.elements
+            peers * self.elements
         };
         Bytes(elements * self.dtype.size())
     }

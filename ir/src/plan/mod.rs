@@ -3,6 +3,8 @@
 //! Each device has one **arena** and runs a **program**. Devices whose shards have equal extents share a program, and
 //! find what differs between them, such as where their shard begins, in a small per-device **table**.
 
+mod address;
+mod decisions;
 mod display;
 mod file;
 mod instruction;
@@ -12,8 +14,11 @@ mod procedure;
 mod traffic;
 mod verify;
 
+pub use crate::kernel::Launch;
+pub use crate::layout::CollectiveKind;
+pub use address::ArenaAddress;
 pub use file::{FORMAT_VERSION, PlanFileError};
-pub use instruction::{ArenaAddress, Exchange, Instruction, InstructionKind, Peer, Stream, Transfer};
+pub use instruction::{Exchange, Instruction, InstructionKind, Peer, Stream, Transfer};
 pub use library::{LibraryCall, LibraryOp};
 pub use port::{Holders, Port, ValueDomain};
 pub use procedure::{InstructionPosition, Procedure, Reach, UnrolledInstruction};
@@ -29,7 +34,6 @@ use crate::tensor::Tensor;
 use crate::units::{Bytes, Flops, Seconds};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use traffic::Traffic;
 
 /// The arena's address is a multiple of this, as is the offset of every buffer in it.
 pub const ALIGNMENT: u64 = 256;
@@ -103,7 +107,7 @@ pub struct Signature {
     pub outputs: Vec<Port>,
     /// The predicted time of one call.
     pub predicted: Seconds,
-    /// In the order of the source. A stored tensor is named by its place in [`Plan::storage`].
+    /// In the order of the source. A stored tensor is named by its index in [`Plan::storage`].
     #[serde(default)]
     pub checks: Vec<RangeCheck<Port>>,
 }
@@ -115,7 +119,7 @@ impl Signature {
     }
 }
 
-/// One change of layout that needs communication, carried out by one or more exchanges.
+/// One reshard that needs communication, carried out by one or more exchanges.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collective {
     /// The number of the entry that it belongs to.
@@ -134,7 +138,7 @@ pub struct Collective {
     pub bucket: Option<CollectiveId>,
 }
 
-/// A way to carry out a collective. `docs/communication.md` describes each.
+/// How a collective is carried out. `docs/communication.md` describes each algorithm.
 #[derive(
     Clone,
     Copy,
@@ -165,22 +169,6 @@ impl CollectiveAlgorithm {
     pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "snake_case")]
-pub enum CollectiveKind {
-    AllReduce,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    /// In these four, one member of the group has everything before, or after.
-    Broadcast,
-    Reduce,
-    Scatter,
-    Gather,
-    /// Moves only some elements, such as a halo, between some devices.
-    Permute,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rank {
     /// Its number in [`Plan::programs`].
@@ -188,17 +176,17 @@ pub struct Rank {
     pub table: Vec<i64>,
 }
 
-/// All offsets are in bytes from the start of the arena. A shard lies packed at its offset, unless it has panels.
+/// All offsets are in bytes from the start of the arena. A shard lies packed at its offset, unless it is prepacked.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     pub target: ProgramTarget,
     /// All the memory that the device needs.
     pub arena: Bytes,
-    /// Where the member's table is written at load, as little-endian i64.
+    /// Where the rank's table is written at load, as little-endian i64.
     pub table: u64,
     /// One for each of [`Plan::storage`]; ignored for a tensor that the device does not hold.
     pub storage: Vec<u64>,
-    /// The shards among those that lie in panels. Only a CPU has any, and no instruction writes them.
+    /// The shards among those that are prepacked. Only a CPU has any, and no instruction writes them.
     #[serde(rename = "panels")]
     pub prepacked: BTreeMap<StorageId, PrepackedLayout>,
     /// One for each of [`Plan::entries`].
@@ -229,31 +217,16 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(name: String, nest: Nest, config: KernelConfig) -> Self {
-        let maps = match &config {
-            KernelConfig::Cuda { schedule: CudaSchedule::MultistageGemm(own), .. } => {
-                nest.matmul(own.swapped).and_then(|product| own.tensor_maps(&nest, &product))
-            }
-            _ => None,
-        };
-        Self {
-            name,
-            launch: config.launch(&nest),
-            tma_descriptors: maps.into_iter().flatten().collect(),
-            library: None,
-            nest,
-            config,
+        let mut tma_descriptors = Vec::new();
+        if let KernelConfig::Cuda { schedule: CudaSchedule::MultistageGemm(gemm), .. } = &config
+            && let Some(matmul) = nest.matmul(gemm.swapped)
+            && let Some(descriptors) = gemm.tensor_maps(&nest, &matmul)
+        {
+            tma_descriptors.extend(descriptors);
         }
+        let launch = config.launch(&nest);
+        Self { name, nest, config, launch, tma_descriptors, library: None }
     }
-}
-
-/// How a kernel is called. It takes one pointer for each argument of its nest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Launch {
-    /// `extern "C" fn(buffers: *const *mut u8, scratch: *mut u8, task: u64)`, called once for each task in `0..tasks`,
-    /// on any threads in any order. Scratch holds nothing from one task to the next.
-    Cpu { tasks: u64, scratch_bytes: Bytes },
-    /// The pointers are the kernel's parameters. `shared_bytes` is its dynamic shared memory.
-    Cuda { grid: [u32; 3], block: [u32; 3], shared_bytes: u32 },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -288,27 +261,16 @@ impl Plan {
 
     /// The arithmetic that `rank` does in one call of `entry`.
     pub fn flops(&self, entry: usize, rank: usize) -> Flops {
-        let counted = self.program(rank).procedures[entry].counted();
-        let mut known = vec![None; self.kernels.len()];
-        let of = |(instruction, count): (&Instruction, u64)| match instruction.kind {
-            InstructionKind::Launch { kernel, .. } => {
-                *known[kernel.index()].get_or_insert_with(|| self.kernels[kernel.index()].nest.flops()) * count as f64
+        // The layers of a model launch the same kernels, so each kernel is counted only once.
+        let mut flops_of_kernel = vec![None; self.kernels.len()];
+        let mut total = Flops(0.0);
+        for (instruction, count) in self.program(rank).procedures[entry].counted() {
+            if let InstructionKind::Launch { kernel, .. } = instruction.kind {
+                let nest = &self.kernels[kernel.index()].nest;
+                let flops = *flops_of_kernel[kernel.index()].get_or_insert_with(|| nest.flops());
+                total += flops * count as f64;
             }
-            _ => Flops(0.0),
-        };
-        counted.map(of).sum()
-    }
-
-    /// The most that any device sends in one call of `entry`.
-    pub fn most_sent(&self, entry: usize) -> Bytes {
-        let traffic: Vec<_> =
-            self.programs.iter().map(|program| Traffic::of(self, &program.procedures[entry])).collect();
-        let sent = |(rank, member): (usize, &Rank)| traffic[member.program].sent(&self.mesh, rank);
-        self.ranks.iter().enumerate().map(sent).max().unwrap_or_default()
-    }
-
-    /// The bytes that `rank` sends to other devices in one call of `entry`.
-    pub fn sent_bytes(&self, entry: usize, rank: usize) -> Bytes {
-        Traffic::of(self, &self.program(rank).procedures[entry]).sent(&self.mesh, rank)
+        }
+        total
     }
 }

@@ -28,27 +28,35 @@ pub struct InstructionPosition {
     pub instruction: usize,
 }
 
-/// An instruction as it is run: see [`Procedure::lines`].
+/// An instruction as it is run: see [`Procedure::unrolled`].
 #[derive(Clone, Debug)]
 pub struct UnrolledInstruction<'a> {
     pub position: InstructionPosition,
-    /// Its place in the list that is being run, or that of the call that it is part of.
+    /// Its index in the list that is being run, or that of the call that it is part of.
     pub outer: usize,
     pub stream: Stream,
     pub kind: Cow<'a, InstructionKind>,
     pub bases: &'a [u64],
 }
 
+/// One more than the greatest event that a list records.
 fn event_count(list: &[Instruction]) -> u32 {
-    let recorded =
-        list.iter().filter_map(|each| if let InstructionKind::Record(event) = each.kind { Some(event) } else { None });
-    recorded.max().map_or(0, |last| last.0 + 1)
+    let mut count = 0;
+    for instruction in list {
+        if let InstructionKind::Record(event) = instruction.kind {
+            count = count.max(event.0 + 1);
+        }
+    }
+    count
 }
 
 impl Procedure {
     /// The main list or a routine. One that the procedure lacks is empty.
     pub fn list(&self, routine: Option<RoutineId>) -> &[Instruction] {
-        routine.map_or(&self.instructions, |id| self.routines.get(id.index()).map_or(&[], |routine| routine))
+        match routine {
+            None => &self.instructions,
+            Some(routine) => self.routines.get(routine.index()).map_or(&[], Vec::as_slice),
+        }
     }
 
     /// The names of the main list and of each routine.
@@ -59,82 +67,114 @@ impl Procedure {
     /// Each instruction of the main list and of the routines once, with how often it runs.
     pub fn counted(&self) -> impl Iterator<Item = (&Instruction, u64)> {
         let mut calls = vec![0; self.routines.len()];
-        for each in &self.instructions {
-            if let InstructionKind::Call { routine, .. } = each.kind {
+        for instruction in &self.instructions {
+            if let InstructionKind::Call { routine, .. } = instruction.kind {
                 calls[routine.index()] += 1;
             }
         }
         let lists = [(&self.instructions, 1)].into_iter().chain(self.routines.iter().zip(calls));
-        lists.flat_map(|(list, count)| list.iter().map(move |each| (each, count)))
+        lists.flat_map(|(list, count)| list.iter().map(move |instruction| (instruction, count)))
     }
 
-    /// The course of one list, with the routines that `inline` chooses in the place of their calls. Events stand for
-    /// the order that a call imposes on the two streams, and no two have one number.
+    /// The instructions of one list as they run, with the routines that `inline` chooses in the place of their calls.
+    /// Events stand for the order that a call imposes on the two streams, and no two have one number.
     pub fn unrolled(
         &self,
         list: Option<RoutineId>,
         inline: impl Fn(RoutineId) -> bool,
     ) -> Vec<UnrolledInstruction<'_>> {
-        let describe = |routine: &Vec<Instruction>| {
-            (routine.iter().any(|each| each.stream == Stream::Communication), event_count(routine))
+        // Only the main list makes calls.
+        let callees: Vec<RoutineSummary> = match list {
+            None => self.routines.iter().map(|routine| RoutineSummary::of(routine)).collect(),
+            Some(_) => Vec::new(),
         };
-        let routines: Vec<(bool, u32)> = self.routines.iter().filter(|_| list.is_none()).map(describe).collect();
-        let (mut lines, mut events) = (Vec::new(), event_count(self.list(list)));
-        for (outer, each) in self.list(list).iter().enumerate() {
-            let position = InstructionPosition { routine: list, instruction: outer };
-            let line = UnrolledInstruction {
-                position,
-                outer,
-                stream: each.stream,
-                kind: Cow::Borrowed(&each.kind),
+        let mut unroller = Unroller { unrolled: Vec::new(), next_event: event_count(self.list(list)) };
+        for (index, instruction) in self.list(list).iter().enumerate() {
+            let as_written = UnrolledInstruction {
+                position: InstructionPosition { routine: list, instruction: index },
+                outer: index,
+                stream: instruction.stream,
+                kind: Cow::Borrowed(&instruction.kind),
                 bases: &[],
             };
-            let InstructionKind::Call { routine, bases } = &each.kind else {
-                lines.push(line);
+            let InstructionKind::Call { routine, bases } = &instruction.kind else {
+                unroller.unrolled.push(as_written);
                 continue;
             };
-            let (has_two_streams, own_events) = routines[routine.index()];
-            let join = |lines: &mut Vec<_>, events: &mut u32| {
-                let ways = [[Stream::Communication, Stream::Compute], [Stream::Compute, Stream::Communication]];
-                for [first, then] in ways.into_iter().filter(|_| has_two_streams) {
-                    let order = [
-                        (first, InstructionKind::Record(EventId(*events))),
-                        (then, InstructionKind::Wait(EventId(*events))),
-                    ];
-                    lines.extend(order.map(|(stream, action)| UnrolledInstruction {
-                        stream,
-                        kind: Cow::Owned(action),
-                        ..line
-                    }));
-                    *events += 1;
-                }
-            };
-            join(&mut lines, &mut events);
-            if inline(*routine) {
-                lines.extend(self.routines[routine.index()].iter().enumerate().map(|(instruction, each)| {
-                    let action = match each.kind {
-                        InstructionKind::Record(event) => {
-                            Cow::Owned(InstructionKind::Record(EventId(events + event.0)))
-                        }
-                        InstructionKind::Wait(event) => Cow::Owned(InstructionKind::Wait(EventId(events + event.0))),
-                        _ => Cow::Borrowed(&each.kind),
-                    };
-                    let position = InstructionPosition { routine: Some(*routine), instruction };
-                    UnrolledInstruction { position, outer, stream: each.stream, kind: action, bases }
-                }));
-                events += own_events;
-            } else {
-                lines.push(line.clone());
+            let callee = &callees[routine.index()];
+            if callee.uses_both_streams {
+                unroller.join_streams(&as_written);
             }
-            join(&mut lines, &mut events);
+            if inline(*routine) {
+                unroller.inline(*routine, callee, index, bases);
+            } else {
+                unroller.unrolled.push(as_written.clone());
+            }
+            if callee.uses_both_streams {
+                unroller.join_streams(&as_written);
+            }
         }
-        lines
+        unroller.unrolled
     }
 }
 
-/// Whom the routines of one number deal with, in any program.
+/// What unrolling needs to know of a routine. It is found once, however often the routine is called.
+struct RoutineSummary<'a> {
+    instructions: &'a [Instruction],
+    uses_both_streams: bool,
+    event_count: u32,
+}
+
+impl<'a> RoutineSummary<'a> {
+    fn of(instructions: &'a [Instruction]) -> Self {
+        let uses_both_streams = instructions.iter().any(|instruction| instruction.stream == Stream::Communication);
+        Self { instructions, uses_both_streams, event_count: event_count(instructions) }
+    }
+}
+
+struct Unroller<'a> {
+    unrolled: Vec<UnrolledInstruction<'a>>,
+    /// The first event number that is not in use.
+    next_event: u32,
+}
+
+impl<'a> Unroller<'a> {
+    /// Makes each stream wait for all that the other has done. The events are attributed to `call`.
+    fn join_streams(&mut self, call: &UnrolledInstruction<'a>) {
+        self.order_streams(Stream::Communication, Stream::Compute, call);
+        self.order_streams(Stream::Compute, Stream::Communication, call);
+    }
+
+    fn order_streams(&mut self, first: Stream, then: Stream, call: &UnrolledInstruction<'a>) {
+        let event = EventId(self.next_event);
+        self.next_event += 1;
+        let record = Cow::Owned(InstructionKind::Record(event));
+        let wait = Cow::Owned(InstructionKind::Wait(event));
+        self.unrolled.push(UnrolledInstruction { stream: first, kind: record, ..*call });
+        self.unrolled.push(UnrolledInstruction { stream: then, kind: wait, ..*call });
+    }
+
+    /// Appends the body of the call that is at index `outer` of the main list, with new numbers for its events.
+    fn inline(&mut self, routine: RoutineId, callee: &RoutineSummary<'a>, outer: usize, bases: &'a [u64]) {
+        let first_event = self.next_event;
+        self.next_event += callee.event_count;
+        self.unrolled.reserve(callee.instructions.len());
+        for (index, instruction) in callee.instructions.iter().enumerate() {
+            let kind = match instruction.kind {
+                InstructionKind::Record(event) => Cow::Owned(InstructionKind::Record(EventId(first_event + event.0))),
+                InstructionKind::Wait(event) => Cow::Owned(InstructionKind::Wait(EventId(first_event + event.0))),
+                _ => Cow::Borrowed(&instruction.kind),
+            };
+            let position = InstructionPosition { routine: Some(routine), instruction: index };
+            self.unrolled.push(UnrolledInstruction { position, outer, stream: instruction.stream, kind, bases });
+        }
+    }
+}
+
+/// How far the routines of one number communicate, in any program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
+    /// It does not communicate.
     Device,
     /// Each transfer has its other end in the same call, so the routine can be verified and timed once, by itself.
     Stage,
@@ -145,27 +185,29 @@ pub enum Reach {
 impl Plan {
     /// The reach of each routine of an entry.
     pub fn reaches(&self, entry: usize) -> Vec<Reach> {
-        let (mut reaches, pipeline) = (Vec::new(), self.mesh.pipeline());
-        for routines in self.programs.iter().map(|program| &program.procedures[entry].routines) {
+        let pipeline_axis = self.mesh.pipeline();
+        let mut reaches = Vec::new();
+        for program in &self.programs {
+            let routines = &program.procedures[entry].routines;
             reaches.resize(routines.len().max(reaches.len()), Reach::Device);
             for (reach, routine) in reaches.iter_mut().zip(routines) {
-                for (_, axes) in routine.iter().filter_map(|each| each.kind.collective()) {
-                    let crosses = pipeline.is_some_and(|axis| axes.contains(&axis));
-                    *reach = if crosses { Reach::Pipeline } else { Reach::Stage.max(*reach) };
+                for (_, axes) in routine.iter().filter_map(|instruction| instruction.kind.collective()) {
+                    let crosses_stages = pipeline_axis.is_some_and(|axis| axes.contains(&axis));
+                    *reach = if crosses_stages { Reach::Pipeline } else { Reach::Stage.max(*reach) };
                 }
             }
         }
         reaches
     }
 
-    /// For each program the lines of one list, with only the routines that reach other stages inlined.
+    /// For each program one list, unrolled with only the routines that reach other stages inlined.
     pub fn script(
         &self,
         entry: usize,
         list: Option<RoutineId>,
         reaches: &[Reach],
     ) -> Vec<Vec<UnrolledInstruction<'_>>> {
-        let crosses = |routine: RoutineId| reaches[routine.index()] == Reach::Pipeline;
-        self.programs.iter().map(|program| program.procedures[entry].unrolled(list, crosses)).collect()
+        let crosses_stages = |routine: RoutineId| reaches[routine.index()] == Reach::Pipeline;
+        self.programs.iter().map(|program| program.procedures[entry].unrolled(list, crosses_stages)).collect()
     }
 }

@@ -40,6 +40,6 @@ pub struct TextError {
 }
 
 /// The items with commas between them.
-fn commas<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+pub(crate) fn commas<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }

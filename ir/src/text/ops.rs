@@ -1,7 +1,7 @@
 //! Ops with their attributes, printed and read.
 
 use super::layouts;
-use super::tokens::{Read, Reader};
+use super::tokens::{TextResult, TokenReader};
 use crate::layout::MeshAxis;
 use crate::op::{Attention, Op, Stride, Subscripts};
 use crate::types::Scalar;
@@ -17,6 +17,17 @@ fn scalar(value: Scalar) -> String {
     }
 }
 
+/// Steps are left out if all are 1.
+fn slice_attributes(strides: &[Stride]) -> String {
+    let starts: Vec<u64> = strides.iter().map(|stride| stride.start).collect();
+    let steps: Vec<i64> = strides.iter().map(|stride| stride.step).collect();
+    if steps.iter().all(|&step| step == 1) {
+        format!("from {starts:?}")
+    } else {
+        format!("from {starts:?} step {steps:?}")
+    }
+}
+
 /// An op without its operands, such as `reduce sum [0, 2]`. A pin takes the names of the mesh's `axes`.
 pub fn op(op: &Op, axes: &[MeshAxis]) -> String {
     let attributes = match op {
@@ -28,15 +39,7 @@ pub fn op(op: &Op, axes: &[MeshAxis]) -> String {
         Op::Contract(subscripts) | Op::Gather(subscripts) => format!("\"{subscripts}\""),
         Op::Scatter { subscripts, add } => format!("{} \"{subscripts}\"", if *add { "add" } else { "replace" }),
         Op::Transpose(order) => format!("{order:?}"),
-        Op::Slice(strides) => {
-            let (starts, steps): (Vec<u64>, Vec<i64>) =
-                strides.iter().map(|stride| (stride.start, stride.step)).unzip();
-            if steps.iter().all(|&step| step == 1) {
-                format!("from {starts:?}")
-            } else {
-                format!("from {starts:?} step {steps:?}")
-            }
-        }
+        Op::Slice(strides) => slice_attributes(strides),
         Op::Pad { before, value } => format!("before {before:?} with {}", scalar(*value)),
         Op::Concat { axis } | Op::Scan { axis } | Op::TopK { axis } => format!("axis {axis}"),
         Op::Window { axis, stride, dilation } => format!("axis {axis} stride {stride} dilation {dilation}"),
@@ -51,15 +54,17 @@ pub fn op(op: &Op, axes: &[MeshAxis]) -> String {
     format!("{} {attributes}", op.name())
 }
 
-impl Reader<'_> {
-    fn scalar(&mut self) -> Read<Scalar> {
+impl TokenReader<'_> {
+    fn scalar(&mut self) -> TextResult<Scalar> {
         if self.take("nan") {
             if !self.take("(") {
                 return Ok(Scalar::Float(f64::NAN));
             }
             let bits = self.number()?;
-            return self.expect(")").map(|()| Scalar::Float(f64::from_bits(bits)));
+            self.expect(")")?;
+            return Ok(Scalar::Float(f64::from_bits(bits)));
         }
+        // A float has a point or an exponent, or is `inf`.
         if self.peek().contains(['.', 'e', 'E', 'f']) {
             self.parsed("a number").map(Scalar::Float)
         } else {
@@ -67,12 +72,15 @@ impl Reader<'_> {
         }
     }
 
-    fn subscripts(&mut self) -> Read<Subscripts> {
+    fn subscripts(&mut self) -> TextResult<Subscripts> {
         let text = self.name()?;
-        Subscripts::parse(&text).map_or_else(|| self.refuse(format!("{text:?} is not like \"ik,kj->ij\"")), Ok)
+        match Subscripts::parse(&text) {
+            Some(subscripts) => Ok(subscripts),
+            None => self.refuse(format!("{text:?} is not like \"ik,kj->ij\"")),
+        }
     }
 
-    fn strides(&mut self) -> Read<Vec<Stride>> {
+    fn strides(&mut self) -> TextResult<Vec<Stride>> {
         self.expect("from")?;
         let starts = self.numbers()?;
         let steps = if self.take("step") { self.numbers()? } else { vec![1; starts.len()] };
@@ -82,12 +90,13 @@ impl Reader<'_> {
         Ok(starts.into_iter().zip(steps).map(|(start, step)| Stride { start, step }).collect())
     }
 
-    fn attention(&mut self) -> Read<Op> {
+    fn attention(&mut self) -> TextResult<Op> {
         let word = self.peek();
         let is_guarded = !word.starts_with(UNGUARDED);
         let Ok(result) = word.strip_prefix(UNGUARDED).unwrap_or(word).parse() else {
             return self.expected("a result of attention, such as `average`");
         };
+        // So far the word has only been peeked at.
         self.name()?;
         self.expect("scale")?;
         let scale = self.scalar()?;
@@ -96,7 +105,7 @@ impl Reader<'_> {
     }
 
     /// Any op but `input` and `read`, which refer to declarations.
-    pub fn op(&mut self, axes: &[MeshAxis]) -> Read<Op> {
+    pub fn op(&mut self, axes: &[MeshAxis]) -> TextResult<Op> {
         let name = self.name()?;
         Ok(match name.as_str() {
             "constant" => Op::Constant(self.scalar()?),
@@ -107,8 +116,10 @@ impl Reader<'_> {
             "transpose" => Op::Transpose(self.numbers()?),
             "slice" => Op::Slice(self.strides()?),
             "pad" => {
-                let before = self.expect("before").and_then(|()| self.numbers())?;
-                Op::Pad { before, value: self.expect("with").and_then(|()| self.scalar())? }
+                self.expect("before")?;
+                let before = self.numbers()?;
+                self.expect("with")?;
+                Op::Pad { before, value: self.scalar()? }
             }
             "concat" => Op::Concat { axis: self.labelled("axis")? },
             "window" => Op::Window {
@@ -129,10 +140,15 @@ impl Reader<'_> {
             "attention" => self.attention()?,
             "pin" => Op::Pin(self.pin(axes)?),
             "reshard" => Op::Reshard,
-            _ => match name.parse().map(Op::Map).or_else(|_| name.parse().map(Op::Carry)) {
-                Ok(op) => op,
-                Err(_) => return self.refuse(format!("there is no op {name:?}")),
-            },
+            _ => {
+                if let Ok(function) = name.parse() {
+                    Op::Map(function)
+                } else if let Ok(carry) = name.parse() {
+                    Op::Carry(carry)
+                } else {
+                    return self.refuse(format!("there is no op {name:?}"));
+                }
+            }
         })
     }
 }

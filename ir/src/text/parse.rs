@@ -1,7 +1,8 @@
 //! From text to a module. Every node is type-checked as it is read; rules about the whole module are the verifier's.
 
+use super::layouts::ParsedMeshAxes;
 use super::print::mesh_axes;
-use super::tokens::{Read, Reader, Token};
+use super::tokens::{TextResult, Token, TokenReader};
 use super::{TextError, VERSION};
 use crate::check::{CheckedTensor, Interval, RangeCheck, RangeRule};
 use crate::graph::{Node, Origin};
@@ -13,63 +14,95 @@ use crate::op::Op;
 use crate::types::TensorType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// A name, if there is one, and the number that tells it from others.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Label(Option<String>, u64);
+const VALUE_SIGIL: &str = "%";
+const STORAGE_SIGIL: &str = "@";
+const INPUT_SIGIL: &str = "";
 
-/// The labels of one kind that have been defined, numbered in order.
-struct Scope {
-    sigil: &'static str,
-    numbers: FxHashMap<Label, usize>,
+/// What the text calls a value, an input or a stored tensor.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum TextLabel {
+    /// `%7`. Only a value may have no name.
+    Numbered(u64),
+    /// `%x`, which is occurrence 1, or `%x#2`.
+    Named { name: String, occurrence: u64 },
 }
 
-impl Scope {
+/// The labels of one kind that have been defined, numbered in order.
+struct LabelScope {
+    sigil: &'static str,
+    numbers: FxHashMap<TextLabel, usize>,
+}
+
+impl LabelScope {
     fn new(sigil: &'static str) -> Self {
         Self { sigil, numbers: FxHashMap::default() }
     }
 
-    fn label(&self, reader: &mut Reader<'_>) -> Read<(Label, String)> {
+    /// Reads a label, and gives it with its spelling for errors.
+    fn read_label(&self, reader: &mut TokenReader<'_>) -> TextResult<(TextLabel, String)> {
         if !self.sigil.is_empty() {
             reader.expect(self.sigil)?;
         }
-        let written = format!("{}{:.100}", self.sigil, reader.peek());
-        if self.sigil == "%" && reader.kind == Some(Token::Number) {
-            return Ok((Label(None, reader.number()?), written));
+        let spelling = format!("{}{:.100}", self.sigil, reader.peek());
+        if self.sigil == VALUE_SIGIL && reader.kind == Some(Token::Number) {
+            return Ok((TextLabel::Numbered(reader.number()?), spelling));
         }
         let name = reader.name()?;
-        Ok((Label(Some(name), if reader.take("#") { reader.number()? } else { 1 }), written))
+        let occurrence = if reader.take("#") { reader.number()? } else { 1 };
+        Ok((TextLabel::Named { name, occurrence }, spelling))
     }
 
     /// Reads a new label, and gives its name.
-    fn define(&mut self, reader: &mut Reader<'_>) -> Read<Option<String>> {
-        let (label, written) = self.label(reader)?;
-        match self.numbers.insert(label.clone(), self.numbers.len()) {
-            None => Ok(label.0),
-            Some(_) => reader.refuse(format!("{written} is defined twice")),
+    fn define(&mut self, reader: &mut TokenReader<'_>) -> TextResult<Option<String>> {
+        let (label, spelling) = self.read_label(reader)?;
+        if self.numbers.insert(label.clone(), self.numbers.len()).is_some() {
+            return reader.refuse(format!("{spelling} is defined twice"));
+        }
+        match label {
+            TextLabel::Numbered(_) => Ok(None),
+            TextLabel::Named { name, .. } => Ok(Some(name)),
         }
     }
 
-    /// Reads a label that is among the first `count`, and gives its number.
-    fn find(&self, reader: &mut Reader<'_>, count: usize) -> Read<usize> {
-        let (label, written) = self.label(reader)?;
+    /// Reads a label that is among the first `count`, and gives its number. A node's own label is defined before its
+    /// operands are read, and the count keeps it from being one of them.
+    fn find(&self, reader: &mut TokenReader<'_>, count: usize) -> TextResult<usize> {
+        let (label, spelling) = self.read_label(reader)?;
         match self.numbers.get(&label) {
             Some(&number) if number < count => Ok(number),
-            _ => reader.refuse(format!("{written} is not defined above")),
+            _ => reader.refuse(format!("{spelling} is not defined above")),
         }
     }
 }
 
-struct Parser<'a> {
-    reader: Reader<'a>,
+/// An entry as far as it has been read, with its labels.
+struct PartialEntry {
+    entry: Entry,
+    inputs: LabelScope,
+    values: LabelScope,
+}
+
+impl PartialEntry {
+    fn input(&self, reader: &mut TokenReader<'_>) -> TextResult<usize> {
+        self.inputs.find(reader, self.entry.inputs.len())
+    }
+
+    fn value(&self, reader: &mut TokenReader<'_>) -> TextResult<ValueId> {
+        self.values.find(reader, self.entry.graph.len()).map(ValueId::new)
+    }
+}
+
+struct ModuleParser<'a> {
+    reader: TokenReader<'a>,
     module: Module,
-    storage: Scope,
-    /// The text itself, once something without an origin has been read.
-    own_file: Option<FileId>,
+    storage: LabelScope,
+    /// The text itself as a source file, once something without an origin has been read.
+    text_file: Option<FileId>,
 }
 
 /// Reads the module in `text`, which errors call `name`.
 pub fn parse(name: &str, text: &str) -> Result<Module, TextError> {
-    let mut reader = Reader::new(name, text);
+    let mut reader = TokenReader::new(name, text);
     if !reader.take("tg-ir") {
         return reader.expected(&format!("`tg-ir {VERSION}` at the start of a module"));
     }
@@ -77,122 +110,163 @@ pub fn parse(name: &str, text: &str) -> Result<Module, TextError> {
     if version != VERSION.into() {
         return reader.refuse(format!("the text has version {version}, but this tg reads version {VERSION}"));
     }
-    let mut parser = Parser { reader, module: Module::default(), storage: Scope::new("@"), own_file: None };
-    while parser.reader.take("file") {
-        parser.module.files.push(parser.reader.name()?);
-    }
-    if parser.reader.take("mesh") {
-        parser.module.mesh = Some(parser.mesh()?);
-    }
-    while !parser.reader.is_done() {
-        if parser.reader.take("entry") { parser.entry()? } else { parser.stored()? }
-    }
-    Ok(parser.module)
+    let storage = LabelScope::new(STORAGE_SIGIL);
+    ModuleParser { reader, module: Module::default(), storage, text_file: None }.module()
 }
 
-impl Parser<'_> {
-    fn origin(&mut self) -> Read<Origin> {
-        let (reader, files) = (&mut self.reader, &mut self.module.files);
-        if !reader.take("at") {
-            let file = *self.own_file.get_or_insert_with(|| {
-                files.push(reader.file.into());
-                FileId::new(files.len() - 1)
-            });
-            return Ok(Origin { file, line: reader.line });
+impl ModuleParser<'_> {
+    fn module(mut self) -> TextResult<Module> {
+        while self.reader.take("file") {
+            self.module.files.push(self.reader.name()?);
         }
-        let first = reader.number()?;
-        let (file, line) = if reader.take(":") { (FileId(first), reader.number()?) } else { (FileId(0), first) };
-        if file.index() < files.len() {
-            Ok(Origin { file, line })
-        } else {
-            reader.refuse(format!("{file} is not declared"))
+        if self.reader.take("mesh") {
+            self.module.mesh = Some(self.mesh()?);
         }
+        while !self.reader.is_done() {
+            if self.reader.take("entry") {
+                let entry = self.entry()?;
+                self.module.entries.push(entry);
+            } else {
+                let storage = self.storage_declaration()?;
+                self.module.storage.push(storage);
+            }
+        }
+        Ok(self.module)
     }
 
-    fn mesh(&mut self) -> Read<ModuleMesh> {
-        let reader = &mut self.reader;
-        let (axes, count) = reader.axes()?;
-        if !reader.take("devices") {
+    /// `at LINE` or `at FILE:LINE`. Without either, the origin is the present line of the text itself.
+    fn origin(&mut self) -> TextResult<Origin> {
+        if !self.reader.take("at") {
+            let file = *self.text_file.get_or_insert_with(|| {
+                self.module.files.push(self.reader.file.into());
+                FileId::new(self.module.files.len() - 1)
+            });
+            return Ok(Origin { file, line: self.reader.line });
+        }
+        let first_number = self.reader.number()?;
+        let origin = if self.reader.take(":") {
+            Origin { file: FileId(first_number), line: self.reader.number()? }
+        } else {
+            Origin { file: FileId(0), line: first_number }
+        };
+        if origin.file.index() >= self.module.files.len() {
+            return self.reader.refuse(format!("{} is not declared", origin.file));
+        }
+        Ok(origin)
+    }
+
+    fn mesh(&mut self) -> TextResult<ModuleMesh> {
+        let ParsedMeshAxes { axes, device_count } = self.reader.mesh_axes()?;
+        if !self.reader.take("devices") {
             return Ok(ModuleMesh::Declared { axes, origin: self.origin()? });
         }
-        let devices = reader.list("[]", |reader| reader.number().map(DeviceId))?;
-        if devices.len() != count as usize || devices.iter().collect::<FxHashSet<_>>().len() != devices.len() {
-            return reader.refuse(format!("the mesh needs {count} different devices"));
+        let devices = self.reader.list("[]", |reader| reader.number().map(DeviceId))?;
+        let distinct: FxHashSet<&DeviceId> = devices.iter().collect();
+        if devices.len() != device_count as usize || distinct.len() != devices.len() {
+            return self.reader.refuse(format!("the mesh needs {device_count} different devices"));
         }
         Ok(ModuleMesh::Placed(Mesh { axes, devices }))
     }
 
-    fn pin(&mut self, ty: &TensorType) -> Read<Option<Pin>> {
-        match self.reader.take("on").then(|| self.reader.pin(mesh_axes(&self.module))).transpose()? {
-            Some(pin) if pin.dims.len() != ty.rank() => self.reader.refuse(format!("the pin does not suit {ty}")),
-            pin => Ok(pin),
+    fn optional_pin(&mut self, ty: &TensorType) -> TextResult<Option<Pin>> {
+        if !self.reader.take("on") {
+            return Ok(None);
         }
+        let pin = self.reader.pin(mesh_axes(&self.module))?;
+        if pin.dims.len() != ty.rank() {
+            return self.reader.refuse(format!("the pin does not suit {ty}"));
+        }
+        Ok(Some(pin))
     }
 
-    fn layout(&mut self, ty: &TensorType) -> Read<Option<Layout>> {
-        match (self.reader.take("in"), self.module.placed_mesh()) {
-            (false, _) => Ok(None),
-            (true, Some(mesh)) => self.reader.layout(&ty.shape, mesh).map(Some),
-            (true, None) => self.reader.refuse("a layout needs a mesh with `devices`"),
+    fn optional_layout(&mut self, ty: &TensorType) -> TextResult<Option<Layout>> {
+        if !self.reader.take("in") {
+            return Ok(None);
         }
+        let Some(mesh) = self.module.placed_mesh() else {
+            return self.reader.refuse("a layout needs a mesh with `devices`");
+        };
+        self.reader.layout(&ty.shape, mesh).map(Some)
     }
 
-    fn stored(&mut self) -> Read<()> {
+    fn storage_declaration(&mut self) -> TextResult<Storage> {
         let kind = self.reader.parsed("`param`, `state` or `entry`")?;
-        let (name, ty) = (self.storage.define(&mut self.reader)?.unwrap_or_default(), self.reader.ty()?);
-        let (pin, layout, origin) = (self.pin(&ty)?, self.layout(&ty)?, self.origin()?);
-        self.module.storage.push(Storage { name, kind, ty, origin, pin, layout });
-        Ok(())
+        let name = self.storage.define(&mut self.reader)?.unwrap_or_default();
+        let ty = self.reader.ty()?;
+        let pin = self.optional_pin(&ty)?;
+        let layout = self.optional_layout(&ty)?;
+        let origin = self.origin()?;
+        Ok(Storage { name, kind, ty, origin, pin, layout })
     }
 
-    fn storage(&mut self) -> Read<StorageId> {
+    fn storage_reference(&mut self) -> TextResult<StorageId> {
         self.storage.find(&mut self.reader, self.module.storage.len()).map(StorageId::new)
     }
 
-    fn entry(&mut self) -> Read<()> {
-        let mut entry = Entry { name: self.reader.name()?, ..Entry::default() };
-        if self.reader.take("turns") {
-            let (count, schedule) = (self.reader.number()?, self.reader.name()?);
-            let schedule =
-                schedule.parse().or_else(|_| self.reader.refuse(format!("there is no schedule {schedule:?}")))?;
-            entry.micro_batching = Some(MicroBatching { count, schedule });
-        }
-        let (mut inputs, mut values) = (Scope::new(""), Scope::new("%"));
+    fn entry(&mut self) -> TextResult<Entry> {
+        let name = self.reader.name()?;
+        let micro_batching = self.optional_micro_batching()?;
+        let mut partial = PartialEntry {
+            entry: Entry { name, micro_batching, ..Entry::default() },
+            inputs: LabelScope::new(INPUT_SIGIL),
+            values: LabelScope::new(VALUE_SIGIL),
+        };
         self.reader.expect("{")?;
         while !self.reader.take("}") {
-            let assigned = |reader: &mut Reader<'_>| {
-                reader.expect("=").and_then(|()| values.find(reader, entry.graph.len())).map(ValueId::new)
-            };
-            if self.reader.take("input") {
-                let (name, ty) = (inputs.define(&mut self.reader)?.unwrap_or_default(), self.reader.ty()?);
-                entry.inputs.push(Input { name, pin: self.pin(&ty)?, origin: self.origin()?, ty });
-            } else if self.reader.take("output") {
-                entry.outputs.push((self.reader.name()?, assigned(&mut self.reader)?));
-            } else if self.reader.take("write") {
-                let (storage, value) = (self.storage()?, assigned(&mut self.reader)?);
-                self.as_declared(&entry.graph[value].ty, &self.module.storage[storage.index()].ty)?;
-                entry.writes.push((storage, value));
-            } else if self.reader.take("check") {
-                let check = self.check(&entry, &inputs, &values)?;
-                entry.checks.push(check);
-            } else if self.reader.peek() == "%" {
-                let node = self.node(&entry, &inputs, &mut values)?;
-                entry.graph.add(node).or_else(|error| self.reader.refuse(error))?;
-            } else {
-                return self.reader.expected("`input`, a value, `output`, `write`, `check` or `}`");
-            }
+            self.statement(&mut partial)?;
         }
-        self.module.entries.push(entry);
+        Ok(partial.entry)
+    }
+
+    fn optional_micro_batching(&mut self) -> TextResult<Option<MicroBatching>> {
+        if !self.reader.take("turns") {
+            return Ok(None);
+        }
+        let count = self.reader.number()?;
+        let name = self.reader.name()?;
+        let Ok(schedule) = name.parse() else { return self.reader.refuse(format!("there is no schedule {name:?}")) };
+        Ok(Some(MicroBatching { count, schedule }))
+    }
+
+    fn statement(&mut self, partial: &mut PartialEntry) -> TextResult<()> {
+        if self.reader.take("input") {
+            let name = partial.inputs.define(&mut self.reader)?.unwrap_or_default();
+            let ty = self.reader.ty()?;
+            let pin = self.optional_pin(&ty)?;
+            let origin = self.origin()?;
+            partial.entry.inputs.push(Input { name, ty, origin, pin });
+        } else if self.reader.take("output") {
+            let name = self.reader.name()?;
+            self.reader.expect("=")?;
+            let value = partial.value(&mut self.reader)?;
+            partial.entry.outputs.push((name, value));
+        } else if self.reader.take("write") {
+            let storage = self.storage_reference()?;
+            self.reader.expect("=")?;
+            let value = partial.value(&mut self.reader)?;
+            self.require_declared_type(&partial.entry.graph[value].ty, &self.module.storage[storage.index()].ty)?;
+            partial.entry.writes.push((storage, value));
+        } else if self.reader.take("check") {
+            let check = self.range_check(partial)?;
+            partial.entry.checks.push(check);
+        } else if self.reader.peek() == VALUE_SIGIL {
+            let node = self.node(partial)?;
+            if let Err(type_error) = partial.entry.graph.add(node) {
+                return self.reader.refuse(type_error);
+            }
+        } else {
+            return self.reader.expected("`input`, a value, `output`, `write`, `check` or `}`");
+        }
         Ok(())
     }
 
-    fn check(&mut self, entry: &Entry, inputs: &Scope, values: &Scope) -> Read<RangeCheck<ValueId>> {
+    fn range_check(&mut self, partial: &PartialEntry) -> TextResult<RangeCheck<ValueId>> {
         let tensor = if self.reader.take("input") {
-            CheckedTensor::Input(inputs.find(&mut self.reader, entry.inputs.len())?)
+            CheckedTensor::Input(partial.input(&mut self.reader)?)
         } else if self.reader.take("read") {
-            CheckedTensor::Stored(self.storage()?)
+            CheckedTensor::Stored(self.storage_reference()?)
         } else {
-            CheckedTensor::Computed(ValueId::new(values.find(&mut self.reader, entry.graph.len())?))
+            CheckedTensor::Computed(partial.value(&mut self.reader)?)
         };
         let noun = self.reader.name()?;
         self.reader.expect("in")?;
@@ -203,35 +277,36 @@ impl Parser<'_> {
         Ok(RangeCheck { tensor, rule: RangeRule { noun, allowed, origin: self.origin()? } })
     }
 
-    fn node(&mut self, entry: &Entry, inputs: &Scope, values: &mut Scope) -> Read<Node> {
-        let name = values.define(&mut self.reader)?.map(Into::into);
+    fn node(&mut self, partial: &mut PartialEntry) -> TextResult<Node> {
+        let name = partial.values.define(&mut self.reader)?.map(Into::into);
         self.reader.expect("=")?;
         let op = if self.reader.take("input") {
-            Op::Input(inputs.find(&mut self.reader, entry.inputs.len())?)
+            Op::Input(partial.input(&mut self.reader)?)
         } else if self.reader.take("read") {
-            Op::Read(self.storage()?)
+            Op::Read(self.storage_reference()?)
         } else {
             self.reader.op(mesh_axes(&self.module))?
         };
-        let operand = |reader: &mut Reader<'_>| values.find(reader, entry.graph.len()).map(ValueId::new);
-        let operands = if self.reader.peek() == "%" { self.reader.separated(",", operand)? } else { Vec::new() };
+        let has_operands = self.reader.peek() == VALUE_SIGIL;
+        let operands = if has_operands { self.reader.separated(",", |reader| partial.value(reader))? } else { vec![] };
+
         let ty = self.reader.ty()?;
         match op {
-            Op::Input(number) => self.as_declared(&ty, &entry.inputs[number].ty)?,
-            Op::Read(storage) => self.as_declared(&ty, &self.module.storage[storage.index()].ty)?,
+            Op::Input(number) => self.require_declared_type(&ty, &partial.entry.inputs[number].ty)?,
+            Op::Read(storage) => self.require_declared_type(&ty, &self.module.storage[storage.index()].ty)?,
             _ => {}
         }
-        let layout = self.layout(&ty)?;
+        let layout = self.optional_layout(&ty)?;
         let phase = if self.reader.take("phase") { self.reader.parsed("a phase")? } else { Phase::Forward };
         let stage = if self.reader.take("stage") { self.reader.number()? } else { 0 };
-        Ok(Node { op, operands, name, layout, phase, stage, origin: self.origin()?, ty })
+        let origin = self.origin()?;
+        Ok(Node { op, operands, ty, origin, name, layout, phase, stage })
     }
 
-    fn as_declared(&self, ty: &TensorType, declared: &TensorType) -> Read<()> {
-        if ty == declared {
-            Ok(())
-        } else {
-            self.reader.refuse(format!("the value is {ty}, but {declared} is declared"))
+    fn require_declared_type(&self, ty: &TensorType, declared: &TensorType) -> TextResult<()> {
+        if ty != declared {
+            return self.reader.refuse(format!("the value is {ty}, but {declared} is declared"));
         }
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! From a module to its text.
 
-use super::tokens::name;
+use super::tokens::quote_name;
 use super::{VERSION, commas, layouts, ops};
 use crate::check::{CheckedTensor, RangeRule};
 use crate::graph::{Node, Origin};
@@ -13,16 +13,22 @@ use crate::types::TensorType;
 use rustc_hash::FxHashMap;
 
 /// A label of its own for each name: a repeated one gets `#2`, `#3` and so on, and a missing one is its number.
-fn labels<'a>(sigil: &str, names: impl Iterator<Item = Option<&'a str>>) -> Vec<String> {
-    let mut seen: FxHashMap<&str, usize> = FxHashMap::default();
-    let label = |(number, text): (usize, Option<&'a str>)| match text {
-        None => format!("{sigil}{number}"),
-        Some(text) => match *seen.entry(text).and_modify(|count| *count += 1).or_insert(1) {
-            1 => format!("{sigil}{}", name(text)),
-            count => format!("{sigil}{}#{count}", name(text)),
-        },
-    };
-    names.enumerate().map(label).collect()
+fn unique_labels<'a>(sigil: &str, names: impl Iterator<Item = Option<&'a str>>) -> Vec<String> {
+    let mut occurrences: FxHashMap<&str, usize> = FxHashMap::default();
+    let mut labels = Vec::new();
+    for (number, name) in names.enumerate() {
+        let Some(name) = name else {
+            labels.push(format!("{sigil}{number}"));
+            continue;
+        };
+        let occurrence = occurrences.entry(name).or_default();
+        *occurrence += 1;
+        labels.push(match *occurrence {
+            1 => format!("{sigil}{}", quote_name(name)),
+            occurrence => format!("{sigil}{}#{occurrence}", quote_name(name)),
+        });
+    }
+    labels
 }
 
 /// The label of this number. A module that is not valid is printed too, since that is how its fault is found.
@@ -30,13 +36,14 @@ fn label(labels: &[String], number: usize) -> &str {
     labels.get(number).map_or("?", String::as_str)
 }
 
+/// The first file goes without saying.
 fn at(origin: Origin) -> String {
     if origin.file.0 == 0 { format!("at {}", origin.line) } else { format!("at {}:{}", origin.file.0, origin.line) }
 }
 
 /// The rule of a check without its origin, such as `"label" in [[0, 9], [-100, -100]]`.
 pub fn rule(rule: &RangeRule) -> String {
-    let allowed = commas(rule.allowed.iter().map(|each| format!("[{}, {}]", each.least, each.greatest)));
+    let allowed = commas(rule.allowed.iter().map(|interval| format!("[{}, {}]", interval.least, interval.greatest)));
     format!("{:?} in [{allowed}]", rule.noun)
 }
 
@@ -48,22 +55,23 @@ pub(super) fn mesh_axes(module: &Module) -> &[MeshAxis] {
     }
 }
 
-pub(super) struct Printer<'a> {
+pub(super) struct ModulePrinter<'a> {
     module: &'a Module,
+    /// The label of each param and state.
     storage: Vec<String>,
 }
 
 /// The labels of one entry.
-pub(super) struct Labels {
+pub(super) struct EntryLabels {
     inputs: Vec<String>,
     values: Vec<String>,
 }
 
-impl Labels {
+impl EntryLabels {
     pub fn new(entry: &Entry) -> Self {
         Self {
-            inputs: labels("", entry.inputs.iter().map(|input| Some(input.name.as_str()))),
-            values: labels("%", entry.graph.nodes().map(|(_, node)| node.name.as_deref())),
+            inputs: unique_labels("", entry.inputs.iter().map(|input| Some(input.name.as_str()))),
+            values: unique_labels("%", entry.graph.nodes().map(|(_, node)| node.name.as_deref())),
         }
     }
 
@@ -72,12 +80,12 @@ impl Labels {
     }
 }
 
-impl<'a> Printer<'a> {
+impl<'a> ModulePrinter<'a> {
     pub fn new(module: &'a Module) -> Self {
-        Self { module, storage: labels("@", module.storage.iter().map(|stored| Some(stored.name.as_str()))) }
+        Self { module, storage: unique_labels("@", module.storage.iter().map(|stored| Some(stored.name.as_str()))) }
     }
 
-    pub fn op(&self, op: &Op, labels: &Labels) -> String {
+    pub fn op(&self, op: &Op, labels: &EntryLabels) -> String {
         match op {
             Op::Input(number) => format!("input {}", label(&labels.inputs, *number)),
             Op::Read(storage) => format!("read {}", label(&self.storage, storage.index())),
@@ -87,24 +95,32 @@ impl<'a> Printer<'a> {
 
     /// A type with its pin and layout, if it has them.
     pub fn ty(&self, ty: &TensorType, pin: Option<&Pin>, layout: Option<&Layout>) -> String {
-        let pin = pin.map_or(String::new(), |pin| format!(" on {}", layouts::pin(pin, mesh_axes(self.module))));
-        let layout = match (layout, self.module.placed_mesh()) {
-            (None, _) => String::new(),
-            (Some(layout), Some(mesh)) => format!(" in {}", layouts::layout(layout, &ty.shape, mesh)),
-            (Some(layout), None) => format!(" in {layout:?}"),
-        };
-        format!("{ty}{pin}{layout}")
+        let mut text = ty.to_string();
+        if let Some(pin) = pin {
+            text += " on ";
+            text += &layouts::pin(pin, mesh_axes(self.module));
+        }
+        if let Some(layout) = layout {
+            text += " in ";
+            text += &match self.module.placed_mesh() {
+                Some(mesh) => layouts::layout(layout, &ty.shape, mesh),
+                None => format!("{layout:?}"),
+            };
+        }
+        text
     }
 
     /// What is done with each result, and the result.
     pub fn results(&self, entry: &'a Entry) -> impl Iterator<Item = (String, ValueId)> {
-        let outputs = entry.outputs.iter().map(|(output, value)| (format!("output {}", name(output)), *value));
-        let writes = entry.writes.iter();
-        outputs
-            .chain(writes.map(|(storage, value)| (format!("write {}", label(&self.storage, storage.index())), *value)))
+        let outputs = entry.outputs.iter().map(|(name, value)| (format!("output {}", quote_name(name)), *value));
+        let writes = entry.writes.iter().map(|&(storage, value)| {
+            let label = label(&self.storage, storage.index());
+            (format!("write {label}"), value)
+        });
+        outputs.chain(writes)
     }
 
-    fn node(&self, value: ValueId, node: &Node, labels: &Labels) -> String {
+    fn node(&self, value: ValueId, node: &Node, labels: &EntryLabels) -> String {
         let operands = commas(node.operands.iter().map(|&operand| labels.value(operand)));
         let call = format!("{} {operands}", self.op(&node.op, labels));
         let ty = self.ty(&node.ty, None, node.layout.as_ref());
@@ -113,21 +129,23 @@ impl<'a> Printer<'a> {
         format!("  {} = {} : {ty}{phase}{stage} {}", labels.value(value), call.trim_end(), at(node.origin))
     }
 
-    fn entry(&self, entry: &'a Entry, lines: &mut Vec<String>) {
-        let labels = Labels::new(entry);
-        let turns = entry
-            .micro_batching
-            .map_or(String::new(), |MicroBatching { count, schedule }| format!(" turns {count} \"{schedule}\""));
-        lines.push(format!("\nentry {}{turns} {{", name(&entry.name)));
+    fn push_entry(&self, entry: &'a Entry, lines: &mut Vec<String>) {
+        let labels = EntryLabels::new(entry);
+        let micro_batching = match entry.micro_batching {
+            Some(MicroBatching { count, schedule }) => format!(" turns {count} \"{schedule}\""),
+            None => String::new(),
+        };
+        lines.push(format!("\nentry {}{micro_batching} {{", quote_name(&entry.name)));
         for (input, label) in entry.inputs.iter().zip(&labels.inputs) {
-            lines.push(format!(
-                "  input {label}: {} {}",
-                self.ty(&input.ty, input.pin.as_ref(), None),
-                at(input.origin)
-            ));
+            let ty = self.ty(&input.ty, input.pin.as_ref(), None);
+            lines.push(format!("  input {label}: {ty} {}", at(input.origin)));
         }
-        lines.extend(entry.graph.nodes().map(|(value, node)| self.node(value, node, &labels)));
-        lines.extend(self.results(entry).map(|(result, value)| format!("  {result} = {}", labels.value(value))));
+        for (value, node) in entry.graph.nodes() {
+            lines.push(self.node(value, node, &labels));
+        }
+        for (result, value) in self.results(entry) {
+            lines.push(format!("  {result} = {}", labels.value(value)));
+        }
         for check in &entry.checks {
             let tensor = match check.tensor {
                 CheckedTensor::Input(number) => self.op(&Op::Input(number), &labels),
@@ -140,20 +158,32 @@ impl<'a> Printer<'a> {
     }
 }
 
+fn mesh_line(mesh: &ModuleMesh) -> String {
+    match mesh {
+        ModuleMesh::Declared { axes, origin } => format!("mesh {} {}", layouts::mesh_axes(axes), at(*origin)),
+        ModuleMesh::Placed(mesh) => {
+            let devices = commas(mesh.devices.iter().map(|device| device.0));
+            format!("mesh {} devices [{devices}]", layouts::mesh_axes(&mesh.axes))
+        }
+    }
+}
+
 /// The text form of `module`.
 pub fn print(module: &Module) -> String {
-    let printer = Printer::new(module);
+    let printer = ModulePrinter::new(module);
     let mut lines = vec![format!("tg-ir {VERSION}")];
-    lines.extend(module.files.iter().map(|file| format!("file {file:?}")));
-    let axes = commas(mesh_axes(module).iter().map(|axis| format!("{}: {}", name(&axis.name), axis.size)));
-    lines.extend(module.mesh.as_ref().map(|mesh| match mesh {
-        ModuleMesh::Declared { origin, .. } => format!("mesh {{{axes}}} {}", at(*origin)),
-        ModuleMesh::Placed(mesh) => format!("mesh {{{axes}}} devices [{}]", commas(mesh.devices.iter().map(|id| id.0))),
-    }));
+    for file in &module.files {
+        lines.push(format!("file {file:?}"));
+    }
+    if let Some(mesh) = &module.mesh {
+        lines.push(mesh_line(mesh));
+    }
     for (stored, label) in module.storage.iter().zip(&printer.storage) {
         let ty = printer.ty(&stored.ty, stored.pin.as_ref(), stored.layout.as_ref());
         lines.push(format!("{} {label}: {ty} {}", stored.kind, at(stored.origin)));
     }
-    module.entries.iter().for_each(|entry| printer.entry(entry, &mut lines));
+    for entry in &module.entries {
+        printer.push_entry(entry, &mut lines);
+    }
     lines.join("\n") + "\n"
 }

@@ -15,21 +15,21 @@ fn printed_text_is_what_was_read() {
     }
 }
 
-fn random_part(random: &mut fastrand::Rng, shape: &[u64], ways: usize) -> Placement {
+fn random_placement(random: &mut fastrand::Rng, shape: &[u64], axis_size: usize) -> Placement {
     let dim = random.usize(..shape.len());
     let size = shape[dim];
     let periods: Vec<u64> = (1..=size.max(1)).filter(|&period| size.is_multiple_of(period)).collect();
     let period = periods[random.usize(..periods.len())];
-    let cut = match random.u8(..5) {
+    let ranges = match random.u8(..5) {
         0 => return Placement::Replicated,
         1 => return Placement::Partial(Reduction::Max),
-        2 => ShardRanges::even(size, &[2, 3][random.usize(..2)..random.usize(1..3)], ways),
-        3 => ShardRanges::even(period, &[], ways).map(|set| set.expand(size / period, 1)),
-        _ => (0..ways)
+        2 => ShardRanges::even(size, &[2, 3][random.usize(..2)..random.usize(1..3)], axis_size),
+        3 => ShardRanges::even(period, &[], axis_size).map(|set| set.expand(size / period, 1)),
+        _ => (0..axis_size)
             .map(|_| IndexSet::periodic(size, period, (0..period).filter(|_| random.bool()).map(|at| at..at + 1)))
             .collect(),
     };
-    Placement::Split { dim, cut }
+    Placement::Split { dim, cut: ranges }
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn any_layout_reads_back() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..3000 {
         let shape = [random.u64(..13), 24];
-        let original = Layout(mesh.axes.iter().map(|axis| random_part(&mut random, &shape, axis.size)).collect());
+        let original = Layout(mesh.axes.iter().map(|axis| random_placement(&mut random, &shape, axis.size)).collect());
         let written = layout(&original, &shape, &mesh);
         let text =
             format!("tg-ir 1 mesh {{a: 2, b: 3, c: 1}} devices [0, 1, 2, 3, 4, 5] state @s: u8{shape:?} in {written}");

@@ -14,7 +14,9 @@ pub const FORMAT_VERSION: u32 = 2;
 
 /// The first byte is not text, and the line ends show up a transfer that rewrote them.
 const MAGIC: [u8; 8] = *b"\x89TGP\r\n\x1a\n";
-const HEADER_BYTES: u64 = 8 + 4 + 8 + 32;
+const CHECKSUM_BYTES: usize = 32;
+/// The magic, the version, the length of the body and its SHA-256.
+const HEADER_BYTES: u64 = (MAGIC.len() + size_of::<u32>() + size_of::<u64>() + CHECKSUM_BYTES) as u64;
 
 /// Why some bytes are not a plan.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,31 +50,48 @@ impl Plan {
 
     /// Reads the contents of a `.tgp` file, and verifies the plan.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, PlanFileError> {
-        let truncated = |needed| PlanFileError::Truncated { found: bytes.len() as u64, needed };
-        let Some(rest) = bytes.strip_prefix(&MAGIC) else {
-            let cut_short = !bytes.is_empty() && MAGIC.starts_with(bytes);
-            return Err(if cut_short { truncated(HEADER_BYTES) } else { PlanFileError::NotAPlan });
-        };
-        let (version, rest) = rest.split_first_chunk().ok_or(truncated(HEADER_BYTES))?;
-        let version = u32::from_le_bytes(*version);
-        if !(1..=FORMAT_VERSION).contains(&version) {
-            return Err(PlanFileError::Version(version));
-        }
-        let (length, rest) = rest.split_first_chunk().ok_or(truncated(HEADER_BYTES))?;
-        let (checksum, body) = rest.split_first_chunk::<32>().ok_or(truncated(HEADER_BYTES))?;
-        let length = u64::from_le_bytes(*length);
-        if (body.len() as u64) < length {
-            return Err(truncated(length.saturating_add(HEADER_BYTES)));
-        }
-        if body.len() as u64 > length || Sha256::digest(body)[..] != checksum[..] {
-            return Err(PlanFileError::Altered);
-        }
+        let PlanFile { version, body } = PlanFile::open(bytes)?;
         let plan = match version {
             1 => decode(&v1::migrate(body).map_err(undecodable)?)?,
             _ => decode(body)?,
         };
         plan.verify()?;
         Ok(plan)
+    }
+}
+
+/// A file whose header has been checked.
+struct PlanFile<'a> {
+    version: u32,
+    body: &'a [u8],
+}
+
+impl<'a> PlanFile<'a> {
+    fn open(bytes: &'a [u8]) -> Result<Self, PlanFileError> {
+        let found = bytes.len() as u64;
+        let truncated_header = PlanFileError::Truncated { found, needed: HEADER_BYTES };
+        let Some(rest) = bytes.strip_prefix(&MAGIC) else {
+            let ends_within_magic = !bytes.is_empty() && MAGIC.starts_with(bytes);
+            return Err(if ends_within_magic { truncated_header } else { PlanFileError::NotAPlan });
+        };
+
+        // The version is checked before the rest of the header, which a later version may lay out differently.
+        let (version, rest) = rest.split_first_chunk().ok_or(truncated_header.clone())?;
+        let version = u32::from_le_bytes(*version);
+        if !(1..=FORMAT_VERSION).contains(&version) {
+            return Err(PlanFileError::Version(version));
+        }
+
+        let (length, rest) = rest.split_first_chunk().ok_or(truncated_header.clone())?;
+        let (checksum, body) = rest.split_first_chunk::<CHECKSUM_BYTES>().ok_or(truncated_header)?;
+        let length = u64::from_le_bytes(*length);
+        if (body.len() as u64) < length {
+            return Err(PlanFileError::Truncated { found, needed: length.saturating_add(HEADER_BYTES) });
+        }
+        if body.len() as u64 > length || Sha256::digest(body)[..] != checksum[..] {
+            return Err(PlanFileError::Altered);
+        }
+        Ok(Self { version, body })
     }
 }
 

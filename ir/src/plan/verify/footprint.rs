@@ -1,104 +1,151 @@
 //! The bytes that an instruction touches, and whether two instructions conflict.
 
-use crate::plan::{ArenaAddress, InstructionKind, Plan, Transfer};
+use crate::plan::{ArenaAddress, InstructionKind, Plan};
 use std::ops::Range;
 
+/// A read or a write of consecutive bytes of the arena.
 #[derive(Clone, Copy)]
-pub struct Access {
-    pub place: ArenaAddress,
+pub struct ArenaAccess {
+    pub address: ArenaAddress,
     pub bytes: u64,
     pub alignment: u64,
-    pub writes: bool,
+    pub is_write: bool,
 }
 
-pub fn accesses(plan: &Plan, action: &InstructionKind) -> Vec<Access> {
-    let plain = |place, bytes, writes| Access { place, bytes, alignment: 1, writes };
-    let mut all: Vec<Access> = match action {
+impl ArenaAccess {
+    pub fn read(address: ArenaAddress, bytes: u64) -> Self {
+        Self { address, bytes, alignment: 1, is_write: false }
+    }
+
+    pub fn write(address: ArenaAddress, bytes: u64) -> Self {
+        Self { address, bytes, alignment: 1, is_write: true }
+    }
+
+    pub fn aligned_to(self, alignment: u64) -> Self {
+        Self { alignment, ..self }
+    }
+
+    /// The same access as if its base were zero.
+    pub fn without_base(self) -> Self {
+        Self { address: ArenaAddress { base: None, ..self.address }, ..self }
+    }
+}
+
+/// The accesses that an instruction itself makes, without the empty ones. A call makes none.
+pub fn accesses(plan: &Plan, kind: &InstructionKind) -> Vec<ArenaAccess> {
+    let mut accesses = Vec::new();
+    match kind {
         InstructionKind::Launch { kernel, buffers } => {
-            let nest = &plan.kernels[kernel.index()].nest;
-            let each = nest.arguments().zip(buffers).map(|((buffer, writes), &place)| Access {
-                place,
-                bytes: buffer.elements * buffer.dtype.size(),
-                alignment: buffer.alignment,
-                writes,
-            });
-            each.collect()
+            let arguments = plan.kernels[kernel.index()].nest.arguments();
+            for ((buffer, is_write), &address) in arguments.zip(buffers) {
+                let bytes = buffer.elements * buffer.dtype.size();
+                accesses.push(ArenaAccess { address, bytes, alignment: buffer.alignment, is_write });
+            }
         }
-        InstructionKind::Copy { from, to, bytes } => vec![plain(*from, bytes.0, false), plain(*to, bytes.0, true)],
+        InstructionKind::Copy { from, to, bytes } => {
+            accesses.push(ArenaAccess::read(*from, bytes.0));
+            accesses.push(ArenaAccess::write(*to, bytes.0));
+        }
         InstructionKind::Exchange(exchange) => {
-            let each = |writes| move |transfer: &Transfer| plain(transfer.place, transfer.bytes.0, writes);
-            exchange.sends.iter().map(each(false)).chain(exchange.receives.iter().map(each(true))).collect()
+            accesses.extend(exchange.sends.iter().map(|send| ArenaAccess::read(send.place, send.bytes.0)));
+            accesses.extend(exchange.receives.iter().map(|receive| ArenaAccess::write(receive.place, receive.bytes.0)));
         }
         InstructionKind::Library(call) => {
             let [read, written] = call.extents(plan.mesh.group_size(&call.axes));
-            let typed = |access| Access { alignment: call.dtype.size(), ..access };
-            vec![typed(plain(call.from, read.0, false)), typed(plain(call.to, written.0, true))]
+            accesses.push(ArenaAccess::read(call.from, read.0).aligned_to(call.dtype.size()));
+            accesses.push(ArenaAccess::write(call.to, written.0).aligned_to(call.dtype.size()));
         }
-        InstructionKind::Record(_) | InstructionKind::Wait(_) | InstructionKind::Call { .. } => vec![],
-    };
-    all.retain(|access| access.bytes > 0);
-    all
+        InstructionKind::Record(_) | InstructionKind::Wait(_) | InstructionKind::Call { .. } => {}
+    }
+    accesses.retain(|access| access.bytes > 0);
+    accesses
 }
 
 impl Plan {
     /// Whether a call of an entry of a verified plan writes to any param or state.
     pub fn changes_storage(&self, entry: usize) -> bool {
-        self.ranks_by_program().into_iter().any(|ranks| {
-            // The devices of one program have shards of equal extents, so the first stands for all.
-            let rank = ranks[0];
-            let program = self.program(rank);
-            let mut stored = Vec::new();
-            for (each, &offset) in self.storage.iter().zip(&program.storage) {
-                let elements = each.port.shard(&self.mesh, rank).map_or(0, |shard| shard.elements());
-                stored.extend((elements > 0).then(|| offset..offset + elements * each.port.ty.dtype.size()));
+        // The devices of one program have shards of equal extents, so the first stands for all.
+        self.ranks_by_program().into_iter().any(|ranks| self.changes_storage_of(ranks[0], entry))
+    }
+
+    fn changes_storage_of(&self, rank: usize, entry: usize) -> bool {
+        let program = self.program(rank);
+        let mut stored_ranges = Vec::new();
+        for (stored, &offset) in self.storage.iter().zip(&program.storage) {
+            let elements = stored.port.shard(&self.mesh, rank).map_or(0, |shard| shard.elements());
+            if elements > 0 {
+                stored_ranges.push(offset..offset + elements * stored.port.ty.dtype.size());
             }
-            let all = program.procedures[entry].counted().flat_map(|(each, _)| accesses(self, &each.kind));
-            // A base leads only to the values of a micro-batch.
-            let mut written = all.filter(|access| access.writes && access.place.base.is_none());
-            written.any(|access| {
-                let start = access.place.resolve(&self.ranks[rank].table, &[]);
-                stored.iter().any(|range| range.contains(&start))
-            })
-        })
+        }
+        for (instruction, _) in program.procedures[entry].counted() {
+            for access in accesses(self, &instruction.kind) {
+                // A base leads only to the activations of a micro-batch.
+                if !access.is_write || access.address.base.is_some() {
+                    continue;
+                }
+                let start = access.address.resolve(&self.ranks[rank].table, &[]);
+                if stored_ranges.iter().any(|range| range.contains(&start)) {
+                    return true;
+                }
+            }
+        }
+        false
     }
 }
 
 /// The bytes that an instruction reads and writes, as sorted ranges that do not overlap.
-pub struct Footprint {
+pub struct ArenaFootprint {
     pub reads: Vec<Range<i128>>,
     pub writes: Vec<Range<i128>>,
     writes_twice: bool,
 }
 
-impl Footprint {
-    pub fn new(accesses: &[Access], range: impl Fn(&Access) -> Range<i128>) -> Self {
-        let merged = |writes: bool| {
-            let mut ranges: Vec<_> = accesses.iter().filter(|access| access.writes == writes).map(&range).collect();
-            let count = ranges.len();
-            ranges.sort_unstable_by_key(|range| range.start);
-            ranges.dedup_by(|next, last| {
-                let overlaps = next.start < last.end;
-                last.end = if overlaps { last.end.max(next.end) } else { last.end };
-                overlaps
-            });
-            (ranges.len() < count, ranges)
-        };
-        let (writes_twice, writes) = merged(true);
-        Self { reads: merged(false).1, writes, writes_twice }
+impl ArenaFootprint {
+    /// `range_of` says which bytes an access covers.
+    pub fn new(accesses: &[ArenaAccess], range_of: impl Fn(&ArenaAccess) -> Range<i128>) -> Self {
+        let mut reads = Vec::new();
+        let mut writes = Vec::new();
+        for access in accesses {
+            if access.is_write {
+                writes.push(range_of(access));
+            } else {
+                reads.push(range_of(access));
+            }
+        }
+        let write_count = writes.len();
+        merge_overlapping(&mut reads);
+        merge_overlapping(&mut writes);
+        Self { writes_twice: writes.len() < write_count, reads, writes }
     }
 
     pub fn conflicts_with_itself(&self) -> bool {
-        self.writes_twice || meet(&self.reads, &self.writes)
+        self.writes_twice || intersect(&self.reads, &self.writes)
     }
 
     pub fn conflicts_with(&self, other: &Self) -> bool {
-        meet(&self.writes, &other.writes) || meet(&self.writes, &other.reads) || meet(&self.reads, &other.writes)
+        intersect(&self.writes, &other.writes)
+            || intersect(&self.writes, &other.reads)
+            || intersect(&self.reads, &other.writes)
     }
 }
 
-fn meet(a: &[Range<i128>], b: &[Range<i128>]) -> bool {
+/// Sorts the ranges and joins those that overlap. Those that only touch stay apart.
+fn merge_overlapping(ranges: &mut Vec<Range<i128>>) {
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, last| {
+        let overlaps = next.start < last.end;
+        if overlaps {
+            last.end = last.end.max(next.end);
+        }
+        overlaps
+    });
+}
+
+/// Whether two sorted lists of ranges have a byte in common.
+fn intersect(a: &[Range<i128>], b: &[Range<i128>]) -> bool {
     let (few, many) = if a.len() < b.len() { (a, b) } else { (b, a) };
     few.iter().any(|range| {
-        many.get(many.partition_point(|other| other.end <= range.start)).is_some_and(|other| other.start < range.end)
+        let first_not_before = many.partition_point(|other| other.end <= range.start);
+        many.get(first_not_before).is_some_and(|other| other.start < range.end)
     })
 }

@@ -1,29 +1,36 @@
-//! Checks that every access is aligned and inside its arena, and that no two unordered accesses conflict.
+//! Checks that every access is aligned and inside its arena, and that no two unordered accesses race.
 //!
-//! An access that the table shifts is first taken as the hull of all its places, over every device that runs the
+//! An access that the table shifts is first taken as the hull of all its addresses, over every device that runs the
 //! program. Only where hulls conflict are the devices tried one by one, and then only those whose shifts differ.
 //!
 //! A routine is checked once, as if each base were an arena of its own. That holds for a call if what it writes from
 //! one base is apart from all that it touches from any other, or from none.
 
-use super::footprint::{Access, Footprint, accesses};
-use super::{Check, InvalidPlan, at, require};
-use crate::ids::{BaseId, EventId, RoutineId, SlotId};
+use super::footprint::{ArenaAccess, ArenaFootprint, accesses};
+use super::{CheckResult, InvalidPlan, blame, require};
+use crate::ids::{BaseId, EventId, RoutineId, SlotId, StorageId};
 use crate::layout::Layout;
 use crate::plan::{
     ALIGNMENT, ArenaAddress, Holders, InstructionKind, InstructionPosition, Plan, Port, Program, ProgramTarget, Stream,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::rc::Rc;
 
+/// While a routine is checked by itself, its bases are taken to be this far apart, which is more than any offset reaches.
+const BASE_SPACING: i128 = 1 << 80;
+
 pub fn verify(plan: &Plan) -> Result<(), InvalidPlan> {
-    let mut sizes = ShardSizes { plan, known: FxHashMap::default() };
+    let mut shard_sizes = ShardSizes { plan, known: FxHashMap::default() };
     for (number, ranks) in plan.ranks_by_program().into_iter().enumerate() {
-        let mut arena = Arena::new(plan, ranks);
-        at(|| format!("program {number}"), arena.fixtures(|port| sizes.bytes(port, number)))?;
-        (0..plan.entries.len()).try_for_each(|entry| arena.procedure(entry))?;
+        let mut verifier = ArenaVerifier::new(plan, ranks);
+        let host_regions = verifier.check_host_regions(|port| shard_sizes.bytes(port, number));
+        blame(|| format!("program {number}"), host_regions)?;
+        for entry in 0..plan.entries.len() {
+            verifier.check_procedure(entry)?;
+        }
     }
     Ok(())
 }
@@ -36,261 +43,375 @@ struct ShardSizes<'a> {
 
 impl<'a> ShardSizes<'a> {
     fn bytes(&mut self, port: &'a Port, program: usize) -> u64 {
-        let plan = self.plan;
-        let elements = self.known.entry((&port.ty.shape, &port.layout, &port.holders)).or_insert_with(|| {
-            let mut most = vec![0; plan.programs.len()];
-            for (rank, member) in plan.ranks.iter().enumerate() {
-                let elements = port.shard(&plan.mesh, rank).map_or(0, |shard| shard.elements());
-                most[member.program] = elements.max(most[member.program]);
-            }
-            most
-        });
+        let key = (&port.ty.shape[..], &port.layout, &port.holders);
+        let elements = self.known.entry(key).or_insert_with(|| largest_shards(self.plan, port));
         elements[program] * port.ty.dtype.size()
     }
 }
 
-/// The values that one slot has over the devices of a program.
+fn largest_shards(plan: &Plan, port: &Port) -> Vec<u64> {
+    let mut by_program = vec![0; plan.programs.len()];
+    for rank in 0..plan.ranks.len() {
+        let elements = port.shard(&plan.mesh, rank).map_or(0, |shard| shard.elements());
+        let largest = &mut by_program[plan.ranks[rank].program];
+        *largest = elements.max(*largest);
+    }
+    by_program
+}
+
+/// The values that one slot of the table has over the devices of a program.
 #[derive(Clone, Copy, Default)]
-struct Shifts {
+struct SlotValues {
     least: i64,
     greatest: i64,
     /// The bits in which some value differs from the least.
-    varying: i64,
+    varying_bits: i64,
 }
 
-/// An instruction that touches memory.
-struct Step {
-    accesses: Vec<Access>,
-    hull: Footprint,
+impl SlotValues {
+    fn of(plan: &Plan, ranks: &[usize], slot: usize) -> Self {
+        let values = ranks.iter().map(|&rank| plan.ranks[rank].table[slot]);
+        let least = values.clone().fold(i64::MAX, i64::min);
+        let greatest = values.clone().fold(i64::MIN, i64::max);
+        Self { least, greatest, varying_bits: values.fold(0, |bits, value| bits | (value ^ least)) }
+    }
 }
 
-/// What a routine touches from each base, and from none, as few accesses with no shift.
-type Frames = BTreeMap<Option<BaseId>, Vec<Access>>;
-
-/// The call of each routine with each list of bases.
-type Calls<'a> = FxHashMap<(RoutineId, &'a [u64]), Rc<Step>>;
-
-/// The steps of one stream, in order.
-type Steps = Vec<(InstructionPosition, Rc<Step>)>;
-
-/// Where a place is taken to be while its base is not known: further from all else than any offset reaches.
-fn nominal(place: ArenaAddress) -> i128 {
-    place.base.map_or(0, |base| (i128::from(base.0) + 1) << 80) + i128::from(place.offset)
+/// A range of the arena that the host reads or writes.
+#[derive(Clone, Copy)]
+struct HostRegion<'a> {
+    name: &'a str,
+    offset: u64,
+    bytes: u64,
 }
 
-/// The arena of one program, on all the devices that run it.
-struct Arena<'a> {
+/// All that one instruction touches.
+struct MemoryEffect {
+    accesses: Vec<ArenaAccess>,
+    /// Their footprint on all the devices of the program together.
+    hull: ArenaFootprint,
+}
+
+/// What a routine touches from each base, and from none, as a few accesses with no shift.
+type RoutineAccesses = BTreeMap<Option<BaseId>, Vec<ArenaAccess>>;
+
+/// The instructions of one stream so far that touch memory.
+#[derive(Default)]
+struct StreamHistory {
+    effects: Vec<(InstructionPosition, Rc<MemoryEffect>)>,
+    /// How many of them the other stream has waited for.
+    awaited: usize,
+}
+
+/// Follows the events of a list, to know which earlier instructions may still be running.
+#[derive(Default)]
+struct HappensBefore {
+    compute: StreamHistory,
+    communication: StreamHistory,
+    events: FxHashMap<EventId, RecordedEvent>,
+}
+
+#[derive(Clone, Copy)]
+struct RecordedEvent {
+    stream: Stream,
+    /// How many effects that stream had had.
+    effects_before: usize,
+}
+
+impl HappensBefore {
+    fn history(&mut self, stream: Stream) -> &mut StreamHistory {
+        match stream {
+            Stream::Compute => &mut self.compute,
+            Stream::Communication => &mut self.communication,
+        }
+    }
+
+    fn record(&mut self, stream: Stream, event: EventId) {
+        let effects_before = self.history(stream).effects.len();
+        self.events.insert(event, RecordedEvent { stream, effects_before });
+    }
+
+    fn wait(&mut self, stream: Stream, event: EventId) {
+        let recorded = self.events[&event];
+        if recorded.stream != stream {
+            let other = self.history(recorded.stream);
+            other.awaited = other.awaited.max(recorded.effects_before);
+        }
+    }
+
+    /// The effects of the other stream that nothing orders before the next instruction of `stream`.
+    fn concurrent_with(&self, stream: Stream) -> &[(InstructionPosition, Rc<MemoryEffect>)] {
+        let other = match stream {
+            Stream::Compute => &self.communication,
+            Stream::Communication => &self.compute,
+        };
+        &other.effects[other.awaited..]
+    }
+
+    fn into_effects(self) -> Vec<Rc<MemoryEffect>> {
+        self.compute.effects.into_iter().chain(self.communication.effects).map(|(_, effect)| effect).collect()
+    }
+}
+
+/// Where an address is taken to be before its shift, while its base is not known.
+fn nominal_offset(address: ArenaAddress) -> i128 {
+    let base = address.base.map_or(0, |base| (i128::from(base.0) + 1) * BASE_SPACING);
+    base + i128::from(address.offset)
+}
+
+/// The bytes that an access covers on the device that has this `table`.
+fn exact_range(access: &ArenaAccess, table: &[i64]) -> Range<i128> {
+    let shift = access.address.shift.map_or(0, |slot| table[slot.index()]);
+    let start = nominal_offset(access.address) + i128::from(shift);
+    start..start + i128::from(access.bytes)
+}
+
+fn base_name(base: Option<BaseId>) -> String {
+    base.map_or("no base".into(), |base| base.to_string())
+}
+
+/// Checks the arena of one program, on all the devices that run it.
+struct ArenaVerifier<'a> {
     plan: &'a Plan,
     program: &'a Program,
     ranks: Vec<usize>,
-    shifts: Vec<Shifts>,
+    slots: Vec<SlotValues>,
     /// For some slots, one rank for each combination of values that they have.
-    witnesses: FxHashMap<Vec<SlotId>, Vec<usize>>,
+    distinct_ranks: FxHashMap<Vec<SlotId>, Vec<usize>>,
 }
 
-impl<'a> Arena<'a> {
+impl<'a> ArenaVerifier<'a> {
     fn new(plan: &'a Plan, ranks: Vec<usize>) -> Self {
-        let shifts = (0..plan.ranks[ranks[0]].table.len()).map(|slot| {
-            let values = || ranks.iter().map(move |&rank| plan.ranks[rank].table[slot]);
-            let (least, greatest) = (values().fold(i64::MAX, i64::min), values().fold(i64::MIN, i64::max));
-            Shifts { least, greatest, varying: values().fold(0, |bits, value| bits | value ^ least) }
-        });
-        let (program, shifts) = (plan.program(ranks[0]), shifts.collect());
-        Self { plan, program, shifts, ranks, witnesses: FxHashMap::default() }
+        let slot_count = plan.ranks[ranks[0]].table.len();
+        let slots = (0..slot_count).map(|slot| SlotValues::of(plan, &ranks, slot)).collect();
+        Self { plan, program: plan.program(ranks[0]), ranks, slots, distinct_ranks: FxHashMap::default() }
     }
 
     /// Checks what the host reads and writes: the table, the scratch, stored tensors, inputs and outputs.
-    fn fixtures(&self, mut bytes: impl FnMut(&'a Port) -> u64) -> Check {
-        let mut lasting = vec![("the table", self.program.table, 8 * self.shifts.len() as u64)];
+    fn check_host_regions(&self, mut shard_bytes: impl FnMut(&'a Port) -> u64) -> CheckResult {
+        let table_bytes = (self.slots.len() * size_of::<i64>()) as u64;
+        let mut persistent = vec![HostRegion { name: "the table", offset: self.program.table, bytes: table_bytes }];
         if let ProgramTarget::Cpu { threads, scratch, scratch_bytes } = self.program.target {
             require!(scratch_bytes.0.is_multiple_of(ALIGNMENT), "the scratch of its second thread is misaligned");
-            lasting.push(("the scratch", scratch, scratch_bytes.0.saturating_mul(threads.into())));
+            let bytes = scratch_bytes.0.saturating_mul(threads.into());
+            persistent.push(HostRegion { name: "the scratch", offset: scratch, bytes });
         }
-        let mut region = |(port, offset): (&'a Port, &u64)| (port.name.as_str(), *offset, bytes(port));
-        let first = lasting.len();
-        lasting.extend(self.plan.storage.iter().map(|stored| &stored.port).zip(&self.program.storage).map(&mut region));
-        for (id, panels) in &self.program.prepacked {
-            lasting[first + id.index()].2 =
-                panels.padded_elements() * self.plan.storage[id.index()].port.ty.dtype.size();
+        for (number, (stored, &offset)) in self.plan.storage.iter().zip(&self.program.storage).enumerate() {
+            let bytes = match self.program.prepacked.get(&StorageId::new(number)) {
+                Some(layout) => layout.padded_elements() * stored.port.ty.dtype.size(),
+                None => shard_bytes(&stored.port),
+            };
+            persistent.push(HostRegion { name: &stored.port.name, offset, bytes });
         }
-        self.disjoint(lasting.clone())?;
+        self.check_disjoint(persistent.clone())?;
+
         for (entry, procedure) in self.plan.entries.iter().zip(&self.program.procedures) {
-            let inputs = entry.inputs.iter().zip(&procedure.inputs).map(&mut region);
-            self.disjoint(lasting.iter().copied().chain(inputs).collect())?;
-            // An output may be an input, a stored tensor or another output.
-            let mut outputs = entry.fetched().zip(&procedure.outputs).map(&mut region);
-            outputs.try_for_each(|output| self.disjoint(vec![output]))?;
+            let mut regions = persistent.clone();
+            for (input, &offset) in entry.inputs.iter().zip(&procedure.inputs) {
+                regions.push(HostRegion { name: &input.name, offset, bytes: shard_bytes(input) });
+            }
+            self.check_disjoint(regions)?;
+            // An output may be an input, a stored tensor or another output, so each is checked alone.
+            for (output, &offset) in entry.fetched().zip(&procedure.outputs) {
+                self.check_disjoint(vec![HostRegion { name: &output.name, offset, bytes: shard_bytes(output) }])?;
+            }
         }
         Ok(())
     }
 
-    /// Checks regions that are given as a name, an offset and a size.
-    fn disjoint(&self, mut regions: Vec<(&str, u64, u64)>) -> Check {
-        regions.retain(|&(.., bytes)| bytes > 0);
-        regions.sort_unstable_by_key(|&(_, offset, _)| offset);
-        let mut last = ("", 0);
-        for (name, offset, bytes) in regions {
-            let access = Access { place: ArenaAddress::at(offset), bytes, alignment: ALIGNMENT, writes: true };
-            self.bounds(&access).map_err(|fault| format!("{name}: {fault}"))?;
-            require!(offset >= last.1, "{name} overlaps {}", last.0);
-            last = (name, offset + bytes);
+    /// Checks that regions are aligned, inside the arena and apart.
+    fn check_disjoint(&self, mut regions: Vec<HostRegion>) -> CheckResult {
+        regions.retain(|region| region.bytes > 0);
+        regions.sort_unstable_by_key(|region| region.offset);
+        let mut previous_name = "";
+        let mut previous_end = 0;
+        for HostRegion { name, offset, bytes } in regions {
+            let access = ArenaAccess::write(ArenaAddress::at(offset), bytes).aligned_to(ALIGNMENT);
+            self.check_bounds(&access).map_err(|fault| format!("{name}: {fault}"))?;
+            require!(offset >= previous_end, "{name} overlaps {previous_name}");
+            previous_name = name;
+            previous_end = offset + bytes;
         }
         Ok(())
     }
 
-    fn shifts(&self, access: &Access) -> Shifts {
-        access.place.shift.map_or_else(Shifts::default, |slot| self.shifts[slot.index()])
+    fn shifts(&self, access: &ArenaAccess) -> SlotValues {
+        access.address.shift.map_or_else(SlotValues::default, |slot| self.slots[slot.index()])
     }
 
-    fn hull(&self, access: &Access) -> Range<i128> {
-        let (offset, shifts) = (nominal(access.place), self.shifts(access));
+    /// The least range that holds an access on every device of the program.
+    fn hull(&self, access: &ArenaAccess) -> Range<i128> {
+        let offset = nominal_offset(access.address);
+        let shifts = self.shifts(access);
         offset + i128::from(shifts.least)..offset + i128::from(shifts.greatest) + i128::from(access.bytes)
     }
 
-    fn bounds(&self, access: &Access) -> Check {
-        let from_zero = Access { place: ArenaAddress { base: None, ..access.place }, ..*access };
-        let (hull, arena, alignment) = (self.hull(&from_zero), self.program.arena.0, access.alignment);
+    /// Checks that an access is aligned and inside the arena, from a base of zero.
+    fn check_bounds(&self, access: &ArenaAccess) -> CheckResult {
+        let hull = self.hull(&access.without_base());
+        let arena = self.program.arena.0;
         require!(hull.start >= 0 && hull.end <= arena.into(), "bytes {hull:?} are outside the arena of {arena} bytes");
-        let aligned = (hull.start as u64 | self.shifts(access).varying as u64).is_multiple_of(alignment);
-        require!(aligned, "an address in {hull:?} is not a multiple of {alignment}");
+        // All addresses are aligned if the least one is, and no shift differs from its shift in the low bits.
+        let alignment = access.alignment;
+        let is_aligned = (hull.start as u64 | self.shifts(access).varying_bits as u64).is_multiple_of(alignment);
+        require!(is_aligned, "an address in {hull:?} is not a multiple of {alignment}");
         Ok(())
     }
 
-    /// A rank on which the footprints of these steps have a conflict.
-    fn witness<const N: usize>(&mut self, steps: [&Step; N], conflict: fn([&Footprint; N]) -> bool) -> Option<usize> {
-        if !conflict(steps.map(|step| &step.hull)) {
+    fn effect_of(&self, accesses: Vec<ArenaAccess>) -> MemoryEffect {
+        MemoryEffect { hull: ArenaFootprint::new(&accesses, |access| self.hull(access)), accesses }
+    }
+
+    fn checked_effect_of(&self, accesses: Vec<ArenaAccess>) -> Result<MemoryEffect, String> {
+        for access in &accesses {
+            self.check_bounds(access)?;
+        }
+        Ok(self.effect_of(accesses))
+    }
+
+    /// A rank on which the footprints of these effects have a `conflict`.
+    fn find_conflicting_rank<const N: usize>(
+        &mut self,
+        effects: [&MemoryEffect; N],
+        conflict: fn([&ArenaFootprint; N]) -> bool,
+    ) -> Option<usize> {
+        if !conflict(effects.map(|effect| &effect.hull)) {
             return None;
         }
-        let table = |rank: usize| &self.plan.ranks[rank].table;
-        let accesses = steps.iter().flat_map(|step| &step.accesses);
-        let slots = accesses.filter_map(|access| access.place.shift).collect();
-        let candidates = self.witnesses.entry(slots).or_insert_with_key(|slots| {
-            let mut seen = FxHashSet::default();
-            let values = |rank| slots.iter().map(|slot| table(rank)[slot.index()]).collect::<Vec<_>>();
-            self.ranks.iter().copied().filter(|&rank| seen.insert(values(rank))).collect()
-        });
+        let accesses = effects.iter().flat_map(|effect| &effect.accesses);
+        let slots = accesses.filter_map(|access| access.address.shift).collect();
+        let candidates = self
+            .distinct_ranks
+            .entry(slots)
+            .or_insert_with_key(|slots| ranks_with_distinct_values(self.plan, &self.ranks, slots));
         candidates.iter().copied().find(|&rank| {
-            let range = |access: &Access| {
-                let start =
-                    nominal(access.place) + access.place.shift.map_or(0, |slot| table(rank)[slot.index()].into());
-                start..start + i128::from(access.bytes)
-            };
-            conflict(steps.map(|step| Footprint::new(&step.accesses, range)).each_ref())
+            let table = &self.plan.ranks[rank].table;
+            let exact =
+                effects.map(|effect| ArenaFootprint::new(&effect.accesses, |access| exact_range(access, table)));
+            conflict(exact.each_ref())
         })
     }
 
-    fn step(&self, accesses: Vec<Access>) -> Step {
-        Step { hull: Footprint::new(&accesses, |access| self.hull(access)), accesses }
-    }
-
-    fn procedure(&mut self, entry: usize) -> Result<(), InvalidPlan> {
+    fn check_procedure(&mut self, entry: usize) -> Result<(), InvalidPlan> {
         let mut routines = Vec::new();
-        for routine in self.program.procedures[entry].lists().skip(1) {
-            let steps = self.list(entry, routine, &[])?;
-            routines.push(self.frames(&steps));
+        for routine in self.program.procedures[entry].lists().flatten() {
+            let effects = self.check_list(entry, Some(routine), &[])?;
+            routines.push(self.summarise_routine(&effects));
         }
-        self.list(entry, None, &routines).map(drop)
+        self.check_list(entry, None, &routines)?;
+        Ok(())
     }
 
-    fn frames(&self, steps: &[Rc<Step>]) -> Frames {
-        let mut frames = Frames::new();
-        for access in steps.iter().flat_map(|step| &step.accesses) {
-            let place = ArenaAddress { base: None, ..access.place };
-            frames.entry(access.place.base).or_default().push(Access { place, ..*access });
+    fn summarise_routine(&self, effects: &[Rc<MemoryEffect>]) -> RoutineAccesses {
+        let mut by_base = RoutineAccesses::new();
+        for access in effects.iter().flat_map(|effect| &effect.accesses) {
+            by_base.entry(access.address.base).or_default().push(access.without_base());
         }
-        for accesses in frames.values_mut() {
-            let strictest = accesses.iter().copied().max_by_key(|access| access.alignment);
-            let Footprint { reads, writes, .. } = Footprint::new(accesses, |access| self.hull(access));
-            let plain = |writes| {
-                move |Range { start, end }: Range<i128>| Access {
-                    place: ArenaAddress::at(start as u64),
-                    bytes: (end - start) as u64,
-                    alignment: 1,
-                    writes,
-                }
-            };
-            *accesses = reads.into_iter().map(plain(false)).chain(writes.into_iter().map(plain(true))).collect();
-            // Every access is aligned from a base of zero, so a base that suits this one suits all.
-            accesses.extend(strictest.map(|access| Access { writes: false, ..access }));
-        }
-        frames
-    }
-
-    /// All that a call touches.
-    fn call(&self, frames: &Frames, bases: &[u64]) -> Result<Step, String> {
-        let mut parts: Vec<(Option<BaseId>, Step)> = Vec::new();
-        for (&base, accesses) in frames {
-            let start = base.map_or(Ok(&0), |base| bases.get(base.index()).ok_or(format!("it gives no {base}")))?;
-            let moved = |&access: &Access| {
-                let offset = access.place.offset.saturating_add(*start);
-                Access { place: ArenaAddress { offset, ..access.place }, ..access }
-            };
-            let part = self.step(accesses.iter().map(moved).collect());
-            part.accesses.iter().try_for_each(|access| self.bounds(access))?;
-            if let Some((other, _)) = parts.iter().find(|(_, other)| other.hull.conflicts_with(&part.hull)) {
-                let [ours, theirs] = [base, *other].map(|base| base.map_or("no base".into(), |base| base.to_string()));
-                return Err(format!(
-                    "its routine reaches the same bytes from {theirs} and from {ours}, and writes them"
-                ));
+        for accesses in by_base.values_mut() {
+            let most_aligned = accesses.iter().copied().max_by_key(|access| access.alignment);
+            let ArenaFootprint { reads, writes, .. } = ArenaFootprint::new(accesses, |access| self.hull(access));
+            accesses.clear();
+            for Range { start, end } in reads {
+                accesses.push(ArenaAccess::read(ArenaAddress::at(start as u64), (end - start) as u64));
             }
-            parts.push((base, part));
+            for Range { start, end } in writes {
+                accesses.push(ArenaAccess::write(ArenaAddress::at(start as u64), (end - start) as u64));
+            }
+            // Every access is aligned from a base of zero, so a base that suits this one suits all.
+            accesses.extend(most_aligned.map(|access| ArenaAccess { is_write: false, ..access }));
         }
-        Ok(self.step(parts.into_iter().flat_map(|(_, part)| part.accesses).collect()))
+        by_base
     }
 
-    /// Checks the main list or a routine, and gives its steps.
-    fn list(
+    /// All that a call touches, if its `bases` keep the routine's accesses inside the arena and apart.
+    fn checked_call_effect(&self, routine: &RoutineAccesses, bases: &[u64]) -> Result<MemoryEffect, String> {
+        let mut by_base: Vec<(Option<BaseId>, MemoryEffect)> = Vec::new();
+        for (&base, relative_accesses) in routine {
+            let start = match base {
+                Some(base) => *bases.get(base.index()).ok_or_else(|| format!("it gives no {base}"))?,
+                None => 0,
+            };
+            let mut accesses = relative_accesses.clone();
+            for access in &mut accesses {
+                access.address.offset = access.address.offset.saturating_add(start);
+            }
+            let effect = self.checked_effect_of(accesses)?;
+            for (other_base, other_effect) in &by_base {
+                require!(
+                    !other_effect.hull.conflicts_with(&effect.hull),
+                    "its routine reaches the same bytes from {} and from {}, and writes them",
+                    base_name(*other_base),
+                    base_name(base)
+                );
+            }
+            by_base.push((base, effect));
+        }
+        Ok(self.effect_of(by_base.into_iter().flat_map(|(_, effect)| effect.accesses).collect()))
+    }
+
+    /// Checks the main list or a routine, and gives the effects of its instructions.
+    fn check_list(
         &mut self,
         entry: usize,
         list: Option<RoutineId>,
-        routines: &[Frames],
-    ) -> Result<Vec<Rc<Step>>, InvalidPlan> {
+        routines: &[RoutineAccesses],
+    ) -> Result<Vec<Rc<MemoryEffect>>, InvalidPlan> {
         let plan = self.plan;
-        // For each stream, its steps so far and how many of them the other stream has waited for.
-        let (mut steps, mut awaited): ([Steps; 2], _) = (Default::default(), [0; 2]);
-        let mut events: FxHashMap<EventId, (usize, usize)> = FxHashMap::default();
-        let (lines, mut calls) = (self.program.procedures[entry].unrolled(list, |_| false), Calls::default());
-        for line in &lines {
-            let ours = usize::from(line.stream == Stream::Communication);
-            let (theirs, first) = (1 - ours, self.ranks[0]);
-            let fail = |rank, fault| InvalidPlan { place: plan.locate(entry, rank, line.position), fault };
-            let step = match &*line.kind {
+        let first_rank = self.ranks[0];
+        let instructions = self.program.procedures[entry].unrolled(list, |_| false);
+        let mut order = HappensBefore::default();
+        // A pipeline calls a routine once for each micro-batch, with only a few distinct lists of bases.
+        let mut call_effects: FxHashMap<(RoutineId, &[u64]), Rc<MemoryEffect>> = FxHashMap::default();
+
+        for instruction in &instructions {
+            let error = |rank, fault| InvalidPlan { place: plan.locate(entry, rank, instruction.position), fault };
+            let effect = match &*instruction.kind {
                 InstructionKind::Record(event) => {
-                    events.insert(*event, (ours, steps[ours].len()));
+                    order.record(instruction.stream, *event);
                     continue;
                 }
                 InstructionKind::Wait(event) => {
-                    let (stream, before) = events[event];
-                    awaited[stream] = awaited[stream].max(if stream == theirs { before } else { 0 });
+                    order.wait(instruction.stream, *event);
                     continue;
                 }
-                InstructionKind::Call { routine, bases } => match calls.get(&(*routine, &bases[..])) {
-                    Some(known) => Rc::clone(known),
-                    None => {
-                        let step = self.call(&routines[routine.index()], bases).map_err(|fault| fail(first, fault))?;
-                        Rc::clone(calls.entry((*routine, bases)).or_insert(Rc::new(step)))
+                InstructionKind::Call { routine, bases } => match call_effects.entry((*routine, bases)) {
+                    Entry::Occupied(known) => Rc::clone(known.get()),
+                    Entry::Vacant(vacant) => {
+                        let effect = self.checked_call_effect(&routines[routine.index()], bases);
+                        let effect = effect.map_err(|fault| error(first_rank, fault))?;
+                        Rc::clone(vacant.insert(Rc::new(effect)))
                     }
                 },
-                action => {
-                    let step = self.step(accesses(plan, action));
-                    step.accesses
-                        .iter()
-                        .try_for_each(|access| self.bounds(access))
-                        .map_err(|fault| fail(first, fault))?;
-                    if let Some(rank) = self.witness([&step], |[only]| only.conflicts_with_itself()) {
-                        return Err(fail(rank, "it writes bytes that another of its operands covers".into()));
+                kind => {
+                    let effect = self.checked_effect_of(accesses(plan, kind));
+                    let effect = effect.map_err(|fault| error(first_rank, fault))?;
+                    if let Some(rank) = self.find_conflicting_rank([&effect], |[only]| only.conflicts_with_itself()) {
+                        return Err(error(rank, "it writes bytes that another of its operands covers".into()));
                     }
-                    Rc::new(step)
+                    Rc::new(effect)
                 }
             };
-            for (position, other) in &steps[theirs][awaited[theirs]..] {
-                if let Some(rank) = self.witness([&step, other], |[a, b]| a.conflicts_with(b)) {
+            for (position, concurrent) in order.concurrent_with(instruction.stream) {
+                if let Some(rank) = self.find_conflicting_rank([&effect, concurrent], |[a, b]| a.conflicts_with(b)) {
                     let other = plan.locate(entry, rank, *position);
-                    return Err(fail(rank, format!("it races with {other}: no event orders them, and one writes")));
+                    return Err(error(rank, format!("it races with {other}: no event orders them, and one writes")));
                 }
             }
-            steps[ours].push((line.position, step));
+            order.history(instruction.stream).effects.push((instruction.position, effect));
         }
-        Ok(steps.into_iter().flatten().map(|(_, step)| step).collect())
+        Ok(order.into_effects())
     }
+}
+
+/// The first of `ranks` for each combination of values that their tables have in `slots`.
+fn ranks_with_distinct_values(plan: &Plan, ranks: &[usize], slots: &[SlotId]) -> Vec<usize> {
+    let mut seen = FxHashSet::default();
+    let mut distinct = Vec::new();
+    for &rank in ranks {
+        let values: Vec<i64> = slots.iter().map(|slot| plan.ranks[rank].table[slot.index()]).collect();
+        if seen.insert(values) {
+            distinct.push(rank);
+        }
+    }
+    distinct
 }

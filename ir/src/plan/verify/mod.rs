@@ -2,16 +2,17 @@
 //! its kernels do what their nests say.
 //!
 //! The work follows the number of programs wherever it can, and visits single devices only where their tables or their
-//! places in a group make a difference.
+//! group ranks make a difference.
 
-mod exchanges;
+mod collective_matching;
+mod deadlock;
 mod footprint;
-mod meetings;
 mod memory;
-mod routes;
+mod send_receive_matching;
 mod structure;
+mod unrolled_list;
 
-use super::{InstructionPosition, Plan};
+use super::{InstructionPosition, Plan, Rank};
 
 /// What is wrong with a plan, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,8 +23,8 @@ pub struct InvalidPlan {
     pub fault: String,
 }
 
-/// The outcome of a check whose caller knows the place.
-type Check = Result<(), String>;
+/// The result of a check whose caller knows which entity it is about.
+type CheckResult = Result<(), String>;
 
 macro_rules! require {
     ($condition:expr, $($fault:tt)*) => {
@@ -34,8 +35,9 @@ macro_rules! require {
 }
 use require;
 
-fn at(place: impl FnOnce() -> String, check: Check) -> Result<(), InvalidPlan> {
-    check.map_err(|fault| InvalidPlan { place: place(), fault })
+/// Names the entity that failed a check. The name is made only then.
+fn blame(entity: impl FnOnce() -> String, result: CheckResult) -> Result<(), InvalidPlan> {
+    result.map_err(|fault| InvalidPlan { place: entity(), fault })
 }
 
 impl Plan {
@@ -43,29 +45,27 @@ impl Plan {
     pub fn verify(&self) -> Result<(), InvalidPlan> {
         structure::verify(self)?;
         memory::verify(self)?;
-        (0..self.entries.len()).try_for_each(|entry| exchanges::verify(self, entry))
+        (0..self.entries.len()).try_for_each(|entry| deadlock::verify(self, entry))
     }
 
     /// Names an instruction of a rank, with its line of source.
-    pub fn locate(
-        &self,
-        entry: usize,
-        rank: usize,
-        InstructionPosition { routine, instruction }: InstructionPosition,
-    ) -> String {
+    pub fn locate(&self, entry: usize, rank: usize, position: InstructionPosition) -> String {
+        let InstructionPosition { routine, instruction } = position;
         let origin = self.program(rank).procedures[entry].list(routine)[instruction].origin;
-        let place = if origin.file.index() < self.files.len() { origin.locate(&self.files) } else { "?".into() };
-        let (name, device) = (&self.entries[entry].name, self.mesh.devices[rank]);
+        // The fault may be that the file does not exist.
+        let source = if origin.file.index() < self.files.len() { origin.locate(&self.files) } else { "?".into() };
         let routine = routine.map(|routine| format!(" of {routine}")).unwrap_or_default();
-        format!("instruction {instruction}{routine} of `{name}` on {device} ({place})")
+        let entry_name = &self.entries[entry].name;
+        let device = self.mesh.devices[rank];
+        format!("instruction {instruction}{routine} of `{entry_name}` on {device} ({source})")
     }
 
     /// For each program, the ranks that run it.
     fn ranks_by_program(&self) -> Vec<Vec<usize>> {
-        let mut ranks = vec![Vec::new(); self.programs.len()];
-        for (rank, member) in self.ranks.iter().enumerate() {
-            ranks[member.program].push(rank);
+        let mut by_program = vec![Vec::new(); self.programs.len()];
+        for (rank, &Rank { program, .. }) in self.ranks.iter().enumerate() {
+            by_program[program].push(rank);
         }
-        ranks
+        by_program
     }
 }

@@ -1,63 +1,71 @@
 //! Checks that the tables of a plan agree with one another, so that the other checks can index them freely.
 
-use super::{Check, InvalidPlan, at, require};
+use super::{CheckResult, InvalidPlan, blame, require};
 use crate::check::CheckedTensor;
-use crate::ids::{AxisId, EventId, RoutineId};
+use crate::ids::{AxisId, EventId, KernelId, RoutineId};
+use crate::kernel::{KernelBuffer, TmaDescriptor};
 use crate::layout::{Layout, Mesh, Placement};
 use crate::plan::{
-    ArenaAddress, CodeImage, Exchange, Holders, Instruction, InstructionKind, Kernel, Launch, LibraryCall, Peer, Plan,
-    Port,
+    ArenaAddress, CodeImage, Collective, Exchange, Holders, Instruction, InstructionKind, InstructionPosition, Kernel,
+    Launch, LibraryCall, Peer, Plan, Port, Program, ProgramTarget, Signature, Stream,
 };
-use crate::plan::{InstructionPosition, Program, ProgramTarget, Signature, Stream};
 use crate::tensor::Tensor;
 use crate::types::TensorType;
 use rustc_hash::FxHashSet;
 use std::hash::Hash;
 
+// CUDA's limits on a launch, which are the same for every compute capability.
+const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
+const MAX_BLOCK_THREADS: u32 = 1024;
+
 pub fn verify(plan: &Plan) -> Result<(), InvalidPlan> {
-    at(|| "the mesh".into(), mesh(plan))?;
-    let mut suitable = FxHashSet::default();
-    let signatures = plan.entries.iter().flat_map(|entry| entry.inputs.iter().chain(entry.fetched()));
-    for each in plan.storage.iter().map(|stored| &stored.port).chain(signatures) {
-        at(|| format!("tensor `{}`", each.name), port(each, &plan.mesh, &mut suitable))?;
+    blame(|| "the mesh".into(), check_mesh(plan))?;
+
+    let stored_ports = plan.storage.iter().map(|stored| &stored.port);
+    let entry_ports = plan.entries.iter().flat_map(|entry| entry.inputs.iter().chain(entry.fetched()));
+    let mut checked_layouts = FxHashSet::default();
+    for port in stored_ports.chain(entry_ports) {
+        blame(|| format!("tensor `{}`", port.name), check_port(port, &plan.mesh, &mut checked_layouts))?;
     }
     for entry in &plan.entries {
-        at(|| format!("the checks of `{}`", entry.name), checks(plan, entry))?;
+        blame(|| format!("the checks of `{}`", entry.name), check_range_checks(plan, entry))?;
     }
-    for each in &plan.embedded {
-        at(|| format!("tensor `{}`", each.name), embedded(&each.tensor))?;
+    for embedded in &plan.embedded {
+        blame(|| format!("tensor `{}`", embedded.name), check_embedded(&embedded.tensor))?;
     }
-    for (number, each) in plan.collectives.iter().enumerate() {
-        let known = each.entry < plan.entries.len() && each.origin.file.index() < plan.files.len();
-        let check = if known { axes(&each.axes, &plan.mesh) } else { Err("its entry or file does not exist".into()) };
-        at(|| format!("collective {number}"), check)?;
+    for (number, collective) in plan.collectives.iter().enumerate() {
+        blame(|| format!("collective {number}"), check_collective(plan, collective))?;
     }
-    for each in &plan.kernels {
-        at(|| format!("kernel `{}`", each.name), kernel(each))?;
+    for kernel in &plan.kernels {
+        blame(|| format!("kernel `{}`", kernel.name), check_kernel(kernel))?;
     }
-    at(|| "the code".into(), code(plan))?;
-    for (number, (each, ranks)) in plan.programs.iter().zip(plan.ranks_by_program()).enumerate() {
-        at(|| format!("program {number}"), program(plan, each, &ranks))?;
-        for (entry, procedure) in each.procedures.iter().enumerate() {
+    blame(|| "the code".into(), check_code(plan))?;
+
+    for (number, (program, ranks)) in plan.programs.iter().zip(plan.ranks_by_program()).enumerate() {
+        blame(|| format!("program {number}"), check_program(plan, program, &ranks))?;
+        for (entry, procedure) in program.procedures.iter().enumerate() {
             for routine in procedure.lists() {
-                let context = Context { plan, program: each, slots: plan.ranks[ranks[0]].table.len(), entry, routine };
-                let mut recorded = FxHashSet::default();
-                for (instruction, each) in procedure.list(routine).iter().enumerate() {
-                    let check = context.instruction(each, &mut recorded);
-                    at(|| plan.locate(entry, ranks[0], InstructionPosition { routine, instruction }), check)?;
-                }
+                ListVerifier { plan, program, rank: ranks[0], entry, routine }.verify()?;
             }
         }
     }
     Ok(())
 }
 
-fn distinct<T: Hash + Eq>(items: impl IntoIterator<Item = T>) -> bool {
+fn check_collective(plan: &Plan, collective: &Collective) -> CheckResult {
+    let has_entry = collective.entry < plan.entries.len();
+    let has_file = collective.origin.file.index() < plan.files.len();
+    require!(has_entry && has_file, "its entry or file does not exist");
+    check_axes(&collective.axes, &plan.mesh)
+}
+
+fn are_distinct<T: Hash + Eq>(items: impl IntoIterator<Item = T>) -> bool {
     let mut seen = FxHashSet::default();
     items.into_iter().all(|item| seen.insert(item))
 }
 
-fn checks(plan: &Plan, entry: &Signature) -> Check {
+fn check_range_checks(plan: &Plan, entry: &Signature) -> CheckResult {
     for check in &entry.checks {
         let port = match &check.tensor {
             CheckedTensor::Input(number) => entry.inputs.get(*number),
@@ -70,30 +78,35 @@ fn checks(plan: &Plan, entry: &Signature) -> Check {
     Ok(())
 }
 
-fn embedded(Tensor { ty, bytes }: &Tensor) -> Check {
+fn check_embedded(Tensor { ty, bytes }: &Tensor) -> CheckResult {
     require!(ty.is_within_limits() && ty.bytes().0 == bytes.len() as u64, "it is {ty}, but has {} bytes", bytes.len());
     Ok(())
 }
 
-fn mesh(plan: &Plan) -> Check {
+fn check_mesh(plan: &Plan) -> CheckResult {
     let devices = plan.mesh.devices.len();
     let size = plan.mesh.axes.iter().try_fold(1usize, |size, axis| size.checked_mul(axis.size));
     require!(devices > 0 && size == Some(devices), "its axes do not multiply to its {devices} devices");
-    require!(distinct(&plan.mesh.devices), "it lists a device twice");
+    require!(are_distinct(&plan.mesh.devices), "it lists a device twice");
     require!(plan.ranks.len() == devices, "it has {devices} devices and {} members", plan.ranks.len());
-    require!(plan.ranks.iter().all(|member| member.program < plan.programs.len()), "a member has no program");
+    require!(plan.ranks.iter().all(|rank| rank.program < plan.programs.len()), "a member has no program");
     Ok(())
 }
 
-fn axes(axes: &[AxisId], mesh: &Mesh) -> Check {
+fn check_axes(axes: &[AxisId], mesh: &Mesh) -> CheckResult {
     require!(axes.iter().all(|axis| axis.index() < mesh.axes.len()), "it names an axis that the mesh lacks");
-    require!(distinct(axes), "it names an axis twice");
+    require!(are_distinct(axes), "it names an axis twice");
     Ok(())
 }
 
-fn port<'a>(port: &'a Port, mesh: &Mesh, suitable: &mut FxHashSet<(&'a [u64], &'a Layout)>) -> Check {
+fn check_port<'a>(
+    port: &'a Port,
+    mesh: &Mesh,
+    checked_layouts: &mut FxHashSet<(&'a [u64], &'a Layout)>,
+) -> CheckResult {
     require!(port.ty.is_within_limits(), "{} is too large", port.ty);
-    if suitable.insert((&port.ty.shape, &port.layout)) {
+    // Checking a layout takes time in proportion to the mesh, and the layers of a model have the same few.
+    if checked_layouts.insert((&port.ty.shape, &port.layout)) {
         require!(port.layout.suits(&port.ty.shape, mesh), "its layout does not suit {} on this mesh", port.ty);
         require!(port.layout.partial_reduction().is_none(), "its layout is partial");
         require!(port.layout.is_complete(), "some of its elements are on no device");
@@ -110,128 +123,163 @@ fn port<'a>(port: &'a Port, mesh: &Mesh, suitable: &mut FxHashSet<(&'a [u64], &'
     Ok(())
 }
 
-fn kernel(kernel: &Kernel) -> Check {
+fn check_kernel(kernel: &Kernel) -> CheckResult {
     let is_symbol = kernel.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     require!(is_symbol && !kernel.name.is_empty(), "its name is not a symbol");
+
     let buffers = &kernel.nest.buffers;
-    for (number, buffer) in buffers.iter().enumerate() {
-        let alignment = buffer.alignment;
-        let sensible = alignment.is_power_of_two() && (buffer.dtype.size()..=64).contains(&alignment);
-        require!(sensible, "buffer {number} of {} cannot have an alignment of {alignment}", buffer.dtype);
-        require!(buffer.elements <= TensorType::MAX_ELEMENTS, "buffer {number} is too large");
+    for (number, &KernelBuffer { dtype, elements, alignment, .. }) in buffers.iter().enumerate() {
+        let is_in_range = (dtype.size()..=KernelBuffer::MAX_ALIGNMENT).contains(&alignment);
+        require!(
+            is_in_range && alignment.is_power_of_two(),
+            "buffer {number} of {dtype} cannot have an alignment of {alignment}"
+        );
+        require!(elements <= TensorType::MAX_ELEMENTS, "buffer {number} is too large");
     }
     require!(kernel.nest.is_well_formed(), "its nest is malformed");
     require!(kernel.config.is_well_formed(), "its configuration is malformed");
-    let matrices = kernel.library.iter().flat_map(|gemm| gemm.matrices.map(|matrix| matrix.buffer));
-    let mut named = kernel.tma_descriptors.iter().map(|map| map.buffer).chain(matrices);
-    require!(named.all(|buffer| buffer < buffers.len()), "it reads a buffer that it lacks");
-    require!(
-        kernel.tma_descriptors.iter().all(|map| (1..=5).contains(&map.dimensions.len())),
-        "a tensor map has a bad rank"
-    );
-    let copies = if let Launch::Cuda { grid, .. } = kernel.launch { grid[2] } else { 1 };
+
+    let tma_buffers = kernel.tma_descriptors.iter().map(|descriptor| descriptor.buffer);
+    let cublas_buffers = kernel.library.iter().flat_map(|gemm| gemm.matrices.map(|matrix| matrix.buffer));
+    require!(tma_buffers.chain(cublas_buffers).all(|buffer| buffer < buffers.len()), "it reads a buffer that it lacks");
+    for descriptor in &kernel.tma_descriptors {
+        require!((1..=TmaDescriptor::MAX_RANK).contains(&descriptor.dimensions.len()), "a tensor map has a bad rank");
+    }
+    check_launch_shape(kernel)
+}
+
+fn check_launch_shape(kernel: &Kernel) -> CheckResult {
+    let copies = match kernel.launch {
+        Launch::Cuda { grid: [_, _, grid_z], .. } => grid_z,
+        Launch::Cpu { .. } => 1,
+    };
     require!(kernel.nest.copies == copies, "it has {} copies, and its launch {copies}", kernel.nest.copies);
     if let Launch::Cuda { grid, block, .. } = kernel.launch {
-        // These limits are the same for every compute capability.
-        let within = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|dim| (1..=most[dim]).contains(&sizes[dim]));
-        require!(within(grid, [i32::MAX as u32, 65535, 65535]), "no GPU launches a grid of {grid:?}");
-        let fits = within(block, [1024, 1024, 64]) && block.iter().product::<u32>() <= 1024;
+        require!(is_within(grid, MAX_GRID), "no GPU launches a grid of {grid:?}");
+        let fits = is_within(block, MAX_BLOCK) && block.iter().product::<u32>() <= MAX_BLOCK_THREADS;
         require!(fits, "no GPU launches a block of {block:?}");
     }
     Ok(())
 }
 
-fn code(plan: &Plan) -> Check {
-    require!(distinct(plan.kernels.iter().map(|kernel| &kernel.name)), "two kernels have one name");
-    let mut images = vec![0; plan.kernels.len()];
+fn is_within(sizes: [u32; 3], limits: [u32; 3]) -> bool {
+    sizes.iter().zip(limits).all(|(size, limit)| (1..=limit).contains(size))
+}
+
+fn check_code(plan: &Plan) -> CheckResult {
+    require!(are_distinct(plan.kernels.iter().map(|kernel| &kernel.name)), "two kernels have one name");
+    let mut image_counts = vec![0; plan.kernels.len()];
     for code in &plan.code {
         for id in &code.kernels {
             let kernel = plan.kernels.get(id.index()).ok_or_else(|| format!("it holds {id}, which does not exist"))?;
-            let agree = matches!(kernel.launch, Launch::Cpu { .. }) == matches!(code.image, CodeImage::Cpu { .. });
-            require!(agree, "kernel `{}` is in an image for another kind of device", kernel.name);
-            images[id.index()] += 1;
+            let is_same_target =
+                matches!(kernel.launch, Launch::Cpu { .. }) == matches!(code.image, CodeImage::Cpu { .. });
+            require!(is_same_target, "kernel `{}` is in an image for another kind of device", kernel.name);
+            image_counts[id.index()] += 1;
         }
     }
-    for (kernel, count) in plan.kernels.iter().zip(images) {
+    for (kernel, count) in plan.kernels.iter().zip(image_counts) {
         require!(count == 1 || plan.code.is_empty(), "kernel `{}` is in {count} images", kernel.name);
     }
     Ok(())
 }
 
-fn program(plan: &Plan, program: &Program, ranks: &[usize]) -> Check {
+fn check_program(plan: &Plan, program: &Program, ranks: &[usize]) -> CheckResult {
     require!(!ranks.is_empty(), "no device runs it");
-    let slots = |rank: &usize| plan.ranks[*rank].table.len();
-    require!(ranks.iter().all(|rank| slots(rank) == slots(&ranks[0])), "its members' tables differ in length");
+    let slot_count = plan.ranks[ranks[0]].table.len();
+    for &rank in ranks {
+        require!(plan.ranks[rank].table.len() == slot_count, "its members' tables differ in length");
+    }
     require!(!matches!(program.target, ProgramTarget::Cpu { threads: 0, .. }), "it has no threads");
     require!(program.storage.len() == plan.storage.len(), "it does not place each param and state once");
-    for (id, panels) in &program.prepacked {
+
+    let is_on_cpu = matches!(program.target, ProgramTarget::Cpu { .. });
+    for (id, layout) in &program.prepacked {
         let port = &plan.storage.get(id.index()).ok_or("it has panels for a tensor that does not exist")?.port;
-        let suits = |&rank: &usize| port.shard(&plan.mesh, rank).is_some_and(|shard| panels.suits(shard.elements()));
-        let is_on_cpu = matches!(program.target, ProgramTarget::Cpu { .. });
-        require!(is_on_cpu && ranks.iter().all(suits), "its panels do not suit `{}`", port.name);
+        for &rank in ranks {
+            let suits = port.shard(&plan.mesh, rank).is_some_and(|shard| layout.suits(shard.elements()));
+            require!(is_on_cpu && suits, "its panels do not suit `{}`", port.name);
+        }
     }
+
     require!(program.procedures.len() == plan.entries.len(), "it does not have one procedure for each entry");
     for (procedure, entry) in program.procedures.iter().zip(&plan.entries) {
-        let placed = procedure.inputs.len() == entry.inputs.len() && procedure.outputs.len() == entry.fetched().count();
-        require!(placed, "it does not place each input and output of `{}` once", entry.name);
+        let has_inputs = procedure.inputs.len() == entry.inputs.len();
+        let has_outputs = procedure.outputs.len() == entry.fetched().count();
+        require!(has_inputs && has_outputs, "it does not place each input and output of `{}` once", entry.name);
     }
     Ok(())
 }
 
-struct Context<'a> {
+/// Checks the instructions of a main list or of a routine.
+struct ListVerifier<'a> {
     plan: &'a Plan,
     program: &'a Program,
-    slots: usize,
+    /// A rank that runs the program.
+    rank: usize,
     entry: usize,
     routine: Option<RoutineId>,
 }
 
-impl Context<'_> {
-    fn instruction(&self, instruction: &Instruction, recorded: &mut FxHashSet<EventId>) -> Check {
+impl ListVerifier<'_> {
+    fn verify(&self) -> Result<(), InvalidPlan> {
+        let mut recorded = FxHashSet::default();
+        for (index, instruction) in self.program.procedures[self.entry].list(self.routine).iter().enumerate() {
+            let position = InstructionPosition { routine: self.routine, instruction: index };
+            let result = self.check_instruction(instruction, &mut recorded);
+            blame(|| self.plan.locate(self.entry, self.rank, position), result)?;
+        }
+        Ok(())
+    }
+
+    fn check_instruction(&self, instruction: &Instruction, recorded: &mut FxHashSet<EventId>) -> CheckResult {
         require!(instruction.origin.file.index() < self.plan.files.len(), "its source file does not exist");
-        if let Some((id, group)) = instruction.kind.collective() {
+        if let Some((id, axes)) = instruction.kind.collective() {
             let collective = self.plan.collectives.get(id.index());
-            require!(collective.is_some_and(|each| each.entry == self.entry), "the entry has no {id}");
-            axes(group, &self.plan.mesh)?;
+            require!(collective.is_some_and(|collective| collective.entry == self.entry), "the entry has no {id}");
+            check_axes(axes, &self.plan.mesh)?;
         }
         let procedure = &self.program.procedures[self.entry];
         match &instruction.kind {
-            InstructionKind::Launch { kernel, buffers } => {
-                let kernel = self.plan.kernels.get(kernel.index()).ok_or_else(|| format!("{kernel} does not exist"))?;
-                self.launch(kernel, buffers)?;
-            }
-            InstructionKind::Copy { from, to, .. } => self.places([from, to])?,
-            InstructionKind::Exchange(exchange) => self.exchange(exchange)?,
-            InstructionKind::Library(call) => self.library(call)?,
+            InstructionKind::Launch { kernel, buffers } => self.check_launch(self.kernel(*kernel)?, buffers)?,
+            InstructionKind::Copy { from, to, .. } => self.check_addresses([from, to])?,
+            InstructionKind::Exchange(exchange) => self.check_exchange(exchange)?,
+            InstructionKind::Library(call) => self.check_library_call(call)?,
             InstructionKind::Call { routine, .. } => {
                 require!(self.routine.is_none(), "a routine cannot make a call");
                 require!(instruction.stream == Stream::Compute, "a call must be on the compute stream");
                 require!(routine.index() < procedure.routines.len(), "the procedure has no {routine}");
             }
             InstructionKind::Record(event) => {
-                let most = procedure.list(self.routine).len();
-                require!(event.index() < most, "events are numbered from 0, so {event} cannot exist");
+                // A list has no more events than instructions, which bounds the tables that are indexed by event.
+                let most_events = procedure.list(self.routine).len();
+                require!(event.index() < most_events, "events are numbered from 0, so {event} cannot exist");
                 require!(recorded.insert(*event), "{event} is recorded twice");
             }
             InstructionKind::Wait(event) => {
-                require!(recorded.contains(event), "it waits for {event}, which is not recorded")
+                require!(recorded.contains(event), "it waits for {event}, which is not recorded");
             }
         }
         Ok(())
     }
 
-    fn places<'p>(&self, places: impl IntoIterator<Item = &'p ArenaAddress>) -> Check {
-        for ArenaAddress { shift, base, .. } in places {
+    fn kernel(&self, id: KernelId) -> Result<&Kernel, String> {
+        self.plan.kernels.get(id.index()).ok_or_else(|| format!("{id} does not exist"))
+    }
+
+    fn check_addresses<'p>(&self, addresses: impl IntoIterator<Item = &'p ArenaAddress>) -> CheckResult {
+        for ArenaAddress { shift, base, .. } in addresses {
             if let Some(slot) = shift {
-                require!(slot.index() < self.slots, "the table has no {slot}");
+                require!(slot.index() < self.plan.ranks[self.rank].table.len(), "the table has no {slot}");
             }
             require!(base.is_none() || self.routine.is_some(), "it uses a base outside a routine");
         }
         Ok(())
     }
 
-    fn launch(&self, kernel: &Kernel, buffers: &[ArenaAddress]) -> Check {
-        let (name, wanted) = (&kernel.name, kernel.nest.buffers.len() * kernel.nest.copies as usize);
+    fn check_launch(&self, kernel: &Kernel, buffers: &[ArenaAddress]) -> CheckResult {
+        let name = &kernel.name;
+        let wanted = kernel.nest.buffers.len() * kernel.nest.copies as usize;
         require!(buffers.len() == wanted, "kernel `{name}` takes {wanted} buffers and is given {}", buffers.len());
         match (kernel.launch, self.program.target) {
             (Launch::Cpu { scratch_bytes: needed, .. }, ProgramTarget::Cpu { scratch_bytes, .. }) => {
@@ -240,32 +288,42 @@ impl Context<'_> {
             (Launch::Cuda { .. }, ProgramTarget::Cuda { .. }) => {}
             _ => return Err(format!("kernel `{name}` is for another kind of device")),
         }
-        self.places(buffers)
+        self.check_addresses(buffers)
     }
 
-    fn library(&self, call: &LibraryCall) -> Check {
-        let (members, operation) = (self.plan.mesh.group_size(&call.axes), call.operation);
-        require!(call.elements > 0 && members > 1, "it has nothing to send");
-        require!(call.adder.is_some() == operation.reduces(), "a library call has an adder if and only if it reduces");
+    fn check_library_call(&self, call: &LibraryCall) -> CheckResult {
+        let group_size = self.plan.mesh.group_size(&call.axes);
+        require!(call.elements > 0 && group_size > 1, "it has nothing to send");
+        let reduces = call.operation.reduces();
+        require!(call.adder.is_some() == reduces, "a library call has an adder if and only if it reduces");
         if let Some(id) = call.adder {
-            let adder = self.plan.kernels.get(id.index()).ok_or_else(|| format!("{id} does not exist"))?;
-            self.launch(adder, &[ArenaAddress::at(0); 2])?;
-            let [sum, rows] = [0, 1].map(|number| adder.nest.buffers[number]);
-            let suits = sum.elements > 0 && sum.elements.checked_mul(members as u64) == Some(rows.elements);
-            let is_of_type = call.dtype.is_float() && [sum.dtype, rows.dtype] == [call.dtype; 2];
-            require!(suits && is_of_type, "kernel `{}` does not add {members} rows of {}", adder.name, call.dtype);
+            let adder = self.kernel(id)?;
+            // The runtime chooses the addresses, so any two will do here.
+            self.check_launch(adder, &[ArenaAddress::at(0); 2])?;
+            let sum = adder.nest.buffers[0];
+            let rows = adder.nest.buffers[1];
+            let has_sizes = sum.elements > 0 && sum.elements.checked_mul(group_size as u64) == Some(rows.elements);
+            let has_types = call.dtype.is_float() && sum.dtype == call.dtype && rows.dtype == call.dtype;
+            require!(
+                has_sizes && has_types,
+                "kernel `{}` does not add {group_size} rows of {}",
+                adder.name,
+                call.dtype
+            );
         }
-        self.places([&call.from, &call.to])
+        self.check_addresses([&call.from, &call.to])
     }
 
-    fn exchange(&self, exchange: &Exchange) -> Check {
-        let members = self.plan.mesh.group_size(&exchange.axes);
+    fn check_exchange(&self, exchange: &Exchange) -> CheckResult {
+        let group_size = self.plan.mesh.group_size(&exchange.axes);
         for transfer in exchange.sends.iter().chain(&exchange.receives) {
             require!(transfer.bytes.0 > 0, "a transfer is empty");
-            let (Peer::Member(number) | Peer::Ahead(number)) = transfer.peer;
-            let most = if matches!(transfer.peer, Peer::Member(_)) { members - 1 } else { members };
-            require!(number <= most, "a group of {members} has no {:?}", transfer.peer);
-            self.places([&transfer.place])?;
+            let exists = match transfer.peer {
+                Peer::Member(group_rank) => group_rank < group_size,
+                Peer::Ahead(steps) => steps <= group_size,
+            };
+            require!(exists, "a group of {group_size} has no {:?}", transfer.peer);
+            self.check_addresses([&transfer.place])?;
         }
         Ok(())
     }

@@ -1,39 +1,19 @@
-//! The schedules of matmuls on a GPU.
+//! The schedules of matmuls on a GPU: a multistage GEMM for operands that are bare loads, and a tiled one for any others.
 
-use super::{MatmulLoops, Nest, SWIZZLE_BYTES, TmaDescriptor};
+use super::hardware::{BANK_PADDING_BYTES, Cores, F32_BYTES, SWIZZLE_BYTES, WARP_SIZE};
+use super::{MatmulLoops, Nest, TmaDescriptor};
 use serde::{Deserialize, Serialize};
 
-/// The threads of a CUDA warp.
-pub const WARP_SIZE: u32 = 32;
+const MBARRIER_BYTES: u32 = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
-pub enum Cores {
-    /// Multiply-adds in f32.
-    #[serde(rename = "Plain")]
-    #[strum(serialize = "plain")]
-    Simt,
-    /// `mma.sync`, by each warp for itself.
-    #[serde(rename = "Tensor")]
-    #[strum(serialize = "tensor")]
-    Mma,
-    /// Hopper's `wgmma`, by groups of four warps with 16 rows each.
-    #[serde(rename = "Grouped")]
-    #[strum(serialize = "grouped")]
-    Wgmma,
-}
-
-impl Cores {
-    /// The bytes of an element in shared memory, unless it is tf32.
-    pub fn element_bytes(self) -> u32 {
-        if self == Self::Simt { 4 } else { 2 }
-    }
-}
+/// The f32 elements of padding, against bank conflicts, after each row of a result in shared memory.
+const EPILOGUE_PADDING: u32 = 8;
 
 /// A matmul on tensor cores whose operands arrive in a ring of swizzled tiles, while earlier ones are multiplied: by
-/// `cp.async`, or for grouped cores through tensor maps.
+/// `cp.async` for MMA, and by TMA for WGMMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MultistageGemm {
-    /// See [`Nest::product`]. The epilogue's vectors run along the second side.
+    /// See [`Nest::matmul`]. The epilogue's vectors run along the second side.
     pub swapped: bool,
     pub cores: Cores,
     /// 2, or 4 for tf32.
@@ -42,7 +22,7 @@ pub struct MultistageGemm {
     pub tile: [u32; 2],
     /// How many warps share the tile's rows, and its columns.
     pub warps: [u32; 2],
-    /// The tiles of each operand in the ring; at least 3.
+    /// The stages of the software pipeline, which are the tiles of each operand in the ring; at least 3.
     pub stages: u32,
     /// For each operand, whether it is contiguous along the depth or along its side. In that case its side of the tile is
     /// whole lines.
@@ -62,33 +42,42 @@ impl MultistageGemm {
 
     /// The bytes of both operands' tiles.
     pub fn stage_bytes(&self) -> u32 {
-        (self.tile[0] + self.tile[1]) * SWIZZLE_BYTES
+        let [rows, columns] = self.tile;
+        (rows + columns) * SWIZZLE_BYTES
     }
 
     /// Where the stages' mbarriers are: after the ring, in which the whole tile of the result later waits for its epilogue.
     pub fn barriers(&self) -> u32 {
-        (self.stages * self.stage_bytes()).max(self.tile[0] * slab_pitch(self.tile[1]) * 4)
+        let [rows, columns] = self.tile;
+        let ring_bytes = self.stages * self.stage_bytes();
+        let result_bytes = rows * slab_pitch(columns) * F32_BYTES;
+        ring_bytes.max(result_bytes)
     }
 
     pub fn shared_bytes(&self) -> u32 {
-        self.barriers() + if self.cores == Cores::Wgmma { 8 * self.stages } else { 0 }
+        let mbarriers = if self.cores == Cores::Wgmma { self.stages } else { 0 };
+        self.barriers() + mbarriers * MBARRIER_BYTES
     }
 
-    pub fn tensor_maps(&self, nest: &Nest, product: &MatmulLoops) -> Option<[TmaDescriptor; 2]> {
-        let [a, b] = [0, 1].map(|operand| TmaDescriptor::of(nest, product, operand, self.tile[operand]));
-        Some([a?, b?]).filter(|_| self.cores == Cores::Wgmma)
+    /// The TMA descriptors of the two operands, if the kernel uses WGMMA and TMA can load both.
+    pub fn tensor_maps(&self, nest: &Nest, matmul: &MatmulLoops) -> Option<[TmaDescriptor; 2]> {
+        if self.cores != Cores::Wgmma {
+            return None;
+        }
+        let [rows, columns] = self.tile;
+        Some([TmaDescriptor::of(nest, matmul, 0, rows)?, TmaDescriptor::of(nest, matmul, 1, columns)?])
     }
 }
 
 /// The f32 elements from one row of a result in shared memory to the next.
 pub fn slab_pitch(columns: u32) -> u32 {
-    columns + 8
+    columns + EPILOGUE_PADDING
 }
 
 /// A matmul of any operands. Its threads evaluate the next tiles while they multiply those in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TiledGemm {
-    /// See [`Nest::product`]. The epilogue's vectors run along the second side.
+    /// See [`Nest::matmul`]. The epilogue's vectors run along the second side.
     pub swapped: bool,
     pub cores: Cores,
     /// The rows, columns and depth of a block's tile, all powers of two.
@@ -114,16 +103,24 @@ impl TiledGemm {
         self.cores == Cores::Mma && self.along_depth[operand]
     }
 
-    /// The number of lines of an operand's tile in shared memory, and the elements from one line to the next. Sixteen
-    /// bytes of padding put eight consecutive lines in different banks.
+    /// The number of lines of an operand's tile in shared memory, and the elements from one line to the next.
     pub fn staged(&self, operand: usize) -> (u32, u32) {
-        let (side, depth) = (self.tile[operand], self.tile[2]);
-        let (lines, length) = if self.is_depth_minor(operand) { (side, depth) } else { (depth, side) };
-        (lines, length + 16 / self.cores.element_bytes())
+        let side = self.tile[operand];
+        let [_, _, depth] = self.tile;
+        let padding = BANK_PADDING_BYTES / self.cores.element_bytes();
+        if self.is_depth_minor(operand) { (side, depth + padding) } else { (depth, side + padding) }
     }
 
     pub fn shared_bytes(&self) -> u32 {
-        let stage: u32 = [0, 1].map(|operand| self.staged(operand)).iter().map(|(lines, pitch)| lines * pitch).sum();
-        (2 * stage * self.cores.element_bytes()).max(Self::SLAB * slab_pitch(self.tile[1]) * 4)
+        let mut stage_elements = 0;
+        for operand in 0..2 {
+            let (lines, pitch) = self.staged(operand);
+            stage_elements += lines * pitch;
+        }
+        // The operands are double-buffered, and the epilogue then reuses their memory.
+        let operand_bytes = 2 * stage_elements * self.cores.element_bytes();
+        let [_, columns, _] = self.tile;
+        let epilogue_bytes = Self::SLAB * slab_pitch(columns) * F32_BYTES;
+        operand_bytes.max(epilogue_bytes)
     }
 }
