@@ -161,7 +161,7 @@ impl Module {
 fn verify_phase(entry: &Entry, node: &Node) -> CheckResult {
     let Some(micro_batching) = entry.micro_batching else {
         let needs_micro_batches = matches!(node.op, Op::Carry(Carry::MicroBatchIndex | Carry::Accumulator));
-        return require(!needs_micro_batches, "the entry has no turns");
+        return require(!needs_micro_batches, "the entry has no micro-batches");
     };
     let is_reachable = node.operands.iter().all(|&operand| can_flow(&entry.graph[operand], node));
     require(micro_batching.count > 1 && is_reachable, "an operand is of a phase or stage that cannot reach it")

@@ -122,7 +122,7 @@ impl Op {
                 require(shape == result && pin.dims.len() == shape.len(), "a pin has one part per dimension")
             }
             Self::Carry(_) => require(shape == result, "it keeps the shape of its operand, or is a scalar"),
-            Self::Reshard => require(shape == result, "a change of layout keeps the shape"),
+            Self::Reshard => require(shape == result, "a reshard keeps the shape"),
         }
     }
 

@@ -83,7 +83,7 @@ fn match_group(
                 }
                 Some(call) => {
                     let other = list.locate(UnrolledPosition { rank, index: call.index });
-                    format!("it meets {other}, which is another call")
+                    format!("it is matched with {other}, which is another call")
                 }
                 None => format!("{} never makes this call", list.plan.mesh.devices[rank]),
             };

@@ -88,8 +88,8 @@ fn check_mesh(plan: &Plan) -> CheckResult {
     let size = plan.mesh.axes.iter().try_fold(1usize, |size, axis| size.checked_mul(axis.size));
     require!(devices > 0 && size == Some(devices), "its axes do not multiply to its {devices} devices");
     require!(are_distinct(&plan.mesh.devices), "it lists a device twice");
-    require!(plan.ranks.len() == devices, "it has {devices} devices and {} members", plan.ranks.len());
-    require!(plan.ranks.iter().all(|rank| rank.program < plan.programs.len()), "a member has no program");
+    require!(plan.ranks.len() == devices, "it has {devices} devices and {} ranks", plan.ranks.len());
+    require!(plan.ranks.iter().all(|rank| rank.program < plan.programs.len()), "a rank has no program");
     Ok(())
 }
 
@@ -143,7 +143,10 @@ fn check_kernel(kernel: &Kernel) -> CheckResult {
     let cublas_buffers = kernel.library.iter().flat_map(|gemm| gemm.matrices.map(|matrix| matrix.buffer));
     require!(tma_buffers.chain(cublas_buffers).all(|buffer| buffer < buffers.len()), "it reads a buffer that it lacks");
     for descriptor in &kernel.tma_descriptors {
-        require!((1..=TmaDescriptor::MAX_RANK).contains(&descriptor.dimensions.len()), "a tensor map has a bad rank");
+        require!(
+            (1..=TmaDescriptor::MAX_RANK).contains(&descriptor.dimensions.len()),
+            "a TMA descriptor has a bad rank"
+        );
     }
     check_launch_shape(kernel)
 }
@@ -188,7 +191,7 @@ fn check_program(plan: &Plan, program: &Program, ranks: &[usize]) -> CheckResult
     require!(!ranks.is_empty(), "no device runs it");
     let slot_count = plan.ranks[ranks[0]].table.len();
     for &rank in ranks {
-        require!(plan.ranks[rank].table.len() == slot_count, "its members' tables differ in length");
+        require!(plan.ranks[rank].table.len() == slot_count, "its ranks' tables differ in length");
     }
     require!(!matches!(program.target, ProgramTarget::Cpu { threads: 0, .. }), "it has no threads");
     require!(program.storage.len() == plan.storage.len(), "it does not place each param and state once");
