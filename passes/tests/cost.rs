@@ -17,7 +17,7 @@ fn gpu(name: &str) -> Device {
     GpuSpec::find(name).unwrap().device()
 }
 
-fn matmul(device: &Device, dtype: DType, [m, n, k]: [u64; 3]) -> f64 {
+fn matmul_seconds(device: &Device, dtype: DType, [m, n, k]: [u64; 3]) -> f64 {
     kernel_time(device, &Work::Matmul { dtype, batch: 1, m, n, k }).0
 }
 
@@ -26,7 +26,7 @@ fn fabric(spec: &str, groups: impl IntoIterator<Item = Vec<u32>>) -> Fabric {
     Fabric::new(&Topology::preset(spec).unwrap(), &groups)
 }
 
-fn whole(spec: &str) -> Fabric {
+fn one_group(spec: &str) -> Fabric {
     fabric(spec, [(0..Topology::preset(spec).unwrap().device_count() as u32).collect()])
 }
 
@@ -48,7 +48,7 @@ fn matmuls_are_near_cublas() {
         ("h100", [16384, 4096, 4096], 715.68),
     ];
     for (name, sizes, microseconds) in timings {
-        assert_within(0.15, matmul(&gpu(name), DType::Bf16, sizes) * 1e6, microseconds);
+        assert_within(0.15, matmul_seconds(&gpu(name), DType::Bf16, sizes) * 1e6, microseconds);
     }
 }
 
@@ -65,13 +65,14 @@ fn collectives_are_near_nccl() {
         ("dgx-h100:16", AllReduce, 1024 * MIB, 4511.97),
     ];
     for (spec, collective, bytes, microseconds) in timings {
-        assert_within(0.15, whole(spec).library_time(collective, Bytes(bytes)).1.0 * 1e6, microseconds);
+        let (_, time) = one_group(spec).library_time(collective, Bytes(bytes));
+        assert_within(0.15, time.0 * 1e6, microseconds);
     }
 }
 
 #[test]
 fn only_narrow_floats_get_the_tensor_cores() {
-    let ratio = |name, a, b| matmul(&gpu(name), a, [8192; 3]) / matmul(&gpu(name), b, [8192; 3]);
+    let ratio = |name, a, b| matmul_seconds(&gpu(name), a, [8192; 3]) / matmul_seconds(&gpu(name), b, [8192; 3]);
     assert_within(0.1, ratio("a100", DType::F32, DType::Bf16), 312.0 / 19.5);
     assert_within(0.1, ratio("v100", DType::Bf16, DType::F16), 125.0 / 15.7);
     assert_within(0.1, ratio("rtx4090", DType::F64, DType::F32), 64.0);
@@ -80,7 +81,7 @@ fn only_narrow_floats_get_the_tensor_cores() {
 #[test]
 fn one_row_more_than_a_full_wave_costs_much_more() {
     // Twelve tiles by nine fill an A100's 108 multiprocessors exactly.
-    let time = |m| matmul(&gpu("a100"), DType::Bf16, [m, 9 * 128, 16384]);
+    let time = |m| matmul_seconds(&gpu("a100"), DType::Bf16, [m, 9 * 128, 16384]);
     assert!(time(12 * 128 + 1) > 1.4 * time(12 * 128));
     assert_within(0.01, time(12 * 128 - 1), time(12 * 128));
 }
@@ -93,23 +94,27 @@ fn no_kernel_beats_the_datasheet_or_its_launch() {
             let sizes = [(); 3].map(|()| (random.f64() * 17.0).exp2() as u64);
             let [m, n, k] = sizes.map(|size| size as f64);
             let least = (2.0 * m * n * k / device.speeds.tensor.unwrap().0).max(2.0 * n * k / device.speeds.memory.0);
-            assert!(matmul(&device, DType::F16, sizes) > least + launch_time(&device).0, "{} {sizes:?}", device.kind);
+            assert!(
+                matmul_seconds(&device, DType::F16, sizes) > least + launch_time(&device).0,
+                "{} {sizes:?}",
+                device.kind
+            );
         }
-        assert_eq!(matmul(&device, DType::F16, [0, 5, 5]), launch_time(&device).0);
+        assert_eq!(matmul_seconds(&device, DType::F16, [0, 5, 5]), launch_time(&device).0);
         assert_eq!(kernel_time(&device, &Work::Stream { bytes: Bytes(0), flops: Flops(0.0) }), launch_time(&device));
     }
 }
 
 #[test]
 fn the_algorithm_changes_with_size_and_hardware() {
-    let chosen = |spec, collective, bytes| whole(spec).library_time(collective, Bytes(bytes)).0;
+    let chosen = |spec, collective, bytes| one_group(spec).library_time(collective, Bytes(bytes)).0;
     assert_eq!(chosen("dgx-a100:256", AllReduce, 64 * KIB), Algorithm::Tree);
     assert_eq!(chosen("dgx-a100:32", AllReduce, 8192 * MIB), Algorithm::Ring);
     assert_eq!(chosen("dgx-h100", AllReduce, 1024 * MIB), Algorithm::Switch);
     assert_eq!(chosen("dgx-h100:2", AllReduce, 1024 * MIB), Algorithm::Ring);
     assert_eq!(chosen("dgx-h100", AllToAll, MIB), Algorithm::Direct);
     assert_eq!(chosen("cpu:4", AllReduce, MIB), Algorithm::Direct);
-    assert_eq!(whole("dgx-h100:1").library_time(AllReduce, Bytes(MIB)).1, Seconds(0.0));
+    assert_eq!(one_group("dgx-h100:1").library_time(AllReduce, Bytes(MIB)).1, Seconds(0.0));
 }
 
 #[test]
@@ -120,7 +125,7 @@ fn groups_contend_only_for_the_links_that_they_share() {
     assert_within(0.01, time("dgx1-v100:16", &[[0, 8], [1, 9]]), 2.0 * time("dgx1-v100:16", &[[0, 8]]));
     assert_within(0.01, time("dgx1-v100:16", &[[0, 8], [2, 10]]), time("dgx1-v100:16", &[[0, 8]]));
     // Half of an all-to-all on two machines leaves by a 50 GB/s port, at 95% of its rate.
-    assert_within(0.01, whole("dgx-h100:16").exchange_time(huge, 15).0, huge.0 as f64 * (8.0 / 15.0) / 47.5e9);
+    assert_within(0.01, one_group("dgx-h100:16").exchange_time(huge, 15).0, huge.0 as f64 * (8.0 / 15.0) / 47.5e9);
 }
 
 #[test]

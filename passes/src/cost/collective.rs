@@ -1,90 +1,60 @@
-//! The time of a collective under each algorithm.
+//! The time of a collective under each of a library's algorithms.
 //!
 //! Each is a launch, the latencies of the steps that depend on one another, and the bytes on the busiest link. The
 //! counts follow Thakur, Rabenseifner and Gropp, "Optimization of Collective Communication Operations in MPICH" (2005).
 
-use super::Fabric;
-use super::kernel::memory_time;
-use super::load::Limit;
-use std::fmt;
-use tg_ir::plan::LibraryOp as Collective;
+use super::bottleneck::Bottleneck;
+use super::fabric::Fabric;
+use super::roofline::{copy_time, launch_time, memory_time};
+use tg_ir::plan::LibraryOp;
 use tg_ir::units::{Bytes, Seconds};
-use tg_topology::Processor;
+use tg_topology::{Device, Processor};
 
-/// A way to carry out a collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A way in which a library carries out a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Algorithm {
-    /// Every member sends straight to every other. An all-reduce is a reduce-scatter and then an all-gather.
+    /// Every rank sends straight to every other. An all-reduce is a reduce-scatter and then an all-gather.
     Direct,
-    /// Pieces travel around as many rings as the links allow.
+    /// Shards travel around as many rings as the links allow.
     Ring,
     /// A chain inside each machine and a double binary tree between machines.
     Tree,
-    /// The NVSwitches sum inside each machine, with a double binary tree between machines.
+    /// The NVSwitches sum inside each machine, as in NCCL's NVLS, with a double binary tree between machines.
     Switch,
 }
 
 impl Algorithm {
     pub const ALL: [Self; 4] = [Self::Direct, Self::Ring, Self::Tree, Self::Switch];
+
+    /// Those among which NCCL chooses.
+    const NCCL: [Self; 3] = [Self::Ring, Self::Tree, Self::Switch];
 }
 
-impl fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Direct => "direct",
-            Self::Ring => "ring",
-            Self::Tree => "tree",
-            Self::Switch => "switch",
-        })
-    }
+/// A sum through a switch is considered only with this many ranks of a group in one machine.
+const MIN_RANKS_FOR_SWITCH_REDUCTION: usize = 3;
+
+/// How many times data go round: an all-reduce is a reduce-scatter and then an all-gather.
+fn phases(collective: LibraryOp) -> f64 {
+    if collective == LibraryOp::AllReduce { 2.0 } else { 1.0 }
 }
 
 impl Fabric {
     /// The time of `collective` under `algorithm`, if that algorithm can do it on these links. The size is counted as
-    /// nccl-tests does: the larger of one member's input and output.
-    pub fn collective_time(&self, collective: Collective, algorithm: Algorithm, bytes: Bytes) -> Option<Seconds> {
-        let Some(device) = &self.device else { return (algorithm == Algorithm::Direct).then_some(Seconds(0.0)) };
-        let (limits, bytes) = (&self.limits, bytes.0 as f64);
-        let [size, machines, neighbours] = [self.size, self.machines, self.neighbours].map(|count| count as f64);
-        let passes = if collective == Collective::AllReduce { 2.0 } else { 1.0 };
-        let sent = bytes * (size - 1.0) / size;
-        // A member's own piece crosses no link, but it is read and written.
-        let own_piece = memory_time(device, 2.0 * bytes / size);
-
-        // In a double binary tree a machine sends its data up once and down once; with two machines, half each way.
-        let across = limits.exits.times(if self.machines > 2 { 2.0 } else { 1.0 });
-        // Data passes up every level of the tree and down again, and each is one more stage of the pipeline to fill.
-        let levels = 2.0 * machines.log2().ceil();
-        let through_tree = |inside: Limit| {
-            let ramp = (inside.ramp + across.ramp) * levels.max(1.0);
-            across.latency * levels + Limit { ramp, ..inside.worst(across) }.time(bytes)
+    /// nccl-tests does: the larger of one rank's input and output.
+    pub fn collective_time(&self, collective: LibraryOp, algorithm: Algorithm, bytes: Bytes) -> Option<Seconds> {
+        let Some(device) = &self.slowest_device else {
+            return (algorithm == Algorithm::Direct).then_some(Seconds(0.0));
         };
+        let bytes = bytes.0 as f64;
         let moving = match (algorithm, collective) {
-            (Algorithm::Direct, _) => {
-                let exchanges = self.exchange_time(Bytes(sent as u64), self.size - 1) * passes;
-                let sums = matches!(collective, Collective::AllReduce | Collective::ReduceScatter);
-                let local =
-                    if sums { device.fitted.launch + memory_time(device, bytes + bytes / size) } else { own_piece };
-                return Some(exchanges + local);
+            // Each of its exchanges has a launch of its own.
+            (Algorithm::Direct, _) => return Some(self.direct_time(device, collective, bytes)),
+            (Algorithm::Ring, LibraryOp::AllReduce | LibraryOp::AllGather | LibraryOp::ReduceScatter) => {
+                self.ring_time(device, collective, bytes)
             }
-            (Algorithm::Ring, Collective::AllReduce | Collective::AllGather | Collective::ReduceScatter) => {
-                let crossings = if self.machines > 1 { machines.min(size - 1.0) } else { 0.0 };
-                let lap = limits.rings.latency * (size - 1.0 - crossings) + limits.exits.latency * crossings;
-                let copy = if collective == Collective::AllReduce { Seconds(0.0) } else { own_piece };
-                lap * passes + limits.rings.worst(limits.exits).time(sent * passes) + copy
-            }
-            (Algorithm::Tree, Collective::AllReduce) if self.machines > 1 => {
-                let chain = limits.rings.latency * (2.0 * (neighbours - 1.0));
-                chain + through_tree(limits.rings.times(2.0))
-            }
-            (Algorithm::Switch, Collective::AllReduce)
-                if self.neighbours > 2 && limits.reducing.per_byte.is_finite() =>
-            {
-                // A member sends all its data to be summed, then its piece of the sum to be copied to all. It waits for
-                // every neighbour before each.
-                let inside = limits.reducing.times(1.0 + 1.0 / neighbours);
-                inside.latency * (2.0 * neighbours) + through_tree(inside)
-            }
+            (Algorithm::Tree, LibraryOp::AllReduce) if self.machines > 1 => self.tree_time(bytes),
+            (Algorithm::Switch, LibraryOp::AllReduce) if self.can_reduce_in_switch() => self.switch_time(bytes),
             _ => return None,
         };
         Some(device.fitted.exchange_launch + moving)
@@ -92,11 +62,82 @@ impl Fabric {
 
     /// The algorithm that the devices' own library would choose, and its time. That is the fastest of NCCL's on GPUs,
     /// where only an all-to-all is direct. CPU devices exchange directly.
-    pub fn library_time(&self, collective: Collective, bytes: Bytes) -> (Algorithm, Seconds) {
-        let timed = |algorithm| Some((algorithm, self.collective_time(collective, algorithm, bytes)?));
-        let nccl = self.device.as_ref().is_some_and(|device| matches!(device.processor, Processor::Cuda { .. }));
-        let offered = [Algorithm::Ring, Algorithm::Tree, Algorithm::Switch].into_iter().filter(|_| nccl);
-        let fastest = offered.filter_map(timed).min_by(|a, b| a.1.0.total_cmp(&b.1.0));
-        fastest.or_else(|| timed(Algorithm::Direct)).unwrap_or((Algorithm::Direct, Seconds(0.0)))
+    pub fn library_time(&self, collective: LibraryOp, bytes: Bytes) -> (Algorithm, Seconds) {
+        if let Some(Device { processor: Processor::Cuda { .. }, .. }) = self.slowest_device {
+            let timed = Algorithm::NCCL
+                .into_iter()
+                .filter_map(|algorithm| Some((algorithm, self.collective_time(collective, algorithm, bytes)?)));
+            if let Some(fastest) = timed.min_by(|(_, Seconds(a)), (_, Seconds(b))| a.total_cmp(b)) {
+                return fastest;
+            }
+        }
+        (Algorithm::Direct, self.collective_time(collective, Algorithm::Direct, bytes).unwrap_or_default())
+    }
+
+    /// What a rank sends in one phase: all of the buffer but its own shard.
+    fn bytes_sent_per_phase(&self, bytes: f64) -> f64 {
+        let ranks = self.group_size as f64;
+        bytes * (ranks - 1.0) / ranks
+    }
+
+    /// A rank's own shard crosses no link, but it is read and written.
+    fn own_shard_copy_time(&self, device: &Device, bytes: f64) -> Seconds {
+        copy_time(device, bytes / self.group_size as f64)
+    }
+
+    fn direct_time(&self, device: &Device, collective: LibraryOp, bytes: f64) -> Seconds {
+        let sent = Bytes(self.bytes_sent_per_phase(bytes) as u64);
+        let exchanging = self.exchange_time(sent, self.group_size - 1) * phases(collective);
+        let local = if collective.reduces() {
+            // A kernel reads a shard from every rank, and writes their sum.
+            launch_time(device) + memory_time(device, bytes + bytes / self.group_size as f64)
+        } else {
+            self.own_shard_copy_time(device, bytes)
+        };
+        exchanging + local
+    }
+
+    fn ring_time(&self, device: &Device, collective: LibraryOp, bytes: f64) -> Seconds {
+        let local = self.bottlenecks.local_rings;
+        let network = self.bottlenecks.network;
+        let steps = self.group_size as f64 - 1.0;
+        let network_steps = if self.machines > 1 { steps.min(self.machines as f64) } else { 0.0 };
+        let phase_latency = local.latency * (steps - network_steps) + network.latency * network_steps;
+
+        let phases = phases(collective);
+        let sending = local.worst(network).transfer_time(self.bytes_sent_per_phase(bytes) * phases);
+        let copying =
+            if collective == LibraryOp::AllReduce { Seconds(0.0) } else { self.own_shard_copy_time(device, bytes) };
+        phase_latency * phases + sending + copying
+    }
+
+    fn tree_time(&self, bytes: f64) -> Seconds {
+        // The whole buffer goes up the chain in each machine, and down it again.
+        let chain = self.bottlenecks.local_rings;
+        let chain_steps = 2.0 * (self.local_ranks as f64 - 1.0);
+        chain.latency * chain_steps + self.double_binary_tree_time(chain.scaled(2.0), bytes)
+    }
+
+    fn can_reduce_in_switch(&self) -> bool {
+        self.local_ranks >= MIN_RANKS_FOR_SWITCH_REDUCTION
+            && self.bottlenecks.switch_reduction.seconds_per_byte.is_finite()
+    }
+
+    fn switch_time(&self, bytes: f64) -> Seconds {
+        // A rank sends all its data to be summed, then its shard of the sum to be copied to all. It waits for every
+        // rank of its machine before each.
+        let local_ranks = self.local_ranks as f64;
+        let local = self.bottlenecks.switch_reduction.scaled(1.0 + 1.0 / local_ranks);
+        local.latency * (2.0 * local_ranks) + self.double_binary_tree_time(local, bytes)
+    }
+
+    /// The time of an all-reduce between machines, pipelined with the traffic inside each that `local` limits.
+    fn double_binary_tree_time(&self, local: Bottleneck, bytes: f64) -> Seconds {
+        // A machine sends its data up once and down once; with two machines, half each way.
+        let network = self.bottlenecks.network.scaled(if self.machines > 2 { 2.0 } else { 1.0 });
+        // Data pass up every level of the tree and down again, and each makes the pipeline longer to fill.
+        let levels = 2.0 * (self.machines as f64).log2().ceil();
+        let ramp = (local.ramp + network.ramp) * levels.max(1.0);
+        network.latency * levels + Bottleneck { ramp, ..local.worst(network) }.transfer_time(bytes)
     }
 }

@@ -3,7 +3,7 @@
 //! The network does not block, so every link belongs to one machine, and the load on it depends only on which of that
 //! machine's devices belong together. Machines in which that is the same are visited once.
 
-use super::load::{Limit, Load};
+use super::bottleneck::{Bottleneck, HopTraffic};
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 use tg_ir::ids::{AxisId, DeviceId};
@@ -15,67 +15,80 @@ use tg_topology::{Device, DeviceLocation, Link, LinkKind, Topology};
 /// What the links offer to disjoint groups of equal size that all communicate at once.
 #[derive(Clone, Debug, Default)]
 pub struct Fabric {
-    /// The members of a group.
-    pub(super) size: usize,
+    pub(super) group_size: usize,
     /// The most machines that a group spans.
     pub(super) machines: usize,
-    /// The most members of a group in one machine.
-    pub(super) neighbours: usize,
-    /// The member with the slowest memory, whose overheads are taken for everyone's.
-    pub(super) device: Option<Device>,
-    pub(super) limits: Limits,
+    /// The most ranks of a group in one machine.
+    pub(super) local_ranks: usize,
+    /// The device with the slowest memory, whose overheads are taken for everyone's. `None` if nothing communicates.
+    pub(super) slowest_device: Option<Device>,
+    pub(super) bottlenecks: PatternBottlenecks,
 }
 
 /// What limits each pattern of traffic.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Limits {
-    /// Every member sends equally to all the others.
-    pub spread: Limit,
-    /// Every member sends to the next, in the order given.
-    pub shift: Limit,
-    /// The members in each machine pass data around the best rings through them.
-    pub rings: Limit,
-    /// The members in each machine share out one byte, and send it to another machine.
-    pub exits: Limit,
-    /// The members in each machine send to a switch that sums. Infinitely slow where there is none.
-    pub reducing: Limit,
+pub(super) struct PatternBottlenecks {
+    /// Every rank sends equally to all the others.
+    pub all_to_all: Bottleneck,
+    /// Every rank sends to the next, in the order given.
+    pub shift: Bottleneck,
+    /// The ranks in each machine pass data around the best rings through them.
+    pub local_rings: Bottleneck,
+    /// The ranks in each machine share out one byte, and send it to another machine.
+    pub network: Bottleneck,
+    /// The ranks in each machine send to a switch that sums. Infinitely slow where there is none.
+    pub switch_reduction: Bottleneck,
 }
 
-/// The members of one group in one machine.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-struct Party {
-    /// For each member, its slot and that of the next member of the group, unless that is in another machine.
-    members: Vec<(usize, Option<usize>)>,
+/// A rank of a group, as its own machine sees it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct LocalRank {
+    slot: usize,
+    /// The slot of the group's next rank, unless that is in another machine.
+    next_slot: Option<usize>,
+}
+
+/// The parts of the groups that lie in one machine.
+struct MachineGroups {
+    any_device: DeviceLocation,
+    /// The number of the group that the last of `local_groups` is part of.
+    last_group: Option<usize>,
+    local_groups: Vec<Vec<LocalRank>>,
 }
 
 impl Fabric {
     pub fn new(topology: &Topology, groups: &[Vec<DeviceId>]) -> Self {
-        let mut fabric = Self { size: groups.first().map_or(0, Vec::len), ..Self::default() };
-        if fabric.size < 2 {
+        let mut fabric = Self { group_size: groups.first().map_or(0, Vec::len), ..Self::default() };
+        if fabric.group_size < 2 {
             return fabric;
         }
-        // For each machine: one of its devices, the last group seen there, and its parties.
-        let mut machines: BTreeMap<usize, (DeviceId, usize, Vec<Party>)> = BTreeMap::new();
-        for (index, group) in groups.iter().enumerate() {
-            let mut spanned = 0;
-            for (&member, &next) in group.iter().zip(group.iter().cycle().skip(1)) {
-                let (at, next) = (topology.locate(member), topology.locate(next));
-                let (_, last, parties) = machines.entry(at.machine).or_insert((member, usize::MAX, Vec::new()));
-                if std::mem::replace(last, index) != index {
-                    parties.push(Party::default());
-                    spanned += 1;
+        let mut machines: BTreeMap<usize, MachineGroups> = BTreeMap::new();
+        for (number, group) in groups.iter().enumerate() {
+            let mut machines_spanned = 0;
+            for (device, next_device) in ring_steps(group) {
+                let location = topology.locate(device);
+                let next = topology.locate(next_device);
+                let machine = machines.entry(location.machine).or_insert(MachineGroups {
+                    any_device: location,
+                    last_group: None,
+                    local_groups: Vec::new(),
+                });
+                if machine.last_group != Some(number) {
+                    machine.last_group = Some(number);
+                    machine.local_groups.push(Vec::new());
+                    machines_spanned += 1;
                 }
-                if let Some(party) = parties.last_mut() {
-                    party.members.push((at.slot, (next.machine == at.machine).then_some(next.slot)));
-                }
+                let next_slot = (next.machine == location.machine).then_some(next.slot);
+                let local_group = machine.local_groups.last_mut().expect("the group has a part in this machine");
+                local_group.push(LocalRank { slot: location.slot, next_slot });
             }
-            fabric.machines = fabric.machines.max(spanned);
+            fabric.machines = fabric.machines.max(machines_spanned);
         }
-        let mut seen = FxHashSet::default();
-        for (device, _, parties) in machines.values() {
-            let at = topology.locate(*device);
-            if seen.insert((at.design, parties)) {
-                fabric.visit(topology, at, parties);
+
+        let mut visited = FxHashSet::default();
+        for machine in machines.values() {
+            if visited.insert((machine.any_device.design, &machine.local_groups)) {
+                fabric.add_machine(topology, machine);
             }
         }
         fabric
@@ -83,90 +96,120 @@ impl Fabric {
 
     /// Of all the groups of a mesh along `axes`.
     pub fn along(topology: &Topology, mesh: &Mesh, axes: &[AxisId]) -> Self {
-        let devices = |ranks: Vec<usize>| ranks.into_iter().map(|rank| mesh.devices[rank]).collect();
-        Self::new(topology, &mesh.groups(axes).into_iter().map(devices).collect::<Vec<_>>())
+        let mut groups = Vec::new();
+        for ranks in mesh.groups(axes) {
+            groups.push(ranks.into_iter().map(|rank| mesh.devices[rank]).collect());
+        }
+        Self::new(topology, &groups)
     }
 
-    /// Takes the machine that holds `any` into account.
-    fn visit(&mut self, topology: &Topology, any: DeviceLocation, parties: &[Party]) {
-        let machine = topology.machine(any.machine);
-        let at = |slot| DeviceLocation { slot, ..any };
-        let [mut spread, mut shift, mut rings, mut exits] = [(); 4].map(|()| Load::new(topology, any.machine));
-        let (limits, peers) = (&mut self.limits, (self.size - 1) as f64);
-        for Party { members } in parties {
-            let slots: Vec<usize> = members.iter().map(|(slot, _)| *slot).collect();
-            let remote = self.size.saturating_sub(slots.len());
-            self.neighbours = self.neighbours.max(slots.len());
-            for &(slot, next) in members {
+    /// Routes each pattern of traffic over the links of one machine, and keeps the worst bottlenecks so far.
+    fn add_machine(&mut self, topology: &Topology, groups: &MachineGroups) {
+        let any_device = groups.any_device;
+        let machine = topology.machine(any_device.machine);
+        let peers = (self.group_size - 1) as f64;
+        let worst = &mut self.bottlenecks;
+        let mut all_to_all = HopTraffic::new(topology, any_device.machine);
+        let mut shift = HopTraffic::new(topology, any_device.machine);
+        let mut local_rings = HopTraffic::new(topology, any_device.machine);
+        let mut network = HopTraffic::new(topology, any_device.machine);
+
+        for local_group in &groups.local_groups {
+            let slots: Vec<usize> = local_group.iter().map(|rank| rank.slot).collect();
+            let remote_ranks = self.group_size.saturating_sub(slots.len());
+            self.local_ranks = self.local_ranks.max(slots.len());
+            for &LocalRank { slot, next_slot } in local_group {
                 let device = &machine.devices()[slot];
-                if self.device.as_ref().is_none_or(|slowest| device.speeds.memory < slowest.speeds.memory) {
-                    self.device = Some(device.clone());
+                if self.slowest_device.as_ref().is_none_or(|slowest| device.speeds.memory < slowest.speeds.memory) {
+                    self.slowest_device = Some(device.clone());
                 }
-                slots.iter().for_each(|&peer| spread.inside(at(slot), peer, 1.0 / peers));
-                match next {
-                    Some(next) => shift.inside(at(slot), next, 1.0),
-                    None => shift.outside(at(slot), 1.0),
+                let sender = DeviceLocation { slot, ..any_device };
+                for &peer in &slots {
+                    all_to_all.add_local(sender, peer, 1.0 / peers);
                 }
-                if remote > 0 {
-                    spread.outside(at(slot), remote as f64 / peers);
-                    exits.outside(at(slot), 1.0 / slots.len() as f64);
+                match next_slot {
+                    Some(next_slot) => shift.add_local(sender, next_slot, 1.0),
+                    None => shift.add_remote(sender, 1.0),
                 }
-                limits.reducing = limits.reducing.worst(reducing_limit(topology, at(slot)));
+                if remote_ranks > 0 {
+                    all_to_all.add_remote(sender, remote_ranks as f64 / peers);
+                    network.add_remote(sender, 1.0 / slots.len() as f64);
+                }
+                worst.switch_reduction = worst.switch_reduction.worst(switch_reduction_bottleneck(topology, sender));
             }
-            let ring = ring_order(topology, any, &slots);
-            let steps = || ring.iter().copied().zip(ring.iter().copied().cycle().skip(1));
-            match meshed_limit(topology, any, &slots, steps()) {
-                Some(limit) => limits.rings = limits.rings.worst(limit),
-                None => steps().for_each(|(from, to)| rings.inside(at(from), to, 1.0)),
+
+            let ring = ring_order(topology, any_device, &slots);
+            if let Some(bottleneck) = nvlink_rings_bottleneck(topology, any_device, &slots, &ring) {
+                worst.local_rings = worst.local_rings.worst(bottleneck);
+            } else {
+                for (slot, next_slot) in ring_steps(&ring) {
+                    local_rings.add_local(DeviceLocation { slot, ..any_device }, next_slot, 1.0);
+                }
             }
         }
-        limits.spread = limits.spread.worst(spread.limit());
-        limits.shift = limits.shift.worst(shift.limit());
-        limits.rings = limits.rings.worst(rings.limit());
-        limits.exits = limits.exits.worst(exits.limit());
+        worst.all_to_all = worst.all_to_all.worst(all_to_all.bottleneck());
+        worst.shift = worst.shift.worst(shift.bottleneck());
+        worst.local_rings = worst.local_rings.worst(local_rings.bottleneck());
+        worst.network = worst.network.worst(network.bottleneck());
     }
 
-    /// One grouped step in which each member sends `sent` bytes in all, spread over `peers` other members, and receives
+    /// One grouped exchange in which each rank sends `sent` bytes in all, spread over `peers` other ranks, and receives
     /// as much. With fewer peers than the group offers, they are taken to be its neighbours in the group's order.
     pub fn exchange_time(&self, sent: Bytes, peers: usize) -> Seconds {
-        let Some(device) = self.device.as_ref().filter(|_| peers > 0) else { return Seconds(0.0) };
-        let time = |limit: Limit| limit.latency + limit.time(sent.0 as f64);
-        let breadth = if peers + 1 >= self.size { 1.0 } else { (peers - 1) as f64 / (self.size - 2) as f64 };
+        let Some(device) = &self.slowest_device else { return Seconds(0.0) };
+        if peers == 0 {
+            return Seconds(0.0);
+        }
+        let time_under = |bottleneck: Bottleneck| bottleneck.latency + bottleneck.transfer_time(sent.0 as f64);
+        // One peer is a shift and all peers are an all-to-all. Counts in between are interpolated.
+        let breadth =
+            if peers + 1 >= self.group_size { 1.0 } else { (peers - 1) as f64 / (self.group_size - 2) as f64 };
         device.fitted.exchange_launch
             + device.fitted.message_overhead * peers as f64
-            + time(self.limits.spread) * breadth
-            + time(self.limits.shift) * (1.0 - breadth)
+            + time_under(self.bottlenecks.all_to_all) * breadth
+            + time_under(self.bottlenecks.shift) * (1.0 - breadth)
     }
 }
 
-fn reducing_limit(topology: &Topology, at: DeviceLocation) -> Limit {
-    let machine = topology.machine(at.machine);
-    match machine.links_of(machine.device_part(at.slot)).find(|(_, link)| link.reduces) {
-        Some((_, link)) => Limit {
-            per_byte: 1.0 / (link.bandwidth.0 * Link::REDUCING_EFFICIENCY),
+/// Each element of a ring with the one that follows it.
+fn ring_steps<T: Copy>(ring: &[T]) -> impl Iterator<Item = (T, T)> {
+    ring.iter().copied().zip(ring.iter().copied().cycle().skip(1))
+}
+
+fn switch_reduction_bottleneck(topology: &Topology, device: DeviceLocation) -> Bottleneck {
+    let machine = topology.machine(device.machine);
+    match machine.links_of(machine.device_part(device.slot)).find(|(_, link)| link.reduces) {
+        Some((_, link)) => Bottleneck {
+            seconds_per_byte: 1.0 / (link.bandwidth.0 * Link::REDUCING_EFFICIENCY),
             ramp: link.ramp,
+            // To the switch and back.
             latency: link.latency * 2.0,
         },
-        None => Limit { per_byte: f64::INFINITY, ..Limit::default() },
+        None => Bottleneck { seconds_per_byte: f64::INFINITY, ..Bottleneck::default() },
     }
 }
 
-/// The limit on rings through `slots`, if one ring's `steps` are all direct NVLinks. Several rings then run side by
-/// side, until the member with the fewest NVLinks to the others has none left.
-fn meshed_limit(
+/// The bottleneck of rings through `slots`, if the steps of `ring` are all direct NVLinks. Several rings then run side
+/// by side, until the GPU with the fewest NVLinks to the others has none left.
+fn nvlink_rings_bottleneck(
     topology: &Topology,
-    any: DeviceLocation,
+    any_device: DeviceLocation,
     slots: &[usize],
-    steps: impl Iterator<Item = (usize, usize)>,
-) -> Option<Limit> {
-    let direct = |from, to| match topology.hops_inside(DeviceLocation { slot: from, ..any }, to) {
-        [hop] => Some(topology.machine(any.machine).link(*hop)).filter(|link| link.kind == LinkKind::NvLink),
-        _ => None,
-    };
-    let limits = steps.map(|(from, to)| {
-        let link = direct(from, to)?;
-        let total: f64 = slots.iter().filter_map(|&peer| direct(from, peer)).map(|link| link.sustained().0).sum();
-        Some(Limit { per_byte: 1.0 / total, ramp: link.ramp, latency: link.latency })
-    });
-    limits.into_iter().try_fold(Limit::default(), |worst, limit| Some(worst.worst(limit?)))
+    ring: &[usize],
+) -> Option<Bottleneck> {
+    let mut worst = Bottleneck::default();
+    for (slot, next_slot) in ring_steps(ring) {
+        let sender = DeviceLocation { slot, ..any_device };
+        let link = direct_nvlink(topology, sender, next_slot)?;
+        let links = slots.iter().filter_map(|&peer| direct_nvlink(topology, sender, peer));
+        let bandwidth: f64 = links.map(|link| link.sustained().0).sum();
+        worst = worst.worst(Bottleneck { seconds_per_byte: 1.0 / bandwidth, ramp: link.ramp, latency: link.latency });
+    }
+    Some(worst)
+}
+
+fn direct_nvlink(topology: &Topology, from: DeviceLocation, to_slot: usize) -> Option<&Link> {
+    let [hop] = topology.hops_inside(from, to_slot) else { return None };
+    let link = topology.machine(from.machine).link(*hop);
+    (link.kind == LinkKind::NvLink).then_some(link)
 }

@@ -1,168 +1,219 @@
 //! The time of a kernel of a plan.
 //!
-//! A CPU kernel is priced by the instructions of the schedule that it was given. A GPU kernel has the time that
-//! `tg tune` measured. Without one it is priced by its nest alone, as a tuned library would run it, since no timings of tg's own GPU kernels have been fitted.
+//! A CPU kernel is costed by the instructions of the schedule that it was given. A GPU kernel has the time that
+//! `tg tune` measured. Without one it is costed by its nest alone, as a tuned library would run it, since no timings of
+//! tg's own GPU kernels have been fitted.
 
-use super::kernel::{
-    Product, Work, causal_share, elementwise_time, kernel_time, launch_time, matmul_rate, memory_time, overlapped,
-};
-use crate::select::Effort;
-use tg_ir::ids::ExprId;
-use tg_ir::kernel::{Address, AttentionLoops, ExprKind, KernelConfig, LoopRole, Nest};
+use super::kernel::{AttentionSizes, MatmulSizes, Work, causal_share, kernel_time};
+use super::roofline::{elementwise_time, f32_lanes, launch_time, memory_time, overlapped, peak_matmul_rate};
+use crate::select::InstructionCounts;
+use tg_ir::kernel::{Address, AttentionLoops, CpuSchedule, ExprKind, KernelConfig, LoopRole, Nest};
 use tg_ir::plan::{Kernel, Launch};
 use tg_ir::types::DType;
 use tg_ir::units::{Bytes, Flops, Seconds};
 use tg_topology::{Device, Processor};
 
-/// A kernel priced on one device, for all its launches.
+/// In a cycle of a register tile, each lane does two multiply-adds.
+const FLOPS_PER_LANE_AND_CYCLE: f64 = 4.0;
+
+/// A kernel costed on one device, for all its launches.
 #[derive(Clone, Debug)]
 pub struct KernelCost<'a> {
     device: &'a Device,
-    price: Price,
+    model: KernelModel,
 }
 
 #[derive(Clone, Debug)]
-enum Price {
+enum KernelModel {
     Fixed(Seconds),
     /// The time depends on which buffers are in the cache.
-    Cpu {
-        tiles: Seconds,
-        instructions: Seconds,
-        /// The bytes moved to and from each buffer.
-        moved: Vec<f64>,
-        /// How much longer it takes because its tasks do not fill the threads evenly.
-        imbalance: f64,
-    },
+    Cpu(CpuKernelModel),
+}
+
+#[derive(Clone, Debug)]
+struct CpuKernelModel {
+    /// The time of a GEMM's register tiles.
+    tile_time: Seconds,
+    /// The time of all other instructions.
+    instruction_time: Seconds,
+    /// The bytes moved to and from each buffer.
+    buffer_traffic: Vec<f64>,
+    /// How many times longer it takes because its tasks do not fill the threads evenly.
+    imbalance: f64,
 }
 
 impl<'a> KernelCost<'a> {
     pub fn new(device: &'a Device, kernel: &Kernel) -> Self {
-        let (nest, counts) = (&kernel.nest, count(&kernel.nest));
-        let price = match (&kernel.config, kernel.launch, device.processor) {
-            (
-                KernelConfig::Cpu { vector_bytes, schedule },
-                Launch::Cpu { tasks, .. },
-                Processor::Cpu { threads, .. },
-            ) => {
-                let (effort, lanes) = (Effort::of(nest, *vector_bytes, schedule), f64::from(vector_bytes / 4));
-                let rate = matmul_rate(device, DType::F32) * device.fitted.matmul_efficiency;
-                let share = nest.attention().map_or(1.0, |chain| seen_share(nest, &chain));
-                Price::Cpu {
-                    // A cycle is two multiply-adds in every lane.
-                    tiles: Flops(effort.tile_cycles * 4.0 * lanes * share) / rate,
-                    instructions: elementwise_time(device, Flops(effort.instructions * lanes * share)),
-                    moved: counts.moved,
-                    imbalance: tasks.max(1).next_multiple_of(threads.max(1).into()) as f64 / tasks.max(1) as f64,
-                }
-            }
-            _ => match device.timing(nest).filter(|timed| timed.config == kernel.config) {
-                Some(timed) => Price::Fixed(timed.time),
-                None => Price::Fixed(library_time(device, nest, &counts)),
-            },
+        let nest = &kernel.nest;
+        if let KernelConfig::Cpu { vector_bytes, schedule } = &kernel.config
+            && let Launch::Cpu { tasks, .. } = kernel.launch
+            && let Processor::Cpu { threads, .. } = device.processor
+        {
+            let tasks = tasks.max(1);
+            let imbalance = tasks.next_multiple_of(threads.max(1).into()) as f64 / tasks as f64;
+            let model = CpuKernelModel::new(device, nest, *vector_bytes, schedule, imbalance);
+            return Self { device, model: KernelModel::Cpu(model) };
+        }
+        let time = match device.timing(nest) {
+            Some(timing) if timing.config == kernel.config => timing.time,
+            _ => tuned_library_time(device, nest),
         };
-        Self { device, price }
+        Self { device, model: KernelModel::Fixed(time) }
     }
 
     /// The time of one launch. `is_cold` tells, by its number, whether a buffer has left the cache since its last use.
     pub fn time(&self, is_cold: impl Fn(usize) -> bool) -> Seconds {
-        let (tiles, instructions, moved, imbalance) = match &self.price {
-            Price::Fixed(time) => return *time,
-            Price::Cpu { tiles, instructions, moved, imbalance } => (*tiles, *instructions, moved, *imbalance),
-        };
-        let device = self.device;
-        let bytes = |cold| moved.iter().enumerate().filter(|(n, _)| is_cold(*n) == cold).map(|(_, b)| b).sum::<f64>();
-        let cold = Seconds(bytes(true) / (device.speeds.memory.0 * device.fitted.memory_efficiency));
-        let busy = if tiles.0 > 0.0 {
-            // Tiles wait while their operands are packed. The instructions of packing cover the traffic with the cache.
-            overlapped(device, (tiles + instructions).0, cold.0)
-        } else {
-            instructions.max(cold + memory_time(device, bytes(false)))
-        };
-        launch_time(device) + busy * imbalance
+        match &self.model {
+            KernelModel::Fixed(time) => *time,
+            KernelModel::Cpu(model) => model.time(self.device, is_cold),
+        }
     }
 }
 
-/// The least that any schedule of a nest must do.
-struct Counts {
-    /// The bytes moved to and from each buffer.
-    moved: Vec<f64>,
-    /// The operations besides a matmul's.
-    flops: Flops,
-    /// The type of a matmul's operands.
-    dot: Option<DType>,
+impl CpuKernelModel {
+    fn new(device: &Device, nest: &Nest, vector_bytes: u32, schedule: &CpuSchedule, imbalance: f64) -> Self {
+        let counts = InstructionCounts::of(nest, vector_bytes, schedule);
+        let lanes = f32_lanes(vector_bytes) as f64;
+        let rate = peak_matmul_rate(device, DType::F32) * device.fitted.matmul_efficiency;
+        let share = nest.attention().map_or(1.0, |attention| visible_share(nest, &attention));
+        Self {
+            tile_time: Flops(counts.tile_cycles * FLOPS_PER_LANE_AND_CYCLE * lanes * share) / rate,
+            instruction_time: elementwise_time(device, Flops(counts.instructions * lanes * share)),
+            buffer_traffic: MinimumWork::of(nest).buffer_traffic,
+            imbalance,
+        }
+    }
+
+    fn time(&self, device: &Device, is_cold: impl Fn(usize) -> bool) -> Seconds {
+        let mut cold_bytes = 0.0;
+        let mut warm_bytes = 0.0;
+        for (buffer, bytes) in self.buffer_traffic.iter().enumerate() {
+            if is_cold(buffer) {
+                cold_bytes += bytes;
+            } else {
+                warm_bytes += bytes;
+            }
+        }
+        let cold_time = Seconds(cold_bytes / (device.speeds.memory.0 * device.fitted.memory_efficiency));
+        let busy = if self.tile_time > Seconds(0.0) {
+            // Tiles wait while their operands are packed. The instructions of packing cover the traffic with the cache.
+            overlapped(device, self.tile_time + self.instruction_time, cold_time)
+        } else {
+            self.instruction_time.max(cold_time + memory_time(device, warm_bytes))
+        };
+        launch_time(device) + busy * self.imbalance
+    }
 }
 
 /// The share of attention's scores that are not skipped.
-fn seen_share(nest: &Nest, chain: &AttentionLoops) -> f64 {
+fn visible_share(nest: &Nest, attention: &AttentionLoops) -> f64 {
+    let Some(positions) = attention.seen else { return 1.0 };
     // Positions that are read from memory, as those of a shard are, may lie wholly below the diagonal.
-    let is_load = |expr: ExprId| matches!(nest.exprs[expr.index()].kind, ExprKind::Load(_));
-    let Some(seen) = chain.seen.filter(|seen| !nest.needed(seen, |_| false).into_iter().any(is_load)) else {
+    if !nest.loads(&nest.needed(&positions, |_| false)).is_empty() {
         return 1.0;
-    };
+    }
     let dependence = nest.dependence();
-    let [a, b] = seen
-        .map(|expr| nest.fused_loop((0..nest.loops.len()).filter(|&number| dependence[expr.index()][number])).extent());
-    causal_share(a, b)
+    let [keys, queries] = positions.map(|position| {
+        let loops = (0..nest.loops.len()).filter(|&number| dependence[position.index()][number]);
+        nest.fused_loop(loops).extent()
+    });
+    causal_share(queries, keys)
 }
 
-fn library_time(device: &Device, nest: &Nest, counts: &Counts) -> Seconds {
-    if let Some(chain) = nest.attention() {
-        let [batch, rows, terms, width] =
-            [&chain.batch, &chain.rows, &chain.terms, &chain.inner].map(|axis| axis.extent());
-        let (dtype, products) =
-            (nest.exprs[chain.scores[0][1].index()].dtype, (chain.scores.len() + chain.outputs.len()) as u32);
-        return kernel_time(
-            device,
-            &Work::Attention { dtype, batch, rows, terms, width, products, share: seen_share(nest, &chain) },
-        );
+/// The time that a tuned library would take for a nest.
+fn tuned_library_time(device: &Device, nest: &Nest) -> Seconds {
+    if let Some(attention) = nest.attention() {
+        let [_, row_operand, _] = attention.scores[0];
+        let sizes = AttentionSizes {
+            dtype: nest.exprs[row_operand.index()].dtype,
+            batch: attention.batch.extent(),
+            rows: attention.rows.extent(),
+            terms: attention.terms.extent(),
+            width: attention.inner.extent(),
+            matmuls: (attention.scores.len() + attention.outputs.len()) as u32,
+            visible_share: visible_share(nest, &attention),
+        };
+        return sizes.time(device);
     }
+    let work = MinimumWork::of(nest);
     let copies = f64::from(nest.copies);
-    let (bytes, flops) = (counts.moved.iter().sum::<f64>() * copies, counts.flops * copies);
-    let Some(dtype) = counts.dot else {
+    let bytes = work.buffer_traffic.iter().sum::<f64>() * copies;
+    let flops = work.elementwise_flops * copies;
+    let Some(dtype) = work.matmul_dtype else {
         return kernel_time(device, &Work::Stream { bytes: Bytes(bytes as u64), flops });
     };
-    let [batch, m, n, k] =
-        [LoopRole::Parallel, LoopRole::Row, LoopRole::Column, LoopRole::Reduced].map(|role| nest.extent(role));
-    Product { dtype, batch: batch * u64::from(nest.copies), m, n, k }.time(device, bytes)
-        + elementwise_time(device, flops)
+    let sizes = MatmulSizes {
+        dtype,
+        batch: nest.extent(LoopRole::Parallel) * u64::from(nest.copies),
+        m: nest.extent(LoopRole::Row),
+        n: nest.extent(LoopRole::Column),
+        k: nest.extent(LoopRole::Reduced),
+    };
+    sizes.time(device, bytes) + elementwise_time(device, flops)
 }
 
-fn count(nest: &Nest) -> Counts {
-    let dependence = nest.dependence();
-    // How often something that depends on these loops is computed, if it is hoisted out of the others.
-    let count = |depends: &dyn Fn(usize) -> bool| -> f64 {
-        nest.loops.iter().enumerate().filter(|(number, _)| depends(*number)).map(|(_, l)| l.extent as f64).product()
-    };
-    let evaluations = |expr: usize| count(&|number| dependence[expr][number]);
-    let accesses = |address: &Address| {
-        count(&|number| address.at.strides[number] != 0 || address.operands().any(|e| dependence[e.index()][number]))
-    };
+/// The least that any schedule of a nest must do.
+struct MinimumWork {
+    /// The bytes moved to and from each buffer.
+    buffer_traffic: Vec<f64>,
+    /// The operations besides a matmul's.
+    elementwise_flops: Flops,
+    /// The type of a matmul's operands.
+    matmul_dtype: Option<DType>,
+}
 
-    let (mut read, mut written) = (vec![0.0; nest.buffers.len()], vec![0.0; nest.buffers.len()]);
-    let (mut flops, mut dot) = (0.0, None);
-    for (number, expr) in nest.exprs.iter().enumerate() {
-        match &expr.kind {
-            ExprKind::Constant(_) => {}
-            // Attention is priced as a whole.
-            ExprKind::Score(..)
-            | ExprKind::IsVisible(..)
-            | ExprKind::SoftmaxAverage { .. }
-            | ExprKind::LogSumExp(_) => {}
-            ExprKind::Index(_) => flops += evaluations(number),
-            ExprKind::Load(address) => read[address.buffer] += accesses(address),
-            ExprKind::Map(function, _) => flops += evaluations(number) * f64::from(function.instructions()),
-            ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::TopKIndex(_) => flops += count(&|_| true),
-            ExprKind::Dot(operand, _) => dot = Some(nest.exprs[operand.index()].dtype),
+impl MinimumWork {
+    fn of(nest: &Nest) -> Self {
+        let dependence = nest.dependence();
+        let mut loads = vec![0.0; nest.buffers.len()];
+        let mut flops = 0.0;
+        let mut matmul_dtype = None;
+        for (expr, depends_on) in nest.exprs.iter().zip(&dependence) {
+            match &expr.kind {
+                ExprKind::Constant(_) => {}
+                // Attention is costed as a whole.
+                ExprKind::Score(..)
+                | ExprKind::IsVisible(..)
+                | ExprKind::SoftmaxAverage { .. }
+                | ExprKind::LogSumExp(_) => {}
+                ExprKind::Index(_) => flops += evaluations(nest, |number| depends_on[number]),
+                ExprKind::Load(address) => loads[address.buffer] += accesses(nest, &dependence, address),
+                ExprKind::Map(function, _) => {
+                    flops += evaluations(nest, |number| depends_on[number]) * f64::from(function.instructions());
+                }
+                ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::TopKIndex(_) => {
+                    flops += evaluations(nest, |_| true)
+                }
+                ExprKind::Dot(operand, _) => matmul_dtype = Some(nest.exprs[operand.index()].dtype),
+            }
         }
+
+        let mut stores = vec![0.0; nest.buffers.len()];
+        for store in &nest.stores {
+            // A store that adds reads its element first.
+            let transfers = if store.add { 2.0 } else { 1.0 };
+            stores[store.address.buffer] += accesses(nest, &dependence, &store.address) * transfers;
+        }
+
+        let mut buffer_traffic = Vec::with_capacity(nest.buffers.len());
+        for (number, buffer) in nest.buffers.iter().enumerate() {
+            // Overlapping windows and repeated loads find their elements in the cache.
+            let distinct_loads = f64::min(loads[number], buffer.elements as f64);
+            buffer_traffic.push((distinct_loads + stores[number]) * buffer.dtype.size() as f64);
+        }
+        Self { buffer_traffic, elementwise_flops: Flops(flops), matmul_dtype }
     }
-    for store in &nest.stores {
-        written[store.address.buffer] += accesses(&store.address) * if store.add { 2.0 } else { 1.0 };
-    }
-    // Overlapping windows and repeated loads find their elements in the cache.
-    let moved = nest
-        .buffers
-        .iter()
-        .zip(read.iter().zip(&written))
-        .map(|(buffer, (read, written))| (read.min(buffer.elements as f64) + written) * buffer.dtype.size() as f64);
-    Counts { moved: moved.collect(), flops: Flops(flops), dot }
+}
+
+/// How often something is computed, if it is hoisted out of the loops that it does not depend on.
+fn evaluations(nest: &Nest, depends_on: impl Fn(usize) -> bool) -> f64 {
+    let loops = (0..nest.loops.len()).filter(|&number| depends_on(number));
+    loops.map(|number| nest.loops[number].extent as f64).product()
+}
+
+/// How often an address is loaded or stored.
+fn accesses(nest: &Nest, dependence: &[Vec<bool>], address: &Address) -> f64 {
+    evaluations(nest, |number| {
+        address.at.strides[number] != 0 || address.operands().any(|operand| dependence[operand.index()][number])
+    })
 }

@@ -1,262 +1,350 @@
-//! The event loop.
+//! The event loop, which simulates one instruction list on all the simulated ranks.
 //!
-//! A stream runs ahead by itself until it meets an exchange or an event that is not yet recorded. Only transfers affect
-//! one another, so only they go through the queue.
+//! A stream runs ahead by itself until it needs another rank, or waits for the other stream. Only transfers affect one
+//! another, so only communication goes through the event queue.
 
-use super::meetings::{Meeting, Meetings};
-use super::player::{Course, Cursor, Moment, Player};
-use super::pricing::Pricer;
-use super::sharing::Links;
-use super::transfers::{Matcher, Site, Transfers};
-use super::{DeviceLoad, LinkLoad, Step};
+use super::collective_matching::{MatchedCollectives, Rendezvous};
+use super::durations::InstructionDurations;
+use super::fair_sharing::{Bundle, FlowPriority, SentFlow, SharedLinks};
+use super::streams::{InstructionState, SimulatedRank, Timestamp};
+use super::transfers::{Flow, MatchedTransfers};
+use super::{DeviceLoad, LinkLoad, ListContext, RankInstruction, Step, Timeline};
+use crate::cost::pipeline_fill_time;
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
-use tg_ir::plan::InstructionKind;
+use tg_ir::plan::{InstructionKind, Stream};
 use tg_ir::units::Seconds;
-use tg_topology::{Channel, Processor};
+use tg_topology::Processor;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Event {
-    Posted(Site),
-    Delivered { flow: usize },
+/// Whether to record a timeline. That of a long pipeline takes much memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum TimelineDetail {
+    Empty,
+    Full,
 }
 
-/// How one list went.
+/// How one instruction list went.
 #[derive(Default)]
-pub(super) struct Played {
-    pub devices: BTreeMap<usize, Part>,
+pub(super) struct ListResult {
+    pub ranks: BTreeMap<usize, RankResult>,
+    /// The end of the rank that ended last, with the critical path to it and the communication on that.
+    pub end: Seconds,
     pub critical_path: Vec<Step>,
-    /// For each rank, the steps that held up its own end.
-    pub paths: BTreeMap<usize, Vec<Step>>,
-    /// All but the events, rank after rank.
-    pub steps: Vec<Step>,
+    pub exposed_communication: Seconds,
+    pub timeline: Timeline,
     pub links: Vec<LinkLoad>,
 }
 
-/// How one list went for one rank.
+/// How one instruction list went for one rank.
 #[derive(Clone, Copy)]
-pub(super) struct Part {
+pub(super) struct RankResult {
     pub load: DeviceLoad,
-    pub end: Seconds,
+    end: Seconds,
     /// The communication on the critical path to that end.
-    pub exposed: Seconds,
+    exposed_communication: Seconds,
+}
+
+/// Simultaneous events are handled in this type's order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum SimulationEvent {
+    /// A rank posts the transfers of an exchange, or arrives at a rendezvous.
+    Posted(RankInstruction),
+    /// The last byte of a flow arrives.
+    Delivered { flow: usize },
+}
+
+/// The future events, soonest first.
+#[derive(Default)]
+struct EventQueue {
+    /// Times are never negative, so their bits sort as they do.
+    heap: BinaryHeap<Reverse<(u64, SimulationEvent)>>,
+}
+
+impl EventQueue {
+    fn push(&mut self, time: f64, event: SimulationEvent) {
+        self.heap.push(Reverse((time.to_bits(), event)));
+    }
+
+    /// Infinite if there is no event.
+    fn next_time(&self) -> f64 {
+        self.heap.peek().map_or(f64::INFINITY, |Reverse((bits, _))| f64::from_bits(*bits))
+    }
+
+    /// Takes the next event, if it is at exactly this time.
+    fn pop_at(&mut self, time: f64) -> Option<SimulationEvent> {
+        let &Reverse((bits, event)) = self.heap.peek()?;
+        if bits != time.to_bits() {
+            return None;
+        }
+        self.heap.pop();
+        Some(event)
+    }
 }
 
 pub(super) struct Engine<'a> {
-    players: FxHashMap<usize, Player<'a>>,
-    transfers: Transfers,
-    meetings: Vec<Meeting>,
-    /// For each flow, how many of its two ends have been posted.
-    posted: Vec<u8>,
-    links: Links,
-    /// Times are never negative, so their bits sort as they do.
-    queue: BinaryHeap<Reverse<(u64, Event)>>,
+    ranks: FxHashMap<usize, SimulatedRank<'a>>,
+    bundles: Vec<Bundle>,
+    flows: Vec<Flow>,
+    /// For each flow, how many of its two endpoints have been posted.
+    posted_endpoints: Vec<u8>,
+    rendezvous: Vec<Rendezvous>,
+    links: SharedLinks,
+    queue: EventQueue,
 }
 
 impl<'a> Engine<'a> {
     /// `routines` says how each routine went that the list calls.
-    pub fn new(matcher: &Matcher<'a>, pricer: &mut Pricer<'a>, routines: &[Played]) -> Self {
-        let &Matcher { plan, topology, patterns, symmetry } = matcher;
-        let (mut links, mut transfers, mut players) = (Links::default(), Transfers::default(), FxHashMap::default());
+    pub fn new(context: ListContext<'a>, durations: &mut InstructionDurations<'a>, routines: &[ListResult]) -> Self {
+        let mut ranks = FxHashMap::default();
+        let mut links = SharedLinks::default();
+        let mut transfers = MatchedTransfers::default();
+        let mut collectives = MatchedCollectives::default();
         // For each machine and routine, the most calls that one of its devices makes.
-        let (mut meetings, mut most_calls) = (Meetings::default(), BTreeMap::<usize, Vec<usize>>::new());
-        for (rank, &alike) in symmetry.alike.iter().enumerate().filter(|(_, alike)| **alike > 0) {
-            let (device, lines) = (plan.mesh.devices[rank], &patterns.lines[plan.ranks[rank].program][..]);
-            let mut load = DeviceLoad { rank, alike, compute: Seconds(0.0), communication: Seconds(0.0) };
-            let (durations, mut calls) = (pricer.durations(rank, lines), vec![0; routines.len()]);
-            let courses = lines.iter().zip(&*durations).map(|(line, &duration)| match *line.kind {
-                InstructionKind::Call { routine, .. } => {
-                    let part = routines[routine.index()].devices[&rank];
-                    calls[routine.index()] += 1;
-                    load.compute += part.load.compute;
-                    load.communication += part.load.communication;
-                    Course { duration: part.end.0, exposed: part.exposed.0, ..Course::default() }
-                }
-                InstructionKind::Library(_) => Course { duration: duration.0, ..Course::default() },
-                _ => {
-                    load.compute += duration;
-                    Course { duration: duration.0, ..Course::default() }
-                }
-            });
-            let courses = courses.collect();
-            let one_stream = matches!(topology.device(device).processor, Processor::Cpu { .. });
-            let (cursors, recorded) = Default::default();
-            players.insert(rank, Player { lines, one_stream, courses, cursors, recorded, load });
-            let most = most_calls.entry(topology.locate(device).machine).or_insert_with(|| calls.clone());
-            most.iter_mut().zip(calls).for_each(|(most, calls)| *most = calls.max(*most));
-            matcher.add(rank, &mut links, &mut transfers);
-            matcher.add_meetings(rank, &mut links, &mut meetings);
+        let mut most_calls: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for (rank, &class_size) in context.symmetry.class_size.iter().enumerate() {
+            if class_size == 0 {
+                continue;
+            }
+            let mut calls = vec![0; routines.len()];
+            ranks.insert(rank, prepare_rank(&context, rank, durations, routines, &mut calls));
+            let machine_calls = most_calls.entry(context.locate(rank).machine).or_insert_with(|| calls.clone());
+            for (most, count) in machine_calls.iter_mut().zip(calls) {
+                *most = count.max(*most);
+            }
+            transfers.add_rank(&context, rank, &mut links);
+            collectives.add_rank(&context, rank, &mut links);
         }
+        // Each call of a routine carries the routine's bytes again.
         for (number, routine) in routines.iter().enumerate() {
-            for &LinkLoad { channel: channel @ Channel { machine, .. }, bytes, .. } in &routine.links {
-                links.carry(topology, channel, bytes.0 as f64 * most_calls[&machine][number] as f64);
+            for load in &routine.links {
+                let calls = most_calls[&load.channel.machine][number];
+                links.add_uncontended(context.topology, load.channel, load.bytes.0 as f64 * calls as f64);
             }
         }
 
-        let posted = vec![0; transfers.flows.len()];
-        let mut engine = Self { players, transfers, meetings: vec![], posted, links, queue: BinaryHeap::new() };
-        for (number, meeting) in meetings.all.iter().enumerate() {
-            meeting.sites.iter().for_each(|&site| engine.course(site).meeting = Some(number));
+        let mut engine = Self {
+            ranks,
+            bundles: transfers.bundles,
+            posted_endpoints: vec![0; transfers.flows.len()],
+            flows: transfers.flows,
+            rendezvous: Vec::new(),
+            links,
+            queue: EventQueue::default(),
+        };
+        for (number, rendezvous) in collectives.rendezvous.iter().enumerate() {
+            for &call in &rendezvous.calls {
+                engine.state_mut(call).rendezvous = Some(number);
+            }
         }
-        engine.meetings = meetings.all;
-        for (site, overhead) in std::mem::take(&mut engine.transfers.exchanges) {
-            engine.course(site).duration = overhead.0;
+        engine.rendezvous = collectives.rendezvous;
+        for overhead in transfers.overheads {
+            engine.state_mut(overhead.exchange).duration = overhead.time.0;
         }
-        for flow in 0..engine.posted.len() {
-            for site in engine.ends(flow) {
-                let course = engine.course(site);
-                course.flows.push(flow);
-                course.unfinished += 1;
+        for flow in 0..engine.flows.len() {
+            for endpoint in engine.flows[flow].endpoints() {
+                let state = engine.state_mut(endpoint);
+                state.unposted_flows.push(flow);
+                state.undelivered_flows += 1;
             }
         }
         engine
     }
 
-    fn player(&mut self, rank: usize) -> &mut Player<'a> {
-        self.players.get_mut(&rank).expect("sites name only ranks that are played")
+    fn rank_mut(&mut self, rank: usize) -> &mut SimulatedRank<'a> {
+        self.ranks.get_mut(&rank).expect("only simulated ranks are matched")
     }
 
-    fn course(&mut self, site: Site) -> &mut Course {
-        &mut self.player(site.rank).courses[site.instruction]
+    fn state(&self, instruction: RankInstruction) -> &InstructionState {
+        &self.ranks[&instruction.rank].states[instruction.index]
     }
 
-    fn ends(&self, flow: usize) -> impl Iterator<Item = Site> + use<> {
-        let flow = &self.transfers.flows[flow];
-        std::iter::once(flow.sender).chain(flow.receiver)
+    fn state_mut(&mut self, instruction: RankInstruction) -> &mut InstructionState {
+        &mut self.rank_mut(instruction.rank).states[instruction.index]
     }
 
-    /// Steps and paths are given only if they are `wanted`, since those of a long pipeline take much memory.
-    pub fn run(mut self, wanted: bool) -> Played {
-        let mut ranks: Vec<usize> = self.players.keys().copied().collect();
+    /// Runs until nothing is left to happen: all ranks have ended, or some are deadlocked.
+    pub fn run(mut self, detail: TimelineDetail) -> ListResult {
+        let mut ranks: Vec<usize> = self.ranks.keys().copied().collect();
         ranks.sort_unstable();
-        ranks.iter().for_each(|&rank| self.run_ahead(rank));
+        for &rank in &ranks {
+            self.run_ahead(rank);
+        }
         loop {
-            let queued = self.queue.peek().map_or(f64::INFINITY, |Reverse((time, _))| f64::from_bits(*time));
-            let now = queued.min(self.links.next_end(&self.transfers.bundles));
+            let now = self.queue.next_time().min(self.links.next_completion(&self.bundles));
             if !now.is_finite() {
-                return self.report(&ranks, wanted);
+                return self.result(&ranks, detail);
             }
-            for (flow, moving) in self.links.advance(now) {
-                let path = self.transfers.bundles[self.transfers.flows[flow].bundle].path;
-                let arrival = now + path.latency.0 + (moving * path.ramp.0).sqrt();
-                self.queue.push(Reverse((arrival.to_bits(), Event::Delivered { flow })));
+            for SentFlow { flow, sending_time } in self.links.advance_to(now) {
+                // The latency and the filling of the pipeline delay the arrival, but occupy no link.
+                let path = &self.bundles[self.flows[flow].bundle].path;
+                let arrival = now + path.latency.0 + pipeline_fill_time(sending_time, path.ramp).0;
+                self.queue.push(arrival, SimulationEvent::Delivered { flow });
             }
-            while let Some(&Reverse((_, event))) = self.queue.peek().filter(|next| next.0.0 == now.to_bits()) {
-                self.queue.pop();
+            while let Some(event) = self.queue.pop_at(now) {
                 match event {
-                    Event::Posted(site) => self.post(site, now),
-                    Event::Delivered { flow } => self.deliver(flow, now),
+                    SimulationEvent::Posted(instruction) => match self.state(instruction).rendezvous {
+                        Some(rendezvous) => self.arrive_at(rendezvous),
+                        None => self.post_exchange(instruction, now),
+                    },
+                    SimulationEvent::Delivered { flow } => self.deliver(flow, now),
                 }
             }
         }
     }
 
-    /// Runs the streams of `rank` as far as they go without help from other ranks.
     fn run_ahead(&mut self, rank: usize) {
-        let mut posts = Vec::new();
-        let player = self.player(rank);
-        loop {
-            let before = player.cursors.map(|cursor| cursor.next);
-            posts.extend([0, 1].map(|lane| player.run_stream(lane)).into_iter().flatten());
-            if player.cursors.map(|cursor| cursor.next) == before {
-                break;
-            }
-        }
-        self.queue.extend(posts.into_iter().map(|(time, site)| Reverse((time.to_bits(), Event::Posted(site)))));
+        let rank = self.ranks.get_mut(&rank).expect("only simulated ranks run");
+        rank.run_ahead(|posted| self.queue.push(posted.time, SimulationEvent::Posted(posted.instruction)));
     }
 
-    /// All have arrived, and nothing else can change how long each takes.
-    fn adjourn(&mut self, meeting: usize) {
-        let sites = std::mem::take(&mut self.meetings[meeting].sites);
-        let began = sites.iter().map(|&site| self.course(site).reached).reduce(Moment::latest).unwrap_or_default();
-        for site in sites {
-            let end = began.time + self.course(site).duration;
-            self.finish(site, began, end);
-        }
-    }
-
-    fn post(&mut self, site: Site, now: f64) {
-        if let Some(meeting) = self.course(site).meeting {
-            self.meetings[meeting].missing -= 1;
-            if self.meetings[meeting].missing == 0 {
-                self.adjourn(meeting);
-            }
+    fn arrive_at(&mut self, rendezvous: usize) {
+        let rendezvous = &mut self.rendezvous[rendezvous];
+        rendezvous.missing -= 1;
+        if rendezvous.missing > 0 {
             return;
         }
-        let flows = std::mem::take(&mut self.course(site).flows);
+        // All have arrived, and nothing else can change how long each takes, so they end without a further event.
+        let calls = std::mem::take(&mut rendezvous.calls);
+        let start = self.last_reached(calls.iter().copied());
+        for call in calls {
+            self.finish(call, start, start.time + self.state(call).duration);
+        }
+    }
+
+    /// Starts each flow of an exchange whose other endpoint is posted already.
+    fn post_exchange(&mut self, exchange: RankInstruction, now: f64) {
+        let flows = std::mem::take(&mut self.state_mut(exchange).unposted_flows);
         if flows.is_empty() {
-            let reached = self.course(site).reached;
-            self.finish(site, reached, now);
+            self.finish(exchange, self.state(exchange).reached, now);
         }
         for flow in flows {
-            self.posted[flow] += 1;
-            if self.posted[flow] == 2 {
-                // What the compute stream waits for is on the critical path, so it goes first.
-                let urgent = self.ends(flow).any(|end| self.players[&end.rank].lane(end.instruction) == 0);
-                self.links.start(flow, self.transfers.flows[flow].bundle, &self.transfers.bundles, urgent);
+            self.posted_endpoints[flow] += 1;
+            if self.posted_endpoints[flow] == 2 {
+                let priority = self.priority(&self.flows[flow]);
+                self.links.start_flow(flow, self.flows[flow].bundle, &self.bundles, priority);
             }
         }
     }
 
+    /// What a compute stream waits for is on the critical path, so it goes first.
+    fn priority(&self, flow: &Flow) -> FlowPriority {
+        let blocks_compute =
+            flow.endpoints().any(|endpoint| self.ranks[&endpoint.rank].stream_of(endpoint.index) == Stream::Compute);
+        if blocks_compute { FlowPriority::High } else { FlowPriority::Low }
+    }
+
+    /// Ends each exchange for which this flow was the last.
     fn deliver(&mut self, flow: usize, now: f64) {
-        let began = self.ends(flow).map(|end| self.course(end).reached).reduce(Moment::latest).unwrap_or_default();
-        for site in self.ends(flow) {
-            let course = self.course(site);
-            course.unfinished -= 1;
-            if course.unfinished == 0 {
-                self.finish(site, began, now);
+        let start = self.last_reached(self.flows[flow].endpoints());
+        for endpoint in self.flows[flow].endpoints() {
+            let state = self.state_mut(endpoint);
+            state.undelivered_flows -= 1;
+            if state.undelivered_flows == 0 {
+                self.finish(endpoint, start, now);
             }
         }
     }
 
-    fn finish(&mut self, site: Site, began: Moment, now: f64) {
-        let player = self.player(site.rank);
-        let course = &mut player.courses[site.instruction];
-        (course.began, course.end) = (began, now);
-        // The time inside a routine is counted already.
-        let is_call = matches!(*player.lines[site.instruction].kind, InstructionKind::Call { .. });
-        player.load.communication += Seconds(if is_call { began.time } else { now } - course.reached.time);
-        let clock = Moment { time: now, after: Some(site) };
-        player.cursors[player.lane(site.instruction)] = Cursor { next: site.instruction + 1, clock, is_waiting: false };
-        self.run_ahead(site.rank);
+    /// When the last of some instructions that wait for one another was reached.
+    fn last_reached(&self, instructions: impl Iterator<Item = RankInstruction>) -> Timestamp {
+        instructions.map(|instruction| self.state(instruction).reached).reduce(Timestamp::latest).unwrap_or_default()
     }
 
-    fn step(&self, Site { rank, instruction }: Site) -> Step {
-        let Player { lines, courses, .. } = &self.players[&rank];
-        let Course { began, end, .. } = courses[instruction];
-        Step { rank, instruction: lines[instruction].outer, start: Seconds(began.time), end: Seconds(end) }
+    fn finish(&mut self, instruction: RankInstruction, start: Timestamp, end: f64) {
+        self.rank_mut(instruction.rank).unblock(instruction.index, start, end);
+        self.run_ahead(instruction.rank);
     }
 
-    /// The lines that led up to a moment, last first, each with the communication in it.
-    fn path_to(&self, moment: Moment) -> impl Iterator<Item = (Step, Seconds)> {
-        let course = |site: Site| &self.players[&site.rank].courses[site.instruction];
-        std::iter::successors(moment.after, move |&site| course(site).began.after).map(move |site| {
-            let (step, action) = (self.step(site), &self.players[&site.rank].lines[site.instruction].kind);
-            (step, if action.collective().is_some() { step.end - step.start } else { Seconds(course(site).exposed) })
-        })
+    /// `ranks` are all the simulated ones, in order.
+    fn result(&self, ranks: &[usize], detail: TimelineDetail) -> ListResult {
+        let mut result = ListResult { links: self.links.loads(), ..ListResult::default() };
+        let mut last_rank = None;
+        for &rank in ranks {
+            let end = Seconds(self.ranks[&rank].end().time);
+            let exposed_communication = self.causes_of_end(rank).map(|cause| self.communication_in(cause)).sum();
+            result.ranks.insert(rank, RankResult { load: self.ranks[&rank].load, end, exposed_communication });
+            if last_rank.is_none() || end > result.end {
+                last_rank = Some(rank);
+                result.end = end;
+                result.exposed_communication = exposed_communication;
+            }
+            if detail == TimelineDetail::Full {
+                self.add_to_timeline(rank, &mut result.timeline);
+            }
+        }
+        if let Some(rank) = last_rank {
+            result.critical_path = self.critical_path(rank);
+        }
+        result
     }
 
-    fn report(&self, ranks: &[usize], wanted: bool) -> Played {
-        let part = |&rank: &usize| {
-            let (load, end) = (self.players[&rank].load, self.players[&rank].end());
-            (rank, Part { load, end: Seconds(end.time), exposed: self.path_to(end).map(|step| step.1).sum() })
-        };
-        let devices: BTreeMap<usize, Part> = ranks.iter().map(part).collect();
-        let path = |rank: &usize| {
-            let mut path: Vec<Step> = self.path_to(self.players[rank].end()).map(|step| step.0).collect();
-            path.reverse();
-            path
-        };
-        let last = ranks.iter().reduce(|last, rank| if devices[rank].end > devices[last].end { rank } else { last });
-        let (critical_path, ranks) = (last.map_or(vec![], path), if wanted { ranks } else { &[] });
-        let paths = ranks.iter().map(|rank| (*rank, path(rank))).collect();
-        let steps = ranks.iter().flat_map(|&rank| {
-            let lines = self.players[&rank].lines.iter().enumerate();
-            let timed =
-                lines.filter(|(_, line)| !matches!(*line.kind, InstructionKind::Record(_) | InstructionKind::Wait(_)));
-            timed.map(move |(instruction, _)| self.step(Site { rank, instruction }))
-        });
-        Played { devices, paths, critical_path, steps: steps.collect(), links: self.links.loads() }
+    /// The instructions that held up the end of `rank`, last first.
+    fn causes_of_end(&self, rank: usize) -> impl Iterator<Item = RankInstruction> {
+        std::iter::successors(self.ranks[&rank].end().cause, |&cause| self.state(cause).start.cause)
     }
+
+    fn critical_path(&self, rank: usize) -> Vec<Step> {
+        let mut path: Vec<Step> = self.causes_of_end(rank).map(|cause| self.step(cause)).collect();
+        path.reverse();
+        path
+    }
+
+    /// The part of an instruction's time that is communication.
+    fn communication_in(&self, instruction: RankInstruction) -> Seconds {
+        let rank = &self.ranks[&instruction.rank];
+        let state = &rank.states[instruction.index];
+        let is_collective = rank.instructions[instruction.index].kind.collective().is_some();
+        Seconds(if is_collective { state.end - state.start.time } else { state.exposed_communication })
+    }
+
+    fn add_to_timeline(&self, rank: usize, timeline: &mut Timeline) {
+        timeline.paths.insert(rank, self.critical_path(rank));
+        for (index, instruction) in self.ranks[&rank].instructions.iter().enumerate() {
+            if !matches!(*instruction.kind, InstructionKind::Record(_) | InstructionKind::Wait(_)) {
+                timeline.steps.push(self.step(RankInstruction { rank, index }));
+            }
+        }
+    }
+
+    fn step(&self, RankInstruction { rank, index }: RankInstruction) -> Step {
+        let SimulatedRank { instructions, states, .. } = &self.ranks[&rank];
+        let state = &states[index];
+        Step { rank, instruction: instructions[index].outer, start: Seconds(state.start.time), end: Seconds(state.end) }
+    }
+}
+
+/// A rank before it has run, with the durations that depend on no other rank. Its calls of each routine are counted
+/// into `calls`.
+fn prepare_rank<'a>(
+    context: &ListContext<'a>,
+    rank: usize,
+    durations: &mut InstructionDurations<'a>,
+    routines: &[ListResult],
+    calls: &mut [usize],
+) -> SimulatedRank<'a> {
+    let instructions = context.patterns.of_rank(context.plan, rank).instructions;
+    let class_size = context.symmetry.class_size[rank];
+    let mut load = DeviceLoad { rank, alike: class_size, compute: Seconds(0.0), communication: Seconds(0.0) };
+    let mut states = Vec::with_capacity(instructions.len());
+    for (instruction, &duration) in instructions.iter().zip(durations.of(rank, instructions).iter()) {
+        let mut state = InstructionState { duration: duration.0, ..InstructionState::default() };
+        match *instruction.kind {
+            InstructionKind::Call { routine, .. } => {
+                let called = routines[routine.index()].ranks[&rank];
+                calls[routine.index()] += 1;
+                load.compute += called.load.compute;
+                load.communication += called.load.communication;
+                state.duration = called.end.0;
+                state.exposed_communication = called.exposed_communication.0;
+            }
+            // It counts as communication when it ends, together with its wait for the group.
+            InstructionKind::Library(_) => {}
+            _ => load.compute += duration,
+        }
+        states.push(state);
+    }
+    let device = context.topology.device(context.plan.mesh.devices[rank]);
+    let has_one_stream = matches!(device.processor, Processor::Cpu { .. });
+    SimulatedRank::new(instructions, states, load, has_one_stream)
 }

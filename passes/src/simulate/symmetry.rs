@@ -1,9 +1,9 @@
 //! Finds the machines that are bound to behave alike, by colour refinement.
 //!
-//! A rank's first colour is its program and its place in its kind of machine. Each round mixes in the colours of the
+//! A rank's first colour is its program and its slot in its kind of machine. Each round mixes in the colours of the
 //! ranks that share its machine and of those that it exchanges with, until no class splits any further.
 
-use super::patterns::Patterns;
+use super::patterns::ListPatterns;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use tg_ir::ids::AxisId;
@@ -11,119 +11,146 @@ use tg_ir::plan::{Peer, Plan};
 use tg_topology::{DeviceLocation, Topology};
 
 /// Classes that are still splitting after this many rounds are heading for one machine each, as along a chain of halos.
-const MOST_ROUNDS: usize = 32;
+const MAX_ROUNDS: usize = 32;
 
+/// The classes of ranks that behave alike. One rank of each is simulated.
 pub(super) struct Symmetry {
-    /// For each rank, the one that is played in its stead. All ranks of a machine have theirs in one machine.
-    pub stand_in: Vec<usize>,
-    /// For each rank, how many it is played for.
-    pub alike: Vec<usize>,
+    /// For each rank, the one that is simulated in its stead. All ranks of a machine have theirs in one machine.
+    pub representative: Vec<usize>,
+    /// For each rank, how many it represents; zero if it is not simulated.
+    pub class_size: Vec<usize>,
 }
 
 impl Symmetry {
-    /// Every rank stands for itself.
+    /// Every rank represents itself.
     pub fn none(ranks: usize) -> Self {
-        Self { stand_in: (0..ranks).collect(), alike: vec![1; ranks] }
+        Self { representative: (0..ranks).collect(), class_size: vec![1; ranks] }
     }
 
-    pub fn find(plan: &Plan, topology: &Topology, lists: &[Patterns]) -> Self {
-        let places: Vec<DeviceLocation> = plan.mesh.devices.iter().map(|&device| topology.locate(device)).collect();
-        if places.iter().all(|place| place.machine == places[0].machine) {
-            return Self::none(places.len());
+    pub fn find(plan: &Plan, topology: &Topology, lists: &[ListPatterns]) -> Self {
+        let locations: Vec<DeviceLocation> = plan.mesh.devices.iter().map(|&device| topology.locate(device)).collect();
+        if locations.iter().all(|location| location.machine == locations[0].machine) {
+            return Self::none(locations.len());
         }
-        let ties = Ties::new(plan, lists, &places);
-        let first = places.iter().zip(&plan.ranks).map(|(at, member)| digest((at.design, at.slot, member.program)));
-        let mut colours: Vec<u64> = first.collect();
-        let mut classes = 0;
-        for _ in 0..MOST_ROUNDS {
-            colours = ties.refine(&colours);
-            let count = colours.iter().collect::<FxHashSet<_>>().len();
-            if std::mem::replace(&mut classes, count) == count {
-                return Self::of(&colours, &places);
+        let dependencies = RankDependencies::new(plan, lists, &locations);
+        let mut colours = Vec::with_capacity(locations.len());
+        for (location, rank) in locations.iter().zip(&plan.ranks) {
+            colours.push(digest((location.design, location.slot, rank.program)));
+        }
+        let mut previous_classes = 0;
+        for _ in 0..MAX_ROUNDS {
+            colours = dependencies.refine(&colours);
+            let classes = colours.iter().collect::<FxHashSet<_>>().len();
+            if classes == previous_classes {
+                return Self::from_colours(&colours, &locations);
             }
+            previous_classes = classes;
         }
-        Self::none(places.len())
+        tracing::debug!(rounds = MAX_ROUNDS, "every rank is simulated, since their classes are still splitting");
+        Self::none(locations.len())
     }
 
-    /// Plays, for each colour, its rank in the first machine that has one.
-    fn of(colours: &[u64], places: &[DeviceLocation]) -> Self {
-        let mut first = FxHashMap::default();
-        for (rank, colour) in colours.iter().enumerate() {
-            let best: &mut usize = first.entry(colour).or_insert(rank);
-            if places[rank].machine < places[*best].machine {
+    /// Represents each colour by its rank in the first machine that has one.
+    fn from_colours(colours: &[u64], locations: &[DeviceLocation]) -> Self {
+        let mut rank_by_colour: FxHashMap<u64, usize> = FxHashMap::default();
+        for (rank, &colour) in colours.iter().enumerate() {
+            let best = rank_by_colour.entry(colour).or_insert(rank);
+            if locations[rank].machine < locations[*best].machine {
                 *best = rank;
             }
         }
-        let stand_in: Vec<usize> = colours.iter().map(|colour| first[colour]).collect();
-        let mut alike = vec![0; colours.len()];
-        stand_in.iter().for_each(|&rank| alike[rank] += 1);
-        Self { stand_in, alike }
+        let representative: Vec<usize> = colours.iter().map(|colour| rank_by_colour[colour]).collect();
+        let mut class_size = vec![0; colours.len()];
+        for &rank in &representative {
+            class_size[rank] += 1;
+        }
+        Self { representative, class_size }
     }
 }
 
 /// Whom each rank's timing depends on.
-struct Ties<'a> {
+struct RankDependencies<'a> {
     plan: &'a Plan,
-    places: &'a [DeviceLocation],
-    /// Ways of dividing the ranks into sets that affect all their members alike: for each rank, its set's number.
-    divisions: Vec<Vec<usize>>,
-    /// For each program, the peers of exchanges that do not involve a whole group.
-    singled_out: Vec<FxHashSet<(&'a [AxisId], Peer)>>,
+    locations: &'a [DeviceLocation],
+    /// Ways of dividing the ranks into sets that affect all their ranks alike: the machines, the groups that
+    /// communicate, and the part of a group in one machine. Each gives, for each rank, the number of its set.
+    partitions: Vec<Vec<usize>>,
+    /// For each program, the peers of exchanges that do not involve a whole group, with the axes of that group.
+    point_to_point_peers: Vec<FxHashSet<(&'a [AxisId], Peer)>>,
 }
 
-impl<'a> Ties<'a> {
-    fn new(plan: &'a Plan, lists: &[Patterns<'a>], places: &'a [DeviceLocation]) -> Self {
-        let mut divisions = vec![numbered(places.iter().map(|at| at.machine))];
-        let exchanging = lists.iter().flat_map(|list| &list.distinct).map(|pattern| pattern.axes);
-        let meeting = lists.iter().flat_map(|list| list.meetings.iter().flatten()).map(|meeting| meeting.1);
-        for axes in exchanging.chain(meeting).collect::<FxHashSet<_>>() {
-            let groups = numbered((0..places.len()).map(|rank| plan.mesh.peer(rank, axes, 0)));
-            divisions.push(numbered(groups.iter().zip(places).map(|(group, at)| (group, at.machine))));
-            divisions.push(groups);
+impl<'a> RankDependencies<'a> {
+    fn new(plan: &'a Plan, lists: &[ListPatterns<'a>], locations: &'a [DeviceLocation]) -> Self {
+        let exchange_axes = lists.iter().flat_map(|list| &list.distinct).map(|pattern| pattern.axes);
+        let programs = lists.iter().flat_map(|list| &list.programs);
+        let call_axes = programs.flat_map(|program| &program.group_calls).map(|call| call.axes);
+        let all_axes: FxHashSet<&[AxisId]> = exchange_axes.chain(call_axes).collect();
+
+        let mut partitions = vec![number_distinct(locations.iter().map(|location| location.machine))];
+        for axes in all_axes {
+            let groups = number_distinct((0..locations.len()).map(|rank| plan.mesh.peer(rank, axes, 0)));
+            let local_groups = groups.iter().zip(locations).map(|(group, location)| (group, location.machine));
+            partitions.push(number_distinct(local_groups));
+            partitions.push(groups);
         }
-        let singled_out = (0..plan.programs.len()).map(|program| {
-            let mut peers = FxHashSet::default();
-            let used = lists.iter().flat_map(|list| {
-                let numbers: FxHashSet<usize> = list.exchanges[program].iter().map(|(_, number)| *number).collect();
-                numbers.into_iter().map(|number| &list.distinct[number])
-            });
-            for pattern in used {
-                for side in [&pattern.sends, &pattern.receives] {
-                    if side.counts.len() + 1 < plan.mesh.group_size(pattern.axes) {
-                        peers.extend(side.counts.keys().map(|&peer| (pattern.axes, peer)));
-                    }
+        let point_to_point_peers =
+            (0..plan.programs.len()).map(|program| point_to_point_peers(plan, lists, program)).collect();
+        Self { plan, locations, partitions, point_to_point_peers }
+    }
+
+    /// One round of colour refinement.
+    fn refine(&self, colours: &[u64]) -> Vec<u64> {
+        let mut refined = colours.to_vec();
+        for sets in &self.partitions {
+            // The sum of a set's colours stands for their multiset.
+            let mut sums = vec![0u64; colours.len()];
+            for (&set, &colour) in sets.iter().zip(colours) {
+                sums[set] = sums[set].wrapping_add(colour);
+            }
+            for (colour, &set) in refined.iter_mut().zip(sets) {
+                *colour = digest((*colour, sums[set]));
+            }
+        }
+        for (rank, colour) in refined.iter_mut().enumerate() {
+            for (axes, peer) in &self.point_to_point_peers[self.plan.ranks[rank].program] {
+                let peer = peer.rank(&self.plan.mesh, rank, axes);
+                let is_local = self.locations[peer].machine == self.locations[rank].machine;
+                *colour = digest((*colour, colours[peer], is_local));
+            }
+        }
+        refined
+    }
+}
+
+fn point_to_point_peers<'a>(
+    plan: &Plan,
+    lists: &[ListPatterns<'a>],
+    program: usize,
+) -> FxHashSet<(&'a [AxisId], Peer)> {
+    let mut peers = FxHashSet::default();
+    for list in lists {
+        let used: FxHashSet<usize> = list.programs[program].exchanges.iter().map(|exchange| exchange.pattern).collect();
+        for number in used {
+            let pattern = &list.distinct[number];
+            for transfers in [&pattern.sends, &pattern.receives] {
+                let involves_whole_group = transfers.count_by_peer.len() + 1 >= plan.mesh.group_size(pattern.axes);
+                if !involves_whole_group {
+                    peers.extend(transfers.count_by_peer.keys().map(|&peer| (pattern.axes, peer)));
                 }
             }
-            peers
-        });
-        Self { plan, places, divisions, singled_out: singled_out.collect() }
-    }
-
-    fn refine(&self, colours: &[u64]) -> Vec<u64> {
-        let mut next = colours.to_vec();
-        for sets in &self.divisions {
-            let mut sums = vec![0u64; colours.len()];
-            sets.iter().zip(colours).for_each(|(&set, &colour)| sums[set] = sums[set].wrapping_add(colour));
-            next.iter_mut().zip(sets).for_each(|(colour, &set)| *colour = digest((*colour, sums[set])));
         }
-        for (rank, colour) in next.iter_mut().enumerate() {
-            for (axes, peer) in &self.singled_out[self.plan.ranks[rank].program] {
-                let peer = peer.rank(&self.plan.mesh, rank, axes);
-                *colour = digest((*colour, colours[peer], self.places[peer].machine == self.places[rank].machine));
-            }
-        }
-        next
     }
+    peers
 }
 
-/// Numbers the distinct keys from zero.
-fn numbered<K: Hash + Eq>(keys: impl Iterator<Item = K>) -> Vec<usize> {
+/// Replaces each key by a number, counting the distinct keys from zero.
+fn number_distinct<K: Hash + Eq>(keys: impl Iterator<Item = K>) -> Vec<usize> {
     let mut numbers = FxHashMap::default();
-    let number = |key| {
+    keys.map(|key| {
         let unused = numbers.len();
         *numbers.entry(key).or_insert(unused)
-    };
-    keys.map(number).collect()
+    })
+    .collect()
 }
 
 /// A hash that mixes well enough for sums of hashes to tell multisets apart.

@@ -1,4 +1,4 @@
-//! Small plans written out by hand, on links with round numbers, so that the expected times are plain arithmetic.
+//! Small plans written out in full, on links with round numbers, so that the expected times are plain arithmetic.
 
 use super::*;
 use crate::cost::Fabric;
@@ -14,7 +14,8 @@ use tg_topology::{FittedConstants, GpuSpec, Link, LinkKind, Machine};
 const GB: u64 = 1_000_000_000;
 const NOWHERE: ArenaAddress = ArenaAddress::at(0);
 
-/// Two machines of two devices that share a NIC. Links carry 1 GB/s, a copy of 1 GB takes a second, and all else is free.
+/// Two machines of two devices that share a NIC. Links carry 1 GB/s, a copy of 1 GB takes a second, and all else is
+/// free.
 fn ideal() -> Topology {
     let free = Seconds(0.0);
     let mut device = GpuSpec::ALL[0].device();
@@ -30,14 +31,14 @@ fn ideal() -> Topology {
     let mut machine = Machine::default();
     let nic = machine.add_nic("nic", Some(link));
     for _ in 0..2 {
-        let part = machine.add_device(device.clone());
-        machine.connect(part, nic, link);
+        let component = machine.add_device(device.clone());
+        machine.connect(component, nic, link);
     }
     Topology::new("ideal", vec![(machine, 2)]).unwrap()
 }
 
-fn on(stream: Stream, action: InstructionKind) -> Instruction {
-    Instruction { stream, kind: action, origin: Origin { file: FileId(0), line: 1 } }
+fn on(stream: Stream, kind: InstructionKind) -> Instruction {
+    Instruction { stream, kind, origin: Origin { file: FileId(0), line: 1 } }
 }
 
 fn copy(bytes: u64) -> Instruction {
@@ -47,8 +48,13 @@ fn copy(bytes: u64) -> Instruction {
 fn exchange(stream: Stream, axis: u32, sends: &[Peer], receives: &[Peer], bytes: u64) -> Instruction {
     let list =
         |peers: &[Peer]| peers.iter().map(|&peer| Transfer { peer, place: NOWHERE, bytes: Bytes(bytes) }).collect();
-    let (collective, axes) = (CollectiveId(0), vec![AxisId(axis)]);
-    on(stream, InstructionKind::Exchange(Exchange { collective, axes, sends: list(sends), receives: list(receives) }))
+    let exchange = Exchange {
+        collective: CollectiveId(0),
+        axes: vec![AxisId(axis)],
+        sends: list(sends),
+        receives: list(receives),
+    };
+    on(stream, InstructionKind::Exchange(exchange))
 }
 
 fn send(stream: Stream, to: usize, bytes: u64) -> Instruction {
@@ -59,15 +65,22 @@ fn receive(stream: Stream, from: usize, bytes: u64) -> Instruction {
     exchange(stream, 0, &[], &[Peer::Member(from)], bytes)
 }
 
-fn with_everyone(stream: Stream, axis: u32, size: usize, bytes: u64) -> Instruction {
+fn all_to_all(stream: Stream, axis: u32, size: usize, bytes: u64) -> Instruction {
     let peers: Vec<Peer> = (1..size).map(Peer::Ahead).collect();
     exchange(stream, axis, &peers, &peers, bytes)
 }
 
 fn all_reduce(axis: u32, bytes: u64) -> Instruction {
-    let (collective, axes, operation) = (CollectiveId(0), vec![AxisId(axis)], LibraryOp::AllReduce);
-    let (dtype, elements) = (DType::F32, bytes / 4);
-    let call = LibraryCall { collective, axes, operation, dtype, elements, from: NOWHERE, to: NOWHERE, adder: None };
+    let call = LibraryCall {
+        collective: CollectiveId(0),
+        axes: vec![AxisId(axis)],
+        operation: LibraryOp::AllReduce,
+        dtype: DType::F32,
+        elements: bytes / 4,
+        from: NOWHERE,
+        to: NOWHERE,
+        adder: None,
+    };
     on(Stream::Compute, InstructionKind::Library(call))
 }
 
@@ -106,8 +119,8 @@ fn plan(sizes: &[usize], programs: Vec<Vec<Instruction>>, choose: impl Fn(usize)
     }
 }
 
-/// Plays one program on each device of the ideal topology.
-fn play(programs: Vec<Vec<Instruction>>) -> Simulation {
+/// Simulates one program on each device of the ideal topology.
+fn simulate_ideal(programs: Vec<Vec<Instruction>>) -> Simulation {
     simulate(&plan(&[programs.len()], programs, |rank| rank), 0, &ideal())
 }
 
@@ -120,7 +133,7 @@ fn assert_close(got: Seconds, expected: f64) {
 fn a_transfer_waits_for_both_ends_and_the_critical_path_follows_the_later() {
     let sender = vec![copy(3 * GB), send(Stream::Compute, 1, 2 * GB)];
     let receiver = vec![copy(GB), receive(Stream::Compute, 0, 2 * GB), copy(GB)];
-    let simulation = play(vec![sender, receiver]);
+    let simulation = simulate_ideal(vec![sender, receiver]);
     assert_close(simulation.time, 3.0 + 2.0 + 1.0);
     assert_close(simulation.exposed_communication, 2.0);
     let path: Vec<_> = simulation.critical_path.iter().map(|step| (step.rank, step.instruction)).collect();
@@ -133,17 +146,17 @@ fn a_transfer_waits_for_both_ends_and_the_critical_path_follows_the_later() {
 fn communication_under_a_longer_kernel_is_hidden() {
     let program = |compute| {
         vec![
-            with_everyone(Stream::Communication, 0, 2, 2 * GB),
+            all_to_all(Stream::Communication, 0, 2, 2 * GB),
             on(Stream::Communication, InstructionKind::Record(EventId(0))),
             copy(compute),
             on(Stream::Compute, InstructionKind::Wait(EventId(0))),
             copy(GB),
         ]
     };
-    let hidden = play(vec![program(3 * GB); 2]);
+    let hidden = simulate_ideal(vec![program(3 * GB); 2]);
     assert_close(hidden.time, 4.0);
     assert_eq!(hidden.exposed_communication, Seconds(0.0));
-    assert_close(play(vec![program(GB); 2]).time, 3.0);
+    assert_close(simulate_ideal(vec![program(GB); 2]).time, 3.0);
 
     let on_cpu = simulate(&plan(&[2], vec![program(3 * GB)], |_| 0), 0, &Topology::preset("cpu:2").unwrap());
     assert_eq!(on_cpu.critical_path.len(), 3, "a CPU device overlaps nothing");
@@ -151,7 +164,7 @@ fn communication_under_a_longer_kernel_is_hidden() {
 
 /// Devices 0 and 1 send 1 GB and 3 GB through their one NIC.
 fn through_one_nic(short: Stream, long: Stream) -> Simulation {
-    play(vec![
+    simulate_ideal(vec![
         vec![send(short, 2, GB)],
         vec![send(long, 3, 3 * GB)],
         vec![receive(short, 0, GB)],
@@ -177,14 +190,14 @@ fn transfers_share_a_link_equally_or_by_priority() {
 fn transfers_between_two_devices_match_in_order() {
     let twice = exchange(Stream::Compute, 0, &[Peer::Member(1), Peer::Ahead(1)], &[], GB);
     let apart = vec![receive(Stream::Compute, 0, GB), copy(5 * GB), receive(Stream::Compute, 0, GB)];
-    assert_close(play(vec![vec![twice], apart]).time, 1.0 + 5.0 + 1.0);
+    assert_close(simulate_ideal(vec![vec![twice], apart]).time, 1.0 + 5.0 + 1.0);
 }
 
 #[test]
 fn devices_that_wait_for_each_other_never_finish() {
     let program = |peer| vec![send(Stream::Compute, peer, GB), receive(Stream::Compute, peer, GB)];
-    assert_eq!(play(vec![program(1), program(0)]).time, Seconds(f64::INFINITY));
-    assert_eq!(play(vec![vec![send(Stream::Compute, 1, GB)], vec![]]).time, Seconds(f64::INFINITY));
+    assert_eq!(simulate_ideal(vec![program(1), program(0)]).time, Seconds(f64::INFINITY));
+    assert_eq!(simulate_ideal(vec![vec![send(Stream::Compute, 1, GB)], vec![]]).time, Seconds(f64::INFINITY));
 }
 
 #[test]
@@ -192,7 +205,7 @@ fn a_lone_exchange_takes_what_the_cost_model_says() {
     for spec in ["dgx-h100", "dgx-a100:32", "cpu:4"] {
         let topology = Topology::preset(spec).unwrap();
         let size = topology.device_count();
-        let plan = plan(&[size], vec![vec![with_everyone(Stream::Compute, 0, size, 1 << 24)]], |_| 0);
+        let plan = plan(&[size], vec![vec![all_to_all(Stream::Compute, 0, size, 1 << 24)]], |_| 0);
         let fabric = Fabric::new(&topology, std::slice::from_ref(&plan.mesh.devices));
         assert_close(
             simulate(&plan, 0, &topology).critical_path[0].end,
@@ -204,9 +217,9 @@ fn a_lone_exchange_takes_what_the_cost_model_says() {
 /// Work along both axes of a mesh, on both streams, with a shift around the first axis.
 fn busy_program([outer, inner]: [usize; 2], compute: u64) -> Vec<Instruction> {
     vec![
-        with_everyone(Stream::Communication, 0, outer, 3 << 20),
+        all_to_all(Stream::Communication, 0, outer, 3 << 20),
         copy(compute),
-        with_everyone(Stream::Compute, 1, inner, 1 << 20),
+        all_to_all(Stream::Compute, 1, inner, 1 << 20),
         exchange(Stream::Compute, 0, &[Peer::Ahead(1)], &[Peer::Ahead(outer - 1)], 5 << 20),
         copy(compute),
         all_reduce(1, 1 << 20),
@@ -214,7 +227,7 @@ fn busy_program([outer, inner]: [usize; 2], compute: u64) -> Vec<Instruction> {
 }
 
 #[test]
-fn playing_one_machine_of_each_class_equals_playing_them_all() {
+fn simulating_one_machine_of_each_class_equals_simulating_them_all() {
     let slow_ranks: [fn(usize) -> bool; 4] = [|_| false, |rank| rank == 9, |rank| rank % 8 == 3, |rank| rank < 16];
     for preset in ["dgx-h100:48", "dgx1-v100:48"] {
         let topology = Topology::preset(preset).unwrap();
@@ -222,7 +235,9 @@ fn playing_one_machine_of_each_class_equals_playing_them_all() {
             for slow in slow_ranks {
                 let programs = vec![busy_program(sizes, 1 << 20), busy_program(sizes, 1 << 28)];
                 let plan = plan(&sizes, programs, |rank| slow(rank).into());
-                let full = super::play(&plan, 0, &topology, false, |_| Symmetry::none(plan.ranks.len())).0;
+                let (full, _) = simulate_with(&plan, 0, &topology, TimelineDetail::Empty, |plan, _, _| {
+                    Symmetry::none(plan.ranks.len())
+                });
                 let reduced = simulate(&plan, 0, &topology);
                 assert_close(reduced.time, full.time.0);
                 assert_close(reduced.links[0].busy, full.links[0].busy.0);
@@ -235,7 +250,7 @@ fn playing_one_machine_of_each_class_equals_playing_them_all() {
 }
 
 #[test]
-fn a_uniform_cluster_is_played_as_one_machine() {
+fn a_uniform_cluster_is_simulated_as_one_machine() {
     let plan = plan(&[2048, 8], vec![busy_program([2048, 8], 1 << 20)], |_| 0);
     let simulation = simulate(&plan, 0, &Topology::preset("dgx-h100:16384").unwrap());
     assert_eq!(simulation.devices.iter().map(|load| load.alike).collect::<Vec<_>>(), [2048; 8]);
@@ -248,7 +263,7 @@ fn a_library_call_begins_when_all_have_arrived_and_takes_the_fitted_time() {
     let topology = Topology::preset("dgx-h100:32").unwrap();
     let programs = vec![vec![all_reduce(0, GB)], vec![copy(GB), all_reduce(0, GB)]];
     let plan = plan(&[32], programs, |rank| (rank == 17).into());
-    let fitted = Fabric::along(&topology, &plan.mesh, &[AxisId(0)]).library_time(LibraryOp::AllReduce, Bytes(GB)).1;
+    let (_, fitted) = Fabric::along(&topology, &plan.mesh, &[AxisId(0)]).library_time(LibraryOp::AllReduce, Bytes(GB));
     let simulation = simulate(&plan, 0, &topology);
     assert_close(simulation.exposed_communication, fitted.0);
     assert_close(simulation.time, (simulation.critical_path[0].end + fitted).0);
@@ -256,7 +271,7 @@ fn a_library_call_begins_when_all_have_arrived_and_takes_the_fitted_time() {
     assert_eq!(simulation.links.iter().map(|link| link.bytes).max(), Some(Bytes(2 * GB * 31 / 32 * 7 / 8)));
 }
 
-/// Each stage runs `work` on each of `count` micro-batches and hands `bytes` to the next, inside the routine or not.
+/// Each stage runs `work` on each of `count` micro-batches and sends `bytes` to the next, inside the routine or not.
 fn pipeline(sizes: [usize; 2], count: usize, work: &[Instruction], bytes: u64, inside: bool) -> Plan {
     let stages = sizes[0];
     let mut plan = plan(&sizes, vec![vec![]; stages], |rank| rank / sizes[1]);
@@ -267,17 +282,18 @@ fn pipeline(sizes: [usize; 2], count: usize, work: &[Instruction], bytes: u64, i
             let after = (stage + 1 < stages).then(|| send(Stream::Compute, stage + 1, bytes));
             before.into_iter().chain(middle.iter().cloned()).chain(after).collect()
         };
-        let (routine, each) = if inside { (around(work), vec![call(0)]) } else { (work.into(), around(&[call(0)])) };
+        let (routine, micro_batch) =
+            if inside { (around(work), vec![call(0)]) } else { (work.into(), around(&[call(0)])) };
         program.procedures[0].routines = vec![routine];
-        program.procedures[0].instructions = vec![each; count].concat();
+        program.procedures[0].instructions = vec![micro_batch; count].concat();
     }
     plan
 }
 
 #[test]
 fn a_pipeline_takes_its_micro_batches_and_its_bubble() {
-    // In each stage of two devices, 2 s of work and 1 s of exchange; handing one byte over takes next to nothing.
-    let work = [copy(2 * GB), with_everyone(Stream::Compute, 1, 2, GB)];
+    // In each stage of two devices, 2 s of work and 1 s of exchange; sending one byte takes next to nothing.
+    let work = [copy(2 * GB), all_to_all(Stream::Compute, 1, 2, GB)];
     for inside in [false, true] {
         let simulation = simulate(&pipeline([2, 2], 5, &work, 1, inside), 0, &ideal());
         assert_close(simulation.time, 3.0 * (5.0 + 1.0));
@@ -289,10 +305,10 @@ fn a_pipeline_takes_its_micro_batches_and_its_bubble() {
 }
 
 #[test]
-fn a_handover_hides_under_a_routine_unless_that_uses_both_streams() {
+fn a_send_and_receive_hide_under_a_routine_unless_that_uses_both_streams() {
     for (stream, expected) in [(Stream::Compute, 3.0), (Stream::Communication, 5.0)] {
-        let handover = [send(Stream::Communication, 1, 2 * GB), receive(Stream::Communication, 0, 2 * GB)];
-        let mut plan = plan(&[2], handover.map(|first| vec![first, call(0)]).into(), |rank| rank);
+        let transfers = [send(Stream::Communication, 1, 2 * GB), receive(Stream::Communication, 0, 2 * GB)];
+        let mut plan = plan(&[2], transfers.map(|first| vec![first, call(0)]).into(), |rank| rank);
         for program in &mut plan.programs {
             program.procedures[0].routines = vec![vec![Instruction { stream, ..copy(3 * GB) }]];
         }
@@ -301,7 +317,7 @@ fn a_handover_hides_under_a_routine_unless_that_uses_both_streams() {
 }
 
 #[test]
-fn a_long_pipeline_is_played_as_one_machine_for_each_stage() {
+fn a_long_pipeline_is_simulated_as_one_machine_for_each_stage() {
     let work = vec![[copy(1 << 28), all_reduce(1, 1 << 20)]; 200].concat();
     let simulation =
         simulate(&pipeline([16, 1024], 256, &work, 4, false), 0, &Topology::preset("dgx-h100:16384").unwrap());

@@ -1,130 +1,210 @@
-//! Matches the sends of the played ranks with their receives.
+//! Matches the sends of the simulated ranks with their receives.
 //!
-//! Equal sends to peers that have one stand-in become one bundle. It leaves by its sender's links and arrives by the
-//! stand-in's, as the mirror image of what that rank receives from the sender's likes.
+//! Equal sends to peers that have one representative become one bundle. It leaves by its sender's links and arrives by
+//! the representative's, as the mirror image of what that rank receives from the sender's class.
 
-use super::patterns::{Pattern, Patterns, Side};
-use super::sharing::Links;
-use super::symmetry::Symmetry;
-use crate::cost::memory_time;
+use super::fair_sharing::{Bundle, ChannelCrossing, SharedLinks};
+use super::patterns::{ExchangePattern, PatternUse, PeerTransfer};
+use super::{ListContext, RankInstruction};
+use crate::cost::copy_time;
 use rustc_hash::FxHashMap;
-use tg_ir::plan::Plan;
+use std::ops::Range;
 use tg_ir::units::{Bytes, Seconds};
-use tg_topology::{Channel, Path, Topology};
-
-/// A line of a played rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Site {
-    pub rank: usize,
-    pub instruction: usize,
-}
-
-/// Equal transfers that start together and end together.
-pub(super) struct Bundle {
-    /// The size of each.
-    pub bytes: Bytes,
-    /// The channels that they cross, as numbered by [`Links`], with how many cross each.
-    pub crossings: Vec<(usize, f64)>,
-    pub path: Path,
-    /// One of the receivers, and how many earlier sends of the exchange go to it.
-    witness: (usize, usize),
-}
+use tg_topology::Channel;
 
 /// One use of a bundle.
 pub(super) struct Flow {
     pub bundle: usize,
-    pub sender: Site,
-    /// None if no receive matches.
-    pub receiver: Option<Site>,
+    pub sender: RankInstruction,
+    /// `None` if no receive matches, so that the flow never starts.
+    pub receiver: Option<RankInstruction>,
 }
 
+impl Flow {
+    /// The exchanges that wait for the flow.
+    pub fn endpoints(&self) -> impl Iterator<Item = RankInstruction> + use<> {
+        std::iter::once(self.sender).chain(self.receiver)
+    }
+}
+
+/// The time that an exchange takes before its transfers are posted.
+pub(super) struct ExchangeOverhead {
+    pub exchange: RankInstruction,
+    pub time: Seconds,
+}
+
+/// The exchanges of all simulated ranks.
 #[derive(Default)]
-pub(super) struct Transfers {
+pub(super) struct MatchedTransfers {
     pub bundles: Vec<Bundle>,
+    /// For each bundle, the send by which it is matched with a receive.
+    samples: Vec<SampleSend>,
     pub flows: Vec<Flow>,
-    /// Each exchange, with the time that it takes before its transfers are posted.
-    pub exchanges: Vec<(Site, Seconds)>,
+    pub overheads: Vec<ExchangeOverhead>,
 }
 
-pub(super) struct Matcher<'a> {
-    pub plan: &'a Plan,
-    pub topology: &'a Topology,
-    pub patterns: &'a Patterns<'a>,
-    pub symmetry: &'a Symmetry,
+/// One of the sends of a bundle.
+#[derive(Clone, Copy)]
+struct SampleSend {
+    peer: usize,
+    /// How many earlier sends of the exchange go to that peer.
+    earlier_sends: usize,
 }
 
-impl Matcher<'_> {
+/// A pattern as one rank runs it.
+struct ResolvedPattern {
+    bundles: Range<usize>,
+    overhead: Seconds,
+}
+
+/// The transfers from one rank to another, which match in order. Each is given by the index of its exchange.
+struct TransferOrder {
+    sends: Vec<usize>,
+    receives: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+enum TransferDirection {
+    Send,
+    Receive,
+}
+
+/// What the sends of one bundle have in common.
+#[derive(PartialEq, Eq, Hash)]
+struct BundleKey {
+    representative: usize,
+    is_local: bool,
+    bytes: Bytes,
+    earlier_sends: usize,
+}
+
+/// The sends that have one [`BundleKey`].
+struct BundledSends {
+    first_peer: usize,
+    count: f64,
+}
+
+impl MatchedTransfers {
     /// Adds the exchanges of `rank`, and the flows that it sends.
-    pub fn add(&self, rank: usize, links: &mut Links, transfers: &mut Transfers) {
-        let mut resolved = FxHashMap::default();
-        let mut pairs = FxHashMap::default();
-        for &(instruction, number) in &self.patterns.exchanges[self.plan.ranks[rank].program] {
-            let (bundles, overhead) = resolved.entry(number).or_insert_with(|| {
-                let (first, pattern) = (transfers.bundles.len(), &self.patterns.distinct[number]);
-                transfers.bundles.extend(self.bundles(rank, pattern, links));
-                (first..transfers.bundles.len(), self.overhead(rank, pattern))
-            });
-            let sender = Site { rank, instruction };
-            transfers.exchanges.push((sender, *overhead));
-            for bundle in bundles.clone() {
-                let (peer, earlier) = transfers.bundles[bundle].witness;
-                let (sends, receives) = pairs.entry(peer).or_insert_with(|| {
-                    (self.sequence(rank, peer, |p| &p.sends), self.sequence(peer, rank, |p| &p.receives))
-                });
-                let matching = receives.get(sends.partition_point(|&send| send < instruction) + earlier);
-                let receiver = matching.map(|&instruction| Site { rank: self.symmetry.stand_in[peer], instruction });
-                transfers.flows.push(Flow { bundle, sender, receiver });
-            }
-        }
-    }
-
-    /// The instruction of each transfer that `rank` has with `other` on one side of its exchanges, in order.
-    fn sequence(&self, rank: usize, other: usize, side: for<'p> fn(&'p Pattern) -> &'p Side) -> Vec<usize> {
-        let mut counts = vec![None; self.patterns.distinct.len()];
-        let repeated = |&(instruction, number): &(usize, usize)| {
-            let pattern = &self.patterns.distinct[number];
-            let count = || side(pattern).count(&self.plan.mesh, pattern.axes, rank, other);
-            std::iter::repeat_n(instruction, *counts[number].get_or_insert_with(count))
-        };
-        self.patterns.exchanges[self.plan.ranks[rank].program].iter().flat_map(repeated).collect()
-    }
-
-    /// The launch, the handling of each message, and the copies that the device makes to itself.
-    fn overhead(&self, rank: usize, pattern: &Pattern) -> Seconds {
-        let (mesh, device) = (&self.plan.mesh, self.topology.device(self.plan.mesh.devices[rank]));
-        let own = pattern.sends.transfers.iter().filter(|(peer, _)| peer.rank(mesh, rank, pattern.axes) == rank);
-        let messages = pattern.sends.transfers.len().max(pattern.receives.transfers.len()) - own.clone().count();
-        device.fitted.exchange_launch
-            + device.fitted.message_overhead * messages as f64
-            + own.map(|(_, bytes)| memory_time(device, 2.0 * bytes.0 as f64)).sum()
-    }
-
-    fn bundles(&self, rank: usize, pattern: &Pattern, links: &mut Links) -> Vec<Bundle> {
-        let (mesh, topology, symmetry) = (&self.plan.mesh, self.topology, self.symmetry);
-        let locate = |rank: usize| topology.locate(mesh.devices[rank]);
-        let here = locate(rank);
-        let mut sent: FxHashMap<usize, usize> = FxHashMap::default();
-        let mut counted = FxHashMap::default();
-        for &(peer, bytes) in &pattern.sends.transfers {
-            let peer = peer.rank(mesh, rank, pattern.axes);
-            let earlier = *sent.entry(peer).and_modify(|count| *count += 1).or_default();
-            if peer != rank {
-                let key = (symmetry.stand_in[peer], locate(peer).machine == here.machine, bytes, earlier);
-                counted.entry(key).or_insert((peer, 0.0)).1 += 1.0;
-            }
-        }
-        let bundle = |((stand_in, _, bytes, earlier), (peer, count))| {
-            let (from, to) = (mesh.devices[rank], mesh.devices[peer]);
-            let arriving = count * symmetry.alike[rank] as f64 / symmetry.alike[stand_in] as f64;
-            let crossings = topology.route(from, to).map(|channel| {
-                if channel.machine == here.machine {
-                    (links.number(topology, channel), count)
-                } else {
-                    (links.number(topology, Channel { machine: locate(stand_in).machine, ..channel }), arriving)
+    pub fn add_rank(&mut self, context: &ListContext, rank: usize, links: &mut SharedLinks) {
+        let mut resolved_patterns: FxHashMap<usize, ResolvedPattern> = FxHashMap::default();
+        let mut orders_by_peer: FxHashMap<usize, TransferOrder> = FxHashMap::default();
+        for &PatternUse { index, pattern } in &context.patterns.of_rank(context.plan, rank).exchanges {
+            let resolved = resolved_patterns.entry(pattern).or_insert_with(|| {
+                let pattern = &context.patterns.distinct[pattern];
+                ResolvedPattern {
+                    bundles: self.add_bundles(context, rank, pattern, links),
+                    overhead: exchange_overhead(context, rank, pattern),
                 }
             });
-            Bundle { bytes, crossings: crossings.collect(), path: topology.path(from, to), witness: (peer, earlier) }
-        };
-        counted.into_iter().map(bundle).collect()
+            let sender = RankInstruction { rank, index };
+            self.overheads.push(ExchangeOverhead { exchange: sender, time: resolved.overhead });
+
+            for bundle in resolved.bundles.clone() {
+                let SampleSend { peer, earlier_sends } = self.samples[bundle];
+                let order = orders_by_peer.entry(peer).or_insert_with(|| TransferOrder {
+                    sends: transfer_sequence(context, rank, TransferDirection::Send, peer),
+                    receives: transfer_sequence(context, peer, TransferDirection::Receive, rank),
+                });
+                let position = order.sends.partition_point(|&send| send < index) + earlier_sends;
+                let receiving_rank = context.symmetry.representative[peer];
+                let receiver =
+                    order.receives.get(position).map(|&index| RankInstruction { rank: receiving_rank, index });
+                self.flows.push(Flow { bundle, sender, receiver });
+            }
+        }
     }
+
+    /// Adds the bundles that `rank` sends in an exchange, and returns their numbers.
+    fn add_bundles(
+        &mut self,
+        context: &ListContext,
+        rank: usize,
+        pattern: &ExchangePattern,
+        links: &mut SharedLinks,
+    ) -> Range<usize> {
+        let ListContext { plan, topology, symmetry, .. } = *context;
+        let sender_machine = context.locate(rank).machine;
+        let first_bundle = self.bundles.len();
+        for (key, sends) in bundle_sends(context, rank, pattern) {
+            // Every rank of the sender's class sends as many, and the receiver's class shares them out equally.
+            let arriving =
+                sends.count * symmetry.class_size[rank] as f64 / symmetry.class_size[key.representative] as f64;
+            let receiver_machine = context.locate(key.representative).machine;
+            let from = plan.mesh.devices[rank];
+            let to = plan.mesh.devices[sends.first_peer];
+            let crossings = topology.route(from, to).map(|channel| {
+                if channel.machine == sender_machine {
+                    ChannelCrossing { channel: links.channel_index(topology, channel), transfers: sends.count }
+                } else {
+                    let mirrored = Channel { machine: receiver_machine, ..channel };
+                    ChannelCrossing { channel: links.channel_index(topology, mirrored), transfers: arriving }
+                }
+            });
+            self.bundles.push(Bundle {
+                bytes: key.bytes,
+                crossings: crossings.collect(),
+                path: topology.path(from, to),
+            });
+            self.samples.push(SampleSend { peer: sends.first_peer, earlier_sends: key.earlier_sends });
+        }
+        first_bundle..self.bundles.len()
+    }
+}
+
+/// Sorts what `rank` sends to other ranks in an exchange into bundles.
+fn bundle_sends(context: &ListContext, rank: usize, pattern: &ExchangePattern) -> FxHashMap<BundleKey, BundledSends> {
+    let sender_machine = context.locate(rank).machine;
+    let mut sends_by_peer: FxHashMap<usize, usize> = FxHashMap::default();
+    let mut bundles = FxHashMap::default();
+    for &PeerTransfer { peer, bytes } in &pattern.sends.transfers {
+        let peer = peer.rank(&context.plan.mesh, rank, pattern.axes);
+        if peer == rank {
+            continue;
+        }
+        let sends_to_peer = sends_by_peer.entry(peer).or_default();
+        let key = BundleKey {
+            representative: context.symmetry.representative[peer],
+            is_local: context.locate(peer).machine == sender_machine,
+            bytes,
+            earlier_sends: *sends_to_peer,
+        };
+        *sends_to_peer += 1;
+        bundles.entry(key).or_insert(BundledSends { first_peer: peer, count: 0.0 }).count += 1.0;
+    }
+    bundles
+}
+
+/// The index of the exchange of each transfer that `rank` has with `other` in one direction, in order.
+fn transfer_sequence(context: &ListContext, rank: usize, direction: TransferDirection, other: usize) -> Vec<usize> {
+    let patterns = context.patterns;
+    let mut count_by_pattern = vec![None; patterns.distinct.len()];
+    let mut sequence = Vec::new();
+    for exchange in &patterns.of_rank(context.plan, rank).exchanges {
+        let count = *count_by_pattern[exchange.pattern].get_or_insert_with(|| {
+            let pattern = &patterns.distinct[exchange.pattern];
+            let transfers = match direction {
+                TransferDirection::Send => &pattern.sends,
+                TransferDirection::Receive => &pattern.receives,
+            };
+            transfers.count_between(&context.plan.mesh, pattern.axes, rank, other)
+        });
+        sequence.extend(std::iter::repeat_n(exchange.index, count));
+    }
+    sequence
+}
+
+/// The launch, the handling of each message, and the copies that the device makes to itself.
+fn exchange_overhead(context: &ListContext, rank: usize, pattern: &ExchangePattern) -> Seconds {
+    let mesh = &context.plan.mesh;
+    let device = context.topology.device(mesh.devices[rank]);
+    let mut messages = pattern.sends.transfers.len().max(pattern.receives.transfers.len());
+    let mut copying = Seconds(0.0);
+    for send in &pattern.sends.transfers {
+        if send.peer.rank(mesh, rank, pattern.axes) == rank {
+            messages -= 1;
+            copying += copy_time(device, send.bytes.0 as f64);
+        }
+    }
+    device.fitted.exchange_launch + device.fitted.message_overhead * messages as f64 + copying
 }

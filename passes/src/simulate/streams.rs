@@ -1,0 +1,176 @@
+//! The streams of one simulated rank. They run ahead by themselves until they need another rank.
+//!
+//! Times are in seconds from the start of the instruction list.
+
+use super::{DeviceLoad, RankInstruction};
+use rustc_hash::FxHashMap;
+use tg_ir::ids::EventId;
+use tg_ir::plan::{InstructionKind, Stream, UnrolledInstruction};
+use tg_ir::units::Seconds;
+
+/// A time, and the instruction that ended then. Following the causes back gives the critical path.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Timestamp {
+    pub time: f64,
+    pub cause: Option<RankInstruction>,
+}
+
+impl Timestamp {
+    /// The later of the two; `self` on a tie.
+    pub fn latest(self, other: Self) -> Self {
+        if other.time > self.time { other } else { self }
+    }
+}
+
+/// What the simulation knows about one instruction.
+#[derive(Clone, Default)]
+pub(super) struct InstructionState {
+    /// How long it runs; for an exchange, until its transfers are posted.
+    pub duration: f64,
+    /// For a call of a routine, the communication on the routine's critical path.
+    pub exposed_communication: f64,
+    /// For an instruction that needs other ranks, when its stream came to it.
+    pub reached: Timestamp,
+    /// When it really began: for an exchange, when the later endpoint of its last flow was reached.
+    pub start: Timestamp,
+    pub end: f64,
+    /// For an exchange, the flows that it has yet to post.
+    pub unposted_flows: Vec<usize>,
+    pub undelivered_flows: usize,
+    pub rendezvous: Option<usize>,
+}
+
+/// A stream has come to an instruction that needs other ranks, and tells them at this time.
+pub(super) struct PostedInstruction {
+    pub time: f64,
+    pub instruction: RankInstruction,
+}
+
+/// A stream's progress. Each stream walks the whole list, and steps over the instructions of the other.
+#[derive(Clone, Copy, Default)]
+struct StreamCursor {
+    next: usize,
+    clock: Timestamp,
+    /// Whether it has posted its next instruction, and waits for other ranks.
+    is_blocked: bool,
+}
+
+pub(super) struct SimulatedRank<'a> {
+    pub instructions: &'a [UnrolledInstruction<'a>],
+    /// One for each instruction.
+    pub states: Vec<InstructionState>,
+    pub load: DeviceLoad,
+    /// A CPU device has no copy engine, so it runs everything on its compute stream.
+    has_one_stream: bool,
+    compute: StreamCursor,
+    communication: StreamCursor,
+    recorded_events: FxHashMap<EventId, Timestamp>,
+}
+
+impl<'a> SimulatedRank<'a> {
+    pub fn new(
+        instructions: &'a [UnrolledInstruction<'a>],
+        states: Vec<InstructionState>,
+        load: DeviceLoad,
+        has_one_stream: bool,
+    ) -> Self {
+        Self {
+            instructions,
+            states,
+            load,
+            has_one_stream,
+            compute: StreamCursor::default(),
+            communication: StreamCursor::default(),
+            recorded_events: FxHashMap::default(),
+        }
+    }
+
+    /// The stream that really runs an instruction.
+    pub fn stream_of(&self, index: usize) -> Stream {
+        if self.has_one_stream { Stream::Compute } else { self.instructions[index].stream }
+    }
+
+    fn cursor(&mut self, stream: Stream) -> &mut StreamCursor {
+        match stream {
+            Stream::Compute => &mut self.compute,
+            Stream::Communication => &mut self.communication,
+        }
+    }
+
+    /// When the later stream stopped; never, if one of them is deadlocked.
+    pub fn end(&self) -> Timestamp {
+        let last = self.compute.clock.latest(self.communication.clock);
+        let is_deadlocked = self.compute.next.min(self.communication.next) < self.instructions.len();
+        if is_deadlocked { Timestamp { time: f64::INFINITY, ..last } } else { last }
+    }
+
+    /// Runs both streams as far as they go without other ranks, and hands each instruction that needs those to `post`.
+    pub fn run_ahead(&mut self, mut post: impl FnMut(PostedInstruction)) {
+        // Either stream may record an event that the other waits for, so they alternate until neither moves.
+        loop {
+            let progress = self.compute.next + self.communication.next;
+            for stream in [Stream::Compute, Stream::Communication] {
+                if let Some(posted) = self.run_stream(stream) {
+                    post(posted);
+                }
+            }
+            if self.compute.next + self.communication.next == progress {
+                return;
+            }
+        }
+    }
+
+    /// Runs one stream until it ends or must wait. If that is for other ranks, gives the instruction that it posts.
+    fn run_stream(&mut self, stream: Stream) -> Option<PostedInstruction> {
+        while let StreamCursor { next: index, mut clock, is_blocked: false } = *self.cursor(stream)
+            && index < self.instructions.len()
+        {
+            if self.stream_of(index) == stream {
+                let instruction = RankInstruction { rank: self.load.rank, index };
+                let state = &mut self.states[index];
+                match &*self.instructions[index].kind {
+                    InstructionKind::Record(event) => clock = *self.recorded_events.entry(*event).or_insert(clock),
+                    InstructionKind::Wait(event) => match self.recorded_events.get(event) {
+                        Some(&recorded) => clock = clock.latest(recorded),
+                        None => return None,
+                    },
+                    InstructionKind::Exchange(_) => {
+                        let time = clock.time + state.duration;
+                        return Some(self.block(stream, instruction, time));
+                    }
+                    // Its duration counts from when the whole group has arrived.
+                    _ if state.rendezvous.is_some() => return Some(self.block(stream, instruction, clock.time)),
+                    _ => {
+                        state.start = clock;
+                        state.end = clock.time + state.duration;
+                        clock = Timestamp { time: state.end, cause: Some(instruction) };
+                    }
+                }
+            }
+            *self.cursor(stream) = StreamCursor { next: index + 1, clock, is_blocked: false };
+        }
+        None
+    }
+
+    /// Makes a stream wait at its next instruction, which it posts at `time`.
+    fn block(&mut self, stream: Stream, instruction: RankInstruction, time: f64) -> PostedInstruction {
+        let cursor = self.cursor(stream);
+        cursor.is_blocked = true;
+        self.states[instruction.index].reached = cursor.clock;
+        PostedInstruction { time, instruction }
+    }
+
+    /// Ends the instruction at which a stream is blocked.
+    pub fn unblock(&mut self, index: usize, start: Timestamp, end: f64) {
+        let state = &mut self.states[index];
+        state.start = start;
+        state.end = end;
+        // The time inside a routine is counted already, so a call adds only its wait for the group.
+        let is_call = matches!(*self.instructions[index].kind, InstructionKind::Call { .. });
+        let communicating_until = if is_call { start.time } else { end };
+        self.load.communication += Seconds(communicating_until - state.reached.time);
+
+        let clock = Timestamp { time: end, cause: Some(RankInstruction { rank: self.load.rank, index }) };
+        *self.cursor(self.stream_of(index)) = StreamCursor { next: index + 1, clock, is_blocked: false };
+    }
+}
