@@ -1,15 +1,18 @@
 //! The count of steps left, shared by every part of one solve.
+//!
+//! The numbers at each call of [`StepBudget::spend`] estimate the nanoseconds that the code around it takes. They
+//! decide where the search stops and turns, so changing one can change a solution.
 
 use std::cell::Cell;
 
 use super::Effort;
 
-pub struct Budget {
+pub struct StepBudget {
     total: u64,
     spent: Cell<u64>,
 }
 
-impl Budget {
+impl StepBudget {
     pub fn new(effort: Effort) -> Self {
         Self { total: effort.0, spent: Cell::new(0) }
     }
@@ -27,7 +30,7 @@ impl Budget {
     }
 
     /// The value that `spent` will have once `steps` more are gone or the budget has run out.
-    pub fn after(&self, steps: u64) -> u64 {
+    pub fn deadline_after(&self, steps: u64) -> u64 {
         self.spent() + steps.min(self.left())
     }
 }

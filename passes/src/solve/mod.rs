@@ -1,32 +1,39 @@
 //! A solver for pairwise cost problems under a memory limit: choose one option per variable so that the costs of the
 //! choices and of the pairs add up to the least, while the bytes held at any time stay within the limit.
 //!
-//! It knows nothing of tensors. It is deterministic and single-threaded, and its budget counts steps. `reduce` shrinks
-//! the problem, and `search` directs the rest: bounds, local search, and branch and bound.
-//! `docs/solver.md` describes the method.
+//! It knows nothing of tensors. It is deterministic and single-threaded, and its budget counts steps. `presolve`
+//! shrinks the problem, and `search` directs the rest: Lagrangian relaxation, large-neighbourhood search, and branch
+//! and bound. `docs/solver.md` describes the method, and gives each file's job.
 
-mod auction;
-mod branch;
+mod assignment;
+mod branch_and_bound;
+mod bucket_elimination;
 mod budget;
-mod eliminate;
-mod improve;
+mod context;
+mod cutting_planes;
+mod elimination_order;
+mod local_search;
 mod memory;
-mod messages;
+mod message_passing;
+mod min_plus;
 mod network;
+mod presolve;
 mod prices;
-mod reduce;
+mod relaxation;
 mod search;
-mod state;
+mod segment_tree;
+mod simplex;
 #[cfg(test)]
 mod tests;
-mod ties;
+mod tie_breaking;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use budget::Budget;
-use memory::Memory;
-use search::Search;
+use budget::StepBudget;
+use context::SearchContext;
+use memory::MemoryConstraints;
+use presolve::presolve;
 
 /// A cost in any unit. Sums of costs are `u128`.
 pub type Cost = u64;
@@ -91,7 +98,7 @@ pub struct Solution {
 /// A budget of elementary steps. A step is about one table entry read, and takes about a nanosecond.
 ///
 /// On 300 variables of 25 choices, 10^7 steps usually reach the optimum when the limit is slack, and 10^8 come within
-/// a percent of it when the limit binds; with 125 choices allow ten times as many. Simplifying the problem and
+/// a percent of it when the limit binds; with 125 choices allow ten times as many. Presolving and
 /// looking for a first solution that fits are done whatever the budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Effort(pub u64);
@@ -114,29 +121,32 @@ pub struct Effort(pub u64);
 /// assert_eq!((solution.choices, solution.cost, solution.optimal), (vec![1, 1], 6, true));
 /// ```
 pub fn solve(problem: &Problem, effort: Effort) -> Option<Solution> {
-    let budget = Budget::new(effort);
-    let reduced = reduce::reduce(problem, &budget)?;
-    let memory = Memory::new(&reduced.network, problem.limit, &budget);
-    let (choices, proved) = Search::new(&reduced.network, &memory, &budget).run()?;
-    let mut choices = reduced.expand(&choices);
-    ties::lower_indices(problem, &mut choices);
+    let _span = tracing::info_span!("solve", variables = problem.variables.len(), effort = effort.0).entered();
+    let budget = StepBudget::new(effort);
+    let presolved = presolve(problem, &budget)?;
+    let memory = MemoryConstraints::new(&presolved.network, problem.limit, &budget);
+    let found = search::run(SearchContext::new(&presolved.network, &memory, &budget))?;
+
+    let mut choices = presolved.original_choices(&found.choices);
+    tie_breaking::lower_indices(problem, &mut choices);
     let cost = problem.cost(&choices);
     let peak = problem.peak(&choices);
-    Some(Solution { choices, cost, peak, optimal: proved && cost < network::EXACT_BELOW })
+    Some(Solution { choices, cost, peak, optimal: found.is_proved && cost < network::EXACT_BELOW })
 }
 
 /// A cost that no solution within the limit goes below. It is `u128::MAX` when there is provably no such solution.
 pub fn lower_bound(problem: &Problem, effort: Effort) -> u128 {
-    let budget = Budget::new(effort);
-    let Some(reduced) = reduce::reduce(problem, &budget) else { return u128::MAX };
-    let memory = Memory::new(&reduced.network, problem.limit, &budget);
-    Search::new(&reduced.network, &memory, &budget).lower_bound()
+    let budget = StepBudget::new(effort);
+    let Some(presolved) = presolve(problem, &budget) else { return u128::MAX };
+    let memory = MemoryConstraints::new(&presolved.network, problem.limit, &budget);
+    search::lower_bound(SearchContext::new(&presolved.network, &memory, &budget))
 }
 
 impl Problem {
     fn cost(&self, choices: &[usize]) -> u128 {
-        let alone = self.variables.iter().zip(choices).map(|(variable, &choice)| variable.costs[choice]);
-        alone.chain(self.edges.iter().map(|edge| self.edge_cost(edge, choices))).map(u128::from).sum()
+        let choice_costs = self.variables.iter().zip(choices).map(|(variable, &choice)| variable.costs[choice]);
+        let edge_costs = self.edges.iter().map(|edge| self.edge_cost(edge, choices));
+        choice_costs.chain(edge_costs).map(u128::from).sum()
     }
 
     fn edge_cost(&self, edge: &Edge, choices: &[usize]) -> Cost {
@@ -144,14 +154,22 @@ impl Problem {
         edge.costs[choices[row] * self.variables[column].costs.len() + choices[column]]
     }
 
+    /// The usages that count against the limit; none if there is no limit.
+    fn limited_usages(&self) -> impl Iterator<Item = &Usage> {
+        self.usages.iter().filter(|usage| self.limit.is_some() && !usage.interval.is_empty())
+    }
+
     fn peak(&self, choices: &[usize]) -> u128 {
         let mut changes = Vec::with_capacity(2 * self.usages.len());
         for usage in self.usages.iter().filter(|usage| !usage.interval.is_empty()) {
             let bytes = i128::from(usage.bytes[choices[usage.variable]]);
-            changes.extend([(usage.interval.start, bytes), (usage.interval.end, -bytes)]);
+            changes.push((usage.interval.start, bytes));
+            changes.push((usage.interval.end, -bytes));
         }
+        // Intervals are half open. At one time the releases sort first, since they are negative.
         changes.sort_unstable();
-        let (mut held, mut peak) = (0, 0);
+        let mut held = 0;
+        let mut peak = 0;
         for (_, change) in changes {
             held += change;
             peak = peak.max(held);

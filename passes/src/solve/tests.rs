@@ -24,7 +24,7 @@ fn evaluate(problem: &Problem, choices: &[usize]) -> Option<(u128, u128)> {
 }
 
 /// The bytes over the limit, then the cost.
-fn rank(problem: &Problem, (peak, cost): (u128, u128)) -> (u128, u128) {
+fn score(problem: &Problem, (peak, cost): (u128, u128)) -> (u128, u128) {
     (problem.limit.map_or(0, |limit| peak.saturating_sub(limit.into())), cost)
 }
 
@@ -40,7 +40,7 @@ fn best_by_enumeration(problem: &Problem) -> Option<(u128, u128)> {
     };
     (0..sizes.iter().product())
         .filter_map(|number| evaluate(problem, &assignment(number)))
-        .map(|v| rank(problem, v))
+        .map(|v| score(problem, v))
         .min()
 }
 
@@ -72,7 +72,7 @@ fn small_problem(rng: &mut Rng) -> Problem {
 
 fn check(problem: &Problem, expected: Option<(u128, u128)>, seed: u64) {
     let solution = solve(problem, AMPLE);
-    assert_eq!(solution.as_ref().map(|s| rank(problem, (s.peak, s.cost))), expected, "seed {seed}");
+    assert_eq!(solution.as_ref().map(|s| score(problem, (s.peak, s.cost))), expected, "seed {seed}");
     if let Some(solution) = solution {
         assert_eq!(evaluate(problem, &solution.choices), Some((solution.peak, solution.cost)), "seed {seed}");
         assert!(solution.optimal, "seed {seed}");
@@ -84,7 +84,7 @@ fn check(problem: &Problem, expected: Option<(u128, u128)>, seed: u64) {
     }
     if let Some(hasty) = solve(problem, Effort(seed % 8 * 10_000)) {
         assert_eq!(evaluate(problem, &hasty.choices), Some((hasty.peak, hasty.cost)), "seed {seed}");
-        assert!(!hasty.optimal || Some(rank(problem, (hasty.peak, hasty.cost))) == expected, "seed {seed}");
+        assert!(!hasty.optimal || Some(score(problem, (hasty.peak, hasty.cost))) == expected, "seed {seed}");
     }
 }
 
@@ -107,7 +107,7 @@ fn small_problems_with_a_limit_are_exact_or_have_the_least_peak() {
     }
 }
 
-/// A chain in which every variable holds its memory all the time, and each link may be forbidden off the diagonal.
+/// A chain in which every variable holds its memory all the time, and each edge may be forbidden off the diagonal.
 fn chain(rng: &mut Rng, length: usize, size: usize) -> Problem {
     let mut problem = Problem { limit: Some(3 * length as u64), ..Problem::default() };
     for variable in 0..length {
@@ -130,11 +130,12 @@ fn best_of_chain(problem: &Problem) -> u128 {
     for (index, Variable { costs }) in problem.variables.iter().enumerate() {
         for ((last, held), so_far) in std::mem::take(&mut least) {
             for (choice, cost) in costs.iter().enumerate() {
-                let link = if index == 0 { 0 } else { problem.edges[index - 1].costs[last * costs.len() + choice] };
+                let edge_cost =
+                    if index == 0 { 0 } else { problem.edges[index - 1].costs[last * costs.len() + choice] };
                 let held = held + problem.usages[index].bytes[choice];
-                if link < FORBIDDEN && Some(held) <= problem.limit {
+                if edge_cost < FORBIDDEN && Some(held) <= problem.limit {
                     let entry = least.entry((choice, held)).or_insert(u128::MAX);
-                    *entry = (so_far + u128::from(cost + link)).min(*entry);
+                    *entry = (so_far + u128::from(cost + edge_cost)).min(*entry);
                 }
             }
         }
@@ -175,7 +176,9 @@ fn a_long_chain_that_cannot_fit_gets_its_least_peak() {
 
 #[test]
 fn a_planted_solution_is_found_in_a_graph_too_wide_to_eliminate() {
-    let (mut rng, count, size) = (Rng::with_seed(3), 200, 12);
+    let mut rng = Rng::with_seed(3);
+    let count = 200;
+    let size = 12;
     let planted: Vec<usize> = (0..count).map(|_| rng.usize(..size)).collect();
     let mut problem = Problem::default();
     for u in 0..count {
@@ -199,7 +202,7 @@ fn no_variable_can_move_to_a_lower_index_for_free() {
         for (variable, lower) in (0..choices.len()).flat_map(|v| (0..choices[v]).map(move |lower| (v, lower))) {
             let mut moved = choices.clone();
             moved[variable] = lower;
-            let worse = |value| rank(&problem, value) > rank(&problem, (peak, cost));
+            let worse = |value| score(&problem, value) > score(&problem, (peak, cost));
             assert!(evaluate(&problem, &moved).is_none_or(worse), "seed {seed}");
         }
     }
