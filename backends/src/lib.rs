@@ -1,22 +1,22 @@
 //! The code generators of tg. This crate is internal: its API may change in any release.
 //!
-//! A kernel passes through three stages. The `generators` write its nest as kernel IR, in the schedule that its
-//! configuration names, with the `builder` and the functions in `maths`. `llvm` turns that into an object or PTX, and
-//! `ptxas` the PTX into a cubin.
+//! The `generators` write a kernel's nest as kernel IR, in the schedule that its configuration names, with the
+//! `builder` and the functions in `maths`. `llvm` turns that into an object file or PTX, and `ptxas` turns the PTX into
+//! a cubin.
 
 mod builder;
+mod codegen_target;
 mod generators;
 mod llvm;
-mod machine;
 mod maths;
 mod ptxas;
 
-pub use llvm::{Cpu, Nvptx, llvm_version};
-pub use machine::Machine;
+pub use codegen_target::CodegenTarget;
+pub use llvm::{Cpu, NvptxTarget, llvm_version};
 pub use ptxas::version as ptxas_version;
 
 use rayon::prelude::*;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use tg_ir::ids::KernelId;
 use tg_ir::kernel::KernelConfig;
 use tg_ir::plan::{Code, CodeImage, Kernel, Plan, ProgramTarget};
@@ -52,52 +52,79 @@ pub enum Listing {
     Assembly,
 }
 
+/// The kernels that become one LLVM module, and one image of the plan.
+struct CodegenUnit {
+    target: CodegenTarget,
+    kernels: Vec<KernelId>,
+}
+
 /// Fills `plan.code`. The result does not depend on the number of threads that compile it.
 pub fn generate(plan: &mut Plan) -> Result<(), BackendError> {
-    let mut groups: Vec<(Machine, Vec<KernelId>)> = Vec::new();
-    for (number, machine) in machines(plan)?.into_iter().enumerate() {
-        match groups.iter_mut().rfind(|group| group.0 == machine) {
-            Some((_, kernels)) if kernels.len() < KERNELS_PER_IMAGE => kernels.push(KernelId::new(number)),
-            _ => groups.push((machine, vec![KernelId::new(number)])),
-        }
-    }
-    let assembler = ptxas::find();
-    let compile = |(machine, ids): (Machine, Vec<KernelId>)| {
-        let kernels: Vec<&Kernel> = ids.iter().map(|id| &plan.kernels[id.index()]).collect();
-        let mut image = machine.compile(&kernels)?;
-        if let (CodeImage::Cuda { ptx, cubin, .. }, Machine::Cuda(gpu), Some(assembler)) =
-            (&mut image, machine, &assembler)
-        {
-            *cubin = ptxas::assemble(assembler, ptx, &gpu.architecture())?;
-        }
-        Ok(Code { kernels: ids, image })
-    };
-    let compiled: Vec<Result<Code, BackendError>> = groups.into_par_iter().map(compile).collect();
-    plan.code = compiled.into_iter().collect::<Result<_, _>>()?;
+    let _span = tracing::info_span!("codegen").entered();
+    let units = group_into_units(&kernel_targets(plan)?);
+    let ptxas = ptxas::find();
+    tracing::debug!(kernels = plan.kernels.len(), modules = units.len(), ?ptxas, "compiling");
+    // Every unit is compiled before any error is reported, so that the error is always the first unit's.
+    let results: Vec<Result<Code, BackendError>> =
+        units.into_par_iter().map(|unit| compile_unit(plan, unit, ptxas.as_deref())).collect();
+    plan.code = results.into_iter().collect::<Result<_, _>>()?;
     Ok(())
 }
 
 /// The code of one kernel, compiled by itself.
 pub fn listing(plan: &Plan, id: KernelId, listing: Listing) -> Result<String, BackendError> {
     let kernel = plan.kernels.get(id.index()).ok_or(BackendError::NoKernel(id))?;
-    machines(plan)?[id.index()].listing(&[kernel], listing)
+    let target = kernel_targets(plan)?[id.index()];
+    target.listing(&[kernel], listing)
 }
 
-/// For each kernel, the machine of the programs that launch it; or, if none does, of the first that could.
-fn machines(plan: &Plan) -> Result<Vec<Machine>, BackendError> {
-    let mut launchers = vec![None; plan.kernels.len()];
+fn group_into_units(kernel_targets: &[CodegenTarget]) -> Vec<CodegenUnit> {
+    let mut units: Vec<CodegenUnit> = Vec::new();
+    for (index, &target) in kernel_targets.iter().enumerate() {
+        let kernel = KernelId::new(index);
+        match units.iter_mut().rfind(|unit| unit.target == target) {
+            Some(unit) if unit.kernels.len() < KERNELS_PER_IMAGE => unit.kernels.push(kernel),
+            _ => units.push(CodegenUnit { target, kernels: vec![kernel] }),
+        }
+    }
+    units
+}
+
+fn compile_unit(plan: &Plan, unit: CodegenUnit, ptxas: Option<&Path>) -> Result<Code, BackendError> {
+    let kernels: Vec<&Kernel> = unit.kernels.iter().map(|id| &plan.kernels[id.index()]).collect();
+    let mut image = unit.target.compile(&kernels)?;
+    if let CodeImage::Cuda { ptx, cubin, .. } = &mut image
+        && let CodegenTarget::Cuda(gpu) = unit.target
+        && let Some(ptxas) = ptxas
+    {
+        *cubin = ptxas::assemble(ptxas, ptx, &gpu.architecture())?;
+    }
+    Ok(Code { kernels: unit.kernels, image })
+}
+
+/// For each kernel, the target of the programs that launch it; or, if none does, of the first that could.
+fn kernel_targets(plan: &Plan) -> Result<Vec<CodegenTarget>, BackendError> {
+    let mut launching_targets = vec![None; plan.kernels.len()];
     for program in &plan.programs {
         for (instruction, _) in program.procedures.iter().flat_map(|procedure| procedure.counted()) {
             if let Some(kernel) = instruction.kind.kernel() {
-                *launchers.get_mut(kernel.index()).ok_or(BackendError::NoKernel(kernel))? = Some(program.target);
+                let slot = launching_targets.get_mut(kernel.index()).ok_or(BackendError::NoKernel(kernel))?;
+                *slot = Some(program.target);
             }
         }
     }
-    let machine = |(kernel, launcher): (&Kernel, Option<_>)| {
-        let mut targets = plan.programs.iter().map(|program| program.target);
-        let is_cpu = matches!(kernel.config, KernelConfig::Cpu { .. });
-        let target = launcher.or_else(|| targets.find(|target| matches!(target, ProgramTarget::Cpu { .. }) == is_cpu));
-        Machine::of(kernel, target.ok_or_else(|| BackendError::Mismatch(kernel.name.clone()))?)
-    };
-    plan.kernels.iter().zip(launchers).map(machine).collect()
+    let mut targets = Vec::with_capacity(plan.kernels.len());
+    for (kernel, launching_target) in plan.kernels.iter().zip(launching_targets) {
+        let Some(program_target) = launching_target.or_else(|| first_suitable_target(plan, kernel)) else {
+            return Err(BackendError::Mismatch(kernel.name.clone()));
+        };
+        targets.push(CodegenTarget::of(kernel, program_target)?);
+    }
+    Ok(targets)
+}
+
+fn first_suitable_target(plan: &Plan, kernel: &Kernel) -> Option<ProgramTarget> {
+    let is_cpu_kernel = matches!(kernel.config, KernelConfig::Cpu { .. });
+    let mut targets = plan.programs.iter().map(|program| program.target);
+    targets.find(|target| matches!(target, ProgramTarget::Cpu { .. }) == is_cpu_kernel)
 }

@@ -1,119 +1,146 @@
 //! Typed access to memory, and mutable variables.
 
-use super::{Builder, Element, Op, Operand, Space, Special, Type, Value};
+use super::KernelBuilder;
+use super::kernel_ir::{Intrinsic, KernelOp};
+use super::types::{ElementType, MemorySpace, ValueType};
+use super::value::{IntoValue, KernelValue};
 
-/// Consecutive elements from an address on; or, with a vector of addresses, one element at each.
+/// No access is assumed to be aligned to more bytes than this, unless [`Pointer::aligned`] says so.
+const MAX_NATURAL_ALIGNMENT: u32 = 16;
+
+/// Points at consecutive elements; or, with a vector of addresses, at one element for each lane.
 #[derive(Clone, Copy)]
-pub struct Array<'k> {
-    pointer: Value<'k>,
-    element: Element,
+pub struct Pointer<'k> {
+    address: KernelValue<'k>,
+    element: ElementType,
     /// The bytes that the address is known to be a multiple of, if that is less than the size of what is accessed.
     alignment: Option<u32>,
 }
 
-impl<'k> Array<'k> {
+impl<'k> Pointer<'k> {
     /// Each access is taken to be aligned to its own size, unless [`Self::aligned`] says otherwise.
-    pub fn new(pointer: Value<'k>, element: Element) -> Self {
-        Self { pointer, element, alignment: None }
+    pub fn new(address: KernelValue<'k>, element: ElementType) -> Self {
+        Self { address, element, alignment: None }
     }
 
     pub fn aligned(self, bytes: u32) -> Self {
         Self { alignment: Some(bytes), ..self }
     }
 
-    pub fn pointer(self) -> Value<'k> {
-        self.pointer
+    /// The same address, as a naturally aligned pointer to another type.
+    pub fn cast(self, element: ElementType) -> Self {
+        Self::new(self.address, element)
     }
 
-    /// The elements from `index` on.
-    pub fn at(self, index: impl Operand<'k>) -> Self {
-        let k = self.pointer.k;
-        let index = index.into_value(k, k.index);
-        if index.known() == Some(0) {
+    pub fn address(self) -> KernelValue<'k> {
+        self.address
+    }
+
+    /// This pointer, advanced by `index` elements.
+    pub fn at(self, index: impl IntoValue<'k>) -> Self {
+        let k = self.address.k;
+        let index = index.into_value(k, k.index_type);
+        if index.as_constant_index() == Some(0) {
             return self;
         }
-        let ty = self.pointer.ty.element.lanes(index.ty.lanes.max(self.pointer.ty.lanes));
-        Self { pointer: k.value(Op::Offset(self.element), &[self.pointer, index], ty), ..self }
+        let ty = self.address.ty.element.vector(index.ty.lanes.max(self.address.ty.lanes));
+        let address = k.push_value(KernelOp::PointerOffset(self.element), &[self.address, index], ty);
+        Self { address, ..self }
     }
 
-    /// The same elements on a CPU. A loop that reads at many constant distances from them then keeps one pointer, where LLVM's
-    /// strength reduction may make one for each distance.
-    pub fn anchored(self) -> Self {
-        Self { pointer: self.pointer.k.special(Special::Opaque, &[self.pointer], self.pointer.ty), ..self }
+    /// The same pointer on a CPU, hidden from the optimiser. A loop that reads at many constant distances from it then
+    /// keeps one register, where LLVM's strength reduction may make a pointer for each distance.
+    pub fn opaque(self) -> Self {
+        let address = self.address.k.intrinsic(Intrinsic::OpaquePointer, &[self.address], self.address.ty);
+        Self { address, ..self }
     }
 
-    fn alignment(self, lanes: u32) -> u32 {
-        let contiguous = if self.pointer.ty.lanes == 1 && lanes.is_power_of_two() { lanes } else { 1 };
-        (self.element.bytes() * contiguous).min(self.alignment.unwrap_or(16))
+    fn access_alignment(self, lanes: u32) -> u32 {
+        let is_whole_vector = self.address.ty.lanes == 1 && lanes.is_power_of_two();
+        let natural = self.element.bytes() * if is_whole_vector { lanes } else { 1 };
+        natural.min(self.alignment.unwrap_or(MAX_NATURAL_ALIGNMENT))
     }
 
-    pub fn load(self, lanes: u32) -> Value<'k> {
-        self.load_where(lanes, None)
+    pub fn load(self, lanes: u32) -> KernelValue<'k> {
+        self.masked_load(lanes, None)
     }
 
-    /// Lanes that are masked off are not read, and give zero.
-    pub fn load_where(self, lanes: u32, mask: Option<Value<'k>>) -> Value<'k> {
-        let (k, ty, op) = (self.pointer.k, self.element.lanes(lanes), Op::Load { alignment: self.alignment(lanes) });
+    /// Lanes that are masked off are not read, and give zero. A scalar mask becomes a branch.
+    pub fn masked_load(self, lanes: u32, mask: Option<KernelValue<'k>>) -> KernelValue<'k> {
+        let k = self.address.k;
+        let ty = self.element.vector(lanes);
+        let op = KernelOp::Load { alignment: self.access_alignment(lanes) };
         match mask {
-            None => k.value(op, &[self.pointer], ty),
-            Some(mask) if mask.ty.lanes == 1 => k.computed_if([mask], k.constant(ty, 0), || self.load(lanes)),
-            Some(mask) => k.value(op, &[self.pointer, mask], ty),
+            None => k.push_value(op, &[self.address], ty),
+            Some(mask) if mask.ty.lanes == 1 => k.compute_if([mask], k.constant(ty, 0), || self.load(lanes)),
+            Some(mask) => k.push_value(op, &[self.address, mask], ty),
         }
     }
 
-    pub fn store(self, value: Value<'k>) {
-        self.store_where(value, None);
+    pub fn store(self, value: KernelValue<'k>) {
+        self.masked_store(value, None);
     }
 
-    pub fn store_where(self, value: Value<'k>, mask: Option<Value<'k>>) {
+    /// Lanes that are masked off are not written. A scalar mask becomes a branch.
+    pub fn masked_store(self, value: KernelValue<'k>, mask: Option<KernelValue<'k>>) {
         assert_eq!(value.ty.element, self.element, "a store changes the type");
-        let (k, op) = (self.pointer.k, Op::Store { alignment: self.alignment(value.ty.lanes) });
+        let k = self.address.k;
+        let op = KernelOp::Store { alignment: self.access_alignment(value.ty.lanes) };
         match mask {
+            None => {
+                k.push(op, &[self.address, value], None);
+            }
             Some(mask) if mask.ty.lanes == 1 => k.when(mask, || self.store(value)),
-            _ => drop(k.push(op, &[self.pointer, value].into_iter().chain(mask).collect::<Vec<_>>(), None)),
+            Some(mask) => {
+                k.push(op, &[self.address, value, mask], None);
+            }
         }
     }
 
-    /// Sets the first `count` elements, or the few more that make whole vectors.
-    pub fn fill(self, count: impl Operand<'k>, lanes: u32, number: f64) {
-        let k = self.pointer.k;
-        k.for_range(0, count, lanes.into(), |at| self.at(at).store(k.constant(self.element.lanes(lanes), number)));
+    /// Sets the first `count` elements, rounded up to whole vectors of `lanes`.
+    pub fn fill(self, count: impl IntoValue<'k>, lanes: u32, number: f64) {
+        let k = self.address.k;
+        k.for_range(0, count, lanes.into(), |offset| {
+            self.at(offset).store(k.constant(self.element.vector(lanes), number));
+        });
     }
 
-    pub fn prefetch(self) {
-        self.pointer.k.perform(Special::Prefetch { near: false }, &[self.pointer]);
+    pub fn prefetch_l2(self) {
+        self.address.k.void_intrinsic(Intrinsic::Prefetch { into_l1: false }, &[self.address]);
     }
 
-    pub fn prefetch_near(self) {
-        self.pointer.k.perform(Special::Prefetch { near: true }, &[self.pointer]);
+    pub fn prefetch_l1(self) {
+        self.address.k.void_intrinsic(Intrinsic::Prefetch { into_l1: true }, &[self.address]);
     }
 }
 
 /// A value that can change, and outlive the block that sets it.
 #[derive(Clone, Copy)]
-pub struct Variable<'k> {
-    place: Array<'k>,
-    pub ty: Type,
+pub struct KernelVariable<'k> {
+    slot: Pointer<'k>,
+    pub ty: ValueType,
 }
 
-impl<'k> Variable<'k> {
-    pub fn get(self) -> Value<'k> {
-        self.place.load(self.ty.lanes)
+impl<'k> KernelVariable<'k> {
+    pub fn get(self) -> KernelValue<'k> {
+        self.slot.load(self.ty.lanes)
     }
 
-    pub fn set(self, value: Value<'k>) {
-        self.place.store(value.splat(self.ty.lanes));
+    pub fn set(self, value: KernelValue<'k>) {
+        self.slot.store(value.splat(self.ty.lanes));
     }
 }
 
-impl Builder {
+impl KernelBuilder {
     /// Room for `count` values of `ty`. It becomes registers if all indices into it are constant.
-    pub fn local(&self, ty: Type, count: u32) -> Array<'_> {
-        Array::new(self.value(Op::Local(ty, count), &[], Element::Pointer(Space::Local).lanes(1)), ty.element)
+    pub fn local_array(&self, ty: ValueType, count: u32) -> Pointer<'_> {
+        let address =
+            self.push_value(KernelOp::Alloca(ty, count), &[], ElementType::Pointer(MemorySpace::Local).scalar());
+        Pointer::new(address, ty.element)
     }
 
-    pub fn variable<'k>(&'k self, initial: Value<'k>) -> Variable<'k> {
-        let variable = Variable { place: self.local(initial.ty, 1).aligned(1), ty: initial.ty };
+    pub fn variable<'k>(&'k self, initial: KernelValue<'k>) -> KernelVariable<'k> {
+        let variable = KernelVariable { slot: self.local_array(initial.ty, 1).aligned(1), ty: initial.ty };
         variable.set(initial);
         variable
     }

@@ -1,15 +1,17 @@
-//! The CPU targets.
+//! The CPU targets. A kernel's entry point takes an array of the buffers' addresses, its scratch, and its task's index.
 
-use super::{Emitter, Target};
-
-use crate::builder::{Element, Space, Special};
+use super::emitter::{EmitResult, LlvmEmitter, buffer_parameters};
+use super::{LlvmTarget, TargetMachineSpec};
+use crate::builder::{ElementType, Intrinsic, MemorySpace};
 use inkwell::attributes::AttributeLoc;
-use inkwell::builder::BuilderError;
 use inkwell::module::Linkage;
 use inkwell::types::BasicType;
 use inkwell::values::{BasicMetadataValueEnum, BasicValueEnum, FunctionValue, VectorValue};
 use inkwell::{AddressSpace, IntPredicate};
 use tg_ir::plan::Kernel;
+
+const AVX2_VECTOR_BYTES: u32 = 32;
+const AVX512_VECTOR_BYTES: u32 = 64;
 
 /// An instruction set. Each has a fused multiply-add, which the maths depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,107 +25,139 @@ impl Cpu {
     /// The instruction set whose registers have `vector_bytes`.
     pub fn of(vector_bytes: u32) -> Self {
         match vector_bytes {
-            64.. => Self::Avx512,
-            32.. => Self::Avx2,
+            AVX512_VECTOR_BYTES.. => Self::Avx512,
+            AVX2_VECTOR_BYTES.. => Self::Avx2,
             _ => Self::Neon,
         }
     }
 
     /// As in `std::env::consts::ARCH`.
     pub fn architecture(self) -> &'static str {
-        if self == Self::Neon { "aarch64" } else { "x86_64" }
+        match self {
+            Self::Avx2 | Self::Avx512 => "x86_64",
+            Self::Neon => "aarch64",
+        }
     }
 
     /// What the code may use beyond the architecture's base, as Rust's feature detection spells it.
     pub fn features(self) -> &'static [&'static str] {
-        const X86: [&str; 8] = ["avx2", "fma", "f16c", "bmi2", "avx512f", "avx512vl", "avx512bw", "avx512dq"];
         match self {
-            Self::Avx2 => &X86[..4],
-            Self::Avx512 => &X86,
+            Self::Avx2 => &["avx2", "fma", "f16c", "bmi2"],
+            Self::Avx512 => &["avx2", "fma", "f16c", "bmi2", "avx512f", "avx512vl", "avx512bw", "avx512dq"],
             Self::Neon => &["neon"],
         }
     }
 }
 
-impl Target for Cpu {
-    fn machine(&self) -> [String; 3] {
-        let features: Vec<String> = self.features().iter().map(|feature| format!("+{feature}")).collect();
-        // Without `fast-gather`, LLVM expands a masked gather for AVX2 into a branch for each lane.
-        let (processor, tuning) = if *self == Self::Neon { ("generic", "") } else { ("x86-64", ",+fast-gather") };
-        [format!("{}-unknown-linux-gnu", self.architecture()), processor.into(), features.join(",") + tuning]
+impl LlvmTarget for Cpu {
+    fn machine_spec(&self) -> TargetMachineSpec {
+        let mut features: Vec<String> = self.features().iter().map(|feature| format!("+{feature}")).collect();
+        let mut processor = "generic";
+        if *self != Self::Neon {
+            processor = "x86-64";
+            // Without this, LLVM expands a masked gather for AVX2 into a branch for each lane.
+            features.push("+fast-gather".into());
+        }
+        TargetMachineSpec {
+            triple: format!("{}-unknown-linux-gnu", self.architecture()),
+            processor: processor.into(),
+            features: features.join(","),
+        }
     }
 
-    fn address_space(&self, _: Space) -> AddressSpace {
+    fn address_space(&self, _: MemorySpace) -> AddressSpace {
         AddressSpace::default()
     }
 
-    /// LLVM 22 splits a load that is wider than AVX2's registers. If it then finds that the mask of one half is all false,
-    /// it may load that half with no mask, or abort. A fence, which costs no instruction, keeps it from looking.
+    /// LLVM 22 splits a load that is wider than AVX2's registers. If it then finds that the mask of one half is all
+    /// false, it may load that half with no mask, or abort. A fence, which costs no instruction, keeps it from looking.
     fn load_mask<'c>(
         &self,
-        emitter: &Emitter<'_, 'c>,
+        emitter: &LlvmEmitter<'_, 'c>,
         mask: VectorValue<'c>,
         bytes: u32,
-    ) -> Result<VectorValue<'c>, BuilderError> {
-        if *self != Self::Avx2 || bytes <= 32 || mask.is_const() {
+    ) -> EmitResult<VectorValue<'c>> {
+        if *self != Self::Avx2 || bytes <= AVX2_VECTOR_BYTES || mask.is_const() {
             return Ok(mask);
         }
-        let (builder, context, lanes) = (&emitter.builder, emitter.context, mask.get_type().get_size());
-        let (words, floats) = (context.i32_type().vec_type(lanes), context.f32_type().vec_type(lanes));
-        let bits = builder.build_bit_cast(builder.build_int_s_extend(mask, words, "")?, floats, "")?;
-        let fenced =
-            emitter.intrinsic("arithmetic.fence", &[floats.into()], &[bits])?.try_as_basic_value().unwrap_basic();
-        let signs = builder.build_bit_cast(fenced, words, "")?.into_vector_value();
-        builder.build_int_compare(IntPredicate::SLT, signs, words.const_zero(), "")
+        // The fence takes only floats, so the mask passes through it as their sign bits.
+        let builder = &emitter.builder;
+        let lanes = mask.get_type().get_size();
+        let word_type = emitter.context.i32_type().vec_type(lanes);
+        let float_type = emitter.context.f32_type().vec_type(lanes);
+        let words = builder.build_int_s_extend(mask, word_type, "")?;
+        let floats = builder.build_bit_cast(words, float_type, "")?;
+        let fenced = emitter.intrinsic_value("arithmetic.fence", &[float_type.into()], &[floats])?;
+        let signs = builder.build_bit_cast(fenced, word_type, "")?.into_vector_value();
+        builder.build_int_compare(IntPredicate::SLT, signs, word_type.const_zero(), "")
     }
 
-    /// The entry point only unpacks the buffers, because LLVM can be told of parameters that they do not overlap.
-    fn declare<'c>(&self, emitter: &Emitter<'_, 'c>, kernel: &Kernel) -> Result<FunctionValue<'c>, BuilderError> {
-        let (pointer, buffers) = (Element::Pointer(Space::Global), Emitter::buffer_parameters(kernel));
-        let entry = emitter.procedure(&kernel.name, &[pointer, pointer, Element::I64], Linkage::External);
-        let parameters = [&buffers[..], &[pointer, Element::I64]].concat();
-        let body = emitter.procedure(&format!("{}.body", kernel.name), &parameters, Linkage::Internal);
-        body.add_attribute(AttributeLoc::Param(buffers.len() as u32), emitter.attribute("noalias", 0));
-        emitter.annotate(body, "tune-cpu", "generic");
-        emitter.annotate(body, "probe-stack", "inline-asm");
+    /// The entry point only unpacks the buffers and calls the body, because `noalias` can be said only of parameters.
+    fn declare_kernel<'c>(&self, emitter: &LlvmEmitter<'_, 'c>, kernel: &Kernel) -> EmitResult<FunctionValue<'c>> {
+        let pointer = ElementType::Pointer(MemorySpace::Global);
+        let entry = emitter.add_void_function(&kernel.name, &[pointer, pointer, ElementType::I64], Linkage::External);
+
+        let mut body_parameters = buffer_parameters(kernel);
+        let buffer_count = body_parameters.len() as u32;
+        let scratch_parameter = AttributeLoc::Param(buffer_count);
+        body_parameters.extend([pointer, ElementType::I64]);
+        let body = emitter.add_void_function(&format!("{}.body", kernel.name), &body_parameters, Linkage::Internal);
+        body.add_attribute(scratch_parameter, emitter.enum_attribute("noalias", 0));
+        emitter.add_string_attribute(body, "tune-cpu", "generic");
+        emitter.add_string_attribute(body, "probe-stack", "inline-asm");
 
         emitter.builder.position_at_end(emitter.context.append_basic_block(entry, ""));
-        let given = entry.get_params();
+        let [buffer_table, scratch, task_index] = entry.get_params()[..] else {
+            unreachable!("the entry point has three parameters")
+        };
         let mut arguments: Vec<BasicMetadataValueEnum> = Vec::new();
-        for number in 0..buffers.len() as u32 {
-            let slot = emitter.offset(pointer, given[0], emitter.i32(number)).into_pointer_value();
-            arguments.push(emitter.builder.build_load(emitter.element(pointer), slot, "")?.into());
+        for buffer in 0..buffer_count {
+            let slot = emitter.pointer_offset(pointer, buffer_table, emitter.const_i32(buffer)).into_pointer_value();
+            arguments.push(emitter.builder.build_load(emitter.scalar_type(pointer), slot, "")?.into());
         }
-        arguments.extend(given[1..].iter().map(|&argument| BasicMetadataValueEnum::from(argument)));
+        arguments.push(scratch.into());
+        arguments.push(task_index.into());
         emitter.builder.build_call(body, &arguments, "")?;
         emitter.builder.build_return(None)?;
         Ok(body)
     }
 
-    fn special<'c>(
+    fn emit_intrinsic<'c>(
         &self,
-        emitter: &Emitter<'_, 'c>,
-        special: Special,
+        emitter: &LlvmEmitter<'_, 'c>,
+        intrinsic: Intrinsic,
         operands: &[BasicValueEnum<'c>],
-    ) -> Result<Option<BasicValueEnum<'c>>, BuilderError> {
-        let from_last = |place| emitter.function().get_params().into_iter().nth_back(place);
-        match special {
-            Special::Scratch => Ok(from_last(1)),
-            Special::Task => Ok(from_last(0)),
-            Special::Opaque => {
-                let ty = operands[0].get_type().fn_type(&[operands[0].get_type().into()], false);
-                let nothing =
-                    emitter.context.create_inline_asm(ty, String::new(), "=r,0".into(), false, false, None, false);
-                let call = emitter.builder.build_indirect_call(ty, nothing, &[operands[0].into()], "")?;
-                call.add_attribute(AttributeLoc::Function, emitter.attribute("memory", 0));
-                Ok(call.try_as_basic_value().basic())
-            }
-            Special::Prefetch { near } => {
-                let [read, level, data] = [0, 2 + u32::from(near), 1].map(|number| emitter.i32(number));
-                emitter.intrinsic("prefetch", &[operands[0].get_type()], &[operands[0], read, level, data])?;
+    ) -> EmitResult<Option<BasicValueEnum<'c>>> {
+        match intrinsic {
+            // These are the body's last two parameters.
+            Intrinsic::ScratchBase => Ok(emitter.current_function().get_params().into_iter().nth_back(1)),
+            Intrinsic::TaskIndex => Ok(emitter.current_function().get_params().pop()),
+            Intrinsic::OpaquePointer => Ok(Some(emit_opaque_pointer(emitter, operands[0])?)),
+            Intrinsic::Prefetch { into_l1 } => {
+                emit_prefetch(emitter, operands[0], into_l1)?;
                 Ok(None)
             }
-            _ => unreachable!("no CPU schedule uses {special:?}"),
+            _ => unreachable!("no CPU schedule uses {intrinsic:?}"),
         }
     }
+}
+
+/// Passes a pointer through an empty inline assembly statement that touches no memory.
+fn emit_opaque_pointer<'c>(
+    emitter: &LlvmEmitter<'_, 'c>,
+    pointer: BasicValueEnum<'c>,
+) -> EmitResult<BasicValueEnum<'c>> {
+    let ty = pointer.get_type().fn_type(&[pointer.get_type().into()], false);
+    let identity = emitter.context.create_inline_asm(ty, String::new(), "=r,0".into(), false, false, None, false);
+    let call = emitter.builder.build_indirect_call(ty, identity, &[pointer.into()], "")?;
+    call.add_attribute(AttributeLoc::Function, emitter.enum_attribute("memory", 0));
+    Ok(call.try_as_basic_value().unwrap_basic())
+}
+
+fn emit_prefetch<'c>(emitter: &LlvmEmitter<'_, 'c>, address: BasicValueEnum<'c>, into_l1: bool) -> EmitResult<()> {
+    let for_reading = emitter.const_i32(0);
+    let locality = emitter.const_i32(if into_l1 { 3 } else { 2 });
+    let data_cache = emitter.const_i32(1);
+    emitter.call_intrinsic("prefetch", &[address.get_type()], &[address, for_reading, locality, data_cache])?;
+    Ok(())
 }

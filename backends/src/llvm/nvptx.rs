@@ -1,177 +1,222 @@
-//! The target for NVIDIA GPUs.
+//! The target for NVIDIA GPUs. A kernel takes its buffers' addresses, and then its TMA descriptors by value.
 
-use super::{Emitter, Target, assembly};
+use super::emitter::{EmitResult, LlvmEmitter, buffer_parameters};
+use super::{LlvmTarget, TargetMachineSpec, inline_ptx};
 use crate::BackendError;
-use crate::builder::{Element, Space, Special};
+use crate::builder::{ElementType, Intrinsic, MemorySpace};
 use inkwell::AddressSpace;
 use inkwell::attributes::{Attribute, AttributeLoc};
-use inkwell::builder::BuilderError;
 use inkwell::module::Linkage;
 use inkwell::types::{AnyType, BasicType};
-use inkwell::values::{BasicValueEnum, FunctionValue};
+use inkwell::values::{BasicValueEnum, FunctionValue, IntValue};
 use tg_ir::kernel::{SWIZZLE_BYTES, WARP_SIZE};
 use tg_ir::plan::{Kernel, Launch};
 
+/// The compute capabilities that PTX is written for, newest first. PTX 8.0 knows none later.
+const PTX_CAPABILITIES: [u32; 4] = [90, 80, 75, 70];
+
 /// LLVM's calling convention for a kernel.
-const PTX_KERNEL: u32 = 71;
+const PTX_KERNEL_CONVENTION: u32 = 71;
 
 /// The symbol of a block's dynamic shared memory.
-const SHARED: &str = "tg_shared";
+const SHARED_MEMORY_SYMBOL: &str = "tg_shared";
+
+/// A swizzle repeats after eight rows, and the hardware counts them from address zero.
+const SHARED_MEMORY_ALIGNMENT: u32 = 8 * SWIZZLE_BYTES;
+
+/// The size and the alignment of a `CUtensorMap`.
+const TMA_DESCRIPTOR_BYTES: u32 = 128;
+const TMA_DESCRIPTOR_ALIGNMENT: u64 = 64;
+
+/// The member mask of an instruction that all lanes of a warp execute.
+const FULL_WARP_MASK: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Nvptx {
+pub struct NvptxTarget {
     /// The compute capability of the GPU.
     pub capability: u32,
-    /// The one that the PTX names: the newest that the GPU runs and PTX 8.0 knows.
-    portable: u32,
-    /// Whether the PTX uses what only that very architecture has.
-    is_specific: bool,
+    /// The one that the PTX names: the newest that the GPU runs.
+    ptx_capability: u32,
+    /// Whether the PTX uses what only that very architecture has, as WGMMA needs `sm_90a`.
+    is_architecture_specific: bool,
 }
 
-impl Nvptx {
-    pub fn new(capability: u32, is_specific: bool) -> Result<Self, BackendError> {
-        let portable = [90, 80, 75, 70].into_iter().find(|&known| known <= capability);
-        Ok(Self { capability, portable: portable.ok_or(BackendError::Capability(capability))?, is_specific })
+impl NvptxTarget {
+    pub fn new(capability: u32, is_architecture_specific: bool) -> Result<Self, BackendError> {
+        match PTX_CAPABILITIES.into_iter().find(|&known| known <= capability) {
+            Some(ptx_capability) => Ok(Self { capability, ptx_capability, is_architecture_specific }),
+            None => Err(BackendError::Capability(capability)),
+        }
     }
 
     /// The name of the GPU's own architecture, for `ptxas`.
     pub fn architecture(self) -> String {
-        format!("sm_{}{}", self.capability, if self.is_specific { "a" } else { "" })
+        self.architecture_name(self.capability)
+    }
+
+    fn architecture_name(self, capability: u32) -> String {
+        let suffix = if self.is_architecture_specific { "a" } else { "" };
+        format!("sm_{capability}{suffix}")
     }
 }
 
-impl Target for Nvptx {
-    fn machine(&self) -> [String; 3] {
-        ["nvptx64-nvidia-cuda".into(), Self { capability: self.portable, ..*self }.architecture(), "+ptx80".into()]
+impl LlvmTarget for NvptxTarget {
+    fn machine_spec(&self) -> TargetMachineSpec {
+        TargetMachineSpec {
+            triple: "nvptx64-nvidia-cuda".into(),
+            processor: self.architecture_name(self.ptx_capability),
+            features: "+ptx80".into(),
+        }
     }
 
-    fn address_space(&self, space: Space) -> AddressSpace {
+    fn address_space(&self, space: MemorySpace) -> AddressSpace {
         AddressSpace::from(match space {
-            Space::Local => 0u16,
-            Space::Global => 1,
-            Space::Scratch => 3,
+            MemorySpace::Local => 0u16,
+            MemorySpace::Global => 1,
+            MemorySpace::Scratch => 3,
         })
     }
 
-    fn declare<'c>(&self, emitter: &Emitter<'_, 'c>, kernel: &Kernel) -> Result<FunctionValue<'c>, BuilderError> {
-        let mut parameters = Emitter::buffer_parameters(kernel);
-        let first_map = parameters.len();
-        parameters.resize(
-            first_map + kernel.tma_descriptors.len() * kernel.nest.copies as usize,
-            Element::Pointer(Space::Local),
-        );
-        let function = emitter.procedure(&kernel.name, &parameters, Linkage::External);
-        // A tensor map is passed by value, and stays in the parameters' own memory.
-        let (context, map) = (emitter.context, emitter.context.i8_type().array_type(128).as_any_type_enum());
-        for number in first_map..parameters.len() {
-            let by_value = context.create_type_attribute(Attribute::get_named_enum_kind_id("byval"), map);
-            for attribute in
-                [by_value, emitter.attribute("align", 64), context.create_string_attribute("nvvm.grid_constant", "")]
-            {
-                function.add_attribute(AttributeLoc::Param(number as u32), attribute);
-            }
+    fn declare_kernel<'c>(&self, emitter: &LlvmEmitter<'_, 'c>, kernel: &Kernel) -> EmitResult<FunctionValue<'c>> {
+        let mut parameters = buffer_parameters(kernel);
+        let buffer_count = parameters.len();
+        let descriptor_count = kernel.tma_descriptors.len() * kernel.nest.copies as usize;
+        parameters.resize(buffer_count + descriptor_count, ElementType::Pointer(MemorySpace::Local));
+        let function = emitter.add_void_function(&kernel.name, &parameters, Linkage::External);
+        for parameter in buffer_count..parameters.len() {
+            mark_as_tma_descriptor(emitter, function, AttributeLoc::Param(parameter as u32));
         }
-        function.set_call_conventions(PTX_KERNEL);
+        function.set_call_conventions(PTX_KERNEL_CONVENTION);
         if let Launch::Cuda { block: [threads, ..], .. } = kernel.launch {
-            emitter.annotate(function, "nvvm.reqntid", &threads.to_string());
+            emitter.add_string_attribute(function, "nvvm.reqntid", &threads.to_string());
         }
         Ok(function)
     }
 
-    fn special<'c>(
+    fn emit_intrinsic<'c>(
         &self,
-        emitter: &Emitter<'_, 'c>,
-        special: Special,
+        emitter: &LlvmEmitter<'_, 'c>,
+        intrinsic: Intrinsic,
         operands: &[BasicValueEnum<'c>],
-    ) -> Result<Option<BasicValueEnum<'c>>, BuilderError> {
-        let builder = &emitter.builder;
-        let register = |name: &str| emitter.call(&format!("nvvm.read.ptx.sreg.{name}"), &[], &[]);
-        // The matrix instructions give their four registers as a struct.
-        let four = |registers: BasicValueEnum<'c>| -> Result<BasicValueEnum<'c>, BuilderError> {
-            let fields = (0..4).map(|field| builder.build_extract_value(registers.into_struct_value(), field, ""));
-            Ok(emitter.vector(&fields.collect::<Result<Vec<_>, _>>()?)?.into())
-        };
-        Ok(Some(match special {
-            Special::Scratch => {
-                let shared = emitter.module.get_global(SHARED).unwrap_or_else(|| {
-                    let bytes = emitter.element(Element::I8).array_type(0);
-                    emitter.module.add_global(bytes, Some(self.address_space(Space::Scratch)), SHARED)
-                });
-                // A swizzle repeats after eight lines, and counts them from address zero.
-                shared.set_alignment(8 * SWIZZLE_BYTES);
-                shared.as_pointer_value().into()
+    ) -> EmitResult<Option<BasicValueEnum<'c>>> {
+        let result = match intrinsic {
+            Intrinsic::ScratchBase => shared_memory_base(emitter),
+            Intrinsic::TaskIndex => emit_block_index(emitter)?,
+            Intrinsic::ThreadIndex => read_special_register(emitter, "tid.x")?.into(),
+            Intrinsic::WarpIndex => emit_warp_index(emitter)?,
+            Intrinsic::CopyIndex => read_special_register(emitter, "ctaid.z")?.into(),
+            Intrinsic::ElectOne => emit_elect_one(emitter)?,
+            Intrinsic::TmaDescriptor(index) => tma_descriptor_parameter(emitter, index),
+            Intrinsic::SharedAddress => {
+                let pointer = operands[0].into_pointer_value();
+                emitter.builder.build_ptr_to_int(pointer, emitter.context.i32_type(), "")?.into()
             }
-            Special::Task => {
-                let wide =
-                    |name| builder.build_int_z_extend(register(name)?.into_int_value(), emitter.context.i64_type(), "");
-                let above = builder.build_int_mul(wide("ctaid.y")?, wide("nctaid.x")?, "")?;
-                builder.build_int_add(above, wide("ctaid.x")?, "")?.into()
+            Intrinsic::ApproxExp2 => {
+                emitter.intrinsic_value("nvvm.ex2.approx.ftz", &[operands[0].get_type()], operands)?
             }
-            Special::Thread => register("tid.x")?,
-            Special::Elect => {
-                let both = emitter.call("nvvm.elect.sync", &[], &[emitter.i32(u32::MAX)])?.into_struct_value();
-                builder
-                    .build_int_z_extend(
-                        builder.build_extract_value(both, 1, "")?.into_int_value(),
-                        emitter.context.i32_type(),
-                        "",
-                    )?
-                    .into()
+            Intrinsic::ShuffleXor(lane_mask) => emit_shuffle(emitter, "bfly", operands[0], lane_mask)?,
+            Intrinsic::Ldmatrix { transposed } => {
+                let name = format!("nvvm.ldmatrix.sync.aligned.m8n8.x4{}.b16", if transposed { ".trans" } else { "" });
+                emitter.struct_to_vector(emitter.intrinsic_value(&name, &[operands[0].get_type()], operands)?)?
             }
-            Special::Copy => register("ctaid.z")?,
-            Special::Warp => {
-                let own = builder.build_int_unsigned_div(
-                    register("tid.x")?.into_int_value(),
-                    emitter.i32(WARP_SIZE).into_int_value(),
-                    "",
-                )?;
-                let [everyone, first, last] = [u32::MAX, 0, WARP_SIZE - 1].map(|number| emitter.i32(number));
-                emitter.call("nvvm.shfl.sync.idx.i32", &[], &[everyone, own.into(), first, last])?
-            }
-            Special::TensorMap(number) => {
-                let mut maps = emitter
-                    .function()
-                    .get_params()
-                    .into_iter()
-                    .filter(|it| it.get_type() == emitter.element(Element::Pointer(Space::Local)));
-                maps.nth(number).expect("each tensor map is a parameter")
-            }
-            Special::Address => {
-                builder.build_ptr_to_int(operands[0].into_pointer_value(), emitter.context.i32_type(), "")?.into()
-            }
-            Special::Exp2 => emitter.call("nvvm.ex2.approx.ftz", &[operands[0].get_type()], operands)?,
-            Special::MultiplyInGroups(groups) => assembly::multiply_in_groups(emitter, groups, operands)?,
-            Special::Barrier => {
-                emitter.intrinsic("nvvm.barrier.cta.sync.aligned.all", &[], &[emitter.i32(0)])?;
+            Intrinsic::Mma(element) => emit_mma(emitter, element, operands)?,
+            Intrinsic::Wgmma(batch) => inline_ptx::emit_wgmma(emitter, batch, operands)?,
+            Intrinsic::Barrier => {
+                emitter.call_intrinsic("nvvm.barrier.cta.sync.aligned.all", &[], &[emitter.const_i32(0)])?;
                 return Ok(None);
             }
-            Special::Exchange(distance) => {
-                let [everyone, distance, last] = [u32::MAX, distance, WARP_SIZE - 1].map(|number| emitter.i32(number));
-                emitter.call("nvvm.shfl.sync.bfly.i32", &[], &[everyone, operands[0], distance, last])?
+            _ => {
+                inline_ptx::emit_async_instruction(emitter, intrinsic, operands)?;
+                return Ok(None);
             }
-            Special::LoadMatrices { transposed } => {
-                let name = format!("nvvm.ldmatrix.sync.aligned.m8n8.x4{}.b16", if transposed { ".trans" } else { "" });
-                four(emitter.call(&name, &[operands[0].get_type()], operands)?)?
-            }
-            Special::MultiplyMatrices(element) => {
-                let (depth, suffix, pair) = match element {
-                    Element::F16 => (16, "f32.f32", Element::F16.lanes(2)),
-                    Element::Bf16 => (16, "bf16", Element::I32.lanes(1)),
-                    _ => (8, "tf32", Element::I32.lanes(1)),
-                };
-                let mut arguments = Vec::new();
-                for (fragment, registers, ty) in [(0, 4, pair), (1, 2, pair), (2, 4, Element::F32.lanes(1))] {
-                    for lane in 0..registers {
-                        arguments.push(builder.build_bit_cast(
-                            emitter.lane(operands[fragment], lane)?,
-                            emitter.ty(ty),
-                            "",
-                        )?);
-                    }
-                }
-                four(emitter.call(&format!("nvvm.mma.m16n8k{depth}.row.col.{suffix}"), &[], &arguments)?)?
-            }
-            _ => return assembly::perform(emitter, special, operands).map(|()| None),
-        }))
+        };
+        Ok(Some(result))
     }
+}
+
+/// A descriptor is passed by value as a `__grid_constant__`, so TMA reads it from the parameters' own memory.
+fn mark_as_tma_descriptor<'c>(emitter: &LlvmEmitter<'_, 'c>, function: FunctionValue<'c>, parameter: AttributeLoc) {
+    let context = emitter.context;
+    let descriptor_type = context.i8_type().array_type(TMA_DESCRIPTOR_BYTES).as_any_type_enum();
+    let by_value = context.create_type_attribute(Attribute::get_named_enum_kind_id("byval"), descriptor_type);
+    function.add_attribute(parameter, by_value);
+    function.add_attribute(parameter, emitter.enum_attribute("align", TMA_DESCRIPTOR_ALIGNMENT));
+    function.add_attribute(parameter, context.create_string_attribute("nvvm.grid_constant", ""));
+}
+
+/// The descriptors are the only parameters that are not in global memory.
+fn tma_descriptor_parameter<'c>(emitter: &LlvmEmitter<'_, 'c>, index: usize) -> BasicValueEnum<'c> {
+    let descriptor_type = emitter.scalar_type(ElementType::Pointer(MemorySpace::Local));
+    let parameters = emitter.current_function().get_params();
+    let mut descriptors = parameters.into_iter().filter(|parameter| parameter.get_type() == descriptor_type);
+    descriptors.nth(index).expect("each TMA descriptor is a parameter")
+}
+
+fn shared_memory_base<'c>(emitter: &LlvmEmitter<'_, 'c>) -> BasicValueEnum<'c> {
+    let shared = emitter.module.get_global(SHARED_MEMORY_SYMBOL).unwrap_or_else(|| {
+        let unsized_bytes = emitter.scalar_type(ElementType::I8).array_type(0);
+        let space = emitter.target.address_space(MemorySpace::Scratch);
+        emitter.module.add_global(unsized_bytes, Some(space), SHARED_MEMORY_SYMBOL)
+    });
+    shared.set_alignment(SHARED_MEMORY_ALIGNMENT);
+    shared.as_pointer_value().into()
+}
+
+fn read_special_register<'c>(emitter: &LlvmEmitter<'_, 'c>, name: &str) -> EmitResult<IntValue<'c>> {
+    Ok(emitter.intrinsic_value(&format!("nvvm.read.ptx.sreg.{name}"), &[], &[])?.into_int_value())
+}
+
+/// Blocks are numbered along x, and spill into y where x has too few.
+fn emit_block_index<'c>(emitter: &LlvmEmitter<'_, 'c>) -> EmitResult<BasicValueEnum<'c>> {
+    let builder = &emitter.builder;
+    let read = |name| builder.build_int_z_extend(read_special_register(emitter, name)?, emitter.context.i64_type(), "");
+    let row_start = builder.build_int_mul(read("ctaid.y")?, read("nctaid.x")?, "")?;
+    Ok(builder.build_int_add(row_start, read("ctaid.x")?, "")?.into())
+}
+
+/// Taking the index from lane 0 tells the assembler that it is the same in all lanes.
+fn emit_warp_index<'c>(emitter: &LlvmEmitter<'_, 'c>) -> EmitResult<BasicValueEnum<'c>> {
+    let thread = read_special_register(emitter, "tid.x")?;
+    let warp = emitter.builder.build_int_unsigned_div(thread, emitter.const_i32(WARP_SIZE).into_int_value(), "")?;
+    emit_shuffle(emitter, "idx", warp.into(), 0)
+}
+
+/// `shfl.sync` over a whole warp. `lane_operand` is the source lane or the lane mask, as `mode` takes it.
+fn emit_shuffle<'c>(
+    emitter: &LlvmEmitter<'_, 'c>,
+    mode: &str,
+    word: BasicValueEnum<'c>,
+    lane_operand: u32,
+) -> EmitResult<BasicValueEnum<'c>> {
+    let last_lane = emitter.const_i32(WARP_SIZE - 1);
+    let arguments = [emitter.const_i32(FULL_WARP_MASK), word, emitter.const_i32(lane_operand), last_lane];
+    emitter.intrinsic_value(&format!("nvvm.shfl.sync.{mode}.i32"), &[], &arguments)
+}
+
+fn emit_elect_one<'c>(emitter: &LlvmEmitter<'_, 'c>) -> EmitResult<BasicValueEnum<'c>> {
+    let lane_and_flag = emitter.intrinsic_value("nvvm.elect.sync", &[], &[emitter.const_i32(FULL_WARP_MASK)])?;
+    let is_elected = emitter.builder.build_extract_value(lane_and_flag.into_struct_value(), 1, "")?;
+    Ok(emitter.builder.build_int_z_extend(is_elected.into_int_value(), emitter.context.i32_type(), "")?.into())
+}
+
+/// LLVM's MMA intrinsics take each register of the fragments of A, B and C as an argument of its own.
+fn emit_mma<'c>(
+    emitter: &LlvmEmitter<'_, 'c>,
+    element: ElementType,
+    fragments: &[BasicValueEnum<'c>],
+) -> EmitResult<BasicValueEnum<'c>> {
+    let (name, operand_register) = match element {
+        ElementType::F16 => ("nvvm.mma.m16n8k16.row.col.f32.f32", ElementType::F16.vector(2)),
+        ElementType::Bf16 => ("nvvm.mma.m16n8k16.row.col.bf16", ElementType::I32.scalar()),
+        _ => ("nvvm.mma.m16n8k8.row.col.tf32", ElementType::I32.scalar()),
+    };
+    let register_types = [operand_register, operand_register, ElementType::F32.scalar()];
+    let mut arguments = Vec::new();
+    for (&fragment, register_type) in fragments.iter().zip(register_types) {
+        for lane in 0..fragment.into_vector_value().get_type().get_size() {
+            let register = emitter.extract_lane(fragment, lane)?;
+            arguments.push(emitter.builder.build_bit_cast(register, emitter.value_type(register_type), "")?);
+        }
+    }
+    emitter.struct_to_vector(emitter.intrinsic_value(name, &[], &arguments)?)
 }

@@ -1,6 +1,6 @@
 //! Every elementwise function and cast, on every type, against `Elementwise::apply`.
 
-use crate::draft::Draft;
+use crate::nest_builder::TestNestBuilder;
 use crate::run::{self, CPU, GPU};
 use fastrand::Rng;
 use std::f64::consts::FRAC_PI_2;
@@ -10,7 +10,7 @@ use tg_ir::op::Elementwise;
 use tg_ir::types::{DType, Scalar};
 
 /// The most units in the last place by which a result may differ from the f64 reference, rounded to its type.
-fn bound(function: Elementwise) -> u64 {
+fn ulp_bound(function: Elementwise) -> u64 {
     use Elementwise::*;
     match function {
         Exp | Log | Rsqrt | Erf | Pow => 1,
@@ -50,7 +50,8 @@ fn random_value(dtype: DType, rng: &mut Rng) -> Scalar {
 
 /// Three columns of arguments: every pair of special values, and then `count` random rows.
 fn arguments(dtype: DType, count: usize) -> [Vec<Scalar>; 3] {
-    let (special, mut rng) = (special_values(dtype), Rng::with_seed(1));
+    let special = special_values(dtype);
+    let mut rng = Rng::with_seed(1);
     let pairs = special.iter().flat_map(|&x| special.iter().map(move |&y| [x, y]));
     let mut rows: Vec<[Scalar; 3]> = pairs.map(|[x, y]| [x, y, special[rng.usize(..special.len())]]).collect();
     rows.extend((0..count).map(|_| [0; 3].map(|_| random_value(dtype, &mut rng))));
@@ -59,42 +60,46 @@ fn arguments(dtype: DType, count: usize) -> [Vec<Scalar>; 3] {
 
 /// A nest that stores every function that takes `dtype`, and every cast of it.
 pub fn all_functions(dtype: DType, count: usize) -> Nest {
-    let mut draft = Draft::new(&[(LoopRole::Parallel, count as u64)]);
-    let [x, y, z] = [0; 3].map(|_| draft.load(dtype, &[1]));
-    let condition = draft.map(Elementwise::Lt, &[y, z]);
+    let mut builder = TestNestBuilder::new(&[(LoopRole::Parallel, count as u64)]);
+    let [x, y, z] = [0; 3].map(|_| builder.load(dtype, &[1]));
+    let condition = builder.map(Elementwise::Lt, &[y, z]);
     for &function in Elementwise::VARIANTS {
         let operands =
             if function == Elementwise::Select { &[condition, x, y] } else { &[x, y, z][..function.arity()] };
-        if function.result(&operands.iter().map(|&operand| draft.dtype(operand)).collect::<Vec<_>>()).is_some() {
-            let value = draft.map(function, operands);
-            draft.store(value, &[1]);
+        if function.result(&operands.iter().map(|&operand| builder.dtype(operand)).collect::<Vec<_>>()).is_some() {
+            let value = builder.map(function, operands);
+            builder.store(value, &[1]);
         }
     }
     for power in [-1, 1, 2, 3].into_iter().filter(|_| dtype.is_float()) {
-        let power = draft.constant(power, dtype);
-        let value = draft.map(Elementwise::Pow, &[x, power]);
-        draft.store(value, &[1]);
+        let power = builder.constant(power, dtype);
+        let value = builder.map(Elementwise::Pow, &[x, power]);
+        builder.store(value, &[1]);
     }
     for &to in DType::VARIANTS {
-        let value = draft.cast(x, to);
-        draft.store(value, &[1]);
+        let value = builder.cast(x, to);
+        builder.store(value, &[1]);
     }
-    draft.nest
+    builder.nest
 }
 
 /// How many steps of `dtype` lie between two values. Only NaN is near NaN, and only the same zero is near a zero.
-fn distance(a: Scalar, b: Scalar, dtype: DType) -> u64 {
-    let (x, y) = (a.as_f64(), b.as_f64());
-    let magnitude = |value: f64| {
-        let mut bytes = [0; 8];
-        Scalar::Float(value.abs()).write(dtype, &mut bytes[..dtype.size() as usize]);
-        u64::from_le_bytes(bytes)
-    };
-    match a == b || x.is_nan() && y.is_nan() {
-        true => 0,
-        false if !dtype.is_float() || x.is_nan() || y.is_nan() || x.signum() != y.signum() => u64::MAX,
-        false => magnitude(x).abs_diff(magnitude(y)),
+fn ulp_distance(a: Scalar, b: Scalar, dtype: DType) -> u64 {
+    let x = a.as_f64();
+    let y = b.as_f64();
+    if a == b || (x.is_nan() && y.is_nan()) {
+        return 0;
     }
+    if !dtype.is_float() || x.is_nan() || y.is_nan() || x.signum() != y.signum() {
+        return u64::MAX;
+    }
+    magnitude_bits(x, dtype).abs_diff(magnitude_bits(y, dtype))
+}
+
+fn magnitude_bits(value: f64, dtype: DType) -> u64 {
+    let mut bytes = [0; 8];
+    Scalar::Float(value.abs()).write(dtype, &mut bytes[..dtype.size() as usize]);
+    u64::from_le_bytes(bytes)
 }
 
 fn check(dtype: DType, count: usize) {
@@ -104,27 +109,34 @@ fn check(dtype: DType, count: usize) {
     let [on_cpu, on_gpu] = [CPU, GPU].map(|processor| run::run(&nest, processor, &buffers));
     nest.evaluate(&mut buffers);
     for store in &nest.stores {
-        let (buffer, to) = (store.address.buffer, nest.buffers[store.address.buffer].dtype);
+        let buffer = store.address.buffer;
+        let to = nest.buffers[buffer].dtype;
         let ExprKind::Map(function, _) = nest.exprs[store.value.index()].kind else { panic!("not a function") };
         for (at, &expected) in buffers[buffer].iter().enumerate() {
-            let (got, x, y) = (on_cpu[buffer][at], buffers[0][at], buffers[1][at]);
+            let got = on_cpu[buffer][at];
+            let x = buffers[0][at];
+            let y = buffers[1][at];
             // The reference does not say which of two zeros is the greater.
             let either_zero = matches!(function, Elementwise::Max | Elementwise::Min)
                 && got.as_f64() == expected.as_f64()
                 && to.is_float();
-            let allowed = if to.is_float() { bound(function) } else { 0 };
+            let allowed = if to.is_float() { ulp_bound(function) } else { 0 };
             assert!(
-                either_zero || distance(got, expected, to) <= allowed,
+                either_zero || ulp_distance(got, expected, to) <= allowed,
                 "{function}({x}, {y}) from {dtype} to {to} is {got}, not {expected}"
             );
-            assert_eq!(distance(got, on_gpu[buffer][at], to), 0, "the GPU differs on {function}({x}, {y}) in {dtype}");
+            assert_eq!(
+                ulp_distance(got, on_gpu[buffer][at], to),
+                0,
+                "the GPU differs on {function}({x}, {y}) in {dtype}"
+            );
         }
     }
 }
 
 /// `TG_SEEDS` lengthens these runs too.
 fn samples() -> usize {
-    crate::forms::seeds(8).count() * 1000 + 1
+    crate::reference::seeds(8).count() * 1000 + 1
 }
 
 #[test]

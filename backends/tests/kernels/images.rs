@@ -1,11 +1,11 @@
 //! What `generate` puts in a plan, for processors that this machine cannot run too.
 
-use crate::draft::{self, Draft};
+use crate::nest_builder::{self, TestNestBuilder, Transposes};
 use crate::run::{self, CPU, GPU, cpu, gpu};
-use crate::{forms, functions, random};
+use crate::{functions, random, reference};
 use std::path::PathBuf;
 use strum::VariantArray;
-use tg_backends::{BackendError, Cpu, Listing, Machine};
+use tg_backends::{BackendError, CodegenTarget, Cpu, Listing};
 use tg_ir::ids::{DeviceId, KernelId};
 use tg_ir::kernel::{KernelConfig, LoopRole, Nest, NestKind};
 use tg_ir::layout::Mesh;
@@ -47,11 +47,15 @@ fn plan(nests: &[Nest], processor: Processor) -> Plan {
     }
 }
 
-/// Some nests of every form, both kinds of matmul, and all the functions of one type.
+/// Some nests of every kind, both kinds of matmul, and all the functions of one type.
 fn assortment(seed: u64) -> Vec<Nest> {
-    let forms = [NestKind::Map, NestKind::Rows, NestKind::Matmul, NestKind::Scatter, NestKind::TopK];
-    let mut nests = forms.map(|form| random::nest(form, seed)).to_vec();
-    nests.push(draft::matmul([DType::Bf16, DType::F32, DType::F16][seed as usize % 3], [2048, 2000, 520], [false; 2]));
+    let kinds = [NestKind::Map, NestKind::Rows, NestKind::Matmul, NestKind::Scatter, NestKind::TopK];
+    let mut nests = kinds.map(|kind| random::nest(kind, seed)).to_vec();
+    nests.push(nest_builder::matmul(
+        [DType::Bf16, DType::F32, DType::F16][seed as usize % 3],
+        [2048, 2000, 520],
+        Transposes::NEITHER,
+    ));
     nests.push(functions::all_functions(DType::VARIANTS[seed as usize % DType::VARIANTS.len()], 1001));
     nests
 }
@@ -59,7 +63,7 @@ fn assortment(seed: u64) -> Vec<Nest> {
 #[test]
 fn ptxas_accepts_the_kernels_for_every_gpu() {
     let ptxas = std::env::var_os("PTXAS").map_or("ptxas".into(), PathBuf::from);
-    for (seed, capability) in forms::seeds(6).zip([70, 75, 80, 86, 90, 100].into_iter().cycle()) {
+    for (seed, capability) in reference::seeds(6).zip([70, 75, 80, 86, 90, 100].into_iter().cycle()) {
         let mut plan = plan(&assortment(seed), gpu(capability, 80));
         tg_backends::generate(&mut plan).unwrap();
         for code in plan.code {
@@ -68,7 +72,8 @@ fn ptxas_accepts_the_kernels_for_every_gpu() {
                 // CUDA 13 has dropped sm_70, but checks its PTX for a later GPU.
                 assert_eq!(capability, 70, "there is no cubin; is ptxas installed?");
                 let folder = tempfile::tempdir().unwrap();
-                let (source, output) = (folder.path().join("k.ptx"), folder.path().join("k.cubin"));
+                let source = folder.path().join("k.ptx");
+                let output = folder.path().join("k.cubin");
                 std::fs::write(&source, ptx).unwrap();
                 let mut command = std::process::Command::new(&ptxas);
                 assert!(command.arg("-arch=sm_75").arg(source).arg("-o").arg(output).status().unwrap().success());
@@ -79,10 +84,10 @@ fn ptxas_accepts_the_kernels_for_every_gpu() {
 
 #[test]
 fn every_instruction_set_needs_no_library() {
-    for seed in forms::seeds(DType::VARIANTS.len() as u64) {
+    for seed in reference::seeds(DType::VARIANTS.len() as u64) {
         for (set, vector_bytes) in [(Cpu::Avx512, 64), (Cpu::Neon, 16)] {
             let plan = plan(&assortment(seed), cpu(vector_bytes, 32 << 10));
-            let image = Machine::Cpu(set).compile(&plan.kernels.iter().collect::<Vec<_>>()).unwrap();
+            let image = CodegenTarget::Cpu(set).compile(&plan.kernels.iter().collect::<Vec<_>>()).unwrap();
             assert!(matches!(image, CodeImage::Cpu { architecture, .. } if architecture == set.architecture()));
         }
     }
@@ -93,9 +98,9 @@ fn every_instruction_set_needs_no_library() {
 fn register_tiles_stay_in_registers() {
     for (set, vector_bytes, fma) in [(Cpu::Avx2, 32, "vfmadd"), (Cpu::Avx512, 64, "vfmadd"), (Cpu::Neon, 16, "fmla")] {
         for [m, n] in [[120, 960], [9, 960], [16, 48], [10, 64], [120, vector_bytes / 4]] {
-            let nest = draft::matmul(DType::F32, [m.into(), n.into(), 1024], [false; 2]);
+            let nest = nest_builder::matmul(DType::F32, [m.into(), n.into(), 1024], Transposes::NEITHER);
             let kernel = run::kernel(&nest, cpu(vector_bytes, 32 << 10));
-            let assembly = Machine::Cpu(set).listing(&[&kernel], Listing::Assembly).unwrap();
+            let assembly = CodegenTarget::Cpu(set).listing(&[&kernel], Listing::Assembly).unwrap();
             let block = assembly.split("\n.LBB").max_by_key(|block| block.matches(fma).count()).unwrap();
             let multiplies = &block[block.find(fma).unwrap()..block.rfind(fma).unwrap()];
             assert!(!multiplies.contains("(%rsp)") && !multiplies.contains("[sp"), "{}\n{block}", kernel.config);
@@ -120,10 +125,11 @@ fn code_does_not_depend_on_the_threads_that_compile_it() {
 
 #[test]
 fn a_huge_nest_gets_wide_indices_and_a_legal_grid() {
-    let mut draft = Draft::new(&[(LoopRole::Parallel, (1 << 41) + 1)]);
-    let value = draft.load(DType::U8, &[1]);
-    draft.store(value, &[1]);
-    let mut plan = plan(&[draft.nest, draft::matmul(DType::Bf16, [1 << 24, 1 << 24, 64], [false; 2])], GPU);
+    let mut builder = TestNestBuilder::new(&[(LoopRole::Parallel, (1 << 41) + 1)]);
+    let value = builder.load(DType::U8, &[1]);
+    builder.store(value, &[1]);
+    let mut plan =
+        plan(&[builder.nest, nest_builder::matmul(DType::Bf16, [1 << 24, 1 << 24, 64], Transposes::NEITHER)], GPU);
     tg_backends::generate(&mut plan).unwrap();
     for (kernel, blocks) in plan.kernels.iter().zip([(1u64 << 33) + 1, 1 << 33]) {
         let Launch::Cuda { grid: [x, y, 1], .. } = kernel.launch else { panic!("{:?}", kernel.launch) };
@@ -134,7 +140,8 @@ fn a_huge_nest_gets_wide_indices_and_a_legal_grid() {
 
 #[test]
 fn listings_show_the_kernel() {
-    let plan = plan(&[draft::softmax(4, 64), draft::matmul(DType::Bf16, [64; 3], [false; 2])], GPU);
+    let plan =
+        plan(&[nest_builder::softmax(4, 64), nest_builder::matmul(DType::Bf16, [64; 3], Transposes::NEITHER)], GPU);
     let listing = |number, listing| tg_backends::listing(&plan, KernelId(number), listing);
     assert!(listing(0, Listing::Llvm).unwrap().contains("define ptx_kernel void @k0("));
     assert!(listing(0, Listing::Assembly).unwrap().contains("shfl.sync.bfly"));
@@ -144,6 +151,6 @@ fn listings_show_the_kernel() {
 
 #[test]
 fn an_old_gpu_is_refused_by_name() {
-    let error = tg_backends::generate(&mut plan(&[draft::softmax(4, 64)], gpu(61, 20))).unwrap_err();
+    let error = tg_backends::generate(&mut plan(&[nest_builder::softmax(4, 64)], gpu(61, 20))).unwrap_err();
     assert_eq!(error.to_string(), "cannot generate code for compute capability 6.1, only for 7.0 and later");
 }

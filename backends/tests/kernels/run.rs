@@ -1,9 +1,9 @@
 //! Runs one kernel so that a stray access shows: between guard pages on the CPU, and in the emulator for a GPU.
 
 use memmap2::MmapMut;
-use tg_backends::Machine;
+use tg_backends::CodegenTarget;
 use tg_gpu_emulator::{Counts, GlobalMemory, Module, TensorMap};
-use tg_ir::kernel::{KernelBuffer, KernelConfig, Nest, TmaDimension};
+use tg_ir::kernel::{KernelConfig, Nest, TmaDescriptor};
 use tg_ir::plan::{CodeImage, Kernel, Launch, ProgramTarget};
 use tg_ir::tensor::Tensor;
 use tg_ir::types::{Scalar, TensorType};
@@ -34,18 +34,21 @@ pub fn kernel(nest: &Nest, processor: Processor) -> Kernel {
 
 /// Code that runs here. LLVM splits vectors that are wider than this CPU's registers.
 pub fn compile(kernel: &Kernel, processor: Processor) -> CodeImage {
-    let machine = match processor {
-        Processor::Cuda { capability, .. } => Machine::of(kernel, ProgramTarget::Cuda { capability }).unwrap(),
+    let target = match processor {
+        Processor::Cuda { capability, .. } => CodegenTarget::of(kernel, ProgramTarget::Cuda { capability }).unwrap(),
         Processor::Cpu { vector_bytes, .. } => {
-            let own = if cfg!(target_arch = "aarch64") {
-                16
-            } else {
-                vector_bytes.clamp(32, if has_avx512() { 64 } else { 32 })
-            };
-            Machine::Cpu(tg_backends::Cpu::of(own))
+            CodegenTarget::Cpu(tg_backends::Cpu::of(nearest_native_vector_bytes(vector_bytes)))
         }
     };
-    machine.compile(&[kernel]).unwrap_or_else(|error| panic!("{error}\n{}\n{:?}", kernel.config, kernel.nest))
+    target.compile(&[kernel]).unwrap_or_else(|error| panic!("{error}\n{}\n{:?}", kernel.config, kernel.nest))
+}
+
+fn nearest_native_vector_bytes(vector_bytes: u32) -> u32 {
+    if cfg!(target_arch = "aarch64") {
+        return 16;
+    }
+    let widest = if has_avx512() { 64 } else { 32 };
+    vector_bytes.clamp(32, widest)
 }
 
 fn has_avx512() -> bool {
@@ -75,37 +78,47 @@ pub fn launch_counting(
     buffers: &[Vec<Scalar>],
     counts: Option<&mut Counts>,
 ) -> Result<Vec<Vec<Scalar>>, tg_gpu_emulator::Error> {
-    let tensor = |((buffer, _), elements): ((KernelBuffer, bool), &Vec<Scalar>)| {
-        Tensor::from_scalars(TensorType::new(buffer.dtype, [buffer.elements]), elements.iter().copied())
-    };
-    let mut tensors: Vec<Tensor> = kernel.nest.arguments().zip(buffers).map(tensor).collect();
+    let mut tensors = Vec::new();
+    for ((buffer, _), elements) in kernel.nest.arguments().zip(buffers) {
+        tensors.push(Tensor::from_scalars(TensorType::new(buffer.dtype, [buffer.elements]), elements.iter().copied()));
+    }
     match kernel.config {
         KernelConfig::Cpu { .. } => {
-            on_cpu(kernel, image, &mut tensors.clone(), false);
-            on_cpu(kernel, image, &mut tensors, true);
+            on_cpu(kernel, image, &mut tensors.clone(), GuardSide::Start);
+            on_cpu(kernel, image, &mut tensors, GuardSide::End);
         }
         KernelConfig::Cuda { .. } => on_gpu(kernel, image, &mut tensors, counts)?,
     }
     Ok(tensors.iter().map(|tensor| tensor.scalars().collect()).collect())
 }
 
+/// The end of a buffer that is next to an inaccessible page.
+#[derive(Clone, Copy)]
+enum GuardSide {
+    Start,
+    End,
+}
+
 /// Some bytes as near to an inaccessible page as their alignment lets them be, among canaries.
-struct Guarded {
+struct GuardedBuffer {
     pages: MmapMut,
     start: usize,
     length: usize,
 }
 
-impl Guarded {
+impl GuardedBuffer {
     const PAGE: usize = 1 << 16;
     /// As a float it is NaN.
     const CANARY: u8 = 0xff;
 
-    fn new(bytes: &[u8], alignment: usize, at_end: bool) -> Self {
+    fn new(bytes: &[u8], alignment: usize, side: GuardSide) -> Self {
         let end = Self::PAGE + bytes.len().next_multiple_of(Self::PAGE);
         let mut pages = MmapMut::map_anon(end + Self::PAGE).unwrap();
         pages[Self::PAGE..end].fill(Self::CANARY);
-        let start = if at_end { (end - bytes.len()) / alignment * alignment } else { Self::PAGE };
+        let start = match side {
+            GuardSide::Start => Self::PAGE,
+            GuardSide::End => (end - bytes.len()) / alignment * alignment,
+        };
         pages[start..][..bytes.len()].copy_from_slice(bytes);
         for guard in [0, end] {
             // SAFETY: the pages belong to this mapping, and only a faulty kernel touches them again.
@@ -123,21 +136,24 @@ impl Guarded {
     }
 }
 
-fn on_cpu(kernel: &Kernel, image: &CodeImage, tensors: &mut [Tensor], at_end: bool) {
+fn on_cpu(kernel: &Kernel, image: &CodeImage, tensors: &mut [Tensor], side: GuardSide) {
     let Launch::Cpu { tasks, scratch_bytes } = kernel.launch else { panic!("not a CPU's launch") };
     let code = CpuCode::load(image).unwrap();
-    let guard =
-        |(tensor, buffer): (&Tensor, &KernelBuffer)| Guarded::new(&tensor.bytes, buffer.alignment as usize, at_end);
-    let mut buffers: Vec<Guarded> = tensors.iter().zip(&kernel.nest.buffers).map(guard).collect();
+    let mut buffers = Vec::new();
+    for (tensor, buffer) in tensors.iter().zip(&kernel.nest.buffers) {
+        buffers.push(GuardedBuffer::new(&tensor.bytes, buffer.alignment as usize, side));
+    }
     let pointers: Vec<*mut u8> = buffers.iter_mut().map(|buffer| buffer.bytes().as_mut_ptr()).collect();
-    let mut scratch = Guarded::new(&vec![0; scratch_bytes.0 as usize], 256, at_end);
+    let mut scratch = GuardedBuffer::new(&vec![0; scratch_bytes.0 as usize], 256, side);
     for task in (0..tasks).rev() {
-        scratch.bytes().fill(Guarded::CANARY);
+        scratch.bytes().fill(GuardedBuffer::CANARY);
         // SAFETY: the buffers and the scratch are as large and as aligned as the nest and the launch say.
         unsafe { code.kernel(&kernel.name).unwrap()(pointers.as_ptr(), scratch.bytes().as_mut_ptr(), task) };
     }
     scratch.bytes();
-    tensors.iter_mut().zip(&mut buffers).for_each(|(tensor, buffer)| tensor.bytes.copy_from_slice(buffer.bytes()));
+    for (tensor, buffer) in tensors.iter_mut().zip(&mut buffers) {
+        tensor.bytes.copy_from_slice(buffer.bytes());
+    }
 }
 
 fn on_gpu(
@@ -146,27 +162,21 @@ fn on_gpu(
     tensors: &mut [Tensor],
     counts: Option<&mut Counts>,
 ) -> Result<(), tg_gpu_emulator::Error> {
-    let (Launch::Cuda { grid, block, shared_bytes }, CodeImage::Cuda { ptx, .. }) = (kernel.launch, image) else {
-        panic!("not a GPU's launch")
-    };
-    // Each buffer is no better aligned than it claims.
+    let Launch::Cuda { grid, block, shared_bytes } = kernel.launch else { panic!("not a GPU's launch") };
+    let CodeImage::Cuda { ptx, .. } = image else { panic!("not PTX") };
     let mut memory = GlobalMemory::new(0);
-    let upload = |(tensor, (buffer, _)): (&Tensor, (KernelBuffer, bool))| {
+    let mut addresses = Vec::new();
+    for (tensor, (buffer, _)) in tensors.iter().zip(kernel.nest.arguments()) {
+        // Each buffer is no better aligned than it claims.
         let address = memory.allocate(buffer.alignment as usize + tensor.bytes.len()) + buffer.alignment;
-        memory.write(address, &tensor.bytes).map(|()| address)
-    };
-    let addresses: Vec<u64> = tensors.iter().zip(kernel.nest.arguments()).map(upload).collect::<Result<_, _>>()?;
+        memory.write(address, &tensor.bytes)?;
+        addresses.push(address);
+    }
     let mut parameters: Vec<Vec<u8>> = addresses.iter().map(|address| address.to_le_bytes().to_vec()).collect();
-    for (own, map) in addresses
-        .chunks(kernel.nest.buffers.len())
-        .flat_map(|own| kernel.tma_descriptors.iter().map(move |map| (own, map)))
-    {
-        let each = |of: fn(&TmaDimension) -> u64| map.dimensions.iter().map(of).collect::<Vec<_>>();
-        let (extents, strides, box_extents) =
-            (each(|it| it.extent), each(|it| it.stride)[1..].into(), each(|it| it.size.into()));
-        let address = own[map.buffer] + map.offset;
-        parameters
-            .push(TensorMap { address, element_bytes: 2, extents, strides, box_extents, swizzle: Some(128) }.encode()?);
+    for addresses_of_copy in addresses.chunks(kernel.nest.buffers.len()) {
+        for descriptor in &kernel.tma_descriptors {
+            parameters.push(tensor_map(descriptor, addresses_of_copy[descriptor.buffer]).encode()?);
+        }
     }
     let launch = tg_gpu_emulator::Launch::new(grid, block).with_dynamic_shared(shared_bytes as usize);
     Module::parse(ptx)?.kernel(&kernel.name)?.launch_counting(&launch, &parameters, &mut memory, counts)?;
@@ -174,4 +184,16 @@ fn on_gpu(
         tensor.bytes = memory.read(address, tensor.bytes.len())?.to_vec();
     }
     Ok(())
+}
+
+fn tensor_map(descriptor: &TmaDescriptor, buffer_address: u64) -> TensorMap {
+    let dimensions = &descriptor.dimensions;
+    TensorMap {
+        address: buffer_address + descriptor.offset,
+        element_bytes: 2,
+        extents: dimensions.iter().map(|dimension| dimension.extent).collect(),
+        strides: dimensions[1..].iter().map(|dimension| dimension.stride).collect(),
+        box_extents: dimensions.iter().map(|dimension| dimension.size.into()).collect(),
+        swizzle: Some(128),
+    }
 }

@@ -1,8 +1,8 @@
 //! Every configuration of a matmul that a GPU can be given, and how well its accesses suit the hardware.
 
-use crate::draft::{self, Draft};
-use crate::forms::check_exactly;
+use crate::nest_builder::{self, TestNestBuilder, Transposes};
 use crate::random;
+use crate::reference::check_exactly;
 use crate::run::{self, gpu};
 use std::collections::BTreeSet;
 use tg_gpu_emulator::{Check, Counts};
@@ -25,21 +25,23 @@ fn kernels(nest: &Nest, processor: Processor) -> impl Iterator<Item = Kernel> {
 
 /// Each orientation takes its own share of the candidates, unless `TG_SEEDS` asks for a long run.
 fn check_candidates(dtype: DType, processor: Processor, expected: &str) {
-    let (mut seen, step) = (BTreeSet::new(), if std::env::var_os("TG_SEEDS").is_some() { 1 } else { 3 });
-    for bits in 0..4 {
-        // No size is whole tiles, and the depth goes round the ring more than once.
-        let sizes =
-            [if bits & 1 == 0 { 131 } else { 136 }, if bits & 2 == 0 { 72 } else { 67 }, 5 * 128 / dtype.size() + 8];
-        let nest = draft::matmul(dtype, sizes, [bits & 1 != 0, bits & 2 != 0]);
-        let buffers = random::data(&nest, bits);
+    let step = if std::env::var_os("TG_SEEDS").is_some() { 1 } else { 3 };
+    let mut seen = BTreeSet::new();
+    for (orientation, transposes) in (0..).zip(Transposes::ALL) {
+        // No size is whole tiles, and K goes round the ring of stages more than once.
+        let m = if transposes.a { 136 } else { 131 };
+        let n = if transposes.b { 67 } else { 72 };
+        let k = 5 * 128 / dtype.size() + 8;
+        let nest = nest_builder::matmul(dtype, [m, n, k], transposes);
+        let buffers = random::data(&nest, orientation);
         let mut wanted = buffers.clone();
         nest.evaluate(&mut wanted);
-        for kernel in kernels(&nest, processor).skip(bits as usize % step).step_by(step) {
+        for kernel in kernels(&nest, processor).skip(orientation as usize % step).step_by(step) {
             let got = run::launch(&kernel, &run::compile(&kernel, processor), &buffers);
-            let got = got.unwrap_or_else(|error| panic!("{error}\n{} in orientation {bits}", kernel.config));
+            let got = got.unwrap_or_else(|error| panic!("{error}\n{} with {transposes:?}", kernel.config));
             assert!(
                 got[2].iter().zip(&wanted[2]).all(|(a, b)| a.as_f64() == b.as_f64()),
-                "{} in orientation {bits}",
+                "{} with {transposes:?}",
                 kernel.config
             );
             seen.insert(kernel.config.to_string());
@@ -74,12 +76,12 @@ fn batches_copies_and_axes_of_several_loops() {
         (LoopRole::Reduced, 2),
         (LoopRole::Reduced, 64),
     ];
-    let mut draft = Draft::new(&loops);
-    let a = draft.load(DType::Bf16, &[0, 8960, 64, 0, 0, 4480, 1]);
-    let b = draft.load(DType::Bf16, &[32768, 0, 0, 16384, 1, 8192, 128]);
-    let product = draft.push(ExprKind::Dot(a, b), DType::F32);
-    draft.store(product, &[35840, 17920, 256, 128, 1, 0, 0]);
-    let nest = Nest { copies: 2, ..draft.nest };
+    let mut builder = TestNestBuilder::new(&loops);
+    let a = builder.load(DType::Bf16, &[0, 8960, 64, 0, 0, 4480, 1]);
+    let b = builder.load(DType::Bf16, &[32768, 0, 0, 16384, 1, 8192, 128]);
+    let dot = builder.push(ExprKind::Dot(a, b), DType::F32);
+    builder.store(dot, &[35840, 17920, 256, 128, 1, 0, 0]);
+    let nest = Nest { copies: 2, ..builder.nest };
     for (capability, cores) in [(80, "tensor"), (90, "grouped"), (100, "tensor")] {
         let kernel = run::kernel(&nest, gpu(capability, 4));
         assert!(kernel.config.to_string().starts_with(&format!("pipelined matmul, {cores}")), "{}", kernel.config);
@@ -91,7 +93,7 @@ fn batches_copies_and_axes_of_several_loops() {
 fn what_cannot_be_copied_is_evaluated() {
     let cases = [(DType::Bf16, 90, 67, "tensor"), (DType::F16, 75, 64, "plain"), (DType::F32, 80, 64, "plain")];
     for (dtype, capability, depth, cores) in cases {
-        let nest = draft::matmul(dtype, [70, 72, depth], [false; 2]);
+        let nest = nest_builder::matmul(dtype, [70, 72, depth], Transposes::NEITHER);
         for kernel in kernels(&nest, gpu(capability, 4)) {
             assert!(kernel.config.to_string().starts_with(&format!("tiled matmul, {cores}")), "{}", kernel.config);
             check_exactly(&kernel, gpu(capability, 4), &random::data(&nest, 0), "an odd depth");
@@ -99,57 +101,73 @@ fn what_cannot_be_copied_is_evaluated() {
     }
 }
 
-/// The bank conflicts and the wasted bytes of global memory in a whole launch.
-fn waste(kernel: &Kernel, processor: Processor) -> [u64; 2] {
-    let (image, mut counts) = (run::compile(kernel, processor), Counts::new());
+/// What a whole launch wastes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct MemoryWaste {
+    bank_conflicts: u64,
+    global_bytes: u64,
+}
+
+fn waste(kernel: &Kernel, processor: Processor) -> MemoryWaste {
+    let image = run::compile(kernel, processor);
+    let mut counts = Counts::new();
     run::launch_counting(kernel, &image, &random::data(&kernel.nest, 0), Some(&mut counts)).unwrap();
-    // An mbarrier is one word, and a tensor map's box is not moved by the lanes.
+    // An mbarrier is one word, and a TMA load is not done by the lanes.
     counts.retain(|_, count| !count.mnemonic.starts_with("mbarrier") && !count.mnemonic.contains("bulk"));
     assert!(counts.len() > 1);
-    counts.values().fold([0, 0], |sums, count| [sums[0] + count.bank_conflicts, sums[1] + count.wasted_bytes])
+    MemoryWaste {
+        bank_conflicts: counts.values().map(|count| count.bank_conflicts).sum(),
+        global_bytes: counts.values().map(|count| count.wasted_bytes).sum(),
+    }
 }
 
 #[test]
 fn no_bank_conflicts_and_whole_sectors() {
     let matmuls = [(DType::Bf16, gpu(80, 1)), (DType::F32, with_tf32(gpu(80, 1))), (DType::Bf16, gpu(90, 1))];
-    for ((dtype, processor), transposed) in matmuls.into_iter().flat_map(|case| [(case, [false; 2]), (case, [true; 2])])
-    {
-        // What the main loop wastes would grow with the depth.
-        let [short, long] = [64, 128].map(|depth| {
-            waste(&run::kernel(&draft::matmul(dtype, [128, 256, depth], transposed), processor), processor)
-        });
-        assert_eq!((long, long[1]), (short, 0), "{dtype} on {processor:?}, transposed as {transposed:?}");
+    for (dtype, processor) in matmuls {
+        for transposes in [Transposes::NEITHER, Transposes::BOTH] {
+            // What the main loop wastes would grow with the depth.
+            let [short, long] = [64, 128].map(|depth| {
+                let nest = nest_builder::matmul(dtype, [128, 256, depth], transposes);
+                waste(&run::kernel(&nest, processor), processor)
+            });
+            assert_eq!((long, long.global_bytes), (short, 0), "{dtype} on {processor:?} with {transposes:?}");
+        }
     }
-    let mut transpose = Draft::new(&[(LoopRole::Parallel, 64), (LoopRole::Parallel, 96)]);
+    let mut transpose = TestNestBuilder::new(&[(LoopRole::Parallel, 64), (LoopRole::Parallel, 96)]);
     let value = transpose.load(DType::F32, &[1, 64]);
     transpose.store(value, &[96, 1]);
-    for nest in [transpose.nest, draft::softmax(2, 4096)] {
-        assert_eq!(waste(&run::kernel(&nest, gpu(80, 1)), gpu(80, 1)), [0, 0], "{nest}");
+    for nest in [transpose.nest, nest_builder::softmax(2, 4096)] {
+        assert_eq!(waste(&run::kernel(&nest, gpu(80, 1)), gpu(80, 1)), MemoryWaste::default(), "{nest}");
     }
 }
 
 #[test]
 fn the_counters_notice_a_stride_and_a_missing_swizzle() {
-    let mut draft = Draft::new(&[(LoopRole::Parallel, 32)]);
-    let value = draft.load(DType::F32, &[8]);
-    draft.store(value, &[1]);
-    assert_eq!(waste(&run::kernel(&draft.nest, gpu(80, 1)), gpu(80, 1)), [0, 32 * 28]);
+    let mut builder = TestNestBuilder::new(&[(LoopRole::Parallel, 32)]);
+    let value = builder.load(DType::F32, &[8]);
+    builder.store(value, &[1]);
+    assert_eq!(
+        waste(&run::kernel(&builder.nest, gpu(80, 1)), gpu(80, 1)),
+        MemoryWaste { bank_conflicts: 0, global_bytes: 32 * 28 }
+    );
 
     let ptx = ".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry column() {
         .shared .align 16 .b8 tile[4096]; .reg .b32 %r<2>;
         mov.u32 %r0, %tid.x; mov.u32 %r1, tile; mad.lo.s32 %r1, %r0, 128, %r1;
         st.shared.b32 [%r1], %r0; ret; }";
-    let (module, mut counts) = (tg_gpu_emulator::Module::parse(ptx).unwrap(), Counts::new());
-    let (launch, mut memory) =
-        (tg_gpu_emulator::Launch::new([1; 3], [32, 1, 1]), tg_gpu_emulator::GlobalMemory::new(0));
+    let module = tg_gpu_emulator::Module::parse(ptx).unwrap();
+    let launch = tg_gpu_emulator::Launch::new([1; 3], [32, 1, 1]);
+    let mut memory = tg_gpu_emulator::GlobalMemory::new(0);
+    let mut counts = Counts::new();
     module.kernel("column").unwrap().launch_counting(&launch, &[], &mut memory, Some(&mut counts)).unwrap();
     assert_eq!(counts.values().map(|count| count.bank_conflicts).sum::<u64>(), 31);
 }
 
 #[test]
 fn the_emulator_misses_no_wait_of_a_pipeline() {
-    // One group of warps alone would need fewer barriers.
-    let nest = draft::matmul(DType::Bf16, [128, 64, 512], [false; 2]);
+    // One warpgroup alone would need fewer barriers.
+    let nest = nest_builder::matmul(DType::Bf16, [128, 64, 512], Transposes::NEITHER);
     for (capability, wait) in
         [(80, "cp.async.wait_group"), (80, "bar.sync"), (90, "wgmma.wait_group"), (90, "bar.sync")]
     {
