@@ -1,168 +1,253 @@
-//! The kernels of attention and of its gradients: see [`tg_ir::kernel::Chain`].
+//! The kernels of flash attention and of its gradients, after Dao's FlashAttention-2: see
+//! [`tg_ir::kernel::AttentionLoops`].
+//!
+//! With `S` for the scores, `P` for their softmax and `dO` for the gradient of the output, there are three kernels:
+//!
+//! | Rows | Reduces over | Writes |
+//! | --- | --- | --- |
+//! | queries | keys | the output `P V`, and the log-sum-exp of `S` |
+//! | queries | keys | `dQ = dS K`, where `dS = scale P (dO Vᵀ - delta)` |
+//! | keys | queries | `dK = dSᵀ Q`, and `dV = Pᵀ dO` |
 
 use super::Fuser;
-use super::draft::{Argument, Want, flatten, variable};
-use super::inline::positions;
+use super::draft::{ElementAccess, KernelDraft};
+use super::indexing::{dims_from_factors, linearize, loop_variable};
 use crate::communicate::LocalOp;
+use tg_ir::graph::Node;
 use tg_ir::ids::{ExprId, ValueId};
-use tg_ir::kernel::{Address, Affine, ExprKind, Loop, LoopRole, Store};
+use tg_ir::kernel::{Affine, ExprKind, Loop, LoopRole};
 use tg_ir::op::{AsOp, Attention, AttentionResult, Elementwise, Factors, Op};
 use tg_ir::types::{DType, Scalar};
 
-/// One kernel while its expressions are written. It has a loop for each factor, and a second one for the width.
-struct Writer<'a, 'b> {
-    fuser: &'a mut Fuser<'b>,
+/// The kernel has a loop for each factor, and then a second one for the head dimension, which its two matmuls run over
+/// separately: the first sums over it, and the second has it as its columns.
+const INNER_LOOP: usize = Attention::WIDTH;
+const COLUMN_LOOP: usize = Attention::WIDTH + 1;
+const LOOP_COUNT: usize = COLUMN_LOOP + 1;
+
+impl Fuser<'_> {
+    pub(super) fn start_attention_kernel(&mut self, value: ValueId, attention: Attention, result: AttentionResult) {
+        if let Some(first) = result.written_with()
+            && self.share_kernel_of_result(value, first.index())
+        {
+            return;
+        }
+        let graph = self.graph;
+        let node = &graph[value];
+        let factors = self.attention_factors(node, attention, result);
+        let loops = attention_loops(node, &factors, result);
+        let inner_indices = factor_indices(&loops, INNER_LOOP);
+        let column_indices = factor_indices(&loops, COLUMN_LOOP);
+        let kernel = self.new_kernel(value, loops, store_index(node, &factors, &column_indices));
+        let further_results = self.take_further_results(value);
+
+        let mut builder = AttentionKernelBuilder {
+            fuser: self,
+            kernel,
+            operands: &node.operands,
+            factors,
+            inner_indices,
+            column_indices,
+            attention,
+            is_per_key: result.is_per_key(),
+        };
+        let expr = builder.result(result);
+        builder.draft().store.value = expr;
+        for further in further_results {
+            builder.add_further_result(further);
+        }
+    }
+
+    fn attention_factors(&self, node: &Node<LocalOp>, attention: Attention, result: AttentionResult) -> Factors {
+        Factors::of(&Op::of_attention(attention, result), &self.graph.operand_types(node), &node.ty)
+    }
+}
+
+fn attention_loops(node: &Node<LocalOp>, factors: &Factors, result: AttentionResult) -> Vec<Loop> {
+    let mut loops = Vec::with_capacity(LOOP_COUNT);
+    for (number, factor) in factors.factors.iter().enumerate() {
+        let role = match number {
+            Attention::BATCH | Attention::KEY_HEADS => LoopRole::Parallel,
+            Attention::REPEATS | Attention::QUERIES if !result.is_per_key() => LoopRole::Row,
+            Attention::KEYS if result.is_per_key() => LoopRole::Row,
+            Attention::WIDTH => LoopRole::Inner,
+            _ => LoopRole::Reduced,
+        };
+        loops.push(Loop { extent: factor.size, role });
+    }
+    loops.push(Loop { extent: node.ty.shape[node.ty.rank() - 1], role: LoopRole::Column });
+    loops
+}
+
+/// The index along each factor, with `head_dim_loop` running over the head dimension.
+fn factor_indices(loops: &[Loop], head_dim_loop: usize) -> Vec<Affine> {
+    (0..Attention::WIDTH).chain([head_dim_loop]).map(|number| loop_variable(loops, number)).collect()
+}
+
+fn store_index(node: &Node<LocalOp>, factors: &Factors, column_indices: &[Affine]) -> Affine {
+    linearize(LOOP_COUNT, &dims_from_factors(LOOP_COUNT, &factors.result, column_indices), &node.ty.shape)
+}
+
+/// Which of a kernel's two matmuls an operand is read for.
+#[derive(Clone, Copy)]
+enum AttentionMatmul {
+    /// That of the scores, which sums over the head dimension. Its epilogue counts too.
+    Scores,
+    /// That which gives the result.
+    Result,
+}
+
+/// One kernel while its expressions are written. The draft merges equal ones, so results share their scores.
+struct AttentionKernelBuilder<'a, 'graph> {
+    fuser: &'a mut Fuser<'graph>,
     kernel: usize,
-    operands: &'b [ValueId],
+    operands: &'graph [ValueId],
     factors: Factors,
-    /// The position along each factor, with the width as the inner loop and as the columns.
-    along: [Vec<Affine>; 2],
+    /// The index along each factor, with the head dimension as the inner loop and as the columns.
+    inner_indices: Vec<Affine>,
+    column_indices: Vec<Affine>,
     attention: Attention,
     /// Whether the kernel has a row for each key, and not for each query.
     is_per_key: bool,
 }
 
-const INNER: usize = 0;
-const COLUMNS: usize = 1;
-
-impl Fuser<'_> {
-    pub(super) fn store_attention(&mut self, value: ValueId, attention: Attention, result: AttentionResult) {
-        let graph = self.graph;
-        let node = &graph[value];
-        if let Some(first) = result.written_with()
-            && self.write_with(value, first.index())
-        {
-            return;
-        }
-        let factors_of = |value: ValueId, result| {
-            Factors::of(&Op::of_attention(attention, result), &graph.operand_types(node), &graph[value].ty)
+impl AttentionKernelBuilder<'_, '_> {
+    fn result(&mut self, result: AttentionResult) -> ExprId {
+        let kind = match result {
+            AttentionResult::LogSumExp => {
+                let score = self.score();
+                return self.draft().expr(ExprKind::LogSumExp(score), DType::F32);
+            }
+            AttentionResult::Output => ExprKind::SoftmaxAverage {
+                scores: self.score(),
+                values: self.operand(Attention::V, AttentionMatmul::Result),
+                is_guarded: self.attention.is_guarded,
+            },
+            AttentionResult::DQ => {
+                ExprKind::Dot(self.score_gradient(), self.operand(Attention::K, AttentionMatmul::Result))
+            }
+            AttentionResult::DK => {
+                ExprKind::Dot(self.score_gradient(), self.operand(Attention::Q, AttentionMatmul::Result))
+            }
+            AttentionResult::DV => {
+                ExprKind::Dot(self.probability(), self.operand(Attention::OUTPUT_GRADIENT, AttentionMatmul::Result))
+            }
         };
-        let factors = factors_of(value, result);
-        let (queries, keys) =
-            if result.is_per_key() { (LoopRole::Reduced, LoopRole::Row) } else { (LoopRole::Row, LoopRole::Reduced) };
-        let roles = [LoopRole::Parallel, LoopRole::Parallel, queries, queries, keys, LoopRole::Inner];
-        let mut loops: Vec<Loop> =
-            factors.factors.iter().zip(roles).map(|(own, role)| Loop { extent: own.size, role }).collect();
-        loops.push(Loop { extent: node.ty.shape[node.ty.rank() - 1], role: LoopRole::Column });
-        let count = loops.len();
-        let along = [0, 1].map(|later| {
-            (0..Attention::WIDTH).chain([Attention::WIDTH + later]).map(|at| variable(&loops, at)).collect::<Vec<_>>()
-        });
-        let place = |value: ValueId, factors: &Factors| {
-            flatten(count, &positions(count, &factors.result, &along[COLUMNS]), &graph[value].ty.shape)
-        };
-        let kernel = self.begin(value, loops, place(value, &factors));
-        let companion = self.companions.get(&value).map(|&later| {
-            let (_, own) = graph[later].op.as_op().and_then(Op::attention).expect("it is a result of the same op");
-            self.kernels[kernel].1.arguments.push(Argument::Value(later));
-            (own, Address { buffer: 1, at: place(later, &factors_of(later, own)), lookup: None, mask: None })
-        });
-        let mut writer = Writer {
-            fuser: self,
-            kernel,
-            operands: &node.operands,
-            factors,
-            along,
-            attention,
-            is_per_key: result.is_per_key(),
-        };
-        let own = writer.result(result);
-        let companion = companion.map(|(gives, address)| Store { address, value: writer.result(gives), add: false });
-        let draft = &mut self.kernels[kernel].1;
-        (draft.store.value, draft.companion) = (own, companion);
-    }
-}
-
-impl Writer<'_, '_> {
-    fn operand(&mut self, number: usize, width: usize) -> ExprId {
-        let (value, along) = (self.operands[number], &self.along[width]);
-        let dims = positions(along.len() + 1, &self.factors.operands[number], along);
-        let want = Want { for_dot: true, ..Want::at(along.len() + 1, dims, &self.fuser.graph[value].ty.shape) };
-        self.fuser.ask(self.kernel, value, want)
+        let dtype = self.operand_node(Attention::Q).ty.dtype;
+        self.draft().expr(kind, dtype)
     }
 
-    fn constant_operand(&self, number: usize) -> Option<i64> {
-        match self.fuser.graph[self.operands[number]].op {
-            LocalOp::Compute(Op::Constant(Scalar::Int(number))) => Some(number),
-            _ => None,
-        }
+    fn add_further_result(&mut self, value: ValueId) {
+        let node = &self.fuser.graph[value];
+        let (_, result) = node.op.as_op().and_then(Op::attention).expect("it is a result of the same op");
+        let factors = self.fuser.attention_factors(node, self.attention, result);
+        let at = store_index(node, &factors, &self.column_indices);
+        let expr = self.result(result);
+        self.draft().add_further_result(value, at, expr);
     }
 
-    fn expr(&mut self, kind: ExprKind, dtype: DType) -> ExprId {
-        self.fuser.kernels[self.kernel].1.expr(kind, dtype)
-    }
-
-    fn map(&mut self, function: Elementwise, operands: &[ExprId]) -> ExprId {
-        self.expr(ExprKind::Map(function, operands.into()), DType::F32)
-    }
-
-    fn number(&mut self, number: f64) -> ExprId {
-        self.fuser.kernels[self.kernel].1.constant(Scalar::Float(number), DType::F32)
-    }
-
-    /// The product of an operand of the queries and one of the keys.
-    fn product(&mut self, mut operands: [usize; 2]) -> ExprId {
-        operands.rotate_left(usize::from(self.is_per_key));
-        let [rows, terms] = operands.map(|number| self.operand(number, INNER));
-        self.expr(ExprKind::Score(rows, terms), DType::F32)
-    }
-
+    /// `S`: the scaled and masked dot product of a query and a key.
     fn score(&mut self) -> ExprId {
-        let factors = [self.product([0, 1]), self.number(self.attention.scale.as_f64())];
-        let (mut score, hidden) = (self.map(Elementwise::Mul, &factors), self.number(f64::NEG_INFINITY));
+        let dot = self.dot_over_head_dim(Attention::Q, Attention::K);
+        let scale = self.constant(self.attention.scale.as_f64());
+        let mut score = self.map(Elementwise::Mul, &[dot, scale]);
+        let minus_infinity = self.constant(f64::NEG_INFINITY);
         if self.constant_operand(Attention::MASK) != Some(1) {
-            let mask = self.operand(Attention::MASK, INNER);
-            score = match self.fuser.graph[self.operands[Attention::MASK]].ty.dtype {
-                DType::Bool => self.map(Elementwise::Select, &[mask, score, hidden]),
-                _ if self.attention.mask_replaces => {
-                    let threshold = self.number(Attention::HIDDEN);
-                    let is_hidden = self.expr(ExprKind::Map(Elementwise::Le, vec![mask, threshold]), DType::Bool);
-                    let biased = self.map(Elementwise::Add, &[score, mask]);
-                    self.map(Elementwise::Select, &[is_hidden, mask, biased])
-                }
-                _ => self.map(Elementwise::Add, &[score, mask]),
-            };
+            score = self.apply_mask(score, minus_infinity);
         }
-        let fixed = self.constant_operand(Attention::POSITIONS).zip(self.constant_operand(Attention::LAST));
-        if fixed.is_none_or(|(position, last)| position > last) {
-            let seen =
-                ExprKind::IsVisible(self.operand(Attention::POSITIONS, INNER), self.operand(Attention::LAST, INNER));
-            let seen = self.expr(seen, DType::Bool);
-            score = self.map(Elementwise::Select, &[seen, score, hidden]);
+        if !self.sees_every_key() {
+            let position = self.operand(Attention::POSITIONS, AttentionMatmul::Scores);
+            let last = self.operand(Attention::LAST, AttentionMatmul::Scores);
+            let is_visible = self.draft().expr(ExprKind::IsVisible(position, last), DType::Bool);
+            score = self.map(Elementwise::Select, &[is_visible, score, minus_infinity]);
         }
         score
     }
 
-    /// The softmax of the score, from the log total that the forward pass found.
-    fn weight(&mut self) -> ExprId {
-        let (log_total, least) = (self.operand(7, INNER), self.number(f32::MIN.into()));
-        // A query that sees nothing has a log total of -inf, and weights of zero.
-        let terms = [self.score(), self.map(Elementwise::Max, &[log_total, least])];
-        let lowered = self.map(Elementwise::Sub, &terms);
-        self.map(Elementwise::Exp, &[lowered])
+    fn apply_mask(&mut self, score: ExprId, minus_infinity: ExprId) -> ExprId {
+        let mask = self.operand(Attention::MASK, AttentionMatmul::Scores);
+        if self.operand_node(Attention::MASK).ty.dtype == DType::Bool {
+            return self.map(Elementwise::Select, &[mask, score, minus_infinity]);
+        }
+        if !self.attention.mask_replaces {
+            return self.map(Elementwise::Add, &[score, mask]);
+        }
+        let threshold = self.constant(Attention::HIDDEN);
+        let is_hidden = self.draft().map(Elementwise::Le, &[mask, threshold], DType::Bool);
+        let biased = self.map(Elementwise::Add, &[score, mask]);
+        self.map(Elementwise::Select, &[is_hidden, mask, biased])
     }
 
-    /// The gradient of the product of a query and a key.
-    fn slope(&mut self) -> ExprId {
-        let terms = [self.product([6, 2]), self.operand(8, INNER)];
-        let factors = [self.weight(), self.map(Elementwise::Sub, &terms)];
-        let factors = [self.map(Elementwise::Mul, &factors), self.number(self.attention.scale.as_f64())];
-        self.map(Elementwise::Mul, &factors)
+    /// Attention that is not causal has constants for both of the vectors that say what a query sees.
+    fn sees_every_key(&self) -> bool {
+        match (self.constant_operand(Attention::POSITIONS), self.constant_operand(Attention::LAST)) {
+            (Some(position), Some(last)) => position <= last,
+            _ => false,
+        }
     }
 
-    fn result(&mut self, gives: AttentionResult) -> ExprId {
-        let kind = match gives {
-            AttentionResult::LogSumExp => ExprKind::LogSumExp(self.score()),
-            AttentionResult::Output => ExprKind::SoftmaxAverage {
-                scores: self.score(),
-                values: self.operand(2, COLUMNS),
-                is_guarded: self.attention.is_guarded,
-            },
-            AttentionResult::DQ => ExprKind::Dot(self.slope(), self.operand(1, COLUMNS)),
-            AttentionResult::DK => ExprKind::Dot(self.slope(), self.operand(0, COLUMNS)),
-            AttentionResult::DV => ExprKind::Dot(self.weight(), self.operand(6, COLUMNS)),
+    /// `P`: the softmax of the score, from the log-sum-exp that the forward pass found.
+    fn probability(&mut self) -> ExprId {
+        let log_sum_exp = self.operand(Attention::LOG_SUM_EXP, AttentionMatmul::Scores);
+        let least_finite = self.constant(f32::MIN.into());
+        let score = self.score();
+        // A query that sees nothing has a log-sum-exp of -inf, and must get probabilities of zero, not NaN.
+        let log_sum_exp = self.map(Elementwise::Max, &[log_sum_exp, least_finite]);
+        let shifted = self.map(Elementwise::Sub, &[score, log_sum_exp]);
+        self.map(Elementwise::Exp, &[shifted])
+    }
+
+    /// `dS`: the gradient of the dot product of a query and a key.
+    fn score_gradient(&mut self) -> ExprId {
+        let probability_gradient = self.dot_over_head_dim(Attention::OUTPUT_GRADIENT, Attention::V);
+        let delta = self.operand(Attention::DELTA, AttentionMatmul::Scores);
+        let probability = self.probability();
+        let centred = self.map(Elementwise::Sub, &[probability_gradient, delta]);
+        let unscaled = self.map(Elementwise::Mul, &[probability, centred]);
+        let scale = self.constant(self.attention.scale.as_f64());
+        self.map(Elementwise::Mul, &[unscaled, scale])
+    }
+
+    /// The dot product of an operand that has a row for each query and one that has a row for each key.
+    fn dot_over_head_dim(&mut self, per_query: usize, per_key: usize) -> ExprId {
+        let row_operand = if self.is_per_key { per_key } else { per_query };
+        let reduced_operand = if self.is_per_key { per_query } else { per_key };
+        let row = self.operand(row_operand, AttentionMatmul::Scores);
+        let reduced = self.operand(reduced_operand, AttentionMatmul::Scores);
+        self.draft().expr(ExprKind::Score(row, reduced), DType::F32)
+    }
+
+    fn operand(&mut self, number: usize, matmul: AttentionMatmul) -> ExprId {
+        let factor_indices = match matmul {
+            AttentionMatmul::Scores => &self.inner_indices,
+            AttentionMatmul::Result => &self.column_indices,
         };
-        let dtype = self.fuser.graph[self.operands[0]].ty.dtype;
-        self.expr(kind, if gives == AttentionResult::LogSumExp { DType::F32 } else { dtype })
+        let dims = dims_from_factors(LOOP_COUNT, &self.factors.operands[number], factor_indices);
+        let access = ElementAccess::at(LOOP_COUNT, dims, &self.operand_node(number).ty.shape);
+        self.fuser.use_value(self.kernel, self.operands[number], ElementAccess { is_matmul_operand: true, ..access })
+    }
+
+    fn operand_node(&self, number: usize) -> &Node<LocalOp> {
+        &self.fuser.graph[self.operands[number]]
+    }
+
+    /// The value of an operand that is an integer or bool constant.
+    fn constant_operand(&self, number: usize) -> Option<i64> {
+        match self.operand_node(number).op {
+            LocalOp::Compute(Op::Constant(Scalar::Int(value))) => Some(value),
+            _ => None,
+        }
+    }
+
+    fn draft(&mut self) -> &mut KernelDraft {
+        &mut self.fuser.kernels[self.kernel]
+    }
+
+    fn map(&mut self, function: Elementwise, operands: &[ExprId]) -> ExprId {
+        self.draft().map(function, operands, DType::F32)
+    }
+
+    fn constant(&mut self, value: f64) -> ExprId {
+        self.draft().constant(Scalar::Float(value), DType::F32)
     }
 }

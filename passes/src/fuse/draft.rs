@@ -1,176 +1,184 @@
 //! A kernel while it is being put together, from its store backwards.
+//!
+//! An operand starts as a pending expression, which later becomes a load or an alias of the inlined computation. So,
+//! unlike a nest's, a draft's expressions are in no particular order. Every index has one stride for each loop.
 
+use super::indexing::{FusionObstacle, LoopSplit, delinearize, linearize};
 use crate::communicate::Shift;
-use crate::numbering::Numbering;
+use tg_ir::check::Interval;
 use tg_ir::ids::{ExprId, SlotId, ValueId};
-use tg_ir::kernel::{Address, Affine, Expr, ExprKind, Loop, LoopRole, Store};
+use tg_ir::kernel::{Address, Affine, ExprKind, Loop, LoopRole, Store};
 use tg_ir::op::Elementwise;
-use tg_ir::types::{DType, Scalar, strides};
+use tg_ir::types::{DType, Scalar};
 
 /// What a kernel's argument points at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Argument {
+pub enum DraftArgument {
     Value(ValueId),
-    /// This many elements of a value, from an offset that the device's table gives.
-    Shifted(ValueId, Shift, u64),
+    /// Some elements of a value, from an offset that the device's table gives.
+    Shifted {
+        value: ValueId,
+        shift: Shift,
+        elements: u64,
+    },
     Table(SlotId),
 }
 
-/// Which element of a value a kernel wants, as a function of its loops.
+/// Which element of a value a kernel reads, as a function of its loops.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Want {
-    /// The row-major position.
+pub struct ElementAccess {
+    /// The row-major index.
     pub flat: Affine,
-    /// The position in each dimension, unless a reshape has lost it.
+    /// The index in each dimension, unless a reshape has lost it.
     pub dims: Option<Vec<Affine>>,
+    /// As in [`Address`].
     pub lookup: Option<(ExprId, i64)>,
     pub mask: Option<ExprId>,
-    /// Whether it is for an operand of a matmul, which is read many times.
-    pub for_dot: bool,
+    /// Whether it feeds a matmul or attention, so that whatever is inlined here joins the prologue.
+    pub is_matmul_operand: bool,
+}
+
+impl ElementAccess {
+    /// The element at `dims` of a tensor of `shape`.
+    pub fn at(loop_count: usize, dims: Vec<Affine>, shape: &[u64]) -> Self {
+        let flat = linearize(loop_count, &dims, shape);
+        Self { flat, dims: Some(dims), lookup: None, mask: None, is_matmul_operand: false }
+    }
+
+    /// The same element, in a tensor of any shape.
+    pub fn reshaped(&self) -> Self {
+        Self { flat: self.flat.clone(), dims: None, ..*self }
+    }
+
+    /// Whether both read the same element for the same purpose, even if only one knows its dimensions.
+    pub fn is_equivalent(&self, other: &Self) -> bool {
+        self.flat == other.flat
+            && self.lookup == other.lookup
+            && self.mask == other.mask
+            && self.is_matmul_operand == other.is_matmul_operand
+    }
+
+    /// The index in each dimension of `shape`.
+    pub fn dims_in(&self, loops: &[Loop], shape: &[u64]) -> Result<Vec<Affine>, FusionObstacle> {
+        if self.lookup.is_some() {
+            return Err(FusionObstacle::Illegal("it is read through a lookup"));
+        }
+        if let Some(dims) = &self.dims {
+            return Ok(dims.clone());
+        }
+        // Where its mask is false a flat index may be out of bounds, and then says nothing of the dimensions.
+        if self.mask.is_some() {
+            return Err(FusionObstacle::Illegal("it is read under a mask, through a reshape"));
+        }
+        delinearize(loops, &self.flat, shape)
+    }
 }
 
 #[derive(Clone, Debug)]
-pub enum Term {
+pub struct DraftExpr {
+    pub state: ExprState,
+    pub dtype: DType,
+}
+
+#[derive(Clone, Debug)]
+pub enum ExprState {
     /// Not yet decided: it will be loaded or computed.
-    Wanted(Want),
-    /// An address's buffer is a number in [`Draft::arguments`].
-    Done(ExprKind),
-    Same(ExprId),
+    Pending(ElementAccess),
+    /// An address's buffer is a number in [`KernelDraft::arguments`].
+    Resolved(ExprKind),
+    Alias(ExprId),
 }
 
-/// Why a position cannot be followed through an op.
-#[derive(Clone, Copy, Debug)]
-pub enum Obstacle {
-    /// It can, once this loop is split so that the inner part has this extent.
-    Split(usize, u64),
-    Final,
+/// A later result of the same op that a kernel writes besides its first.
+#[derive(Clone, Debug)]
+pub struct FurtherResult {
+    pub value: ValueId,
+    pub store: Store,
 }
 
 #[derive(Clone, Debug)]
-pub struct Draft {
+pub struct KernelDraft {
     pub loops: Vec<Loop>,
-    pub terms: Vec<(Term, DType)>,
-    pub arguments: Vec<Argument>,
+    pub exprs: Vec<DraftExpr>,
+    pub arguments: Vec<DraftArgument>,
+    /// The value that `store` writes. The kernel runs at that value's position in the graph.
+    pub result: ValueId,
     pub store: Store,
-    /// Attention may store a second result, to the second argument.
-    pub companion: Option<Store>,
-    /// Whether it is a matmul by a param, and whether it stores its value in another order than row-major.
-    pub has_weights: bool,
+    pub further_results: Vec<FurtherResult>,
+    /// Whether it is a matmul by a param or state.
+    pub multiplies_weights: bool,
+    /// Whether it stores its result in another order than row-major.
     pub is_reordered: bool,
 }
 
-/// `offset` plus the sum of some positions, each times a step.
-pub fn combine<'a>(loops: usize, offset: i64, terms: impl IntoIterator<Item = (&'a Affine, i64)>) -> Affine {
-    let mut sum = Affine { offset, strides: vec![0; loops] };
-    for (term, step) in terms {
-        sum.offset += term.offset * step;
-        sum.strides.iter_mut().zip(&term.strides).for_each(|(total, stride)| *total += stride * step);
-    }
-    sum
+fn plain_store(buffer: usize, at: Affine, value: ExprId) -> Store {
+    Store { address: Address { buffer, at, lookup: None, mask: None }, value, add: false }
 }
 
-/// The variable of one loop. That of a single iteration is plain zero, so that equal positions are written alike.
-pub fn variable(loops: &[Loop], number: usize) -> Affine {
-    let strides = (0..loops.len()).map(|other| i64::from(other == number && loops[number].extent > 1));
-    Affine { offset: 0, strides: strides.collect() }
-}
-
-pub fn flatten(loops: usize, dims: &[Affine], shape: &[u64]) -> Affine {
-    combine(loops, 0, dims.iter().zip(strides(shape).into_iter().map(|stride| stride as i64)))
-}
-
-/// The least and greatest value of a position.
-pub fn bounds(loops: &[Loop], position: &Affine) -> (i64, i64) {
-    let reaches = || loops.iter().zip(&position.strides).map(|(each, stride)| (each.extent as i64 - 1) * stride);
-    let total = |keep: fn(i64, i64) -> i64| position.offset + reaches().map(|reach| keep(reach, 0)).sum::<i64>();
-    (total(i64::min), total(i64::max))
-}
-
-/// Turns a row-major position in `shape` into one for each dimension. That needs each loop to stay in one dimension.
-pub fn unflatten(loops: &[Loop], flat: &Affine, shape: &[u64]) -> Result<Vec<Affine>, Obstacle> {
-    let units: Vec<i64> = strides(shape).into_iter().map(|stride| stride as i64).collect();
-    let start = |(unit, &size): (&i64, &u64)| combine(loops.len(), flat.offset / unit % size as i64, []);
-    let mut dims: Vec<Affine> = units.iter().zip(shape).map(start).collect();
-    for (number, (each, &stride)) in loops.iter().zip(&flat.strides).enumerate() {
-        if stride == 0 || each.extent == 1 {
-            continue;
-        }
-        let dim = units.iter().position(|&unit| unit <= stride.abs()).ok_or(Obstacle::Final)?;
-        if stride % units[dim] != 0 {
-            return Err(Obstacle::Final);
-        }
-        let step = (stride / units[dim]).unsigned_abs();
-        if step * (each.extent - 1) >= shape[dim] {
-            let inner = shape[dim] / step;
-            let divides = shape[dim].is_multiple_of(step) && inner > 1 && each.extent.is_multiple_of(inner);
-            return Err(if divides { Obstacle::Split(number, inner) } else { Obstacle::Final });
-        }
-        dims[dim].strides[number] = stride / units[dim];
-    }
-    let inside = |(position, &size): (&Affine, &u64)| {
-        let (least, greatest) = bounds(loops, position);
-        least >= 0 && greatest < size as i64
-    };
-    if dims.iter().zip(shape).all(inside) { Ok(dims) } else { Err(Obstacle::Final) }
-}
-
-impl Want {
-    /// The element of a tensor of `shape` at these positions.
-    pub fn at(loops: usize, dims: Vec<Affine>, shape: &[u64]) -> Self {
-        Self { flat: flatten(loops, &dims, shape), dims: Some(dims), lookup: None, mask: None, for_dot: false }
-    }
-
-    pub fn is_same(&self, other: &Self) -> bool {
-        (&self.flat, self.lookup, self.mask, self.for_dot) == (&other.flat, other.lookup, other.mask, other.for_dot)
-    }
-
-    /// The position in each dimension of `shape`. A masked position may be wild, and then says nothing of them.
-    pub fn positions(&self, loops: &[Loop], shape: &[u64]) -> Result<Vec<Affine>, Obstacle> {
-        match (&self.dims, self.lookup, self.mask) {
-            (Some(dims), None, _) => Ok(dims.clone()),
-            (None, None, None) => unflatten(loops, &self.flat, shape),
-            _ => Err(Obstacle::Final),
-        }
-    }
-}
-
-impl Draft {
-    /// A kernel that stores into `value`. Its store is yet to be given a value.
-    pub fn new(loops: Vec<Loop>, value: ValueId, at: Affine) -> Self {
-        let store =
-            Store { address: Address { buffer: 0, at, lookup: None, mask: None }, value: ExprId(0), add: false };
+impl KernelDraft {
+    /// A kernel that stores into `result` at the flat index `at`. Its store is yet to be given an expression.
+    pub fn new(loops: Vec<Loop>, result: ValueId, at: Affine) -> Self {
         Self {
             loops,
-            terms: vec![],
-            arguments: vec![Argument::Value(value)],
-            store,
-            companion: None,
-            has_weights: false,
+            exprs: Vec::new(),
+            arguments: vec![DraftArgument::Value(result)],
+            result,
+            store: plain_store(0, at, ExprId(0)),
+            further_results: Vec::new(),
+            multiplies_weights: false,
             is_reordered: false,
         }
     }
 
-    pub fn has(&self, role: LoopRole) -> bool {
-        self.loops.iter().any(|each| each.role == role)
+    /// Has the kernel also store `expr` into `value`, at the flat index `at`.
+    pub fn add_further_result(&mut self, value: ValueId, at: Affine, expr: ExprId) {
+        let buffer = self.argument_number(DraftArgument::Value(value));
+        self.further_results.push(FurtherResult { value, store: plain_store(buffer, at, expr) });
     }
 
-    /// Whether the kernel reads what it wants many times. Attention reads the rows of its scores once.
-    pub fn reads_often(&self, want: &Want) -> bool {
-        let moves =
-            |role| self.loops.iter().zip(&want.flat.strides).any(|(each, &stride)| each.role == role && stride != 0);
-        want.for_dot && (!moves(LoopRole::Inner) || moves(LoopRole::Reduced))
+    pub fn has_loop(&self, role: LoopRole) -> bool {
+        self.loops.iter().any(|kernel_loop| kernel_loop.role == role)
     }
 
-    pub fn push(&mut self, term: Term, dtype: DType) -> ExprId {
-        self.terms.push((term, dtype));
-        ExprId::new(self.terms.len() - 1)
+    pub fn has_scan(&self) -> bool {
+        self.exprs.iter().any(|expr| matches!(expr.state, ExprState::Resolved(ExprKind::Scan(_))))
     }
 
-    /// Adds an expression, or finds an equal one, so that equal masks make equal wants.
+    /// Whether the kernel reads each element many times. A matmul does so with both operands, but attention reads the
+    /// operand that gives the rows of its scores only once.
+    pub fn rereads(&self, access: &ElementAccess) -> bool {
+        access.is_matmul_operand
+            && (!self.varies_along(&access.flat, LoopRole::Inner) || self.varies_along(&access.flat, LoopRole::Reduced))
+    }
+
+    fn varies_along(&self, index: &Affine, role: LoopRole) -> bool {
+        self.loops.iter().zip(&index.strides).any(|(kernel_loop, &stride)| kernel_loop.role == role && stride != 0)
+    }
+
+    pub fn dtype(&self, expr: ExprId) -> DType {
+        self.exprs[expr.index()].dtype
+    }
+
+    pub fn pending_access(&self, expr: ExprId) -> &ElementAccess {
+        match &self.exprs[expr.index()].state {
+            ExprState::Pending(access) => access,
+            _ => unreachable!("a use is resolved only once"),
+        }
+    }
+
+    pub fn push(&mut self, state: ExprState, dtype: DType) -> ExprId {
+        self.exprs.push(DraftExpr { state, dtype });
+        ExprId::new(self.exprs.len() - 1)
+    }
+
+    /// Adds an expression, or finds an equal one, so that equal masks make equivalent accesses.
     pub fn expr(&mut self, kind: ExprKind, dtype: DType) -> ExprId {
-        let is_equal =
-            |term: &(Term, DType)| matches!(term, (Term::Done(other), own) if *other == kind && *own == dtype);
-        self.terms.iter().position(is_equal).map(ExprId::new).unwrap_or_else(|| self.push(Term::Done(kind), dtype))
+        for (number, known) in self.exprs.iter().enumerate() {
+            if known.dtype == dtype && matches!(&known.state, ExprState::Resolved(other) if *other == kind) {
+                return ExprId::new(number);
+            }
+        }
+        self.push(ExprState::Resolved(kind), dtype)
     }
 
     pub fn map(&mut self, function: Elementwise, operands: &[ExprId], dtype: DType) -> ExprId {
@@ -181,161 +189,103 @@ impl Draft {
         self.expr(ExprKind::Constant(value.cast(dtype.widened())), dtype)
     }
 
-    pub fn both(&mut self, a: Option<ExprId>, b: Option<ExprId>) -> Option<ExprId> {
-        a.zip(b).map(|(a, b)| self.map(Elementwise::And, &[a, b], DType::Bool)).or(a).or(b)
-    }
-
-    /// Whether `index` is in `0..size`, leaving out the tests that `bounds` make needless.
-    pub fn is_inside(&mut self, index: ExprId, (least, greatest): (i64, i64), size: u64) -> Option<ExprId> {
-        let dtype = self.terms[index.index()].1;
-        let mut test = |limit: i64, flip: bool| {
-            let limit = self.constant(Scalar::Int(limit), dtype);
-            self.map(Elementwise::Le, &if flip { [limit, index] } else { [index, limit] }, DType::Bool)
-        };
-        let tests =
-            ((least < 0).then(|| test(0, true)), (greatest >= size as i64).then(|| test(size as i64 - 1, false)));
-        self.both(tests.0, tests.1)
-    }
-
-    pub fn load(
-        &mut self,
-        argument: Argument,
-        at: Affine,
-        lookup: Option<(ExprId, i64)>,
-        mask: Option<ExprId>,
-    ) -> ExprKind {
-        let buffer = self.arguments.iter().position(|&known| known == argument).unwrap_or_else(|| {
-            self.arguments.push(argument);
-            self.arguments.len() - 1
-        });
-        ExprKind::Load(Address { buffer, at, lookup, mask })
-    }
-
-    fn done(&self, term: ExprId) -> Option<&ExprKind> {
-        match &self.terms[term.index()].0 {
-            Term::Done(kind) => Some(kind),
-            Term::Same(other) => self.done(*other),
-            Term::Wanted(_) => None,
+    /// The conjunction of two masks, of which `None` is always true.
+    pub fn and_masks(&mut self, first: Option<ExprId>, second: Option<ExprId>) -> Option<ExprId> {
+        match (first, second) {
+            (Some(first), Some(second)) => Some(self.map(Elementwise::And, &[first, second], DType::Bool)),
+            _ => first.or(second),
         }
     }
 
-    /// Whether a selection only puts zero where its load gives zero anyway.
-    fn is_masking(&self, operands: &[ExprId]) -> bool {
-        matches!(self.done(operands[1]), Some(ExprKind::Load(address)) if address.mask == Some(operands[0]))
-            && matches!(self.done(operands[2]), Some(ExprKind::Constant(zero)) if zero.as_f64().to_bits() == 0)
+    /// The mask of `index` being in `0..size`, leaving out the tests that its `bounds` make needless.
+    pub fn bounds_mask(&mut self, index: ExprId, bounds: Interval, size: u64) -> Option<ExprId> {
+        let dtype = self.dtype(index);
+        let mut lower_test = None;
+        if bounds.least < 0 {
+            let zero = self.constant(Scalar::Int(0), dtype);
+            lower_test = Some(self.map(Elementwise::Le, &[zero, index], DType::Bool));
+        }
+        let mut upper_test = None;
+        if bounds.greatest >= size as i64 {
+            let last = self.constant(Scalar::Int(size as i64 - 1), dtype);
+            upper_test = Some(self.map(Elementwise::Le, &[index, last], DType::Bool));
+        }
+        self.and_masks(lower_test, upper_test)
     }
 
-    fn positions(&mut self) -> impl Iterator<Item = &mut Affine> {
-        let of_terms = self.terms.iter_mut().flat_map(|(term, _)| match term {
-            Term::Wanted(want) => want.dims.iter_mut().flatten().chain([&mut want.flat]).collect(),
-            Term::Done(ExprKind::Index(at) | ExprKind::Load(Address { at, .. })) => vec![at],
-            _ => vec![],
-        });
-        of_terms.chain([&mut self.store].into_iter().chain(&mut self.companion).map(|store| &mut store.address.at))
+    fn argument_number(&mut self, argument: DraftArgument) -> usize {
+        if let Some(number) = self.arguments.iter().position(|&known| known == argument) {
+            return number;
+        }
+        self.arguments.push(argument);
+        self.arguments.len() - 1
+    }
+
+    /// A load with no lookup and no mask.
+    pub fn load(&mut self, argument: DraftArgument, at: Affine, dtype: DType) -> ExprId {
+        let buffer = self.argument_number(argument);
+        self.expr(ExprKind::Load(Address { buffer, at, lookup: None, mask: None }), dtype)
+    }
+
+    pub fn resolve_as_load(&mut self, pending: ExprId, argument: DraftArgument) {
+        let buffer = self.argument_number(argument);
+        let access = self.pending_access(pending);
+        let address = Address { buffer, at: access.flat.clone(), lookup: access.lookup, mask: access.mask };
+        self.exprs[pending.index()].state = ExprState::Resolved(ExprKind::Load(address));
+    }
+
+    /// Has a pending expression read from another flat index.
+    pub fn redirect_access(&mut self, pending: ExprId, flat: Affine) {
+        if let ExprState::Pending(access) = &mut self.exprs[pending.index()].state {
+            access.flat = flat;
+            access.dims = None;
+        }
+    }
+
+    /// Visits every function of the loops, which is what a change to the loops has to rewrite.
+    pub fn for_each_index(&mut self, mut visit: impl FnMut(&mut Affine)) {
+        for expr in &mut self.exprs {
+            match &mut expr.state {
+                ExprState::Pending(access) => {
+                    access.dims.iter_mut().flatten().for_each(&mut visit);
+                    visit(&mut access.flat);
+                }
+                ExprState::Resolved(ExprKind::Index(at) | ExprKind::Load(Address { at, .. })) => visit(at),
+                ExprState::Resolved(_) | ExprState::Alias(_) => {}
+            }
+        }
+        visit(&mut self.store.address.at);
+        for result in &mut self.further_results {
+            visit(&mut result.store.address.at);
+        }
     }
 
     /// Replaces the loops by `loops`, of which the first are the present ones, perhaps with new roles.
     pub fn extend_loops(&mut self, loops: Vec<Loop>) {
-        self.positions().for_each(|at| at.strides.resize(loops.len(), 0));
+        self.for_each_index(|index| index.strides.resize(loops.len(), 0));
         self.loops = loops;
     }
 
-    pub fn split_loop(&mut self, number: usize, inner: u64) {
-        self.positions().for_each(|at| at.strides.insert(number, at.strides[number] * inner as i64));
-        self.loops.insert(number, Loop { extent: self.loops[number].extent / inner, ..self.loops[number] });
-        self.loops[number + 1].extent = inner;
+    pub fn split_loop(&mut self, split: LoopSplit) {
+        let LoopSplit { loop_number, inner_extent } = split;
+        self.for_each_index(|index| {
+            let outer_stride = index.strides[loop_number] * inner_extent as i64;
+            index.strides.insert(loop_number, outer_stride);
+        });
+        let Loop { extent, role } = self.loops[loop_number];
+        self.loops[loop_number].extent = inner_extent;
+        self.loops.insert(loop_number, Loop { extent: extent / inner_extent, role });
     }
 
-    pub fn make_innermost(&mut self, number: usize) {
-        self.positions().for_each(|at| at.strides[number..].rotate_left(1));
-        self.loops[number..].rotate_left(1);
+    pub fn make_innermost(&mut self, loop_number: usize) {
+        self.for_each_index(|index| index.strides[loop_number..].rotate_left(1));
+        self.loops[loop_number..].rotate_left(1);
     }
 
-    /// Has a term that is wanted be loaded from another place.
-    pub fn move_want(&mut self, term: ExprId, flat: Affine) {
-        if let Term::Wanted(want) = &mut self.terms[term.index()].0 {
-            (want.flat, want.dims) = (flat, None);
-        }
-    }
-
-    /// Sorts the loops by role, drops those of one iteration that the form does not need, and joins the rest where
-    /// every position allows it.
-    fn tidy_loops(&mut self) {
+    /// The numbers of the loops in the order of a nest: by role, and within a role as they are now.
+    pub fn nesting_order(&self) -> Vec<usize> {
         let mut order: Vec<usize> = (0..self.loops.len()).collect();
         order.sort_by_key(|&number| self.loops[number].role);
-        self.positions().for_each(|at| at.strides = order.iter().map(|&number| at.strides[number]).collect());
-        self.loops = order.iter().map(|&number| self.loops[number]).collect();
-        for number in (0..self.loops.len()).rev() {
-            let Loop { extent, role } = self.loops[number];
-            let inner = self.loops.get(number + 1).filter(|inner| inner.role == role).map(|inner| inner.extent);
-            let is_only = inner.is_none() && (number == 0 || self.loops[number - 1].role != role);
-            let runs_on = |at: &mut Affine, inner: u64| at.strides[number] == at.strides[number + 1] * inner as i64;
-            if extent == 1 && is_only && role != LoopRole::Parallel {
-                self.positions().for_each(|at| at.strides[number] = 0);
-            } else if extent == 1 || inner.is_some_and(|inner| self.positions().all(|at| runs_on(at, inner))) {
-                self.loops[number + usize::from(extent > 1)].extent *= extent;
-                self.loops.remove(number);
-                self.positions().for_each(|at| _ = at.strides.remove(number));
-            }
-        }
-    }
-
-    /// The loops, the expressions that the stores need in an order that defines each before its uses, and the stores.
-    /// `buffer` gives the final number of each argument that is used.
-    pub fn finish(mut self, mut buffer: impl FnMut(Argument) -> usize) -> (Vec<Loop>, Vec<Expr>, Vec<Store>) {
-        self.tidy_loops();
-        let mut stores: Vec<Store> = [&self.store].into_iter().chain(&self.companion).cloned().collect();
-        let mut sorter =
-            Sorter { draft: &self, numbers: vec![None; self.terms.len()], known: Numbering::new(), exprs: vec![] };
-        stores.iter_mut().for_each(|store| sorter.address(&mut store.address, &mut buffer));
-        stores.iter_mut().for_each(|store| sorter.expr(&mut store.value, &mut buffer));
-        let exprs = sorter.exprs;
-        (self.loops, exprs, stores)
-    }
-}
-
-struct Sorter<'a> {
-    draft: &'a Draft,
-    numbers: Vec<Option<ExprId>>,
-    known: Numbering<Expr>,
-    exprs: Vec<Expr>,
-}
-
-impl Sorter<'_> {
-    fn address(&mut self, address: &mut Address, buffer: &mut impl FnMut(Argument) -> usize) {
-        address.buffer = buffer(self.draft.arguments[address.buffer]);
-        address.operands_mut().for_each(|operand| self.expr(operand, buffer));
-    }
-
-    /// Replaces the number of a term by that of its expression.
-    fn expr(&mut self, id: &mut ExprId, buffer: &mut impl FnMut(Argument) -> usize) {
-        let term = id.index();
-        if let Some(number) = self.numbers[term] {
-            *id = number;
-            return;
-        }
-        match self.draft.terms[term].clone() {
-            (Term::Wanted(_), _) => unreachable!("every want is met before a kernel is finished"),
-            (Term::Same(other), _) => {
-                *id = other;
-                self.expr(id, buffer);
-            }
-            (Term::Done(ExprKind::Map(Elementwise::Select, operands)), _) if self.draft.is_masking(&operands) => {
-                *id = operands[1];
-                self.expr(id, buffer);
-            }
-            (Term::Done(mut kind), dtype) => {
-                match &mut kind {
-                    ExprKind::Load(address) => self.address(address, buffer),
-                    other => other.operands_mut().into_iter().for_each(|operand| self.expr(operand, buffer)),
-                }
-                let (number, is_new) = self.known.number(Expr { kind: kind.clone(), dtype });
-                if is_new {
-                    self.exprs.push(Expr { kind, dtype });
-                }
-                *id = ExprId::new(number);
-            }
-        }
-        self.numbers[term] = Some(*id);
+        order
     }
 }

@@ -1,71 +1,72 @@
-//! The **fuse** pass: groups a device's ops into kernels.
+//! The **fuse** pass: groups a device's ops into kernels, by producer-consumer fusion.
 //!
-//! It visits each value once, last first, when it knows every kernel that wants it and at which positions. The value is
-//! then computed inside those kernels, if their loops can reach its operands and little work is repeated, or else it is
-//! kept in memory and gets a kernel of its own. So views dissolve into strides, elementwise chains join, a row
-//! reduction joins what comes before and after it, and a matmul gains an epilogue.
+//! It visits each value once, last first, so it already knows every kernel that reads the value and at which indices.
+//! The value is then **inlined**, which is to compute it inside all of those kernels, or else **stored**: kept in
+//! memory and given a kernel of its own. So views dissolve into strides, elementwise chains join, a row reduction joins
+//! what comes before and after it, and a matmul gains a prologue and an epilogue.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `profitability` | Whether inlining a value would repeat little enough work |
+//! | `legality` | Whether a kernel's loops can index the value's operands, by the affine maps of `indexing` |
+//! | `inline` | Writes the value's expressions into a kernel's `draft` |
+//! | `roots`, `attention` | Start the kernels of a stored value |
+//! | `multi_result` | Lets one kernel write several results of an op |
+//! | `dimension_order` | Picks the dimension of a stored value that is innermost in memory |
+//! | `finish` | Turns a draft into the loops, expressions and stores of a nest |
+//! | `bufferize` | Gives each stored value a buffer, and lists the `tasks` |
+//! | `buffer_reuse` | Lets tasks run in place |
 
 mod attention;
+mod buffer_reuse;
+mod bufferize;
+mod dimension_order;
 mod draft;
+mod finish;
+mod indexing;
 mod inline;
-mod order;
-mod reuse;
+mod legality;
+mod multi_result;
+mod profitability;
 mod roots;
 mod tasks;
 
-pub use tasks::{Buffer, Home, Job, Region, Task, Work};
+pub use tasks::{Home, Job, Region, Task, TaskBuffer, Work};
 
 use crate::communicate::{LocalEntry, LocalOp};
-use draft::{Argument, Draft, Obstacle, Term, Want};
+use draft::{DraftArgument, ElementAccess, ExprState, KernelDraft};
+use indexing::FusionObstacle;
+use legality::InliningPlan;
+use profitability::{InliningHeuristics, InliningVerdict};
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{ExprId, ValueId};
-use tg_ir::kernel::{ExprKind, LoopRole};
 use tg_ir::microbatch::Carry;
 use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op};
 use tg_ir::types::Scalar;
 use tg_topology::Processor;
 
-/// A kernel takes in no more once it has this many terms, which bounds its compile time and its arguments.
-const MOST_TERMS: usize = 256;
-/// Instructions per element that cost less than loading the element would.
-const CHEAP: u32 = 4;
-/// A value that is made from nothing but positions in this many instructions, such as a mask, is never kept.
-const CHEAP_TO_GENERATE: u32 = 12;
-/// A sum is not put off past more matmuls than this, since its larger operands would be kept meanwhile.
-const MOST_OVERTAKING: usize = 2;
-
-struct Fuser<'a> {
-    graph: &'a Graph<LocalOp>,
-    /// Each with the value that it stores.
-    kernels: Vec<(ValueId, Draft)>,
-    /// For each value, the kernels and terms that want it.
-    requests: Vec<Vec<(usize, ExprId)>>,
-    stored: Vec<bool>,
-    /// For each value that reads no tensor, the instructions that make it.
-    generated: Vec<Option<u32>>,
-    /// For each value, how many matmuls and attention ops come before it.
-    products: Vec<usize>,
-    /// For a result of an op that has several, a later one that its kernel writes too.
-    companions: FxHashMap<ValueId, ValueId>,
-    /// See [`LocalEntry::always_rounds`].
-    always_rounds: bool,
-}
-
 /// The kernels, copies and exchanges of one entry on one device.
 pub fn fuse(entry: &LocalEntry, processor: &Processor) -> Work {
-    let fuser = Fuser::run(&entry.graph, entry.roots(), entry.always_rounds);
-    let (mut work, writes) = tasks::list(entry, fuser.kernels, &fuser.stored);
-    work.lends = matches!(processor, Processor::Cpu { .. });
-    reuse::reuse_buffers(&mut work, writes);
-    work
+    let _span = tracing::info_span!("fuse").entered();
+    let mut fuser = Fuser::new(&entry.graph);
+    fuser.always_rounds = entry.always_rounds;
+    fuser.logs_decisions = true;
+    fuser.run(entry.roots());
+
+    let (mut list, writes) = bufferize::bufferize(entry, fuser.kernels, &fuser.is_stored);
+    list.has_zero_copy_io = matches!(processor, Processor::Cpu { .. });
+    buffer_reuse::reuse_buffers(&mut list, writes);
+    list
 }
 
 /// Which values of a simplified entry would be kept in memory if it ran on one device.
 pub(crate) fn stored_values(entry: &Entry) -> Vec<bool> {
     let mut graph = Graph::default();
-    for (_, node) in entry.graph.nodes() {
+    let mut roots: Vec<ValueId> = entry.results().collect();
+    for (value, node) in entry.graph.nodes() {
+        // No device runs these ops, so each gets a stand-in that fuses as its lowering would.
         let op = match node.op {
             Op::Pin(_) | Op::Reshard | Op::Carry(Carry::SavedForBackward) => Op::Reshape,
             Op::Carry(Carry::Accumulator) => Op::Map(Elementwise::Cast),
@@ -73,162 +74,173 @@ pub(crate) fn stored_values(entry: &Entry) -> Vec<bool> {
             _ => node.op.clone(),
         };
         graph.push(Node::new(LocalOp::Compute(op), node.operands.clone(), node.ty.clone(), node.origin));
+        if matches!(node.op, Op::Carry(Carry::SavedForBackward | Carry::Accumulator)) {
+            roots.push(value);
+        }
     }
-    let carried = entry
-        .graph
-        .nodes()
-        .filter(|(_, node)| matches!(node.op, Op::Carry(Carry::SavedForBackward | Carry::Accumulator)));
-    Fuser::run(&graph, entry.results().chain(carried.map(|(value, _)| value)), false).stored
+    let mut fuser = Fuser::new(&graph);
+    fuser.run(roots);
+    fuser.is_stored
+}
+
+/// A read of a value by a kernel, which is resolved when the pass comes to that value.
+#[derive(Clone, Copy)]
+struct PendingUse {
+    /// A number in [`Fuser::kernels`].
+    kernel: usize,
+    /// The placeholder among that kernel's expressions.
+    expr: ExprId,
+}
+
+struct Fuser<'a> {
+    graph: &'a Graph<LocalOp>,
+    heuristics: InliningHeuristics<'a>,
+    /// In the order in which they were started, so those of later values come first.
+    kernels: Vec<KernelDraft>,
+    /// For each value that is yet to be visited, its uses so far.
+    pending_uses: Vec<Vec<PendingUse>>,
+    is_stored: Vec<bool>,
+    /// For a result of an op that has several, the further results that its kernel writes, in the order of the graph.
+    further_results: FxHashMap<ValueId, Vec<ValueId>>,
+    /// See [`LocalEntry::always_rounds`].
+    always_rounds: bool,
+    /// False when the pass only estimates memory for the partitioner, since those decisions reach no plan.
+    logs_decisions: bool,
 }
 
 impl<'a> Fuser<'a> {
-    fn run(graph: &'a Graph<LocalOp>, results: impl Iterator<Item = ValueId>, always_rounds: bool) -> Self {
-        let mut generated: Vec<Option<u32>> = Vec::with_capacity(graph.len());
-        for (_, node) in graph.nodes() {
-            let own = match &node.op {
-                LocalOp::Compute(Op::Map(function)) => Some(function.instructions()),
-                LocalOp::Compute(op) if !(op.is_view() || matches!(op, Op::Iota | Op::Constant(_))) => None,
-                LocalOp::Compute(_) | LocalOp::Table(_) => Some(0),
-                _ => None,
-            };
-            let add = |total: Option<u32>, operand: &ValueId| Some(total?.saturating_add(generated[operand.index()]?));
-            generated.push(node.operands.iter().fold(own, add));
-        }
-        let is_product = |node: &Node<LocalOp>| matches!(&node.op, LocalOp::Compute(op) if op.is_matmul());
-        let before =
-            |count: &mut usize, (_, node)| Some(std::mem::replace(count, *count + usize::from(is_product(node))));
-        let mut this = Self {
+    fn new(graph: &'a Graph<LocalOp>) -> Self {
+        Self {
             graph,
-            products: graph.nodes().scan(0, before).collect(),
-            kernels: vec![],
-            requests: vec![vec![]; graph.len()],
-            stored: vec![false; graph.len()],
-            generated,
-            companions: FxHashMap::default(),
-            always_rounds,
-        };
-        results.for_each(|result| this.stored[result.index()] = true);
-        graph.nodes().rev().for_each(|(value, node)| this.visit(value, node));
-        this
-    }
-
-    fn visit(&mut self, value: ValueId, node: &Node<LocalOp>) {
-        let requests = std::mem::take(&mut self.requests[value.index()]);
-        let is_exchange = matches!(node.op, LocalOp::Exchange { .. });
-        let is_stored = self.stored[value.index()];
-        if !is_stored
-            && (requests.is_empty() || self.is_worth_inlining(value, &requests) && self.inline_all(node, &requests))
-        {
-            return;
-        }
-        self.stored[value.index()] = true;
-        let last = if is_stored { None } else { self.reorder(value, &requests) };
-        for (kernel, term) in requests {
-            let Want { flat, lookup, mask, .. } = self.want(kernel, term).clone();
-            let draft = &mut self.kernels[kernel].1;
-            draft.terms[term.index()].0 = Term::Done(draft.load(Argument::Value(value), flat, lookup, mask));
-        }
-        if node.ty.elements() > 0 || is_exchange {
-            self.store(value, last);
+            heuristics: InliningHeuristics::new(graph),
+            kernels: Vec::new(),
+            pending_uses: vec![Vec::new(); graph.len()],
+            is_stored: vec![false; graph.len()],
+            further_results: FxHashMap::default(),
+            always_rounds: false,
+            logs_decisions: false,
         }
     }
 
-    fn want(&self, kernel: usize, term: ExprId) -> &Want {
-        match &self.kernels[kernel].1.terms[term.index()].0 {
-            Term::Wanted(want) => want,
-            _ => unreachable!("a request is met once"),
+    fn run(&mut self, roots: impl IntoIterator<Item = ValueId>) {
+        for root in roots {
+            self.require_stored(root);
+        }
+        for (value, _) in self.graph.nodes().rev() {
+            self.visit(value);
         }
     }
 
-    /// Computes `node` inside every kernel that wants it, or inside none.
-    fn inline_all(&mut self, node: &Node<LocalOp>, requests: &[(usize, ExprId)]) -> bool {
-        let operands = self.graph.operand_types(node);
-        let routes = loop {
-            let route = |&(kernel, term): &(usize, ExprId)| {
-                inline::route(&self.kernels[kernel].1, self.want(kernel, term), node, &operands)
-                    .map_err(|obstacle| (kernel, obstacle))
-            };
-            match requests.iter().map(route).collect::<Result<Vec<_>, _>>() {
-                Ok(routes) => break routes,
-                Err((kernel, Obstacle::Split(number, inner))) => self.kernels[kernel].1.split_loop(number, inner),
-                Err((_, Obstacle::Final)) => return false,
-            }
-        };
-        for (&(kernel, term), route) in requests.iter().zip(routes) {
-            let want = self.want(kernel, term).clone();
-            let mut computed = self.inline(kernel, &want, node, route);
-            if self.always_rounds && is_kept_wide(node) {
-                computed = self.kernels[kernel].1.map(Elementwise::Cast, &[computed], node.ty.dtype);
-            }
-            self.kernels[kernel].1.terms[term.index()].0 = Term::Same(computed);
-        }
-        true
+    /// Rules out inlining a value that is yet to be visited.
+    fn require_stored(&mut self, value: ValueId) {
+        self.is_stored[value.index()] = true;
     }
 
-    fn is_worth_inlining(&self, value: ValueId, requests: &[(usize, ExprId)]) -> bool {
+    fn visit(&mut self, value: ValueId) {
         let node = &self.graph[value];
-        let drafts = || requests.iter().map(|&(kernel, _)| &self.kernels[kernel].1);
-        let has_room = drafts().all(|draft| draft.terms.len() < MOST_TERMS);
-        let op = match &node.op {
-            LocalOp::Table(_) | LocalOp::Compute(Op::Constant(_) | Op::Iota | Op::Reshape) => return true,
-            LocalOp::Rearrange(moves) => return matches!(&moves[..], [only] if only.is_view()),
-            LocalOp::Exchange { .. } => return false,
-            LocalOp::Compute(op) => op,
+        let uses = std::mem::take(&mut self.pending_uses[value.index()]);
+        let mut innermost_dim = None;
+        if self.is_stored[value.index()] {
+            self.log(value, "stored", "it is a root, or another task needs it in memory");
+        } else if uses.is_empty() || self.try_inline(value, &uses) {
+            return;
+        } else {
+            // Only kernels see this value, so it need not be row-major.
+            self.is_stored[value.index()] = true;
+            innermost_dim = self.choose_innermost_dim(value, &uses);
+        }
+
+        for pending in uses {
+            self.kernels[pending.kernel].resolve_as_load(pending.expr, DraftArgument::Value(value));
+        }
+        // An exchange that receives nothing may still have something to send.
+        if node.ty.elements() > 0 || matches!(node.op, LocalOp::Exchange { .. }) {
+            self.start_kernels(value, innermost_dim);
+        }
+    }
+
+    /// Inlines `value` into all its uses, if that is both profitable and legal.
+    fn try_inline(&mut self, value: ValueId, uses: &[PendingUse]) -> bool {
+        let verdict = match self.heuristics.judge(value, uses, &self.kernels) {
+            InliningVerdict::Inline(reason) => match self.inline_into_all(value, uses) {
+                Ok(()) => InliningVerdict::Inline(reason),
+                Err(obstacle) => InliningVerdict::Store(obstacle),
+            },
+            store => store,
         };
-        let (draft, want) = (&self.kernels[requests[0].0].1, self.want(requests[0].0, requests[0].1));
-        let is_single = has_room && requests.len() == 1 && !draft.reads_often(want);
-        let widens = || self.graph[node.operands[0]].ty.dtype.size() < node.ty.dtype.size();
-        let is_repeated = || evaluations(draft, want) > 2 * node.ty.elements();
-        let is_hoarding = || {
-            self.products[self.kernels[requests[0].0].0.index()] > self.products[value.index() + 1] + MOST_OVERTAKING
-                && node.operands.iter().any(|&operand| self.graph[operand].ty.elements() > node.ty.elements())
-        };
-        match op {
-            _ if op.is_view() => true,
-            // Computed pieces would each need a kernel, and their reader could not simply copy them.
-            Op::Concat { .. }
-                if drafts().zip(requests).any(|(draft, own)| draft.reads_often(self.want(own.0, own.1)))
-                    && node.operands.iter().any(|&it| matches!(self.graph[it].op, LocalOp::Compute(Op::Map(_)))) =>
-            {
-                false
+        match verdict {
+            InliningVerdict::Inline(reason) => self.log(value, "inlined", reason),
+            InliningVerdict::Store(reason) => self.log(value, "stored", reason),
+        }
+        matches!(verdict, InliningVerdict::Inline(_))
+    }
+
+    /// Computes `value` inside every kernel that uses it, or else inside none, and then says why not.
+    fn inline_into_all(&mut self, value: ValueId, uses: &[PendingUse]) -> Result<(), &'static str> {
+        let node = &self.graph[value];
+        let plans = self.plan_all(node, uses)?;
+        for (&pending, plan) in uses.iter().zip(plans) {
+            let access = self.access(pending).clone();
+            let mut computed = self.inline(pending.kernel, &access, node, plan);
+            let draft = &mut self.kernels[pending.kernel];
+            if self.always_rounds && has_excess_precision(node) {
+                computed = draft.map(Elementwise::Cast, &[computed], node.ty.dtype);
             }
-            Op::Pad { .. } | Op::Concat { .. } => has_room && node.operands.len() <= roots::MOST_CHOICES,
-            Op::Map(_) if self.generated[value.index()].is_some_and(|cost| cost <= CHEAP_TO_GENERATE) => has_room,
-            Op::Map(Elementwise::Cast) if widens() => has_room,
-            Op::Map(function) => is_single && (function.instructions() <= CHEAP || !is_repeated()),
-            Op::Gather(_) => is_single && !is_repeated(),
-            // A scan is alone in its kernel.
-            Op::Reduce { .. } | Op::Contract(_) => {
-                is_single
-                    && !is_hoarding()
-                    && !draft.terms.iter().any(|term| matches!(term.0, Term::Done(ExprKind::Scan(_))))
+            draft.exprs[pending.expr.index()].state = ExprState::Alias(computed);
+        }
+        Ok(())
+    }
+
+    /// A plan for each use. Loops are split where that helps, and stay split even if inlining then fails.
+    fn plan_all(&mut self, node: &Node<LocalOp>, uses: &[PendingUse]) -> Result<Vec<InliningPlan>, &'static str> {
+        let operand_types = self.graph.operand_types(node);
+        let mut plans = Vec::with_capacity(uses.len());
+        while let Some(&pending) = uses.get(plans.len()) {
+            match legality::plan_inlining(&self.kernels[pending.kernel], self.access(pending), node, &operand_types) {
+                Ok(plan) => plans.push(plan),
+                Err(FusionObstacle::NeedsLoopSplit(split)) => {
+                    self.kernels[pending.kernel].split_loop(split);
+                    // Earlier plans may be for the same kernel, whose loops have now changed.
+                    plans.clear();
+                }
+                Err(FusionObstacle::Illegal(reason)) => return Err(reason),
             }
-            _ => false,
+        }
+        Ok(plans)
+    }
+
+    fn access(&self, pending: PendingUse) -> &ElementAccess {
+        self.kernels[pending.kernel].pending_access(pending.expr)
+    }
+
+    /// A placeholder in `kernel` for an element of `value`. Equal accesses share one, and so count as a single use.
+    fn use_value(&mut self, kernel: usize, value: ValueId, access: ElementAccess) -> ExprId {
+        let draft = &mut self.kernels[kernel];
+        let uses = &mut self.pending_uses[value.index()];
+        for pending in uses.iter() {
+            if pending.kernel == kernel && draft.pending_access(pending.expr).is_equivalent(&access) {
+                return pending.expr;
+            }
+        }
+        let expr = draft.push(ExprState::Pending(access), self.graph[value].ty.dtype);
+        uses.push(PendingUse { kernel, expr });
+        expr
+    }
+
+    fn log(&self, value: ValueId, decision: &str, reason: &str) {
+        if self.logs_decisions {
+            let node = &self.graph[value];
+            tracing::debug!(%value, name = node.name.as_deref(), line = node.origin.line, "{decision}: {reason}");
         }
     }
 }
 
 /// Whether a kernel that computes the node would go on with more bits than its type has.
-fn is_kept_wide(node: &Node<LocalOp>) -> bool {
-    let computes = match &node.op {
-        LocalOp::Compute(op @ (Op::Map(_) | Op::Reduce { .. } | Op::Contract(_))) => {
-            !op.is_view() && *op != Op::Map(Elementwise::Cast)
-        }
+fn has_excess_precision(node: &Node<LocalOp>) -> bool {
+    let does_arithmetic = match &node.op {
+        LocalOp::Compute(Op::Map(Elementwise::Broadcast | Elementwise::Cast)) => false,
+        LocalOp::Compute(Op::Map(_) | Op::Reduce { .. } | Op::Contract(_)) => true,
         _ => false,
     };
-    computes && node.ty.dtype.widened() != node.ty.dtype
-}
-
-/// How often a kernel works out what it wants, given that work moves out of the inner loops that it does not depend on.
-fn evaluations(draft: &Draft, want: &Want) -> u64 {
-    let mut order: Vec<usize> = (0..draft.loops.len()).collect();
-    order.sort_by_key(|&number| draft.loops[number].role);
-    let is_hoisted = |number: &&usize| {
-        let each = draft.loops[**number];
-        each.extent == 1
-            || want.flat.strides[**number] == 0 && (want.lookup.is_none() || each.role == LoopRole::Reduced)
-    };
-    // Attention evaluates its rows before it runs over the terms and the columns.
-    order.retain(|&number| !want.for_dot || !matches!(draft.loops[number].role, LoopRole::Reduced | LoopRole::Column));
-    order.iter().rev().skip_while(is_hoisted).fold(1, |count, &number| count.saturating_mul(draft.loops[number].extent))
+    does_arithmetic && node.ty.dtype.widened() != node.ty.dtype
 }

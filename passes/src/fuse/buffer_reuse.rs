@@ -1,0 +1,213 @@
+//! Buffer reuse: lets a task run in place, with its result in the buffer of an operand that nothing else needs, and
+//! puts the new values of params and state straight into their own buffers wherever the old ones are no longer read.
+//!
+//! Buffers that only have disjoint lifetimes are left to `allocate`, which overlaps them in the arena.
+
+use super::bufferize::StorageWrite;
+use super::tasks::{Home, Job, Region, Task, TaskBuffer, Work};
+use tg_ir::graph::Origin;
+use tg_ir::ids::ExprId;
+use tg_ir::kernel::{ExprKind, Nest, NestKind};
+use tg_ir::units::Bytes;
+
+/// The end of the live range of a buffer that outlives every task.
+const END_OF_CALL: usize = usize::MAX;
+
+/// Afterwards the tasks also make every one of `writes`.
+pub fn reuse_buffers(list: &mut Work, mut writes: Vec<StorageWrite>) {
+    let mut reuse = BufferReuse::new(list, &writes);
+    for (number, task) in list.tasks.iter_mut().enumerate() {
+        reuse.visit(number, task, &list.buffers);
+    }
+    list.tasks.retain(|task| !matches!(task.job, Job::Copy { from, to, .. } if from == to));
+    for buffer in result_buffers(list, &mut writes) {
+        *buffer = reuse.replacements[*buffer];
+    }
+
+    writes.retain(|write| write.value_buffer != write.storage_buffer && list.buffers[write.storage_buffer].bytes.0 > 0);
+    save_old_values(list, &mut writes);
+    for write in writes {
+        tracing::debug!(line = write.origin.line, "a new value could not be made in its stored tensor, so is copied");
+        append_copy(list, write.value_buffer, write.storage_buffer, write.origin);
+    }
+}
+
+/// Each table has a row for each buffer.
+struct BufferReuse {
+    /// One more than the number of the last task that uses it.
+    live_until: Vec<usize>,
+    /// If it holds the new value of a param or state, that tensor's buffer.
+    destination: Vec<Option<usize>>,
+    /// Whether it is a param or state that gets a new value.
+    is_updated: Vec<bool>,
+    /// Whether it is the result of a task that has been visited.
+    is_defined: Vec<bool>,
+    /// The buffer that is used in its place, which is itself at first.
+    replacements: Vec<usize>,
+}
+
+impl BufferReuse {
+    fn new(list: &Work, writes: &[StorageWrite]) -> Self {
+        let count = list.buffers.len();
+        let mut reuse = Self {
+            live_until: vec![0; count],
+            destination: vec![None; count],
+            is_updated: vec![false; count],
+            is_defined: vec![false; count],
+            replacements: (0..count).collect(),
+        };
+        for (number, task) in list.tasks.iter().enumerate() {
+            for (buffer, _) in task.job.buffers() {
+                reuse.live_until[buffer] = number + 1;
+            }
+        }
+        for write in writes {
+            reuse.destination[write.value_buffer] = Some(write.storage_buffer);
+            reuse.is_updated[write.storage_buffer] = true;
+            reuse.live_until[write.value_buffer] = END_OF_CALL;
+        }
+        for buffer in list.outputs.iter().copied().chain(list.lent()) {
+            reuse.live_until[buffer] = END_OF_CALL;
+        }
+        reuse
+    }
+
+    fn visit(&mut self, number: usize, task: &mut Task, buffers: &[TaskBuffer]) {
+        // Several tasks may write one value, as with a scatter. The first of them decides where it goes.
+        let defined = task.job.buffers().into_iter().find(|&(buffer, writes)| writes && !self.is_defined[buffer]);
+        self.apply_replacements(&mut task.job);
+        let Some((result, _)) = defined else { return };
+        self.is_defined[result] = true;
+
+        let Some(reused) = self.find_reusable(number, &task.job, result, buffers) else { return };
+        tracing::debug!(name = task.name.as_deref(), line = task.origin.line, "buffer {result} reuses buffer {reused}");
+        self.replacements[result] = reused;
+        self.live_until[reused] = self.live_until[result];
+        self.apply_replacements(&mut task.job);
+        if let Job::Launch { nest, arguments } = &mut task.job {
+            merge_aliased_argument(nest, arguments);
+        }
+    }
+
+    fn apply_replacements(&self, task: &mut Job) {
+        task.for_each_address(|address| address.buffer = self.replacements[address.buffer]);
+    }
+
+    /// A buffer that can hold `result`. The stored tensor that it updates is best, since that saves a copy.
+    fn find_reusable(&self, number: usize, task: &Job, result: usize, buffers: &[TaskBuffer]) -> Option<usize> {
+        let bytes = buffers[result].bytes;
+        if let Some(storage) = self.destination[result]
+            && self.is_free(storage, number, task, bytes)
+        {
+            return Some(storage);
+        }
+        for (operand, _) in task.buffers() {
+            // A stored tensor's buffer goes only to a copy that is then changed in place, such as a KV cache's.
+            let is_donatable =
+                buffers[operand].home == Home::Call || (self.is_updated[operand] && matches!(task, Job::Copy { .. }));
+            let fits = operand != result && buffers[operand].bytes == bytes;
+            if is_donatable && fits && self.is_free(operand, number, task, bytes) {
+                return Some(operand);
+            }
+        }
+        None
+    }
+
+    /// Whether task `number` may write its result, of `bytes`, to `buffer`.
+    fn is_free(&self, buffer: usize, number: usize, task: &Job, bytes: Bytes) -> bool {
+        let is_dead = self.live_until[buffer] <= number;
+        let is_last_use = self.live_until[buffer] == number + 1;
+        is_dead || (is_last_use && can_run_in_place(task, buffer, bytes))
+    }
+}
+
+/// Whether a task could put its result, of `bytes`, in a `buffer` that it reads.
+fn can_run_in_place(task: &Job, buffer: usize, bytes: Bytes) -> bool {
+    match task {
+        Job::Copy { from, bytes: copied, .. } => *from == Region::whole(buffer) && *copied == bytes,
+        Job::Launch { nest, arguments } => {
+            matches!(nest.kind(), NestKind::Map | NestKind::Rows | NestKind::Matmul)
+                && writes_whole_buffer(nest)
+                && reads_only_where_it_stores(nest, arguments, buffer)
+        }
+        Job::Exchange { .. } => false,
+    }
+}
+
+fn writes_whole_buffer(nest: &Nest) -> bool {
+    let store = &nest.stores[0].address;
+    let mut elements = 1;
+    for (kernel_loop, &stride) in nest.loops.iter().zip(&store.at.strides) {
+        if stride != 0 {
+            elements *= kernel_loop.extent;
+        }
+    }
+    elements == nest.buffers[store.buffer].elements
+}
+
+/// Whether each element of `buffer` is loaded only by the iteration that stores the same element of the result.
+fn reads_only_where_it_stores(nest: &Nest, arguments: &[Region], buffer: usize) -> bool {
+    let store = &nest.stores[0].address;
+    // A matmul runs its prologue many times for each element, but its epilogue once.
+    let prologue = match nest.matmul(false) {
+        Some(matmul) => nest.needed(&[matmul.dot], |_| false),
+        None => Vec::new(),
+    };
+    for (number, expr) in nest.exprs.iter().enumerate() {
+        let ExprKind::Load(load) = &expr.kind else { continue };
+        if arguments[load.buffer].buffer != buffer {
+            continue;
+        }
+        let is_same_element = arguments[load.buffer] == Region::whole(buffer)
+            && nest.buffers[load.buffer] == nest.buffers[store.buffer]
+            && load.at == store.at
+            && load.lookup.is_none()
+            && load.mask.is_none();
+        if !is_same_element || prologue.contains(&ExprId::new(number)) {
+            return false;
+        }
+    }
+    true
+}
+
+/// A buffer that a nest stores to must overlap no other, so an argument that now aliases the first is merged with it.
+fn merge_aliased_argument(nest: &mut Nest, arguments: &mut Vec<Region>) {
+    let Some(alias) = (1..arguments.len()).find(|&number| arguments[number] == arguments[0]) else { return };
+    arguments.remove(alias);
+    nest.buffers.remove(alias);
+    for expr in &mut nest.exprs {
+        let ExprKind::Load(load) = &mut expr.kind else { continue };
+        if load.buffer == alias {
+            load.buffer = 0;
+        } else if load.buffer > alias {
+            load.buffer -= 1;
+        }
+    }
+}
+
+/// The buffers of the outputs, and of the new values of stored tensors.
+fn result_buffers<'a>(list: &'a mut Work, writes: &'a mut [StorageWrite]) -> impl Iterator<Item = &'a mut usize> {
+    list.outputs.iter_mut().chain(writes.iter_mut().map(|write| &mut write.value_buffer))
+}
+
+/// Copies aside each old value that a write will overwrite but that is itself a result, as when two states are swapped.
+fn save_old_values(list: &mut Work, writes: &mut [StorageWrite]) {
+    for number in 0..writes.len() {
+        let StorageWrite { storage_buffer, origin, .. } = writes[number];
+        if !result_buffers(list, writes).any(|buffer| *buffer == storage_buffer) {
+            continue;
+        }
+        let saved = list.add_buffer(list.buffers[storage_buffer].bytes, Home::Call);
+        append_copy(list, storage_buffer, saved, origin);
+        for buffer in result_buffers(list, writes) {
+            if *buffer == storage_buffer {
+                *buffer = saved;
+            }
+        }
+    }
+}
+
+fn append_copy(list: &mut Work, from: usize, to: usize, origin: Origin) {
+    let copy = Job::Copy { from: Region::whole(from), to: Region::whole(to), bytes: list.buffers[to].bytes };
+    list.tasks.push(Task { job: copy, origin, name: None });
+}

@@ -1,0 +1,202 @@
+//! Bufferization: gives each stored value a buffer of its own, and lists the tasks in the order of the graph.
+//!
+//! Nothing is updated in place yet, so no task overwrites another value. `buffer_reuse` comes next.
+
+use super::draft::{DraftArgument, KernelDraft};
+use super::finish::finish;
+use super::inline::TABLE_OPERAND;
+use super::tasks::{Home, Job, Region, Task, Work};
+use crate::communicate::{LocalEntry, LocalOp, Move, Piece};
+use crate::numbering::Numbering;
+use tg_ir::graph::{Graph, Node, Origin};
+use tg_ir::ids::{StorageId, ValueId};
+use tg_ir::kernel::KernelBuffer;
+use tg_ir::op::Op;
+use tg_ir::plan::Peer;
+use tg_ir::types::DType;
+use tg_ir::units::Bytes;
+
+/// The number of the buffer that is the device's table.
+const TABLE_BUFFER: usize = 0;
+
+/// The update of a param or state, which no task makes yet.
+pub struct StorageWrite {
+    pub storage_buffer: usize,
+    /// The buffer that holds its new value.
+    pub value_buffer: usize,
+    pub origin: Origin,
+}
+
+/// `kernels` are those of the later values first.
+pub fn bufferize(entry: &LocalEntry, mut kernels: Vec<KernelDraft>, is_stored: &[bool]) -> (Work, Vec<StorageWrite>) {
+    let mut bufferizer = Bufferizer::new(entry);
+    for (value, node) in entry.graph.nodes() {
+        if !is_stored[value.index()] && !matches!(node.op, LocalOp::Compute(Op::Input(_))) {
+            continue;
+        }
+        bufferizer.assign_buffer(value);
+        let mut kinds = bufferizer.copies_and_exchanges(value);
+        while let Some(draft) = kernels.pop_if(|draft| draft.result == value) {
+            kinds.push(bufferizer.launch(draft));
+        }
+        for kind in kinds {
+            bufferizer.list.tasks.push(Task { job: kind, origin: node.origin, name: node.name.clone() });
+        }
+    }
+    bufferizer.list.outputs = entry.outputs.iter().map(|&value| bufferizer.buffer_of(value)).collect();
+    let writes = entry.writes.iter().map(|&(storage, value)| bufferizer.storage_write(storage, value)).collect();
+    (bufferizer.list, writes)
+}
+
+/// A kernel's argument, as the launch passes it and as the nest declares it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct BoundArgument {
+    address: Region,
+    declared: KernelBuffer,
+}
+
+struct Bufferizer<'a> {
+    graph: &'a Graph<LocalOp>,
+    list: Work,
+    /// The buffer of each value that has been given one.
+    value_buffers: Vec<Option<usize>>,
+}
+
+impl<'a> Bufferizer<'a> {
+    fn new(entry: &'a LocalEntry) -> Self {
+        let mut list = Work::default();
+        list.add_buffer(Bytes(0), Home::Table);
+        // An input's size is filled in when its node is met.
+        list.inputs = (0..entry.inputs).map(|_| list.add_buffer(Bytes(0), Home::Call)).collect();
+        Self { graph: &entry.graph, list, value_buffers: vec![None; entry.graph.len()] }
+    }
+
+    fn buffer_of(&self, value: ValueId) -> usize {
+        self.value_buffers[value.index()].expect("a value is stored before a task uses it")
+    }
+
+    fn assign_buffer(&mut self, value: ValueId) {
+        let node = &self.graph[value];
+        let bytes = node.ty.bytes();
+        let buffer = match node.op {
+            LocalOp::Compute(Op::Input(number)) => self.list.inputs[number],
+            // A further result got its buffer with the kernel that writes it.
+            _ if let Some(buffer) = self.value_buffers[value.index()] => buffer,
+            LocalOp::Compute(Op::Read(storage)) => self.list.add_buffer(bytes, Home::Storage(storage)),
+            LocalOp::Compute(Op::Reshape) if bytes.0 > 0 => self.buffer_of(node.operands[0]),
+            _ => self.list.add_buffer(bytes, Home::Call),
+        };
+        self.value_buffers[value.index()] = Some(buffer);
+        self.list.buffers[buffer].bytes = bytes;
+    }
+
+    /// The address of an element of a value. An empty task may name an operand that is not stored. It touches no
+    /// memory, so the table's address will do.
+    fn element_address(&self, value: ValueId, element: u64) -> Region {
+        let buffer = self.value_buffers[value.index()].unwrap_or(TABLE_BUFFER);
+        Region { buffer, offset: element * self.graph[value].ty.dtype.size(), shift: None }
+    }
+
+    /// The tasks of a value that are not kernels. They come before its kernels.
+    fn copies_and_exchanges(&self, value: ValueId) -> Vec<Job> {
+        let node = &self.graph[value];
+        match &node.op {
+            LocalOp::Compute(Op::Scatter { .. }) => {
+                let from = self.element_address(node.operands[TABLE_OPERAND], 0);
+                vec![Job::Copy { from, to: self.element_address(value, 0), bytes: node.ty.bytes() }]
+            }
+            LocalOp::Rearrange(moves) => {
+                let contiguous = moves.iter().filter(|copy| copy.is_contiguous());
+                contiguous.map(|copy| self.contiguous_copy(value, node, copy)).collect()
+            }
+            LocalOp::Exchange { collective, axes, sends, receives, manner: mode } => vec![Job::Exchange {
+                collective: *collective,
+                axes: axes.clone(),
+                sends: self.transfers(node.operands[0], sends),
+                receives: self.transfers(value, receives),
+                manner: *mode,
+            }],
+            _ => Vec::new(),
+        }
+    }
+
+    fn contiguous_copy(&self, value: ValueId, node: &Node<LocalOp>, copy: &Move) -> Job {
+        let source = self.element_address(node.operands[copy.operand], copy.from.offset as u64);
+        Job::Copy {
+            from: Region { shift: copy.shift.map(|shift| shift.slot), ..source },
+            to: self.element_address(value, copy.to.offset as u64),
+            bytes: Bytes(copy.span() * node.ty.dtype.size()),
+        }
+    }
+
+    fn transfers(&self, value: ValueId, ranges: &[Piece]) -> Vec<(Peer, Region, Bytes)> {
+        let element_size = self.graph[value].ty.dtype.size();
+        let mut transfers = Vec::with_capacity(ranges.len());
+        for range in ranges {
+            transfers.push((
+                range.peer,
+                self.element_address(value, range.offset),
+                Bytes(range.elements * element_size),
+            ));
+        }
+        transfers
+    }
+
+    fn launch(&mut self, draft: KernelDraft) -> Job {
+        for result in &draft.further_results {
+            self.assign_buffer(result.value);
+        }
+        // Arguments that differ in the draft can be one here, since a reshape shares its operand's buffer.
+        let mut numbering = Numbering::new();
+        let mut arguments = Vec::new();
+        let mut buffers = Vec::new();
+        let mut nest = finish(draft, |argument| {
+            let bound = self.bind(argument);
+            let (number, is_new) = numbering.number(bound);
+            if is_new {
+                arguments.push(bound.address);
+                buffers.push(bound.declared);
+            }
+            number
+        });
+        nest.buffers = buffers;
+        Job::Launch { nest, arguments }
+    }
+
+    fn bind(&self, argument: DraftArgument) -> BoundArgument {
+        match argument {
+            DraftArgument::Value(value) => {
+                let ty = &self.graph[value].ty;
+                BoundArgument {
+                    address: Region::whole(self.buffer_of(value)),
+                    declared: KernelBuffer::whole(ty.dtype, ty.elements()),
+                }
+            }
+            DraftArgument::Shifted { value, shift, elements } => {
+                let dtype = self.graph[value].ty.dtype;
+                BoundArgument {
+                    address: Region { buffer: self.buffer_of(value), offset: 0, shift: Some(shift.slot) },
+                    declared: KernelBuffer { alignment: shift.alignment, ..KernelBuffer::whole(dtype, elements) },
+                }
+            }
+            DraftArgument::Table(slot) => {
+                let slot_size = DType::I64.size();
+                BoundArgument {
+                    address: Region { buffer: TABLE_BUFFER, offset: u64::from(slot.0) * slot_size, shift: None },
+                    declared: KernelBuffer { alignment: slot_size, ..KernelBuffer::whole(DType::I64, 1) },
+                }
+            }
+        }
+    }
+
+    fn storage_write(&mut self, storage: StorageId, value: ValueId) -> StorageWrite {
+        let node = &self.graph[value];
+        let kind = Home::Storage(storage);
+        // A tensor that the entry writes but never reads has no buffer yet.
+        let storage_buffer = match self.list.buffers.iter().position(|buffer| buffer.home == kind) {
+            Some(buffer) => buffer,
+            None => self.list.add_buffer(node.ty.bytes(), kind),
+        };
+        StorageWrite { storage_buffer, value_buffer: self.buffer_of(value), origin: node.origin }
+    }
+}
