@@ -1,0 +1,113 @@
+//! Kernel fission: replaces a launch by two, of which the first hands its results to the second in a workspace.
+
+use crate::fuse::{Home, Job, Region, Task, Work};
+use crate::numbering::Numbering;
+use rustc_hash::FxHashMap;
+use tg_ir::ids::ExprId;
+use tg_ir::kernel::{Address, Affine, Expr, ExprKind, KernelBuffer, Nest};
+use tg_ir::types::DType;
+use tg_ir::units::Bytes;
+
+/// Two nests that do the work of one. Both have all its buffers, and then those of the workspace. Either may have
+/// buffers and expressions that it does not need, which are dropped when it is launched.
+pub struct KernelPair {
+    pub producer: Nest,
+    pub consumer: Nest,
+}
+
+/// Replaces each launch for which `split` has an answer. `purpose` names the rewrite in the log.
+pub fn split_launches(list: &mut Work, purpose: &str, split: impl Fn(&Nest) -> Option<KernelPair>) {
+    // The layers of a model repeat a few kernels many times.
+    let mut cache = FxHashMap::<Nest, Option<KernelPair>>::default();
+    for task in std::mem::take(&mut list.tasks) {
+        let Job::Launch { nest, arguments } = &task.job else {
+            list.tasks.push(task);
+            continue;
+        };
+        if !cache.contains_key(nest) {
+            cache.insert(nest.clone(), split(nest));
+        }
+        let Some(KernelPair { producer, consumer }) = &cache[nest] else {
+            list.tasks.push(task);
+            continue;
+        };
+        tracing::debug!(name = task.name.as_deref(), line = task.origin.line, "{purpose}: one launch becomes two");
+
+        let mut all_arguments = arguments.clone();
+        for workspace in &producer.buffers[arguments.len()..] {
+            let bytes = Bytes(workspace.elements * workspace.dtype.size());
+            all_arguments.push(Region::whole(list.add_buffer(bytes, Home::Call)));
+        }
+        for half in [producer, consumer] {
+            let launch = pruned_launch(half, &all_arguments);
+            list.tasks.push(Task { job: launch, origin: task.origin, name: task.name.clone() });
+        }
+    }
+}
+
+/// Adds a buffer that has an element for each iteration of `loops`, in row-major order, and gives its address.
+pub fn add_workspace(nest: &mut Nest, loops: &[usize], dtype: DType) -> Address {
+    let mut strides = vec![0; nest.loops.len()];
+    let mut elements = 1;
+    for &number in loops.iter().rev() {
+        let extent = nest.loops[number].extent;
+        if extent > 1 {
+            strides[number] = elements as i64;
+            elements *= extent;
+        }
+    }
+    nest.buffers.push(KernelBuffer::whole(dtype, elements));
+    Address { buffer: nest.buffers.len() - 1, at: Affine { offset: 0, strides }, lookup: None, mask: None }
+}
+
+/// The launch of a nest, without the expressions and buffers that its stores do not need.
+fn pruned_launch(nest: &Nest, arguments: &[Region]) -> Job {
+    let live_exprs = nest.needed(&nest.stored(), |_| false);
+    let mut live_buffers = LiveBuffers::default();
+
+    // The stores go first, since a launch has the arguments that it writes first.
+    let mut stores = nest.stores.clone();
+    for store in &mut stores {
+        live_buffers.renumber(&mut store.address);
+        for expr in store.address.operands_mut().chain([&mut store.value]) {
+            *expr = rank_among(&live_exprs, *expr);
+        }
+    }
+    let mut exprs: Vec<Expr> = live_exprs.iter().map(|expr| nest.exprs[expr.index()].clone()).collect();
+    for expr in &mut exprs {
+        for operand in expr.kind.operands_mut() {
+            *operand = rank_among(&live_exprs, *operand);
+        }
+        if let ExprKind::Load(address) = &mut expr.kind {
+            live_buffers.renumber(address);
+        }
+    }
+
+    let buffers = live_buffers.old_numbers.iter().map(|&buffer| nest.buffers[buffer]).collect();
+    Job::Launch {
+        nest: Nest { buffers, loops: nest.loops.clone(), exprs, stores, copies: nest.copies },
+        arguments: live_buffers.old_numbers.iter().map(|&buffer| arguments[buffer]).collect(),
+    }
+}
+
+/// The number that `expr` has once only the sorted `live_exprs` are left.
+fn rank_among(live_exprs: &[ExprId], expr: ExprId) -> ExprId {
+    ExprId::new(live_exprs.partition_point(|&other| other < expr))
+}
+
+/// Numbers buffers in the order of their first use.
+#[derive(Default)]
+struct LiveBuffers {
+    numbering: Numbering<usize>,
+    old_numbers: Vec<usize>,
+}
+
+impl LiveBuffers {
+    fn renumber(&mut self, address: &mut Address) {
+        let (number, is_new) = self.numbering.number(address.buffer);
+        if is_new {
+            self.old_numbers.push(address.buffer);
+        }
+        address.buffer = number;
+    }
+}

@@ -1,0 +1,72 @@
+//! Horizontal fusion: joins launches of one matmul kernel that lie close together and do not depend on one another,
+//! such as the projections of keys and of values. One launch of twice the blocks fills a GPU better, and starts once.
+//!
+//! The later launch moves up to the earlier, and becomes one more of its [`Nest::copies`].
+
+use crate::fuse::{Job, Task, Work};
+use tg_ir::kernel::{Nest, NestKind};
+
+/// A launch moves ahead of no more than this many others, since its result is then live for longer.
+const MAX_LAUNCHES_OVERTAKEN: usize = 2;
+
+/// A kernel has a parameter for each buffer of each copy.
+const MAX_COPIES: u32 = 4;
+
+pub fn fuse_horizontally(list: &mut Work) {
+    for task in std::mem::take(&mut list.tasks) {
+        if let Job::Launch { arguments: more_arguments, .. } = &task.job
+            && let Some(sibling) = find_sibling(&list.tasks, &task.job)
+            && let Task { job: Job::Launch { nest, arguments }, origin, .. } = &mut list.tasks[sibling]
+        {
+            nest.copies += 1;
+            arguments.extend(more_arguments);
+            tracing::debug!(
+                name = task.name.as_deref(),
+                line = task.origin.line,
+                copies = nest.copies,
+                "horizontal fusion: joins the independent launch of the same kernel from line {}",
+                origin.line
+            );
+        } else {
+            list.tasks.push(task);
+        }
+    }
+}
+
+/// The launch among `earlier` that `task` can join.
+fn find_sibling(earlier: &[Task], task: &Job) -> Option<usize> {
+    let Job::Launch { nest, .. } = task else { return None };
+    if nest.kind() != NestKind::Matmul {
+        return None;
+    }
+    for (number, candidate) in earlier.iter().enumerate().rev().take(MAX_LAUNCHES_OVERTAKEN + 1) {
+        // Nothing moves past a copy or an exchange.
+        let Job::Launch { nest: candidate_nest, .. } = &candidate.job else { return None };
+        if has_hazard(&candidate.job, task) {
+            return None;
+        }
+        if candidate_nest.copies < MAX_COPIES && is_same_kernel(candidate_nest, nest) {
+            return Some(number);
+        }
+    }
+    None
+}
+
+/// Whether either task writes a buffer that the other uses.
+fn has_hazard(first: &Job, second: &Job) -> bool {
+    let second_buffers = second.buffers();
+    for (buffer, writes) in first.buffers() {
+        if second_buffers.iter().any(|&(other, other_writes)| other == buffer && (writes || other_writes)) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Whether two nests are equal but for their numbers of copies.
+fn is_same_kernel(first: &Nest, second: &Nest) -> bool {
+    first.loops == second.loops
+        && first.buffers == second.buffers
+        && first.exprs == second.exprs
+        && first.stores == second.stores
+}
