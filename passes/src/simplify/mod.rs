@@ -1,104 +1,109 @@
-//! The **simplify** pass: folds constants, merges duplicates, cancels views, recognises attention, cheapens
-//! range checks and drops what no result needs.
+//! The **simplify** pass: puts each entry into a canonical form before it is partitioned.
 //!
-//! It also puts each input, stored tensor and constant just before its first use, so that repeated blocks have the
-//! same form however their source was written.
+//! | Module | Job |
+//! | --- | --- |
+//! | `builder` | Common subexpression elimination, as the graph is copied |
+//! | `peephole` | Constant folding, and the local rules that cancel views and empty tensors |
+//! | `attention` | Recognises attention however it was spelt, and spells out what its kernels do not take |
+//! | `range_checks` | Drops the range checks that are proven, and makes the others cheap |
+//! | `dead_code` | Drops what no result needs |
+//!
+//! Each input, stored tensor and constant ends up just before its first use, so that repeated layers have the same form
+//! however their source was written.
 
-mod checks;
+mod attention;
+mod builder;
+mod dead_code;
 mod peephole;
-mod recognise;
-mod unfuse;
+mod range_checks;
 
-pub(crate) use peephole::Builder;
+pub(crate) use builder::Builder;
+pub(crate) use dead_code::prune;
 
-use peephole::meeting_shape;
-
-use tg_ir::graph::{Graph, Node};
+use attention::AttentionMatch;
+use rustc_hash::FxHashMap;
+use tg_ir::graph::Node;
 use tg_ir::ids::ValueId;
 use tg_ir::module::{Entry, Module};
-use tg_ir::op::Op;
-use tg_ir::types::TensorType;
+use tg_ir::op::{Attention, Op};
 
 /// Simplifies a module that is not yet partitioned.
 pub fn simplify(module: &Module) -> Module {
     let _span = tracing::info_span!("simplify").entered();
-    let simplified = |entry: &Entry| {
-        let entry = checks::cheapen(prune(&rewrite(entry, true, |_| None)));
-        let results: Vec<ValueId> = entry.results().collect();
-        let find = |value| recognise::find(&entry.graph, &results, value);
-        if entry.graph.nodes().any(|(value, _)| find(value).is_some()) {
-            prune(&rewrite(&entry, true, find))
-        } else {
-            entry
-        }
-    };
-    Module { entries: module.entries.iter().map(simplified).collect(), ..module.clone() }
+    Module { entries: module.entries.iter().map(simplify_entry).collect(), ..module.clone() }
 }
 
 /// A simplified module with plain ops in the place of attention.
 pub fn unfuse_attention(module: &Module) -> Module {
-    Module {
-        entries: module.entries.iter().map(|entry| prune(&rewrite(entry, false, |_| None))).collect(),
-        ..module.clone()
-    }
+    let entries = module.entries.iter().map(|entry| rebuild(entry, AttentionForm::Unfused, &FxHashMap::default()));
+    Module { entries: entries.collect(), ..module.clone() }
 }
 
-fn rewrite(entry: &Entry, fuses: bool, find: impl Fn(ValueId) -> Option<recognise::Found>) -> Entry {
+fn simplify_entry(source: &Entry) -> Entry {
+    // Attention is looked for only in the canonical form, where equal values are one and none has a dead use.
+    let canonical = rebuild(source, AttentionForm::Fused, &FxHashMap::default());
+    let mut entry = range_checks::simplify_range_checks(canonical);
+    let matches = attention::find_all(&entry);
+    if !matches.is_empty() {
+        entry = rebuild(&entry, AttentionForm::Fused, &matches);
+    }
+    tracing::debug!(entry = %entry.name, "{} nodes became {}", source.graph.len(), entry.graph.len());
+    entry
+}
+
+/// What becomes of the attention ops of a graph.
+#[derive(Clone, Copy, PartialEq)]
+enum AttentionForm {
+    /// They stay, if there is a kernel for them.
+    Fused,
+    Unfused,
+}
+
+/// Copies an entry through the simplifying builder, with attention in the place of each of `matches`, and drops dead
+/// code.
+fn rebuild(entry: &Entry, form: AttentionForm, matches: &FxHashMap<ValueId, AttentionMatch<'_>>) -> Entry {
     let mut builder = Builder::<Op>::default();
-    let mut values: Vec<ValueId> = Vec::with_capacity(entry.graph.len());
-    for (old, node) in entry.graph.nodes() {
-        let operands: Vec<ValueId> = node.operands.iter().map(|operand| values[operand.index()]).collect();
-        (builder.origin, builder.phase) = (node.origin, node.phase);
-        let value = match (&node.op, find(old)) {
-            (_, Some(found)) => found.build(&entry.graph, &values, &mut builder),
-            (op, _)
-                if let Some((attention, result)) = op.attention()
-                    && !(fuses && unfuse::has_kernel(builder.ty(operands[0]))) =>
-            {
-                unfuse::attention(&mut builder, attention, result, &operands, node.ty.clone())
+    let mut new_values: Vec<ValueId> = Vec::with_capacity(entry.graph.len());
+    for (old_value, node) in entry.graph.nodes() {
+        builder.origin = node.origin;
+        builder.phase = node.phase;
+        let new_value = match matches.get(&old_value) {
+            Some(found) => attention::build_fused(&mut builder, found, &new_values),
+            None => {
+                let operands: Vec<ValueId> = node.operands.iter().map(|operand| new_values[operand.index()]).collect();
+                add_node(&mut builder, node, &operands, form)
             }
-            // An op's results are added together, so that one which is first wanted later is found here, where one
-            // kernel writes them all. Those that nothing wants are pruned.
-            (Op::Result(result), _) => builder.add_all(result.op, &operands)[result.index],
-            (op, _) => add(&mut builder, op.clone(), &operands, node.ty.clone()),
         };
         if let Some(name) = &node.name {
-            builder.graph.name(value, name.clone());
+            builder.graph.name(new_value, name.clone());
         }
-        values.push(value);
+        new_values.push(new_value);
     }
-    entry.with_graph(builder.graph, |value| values[value.index()])
+    prune(&entry.with_graph(builder.graph, |value| new_values[value.index()]))
 }
 
 /// Adds a node in the form that partitions best.
-fn add(builder: &mut Builder<Op>, op: Op, operands: &[ValueId], ty: TensorType) -> ValueId {
-    if let (Op::Reshape, &[operand]) = (&op, operands) {
-        let between = meeting_shape(&builder.ty(operand).shape, &ty.shape);
-        let operand = between.map_or(operand, |shape| builder.reshape(operand, shape));
-        return builder.reshape(operand, ty.shape);
-    }
-    builder.add(op, operands, ty)
-}
-
-/// Keeps the inputs and what the results need, with each node that has no operands moved to just before its first use.
-pub(crate) fn prune(entry: &Entry) -> Entry {
-    let needed = entry.graph.needed_by(entry.results());
-    let mut graph = Graph::default();
-    let mut values: Vec<Option<ValueId>> = vec![None; entry.graph.len()];
-    let computed = entry.graph.nodes().filter(|(value, node)| needed[value.index()] && !node.operands.is_empty());
-    let order = computed.flat_map(|(value, node)| node.operands.iter().copied().chain([value])).chain(entry.results());
-
-    for value in order {
-        if values[value.index()].is_none() {
-            let node = &entry.graph[value];
-            let operands = node.operands.iter().filter_map(|operand| values[operand.index()]).collect();
-            values[value.index()] = Some(graph.push(Node { operands, ..node.clone() }));
+fn add_node(builder: &mut Builder<Op>, node: &Node, operands: &[ValueId], form: AttentionForm) -> ValueId {
+    if let Some((attributes, result)) = node.op.attention() {
+        let has_kernel = attention::has_kernel(builder.ty(operands[Attention::Q]));
+        if !has_kernel {
+            tracing::debug!(line = node.origin.line, "attention unfused: no kernel takes its type or head dimension");
+        }
+        if !has_kernel || form == AttentionForm::Unfused {
+            return attention::build_unfused(builder, attributes, result, operands, node.ty.clone());
         }
     }
-    for (number, input) in entry.inputs.iter().enumerate() {
-        if !graph.nodes().any(|(_, node)| node.op == Op::Input(number)) {
-            graph.push(Node::new(Op::Input(number), [], input.ty.clone(), input.origin));
+    match &node.op {
+        // An op's results are added together, so that one which is first wanted later is found here, where one kernel
+        // writes them all. Those that nothing wants are dead code.
+        Op::Result(result) => builder.add_all(result.op, operands)[result.index],
+        Op::Reshape => {
+            let mut operand = operands[0];
+            if let Some(shape) = peephole::intermediate_shape(&builder.ty(operand).shape, &node.ty.shape) {
+                operand = builder.reshape(operand, shape);
+            }
+            builder.reshape(operand, node.ty.shape.clone())
         }
+        op => builder.add(op.clone(), operands, node.ty.clone()),
     }
-    entry.with_graph(graph, |value| values[value.index()].expect("every result was placed"))
 }
