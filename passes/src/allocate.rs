@@ -1,5 +1,7 @@
-//! The **allocate** pass: packs the buffers of a call into the arena, so that two overlap only if they are never
-//! needed at the same time. Larger buffers are placed first, each in the lowest gap that holds it.
+//! The **allocate** pass, or buffer assignment: packs the buffers of a call into the arena, so that two overlap only if
+//! they are never live at the same time.
+//!
+//! It is greedy by size: larger buffers are placed first, each in the lowest gap that holds it.
 
 use crate::fuse::{Home, Work};
 use crate::schedule::Schedule;
@@ -9,56 +11,105 @@ use tg_ir::plan::ALIGNMENT;
 use tg_ir::units::Bytes;
 
 pub struct Allocation {
-    /// For each buffer that lives within the call, its offset from the start of the space that calls share.
+    /// For each buffer that lives within the call, its offset from the start of the call's workspace.
     pub offsets: Vec<u64>,
     pub size: Bytes,
 }
 
-/// When each buffer is needed. Task `n` runs at time `n + 1`, after the inputs arrive and before the outputs leave.
-fn lifetimes(work: &Work, schedule: &Schedule) -> Vec<Option<Range<usize>>> {
-    let mut lifetimes: Vec<Option<Range<usize>>> = vec![None; work.buffers.len()];
-    work.lent().for_each(|buffer| lifetimes[buffer] = Some(0..work.tasks.len() + 2));
-    let mut need = |buffer: usize, during: Range<usize>| {
-        let lifetime = lifetimes[buffer].get_or_insert(during.clone());
-        lifetime.end = lifetime.end.max(during.end);
-    };
-    work.inputs.iter().for_each(|&buffer| need(buffer, 0..1));
-    for (task, span) in work.tasks.iter().zip(&schedule.spans) {
-        task.job.buffers().into_iter().for_each(|(buffer, _)| need(buffer, span.start + 1..span.end + 1));
+/// A buffer to be placed. One with no bytes or an empty lifetime takes no space.
+#[derive(Clone, Debug)]
+pub struct BufferRequest {
+    pub bytes: Bytes,
+    pub lifetime: Range<usize>,
+}
+
+struct PlacedBuffer {
+    addresses: Range<u64>,
+    lifetime: Range<usize>,
+}
+
+pub fn allocate(tasks: &Work, schedule: &Schedule) -> Allocation {
+    let _span = tracing::info_span!("allocate").entered();
+    let mut requests = Vec::with_capacity(tasks.buffers.len());
+    for (buffer, lifetime) in tasks.buffers.iter().zip(lifetimes(tasks, schedule)) {
+        // Stored tensors and the table have their own part of the arena.
+        let lifetime = match lifetime {
+            Some(lifetime) if buffer.home == Home::Call => lifetime,
+            _ => 0..0,
+        };
+        requests.push(BufferRequest { bytes: buffer.bytes, lifetime });
     }
-    let end = work.tasks.len() + 1;
-    work.outputs.iter().for_each(|&buffer| need(buffer, end..end + 1));
+    let allocation = pack(&requests);
+    tracing::debug!(buffers = requests.len(), workspace = %allocation.size, "packed");
+    allocation
+}
+
+/// When each buffer is live, if it ever is. Task `n` runs at time `n + 1`, after the inputs arrive and before the
+/// outputs leave.
+fn lifetimes(tasks: &Work, schedule: &Schedule) -> Vec<Option<Range<usize>>> {
+    let outputs_leave = tasks.tasks.len() + 1;
+    let mut lifetimes: Vec<Option<Range<usize>>> = vec![None; tasks.buffers.len()];
+    // Zero-copy I/O puts the caller's memory in place of a range of the arena, so no other buffer may share it.
+    for buffer in tasks.lent() {
+        extend_lifetime(&mut lifetimes[buffer], 0..outputs_leave + 1);
+    }
+    for &buffer in &tasks.inputs {
+        extend_lifetime(&mut lifetimes[buffer], 0..1);
+    }
+    // A task on the communication stream may still be running during later tasks.
+    for (task, running) in tasks.tasks.iter().zip(&schedule.spans) {
+        for (buffer, _) in task.job.buffers() {
+            extend_lifetime(&mut lifetimes[buffer], running.start + 1..running.end + 1);
+        }
+    }
+    for &buffer in &tasks.outputs {
+        extend_lifetime(&mut lifetimes[buffer], outputs_leave..outputs_leave + 1);
+    }
     lifetimes
 }
 
-pub fn allocate(work: &Work, schedule: &Schedule) -> Allocation {
-    let buffers = work.buffers.iter().zip(lifetimes(work, schedule));
-    pack(
-        buffers
-            .map(|(buffer, lifetime)| (buffer.bytes, lifetime.filter(|_| buffer.home == Home::Call).unwrap_or(0..0))),
-    )
+/// The first use sets the start.
+fn extend_lifetime(lifetime: &mut Option<Range<usize>>, in_use: Range<usize>) {
+    match lifetime {
+        Some(lifetime) => lifetime.end = lifetime.end.max(in_use.end),
+        None => *lifetime = Some(in_use),
+    }
 }
 
-/// Packs buffers that are given as a size and a lifetime.
-pub fn pack(buffers: impl Iterator<Item = (Bytes, Range<usize>)>) -> Allocation {
-    let mut pending: Vec<_> = buffers.enumerate().collect();
-    let mut allocation = Allocation { offsets: vec![0; pending.len()], size: Bytes(0) };
-    pending.retain(|(_, (bytes, lifetime))| bytes.0 > 0 && !lifetime.is_empty());
-    pending.sort_by_key(|(_, (bytes, lifetime))| (Reverse(*bytes), lifetime.start));
-    // The space and time of what has been placed, sorted by offset.
-    let mut placed: Vec<(Range<u64>, Range<usize>)> = Vec::new();
-    for (buffer, (bytes, lifetime)) in pending {
+/// Gives each request an aligned offset.
+pub fn pack(requests: &[BufferRequest]) -> Allocation {
+    let mut order: Vec<usize> = (0..requests.len()).collect();
+    order.retain(|&number| requests[number].bytes.0 > 0 && !requests[number].lifetime.is_empty());
+    order.sort_by_key(|&number| (Reverse(requests[number].bytes), requests[number].lifetime.start));
+
+    let mut allocation = Allocation { offsets: vec![0; requests.len()], size: Bytes(0) };
+    // Sorted by offset.
+    let mut placed: Vec<PlacedBuffer> = Vec::with_capacity(order.len());
+    for number in order {
+        let BufferRequest { bytes, lifetime } = requests[number].clone();
         let size = bytes.0.next_multiple_of(ALIGNMENT);
-        let mut offset = 0;
-        for (space, _) in placed.iter().filter(|(_, time)| time.start < lifetime.end && lifetime.start < time.end) {
-            if space.start >= offset + size {
-                break;
-            }
-            offset = offset.max(space.end);
-        }
-        placed.insert(placed.partition_point(|(space, _)| space.start < offset), (offset..offset + size, lifetime));
-        allocation.offsets[buffer] = offset;
+        let offset = lowest_gap(&placed, size, &lifetime);
+        tracing::trace!(buffer = number, offset, size, ?lifetime, "placed");
+        let position = placed.partition_point(|other| other.addresses.start < offset);
+        placed.insert(position, PlacedBuffer { addresses: offset..offset + size, lifetime });
+        allocation.offsets[number] = offset;
         allocation.size = allocation.size.max(Bytes(offset + size));
     }
     allocation
+}
+
+/// The lowest offset at which `size` bytes are free for all of `lifetime`. `placed` is sorted by offset.
+fn lowest_gap(placed: &[PlacedBuffer], size: u64, lifetime: &Range<usize>) -> u64 {
+    let mut offset = 0;
+    for other in placed {
+        let is_live_meanwhile = other.lifetime.start < lifetime.end && lifetime.start < other.lifetime.end;
+        if !is_live_meanwhile {
+            continue;
+        }
+        if other.addresses.start >= offset + size {
+            break;
+        }
+        offset = offset.max(other.addresses.end);
+    }
+    offset
 }

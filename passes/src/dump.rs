@@ -1,44 +1,47 @@
-//! The text of the stages between a partitioned module and a plan.
+//! The listings that `tg inspect` and `tg opt` print after the passes between a partitioned module and a plan, and the
+//! time that each of those takes.
 
 use crate::allocate::allocate;
 use crate::communicate::{LocalEntry, LocalOp, Tactics};
 use crate::fuse::{Home, Job, Region, Task, Work};
-use crate::lower::{DeviceGraph, DeviceGraphs};
+use crate::lower::{DeviceGraphs, ProgramAssignment};
 use crate::schedule::{Step, schedule};
 use crate::select::{kernel, select};
 use rustc_hash::FxHashSet;
 use std::time::{Duration, Instant};
+use tg_ir::graph::Origin;
 use tg_ir::module::Module;
 use tg_ir::plan::Peer;
 use tg_ir::text;
 use tg_ir::units::Bytes;
 use tg_topology::{Device, Topology};
 
-/// How much has been decided about tasks.
+/// How much a listing of tasks shows, which is what has been decided by the pass that it follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Detail {
+    /// After fuse.
     Kernels,
+    /// After select.
     Configurations,
+    /// After schedule.
     Streams,
 }
 
-fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+/// The graphs of a partitioned module's devices, or of `only_rank`.
+pub fn graphs(graphs: &DeviceGraphs<'_>, only_rank: Option<usize>) -> String {
+    list_programs(graphs, only_rank, |rank| {
+        graphs.of(rank).map(|graph| list_graph(graph.local, graphs.module())).collect()
+    })
 }
 
-/// `bodies` gives the text of each of a rank's graphs.
-fn each_entry(graphs: &DeviceGraphs<'_>, only: Option<usize>, bodies: impl Fn(usize) -> Vec<String>) -> String {
-    let ((members, firsts), mut text) = (graphs.members(), String::new());
-    for (number, &first) in
-        firsts.iter().enumerate().filter(|(number, _)| only.is_none_or(|rank| members[rank].program == *number))
-    {
-        let ranks = (0..members.len()).filter(|&rank| members[rank].program == number);
-        text += &format!("program {number} for ranks {}\n", list(ranks));
-        for (DeviceGraph { number, .. }, body) in graphs.of(first).zip(bodies(first)) {
-            text += &format!("entry {:?}\n{body}\n", graphs.module().entries[number].name);
-        }
-    }
-    text
+/// The tasks of a partitioned module's devices, or of `only_rank`.
+pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only_rank: Option<usize>, detail: Detail) -> String {
+    let module = graphs.module();
+    list_programs(graphs, only_rank, |rank| {
+        let device = topology.device(module.devices()[rank]);
+        let fused = graphs.tasks(rank, &device.processor).graphs;
+        fused.iter().map(|tasks| TaskPrinter { module, device, tasks, detail }.listing()).collect()
+    })
 }
 
 /// An op of a device's graph, without its operands.
@@ -46,122 +49,167 @@ pub fn local_op(op: &LocalOp) -> String {
     match op {
         LocalOp::Compute(op) => text::op(op, &[]),
         LocalOp::Table(slot) => format!("table {slot}"),
-        LocalOp::Rearrange(moves) => format!("rearrange {{ {} }}", list(moves)),
+        LocalOp::Rearrange(moves) => format!("rearrange {{ {} }}", comma_separated(moves)),
         LocalOp::Exchange { collective, sends, receives, .. } => {
-            format!("exchange {collective} send {{ {} }} receive {{ {} }}", list(sends), list(receives))
+            let sends = comma_separated(sends);
+            let receives = comma_separated(receives);
+            format!("exchange {collective} send {{ {sends} }} receive {{ {receives} }}")
         }
     }
 }
 
-/// The graphs of a partitioned module's devices, or of `only` one rank.
-pub fn graphs(graphs: &DeviceGraphs<'_>, only: Option<usize>) -> String {
-    let module = graphs.module();
-    let body = |entry: &LocalEntry| -> String {
-        let needed = entry.graph.needed_by(entry.roots());
-        let lines = entry.graph.nodes().filter(|(value, _)| needed[value.index()]).map(|(value, node)| {
-            let op = local_op(&node.op);
-            let name = node.name.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
-            format!(
-                "  {value}: {} = {op} ({})  // {}{name}\n",
-                node.ty,
-                list(&node.operands),
-                node.origin.brief(&module.files)
-            )
-        });
-        let writes = entry
-            .writes
-            .iter()
-            .map(|(storage, value)| format!("  write {:?} = {value}\n", module.storage[storage.index()].name));
-        lines.chain(writes).chain([format!("  outputs ({})\n", list(&entry.outputs))]).collect()
-    };
-    each_entry(graphs, only, |rank| graphs.of(rank).map(|graph| body(graph.local)).collect())
+fn comma_separated<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-/// The tasks of a partitioned module's devices, or of `only` one rank.
-pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only: Option<usize>, detail: Detail) -> String {
-    let module = graphs.module();
-    let body = |work: &Work, device: &Device| {
-        let region = |region: &Region| {
-            let buffer = match work.buffers[region.buffer].home {
-                Home::Call => format!("t{}", region.buffer),
-                Home::Storage(storage) => format!("{:?}", module.storage[storage.index()].name),
-                Home::Table => "table".into(),
-            };
-            let offset = if region.offset == 0 { String::new() } else { format!("+{}", region.offset) };
-            format!("{buffer}{offset}{}", region.shift.map(|slot| format!("+[{slot}]")).unwrap_or_default())
-        };
-        let transfers = |all: &[(Peer, Region, Bytes)]| {
-            list(all.iter().map(|(peer, at, bytes)| format!("{peer}: {} B {}", bytes.0, region(at))))
-        };
-        let task = |Task { job, origin, name }: &Task| {
-            let comment = format!(
-                "  // {}{}",
-                origin.brief(&module.files),
-                name.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default()
-            );
-            match job {
-                Job::Launch { nest, arguments } => {
-                    let config = if detail == Detail::Kernels {
-                        String::new()
-                    } else {
-                        format!(" as {}", kernel(String::new(), nest, device).config)
-                    };
-                    format!("launch ({}){config}{comment}\n{nest:6}", list(arguments.iter().map(region)))
-                }
-                Job::Copy { from, to, bytes } => {
-                    format!("copy {} B from {} to {}{comment}\n", bytes.0, region(from), region(to))
-                }
-                Job::Exchange { collective, sends, receives, .. } => {
-                    format!(
-                        "exchange {collective} send ({}) receive ({}){comment}\n",
-                        transfers(sends),
-                        transfers(receives)
-                    )
-                }
+/// The comment at the end of a line, which says where in the source it came from.
+fn source_comment(origin: Origin, name: Option<&str>, module: &Module) -> String {
+    let location = origin.brief(&module.files);
+    match name {
+        Some(name) => format!("  // {location} {name:?}"),
+        None => format!("  // {location}"),
+    }
+}
+
+/// Lists each program once, as its first rank has it. `bodies` gives the text of each of a rank's graphs.
+fn list_programs(graphs: &DeviceGraphs<'_>, only_rank: Option<usize>, bodies: impl Fn(usize) -> Vec<String>) -> String {
+    let ProgramAssignment { ranks, first_ranks } = graphs.assign_programs();
+    let mut text = String::new();
+    for (program, &first_rank) in first_ranks.iter().enumerate() {
+        if only_rank.is_some_and(|rank| ranks[rank].program != program) {
+            continue;
+        }
+        let its_ranks = (0..ranks.len()).filter(|&rank| ranks[rank].program == program);
+        text += &format!("program {program} for ranks {}\n", comma_separated(its_ranks));
+        for (graph, body) in graphs.of(first_rank).zip(bodies(first_rank)) {
+            text += &format!("entry {:?}\n{body}\n", graphs.module().entries[graph.number].name);
+        }
+    }
+    text
+}
+
+fn list_graph(entry: &LocalEntry, module: &Module) -> String {
+    let is_needed = entry.graph.needed_by(entry.roots());
+    let mut text = String::new();
+    for (value, node) in entry.graph.nodes().filter(|(value, _)| is_needed[value.index()]) {
+        let op = local_op(&node.op);
+        let operands = comma_separated(&node.operands);
+        let comment = source_comment(node.origin, node.name.as_deref(), module);
+        text += &format!("  {value}: {} = {op} ({operands}){comment}\n", node.ty);
+    }
+    for (storage, value) in &entry.writes {
+        text += &format!("  write {:?} = {value}\n", module.storage[storage.index()].name);
+    }
+    text += &format!("  outputs ({})\n", comma_separated(&entry.outputs));
+    text
+}
+
+/// Prints the tasks of one graph.
+struct TaskPrinter<'a> {
+    module: &'a Module,
+    device: &'a Device,
+    tasks: &'a Work,
+    detail: Detail,
+}
+
+impl TaskPrinter<'_> {
+    fn listing(&self) -> String {
+        let mut text = format!("  inputs ({})\n", self.whole_buffers(&self.tasks.inputs));
+        if self.detail == Detail::Streams {
+            for (stream, step, task) in schedule(self.tasks).steps {
+                text += &match step {
+                    Step::Run => format!("  {stream}: {}", self.task(&self.tasks.tasks[task])),
+                    Step::Record(event) => format!("  {stream}: record {event}\n"),
+                    Step::Wait(event) => format!("  {stream}: wait {event}\n"),
+                };
             }
+        } else {
+            for task in &self.tasks.tasks {
+                text += &format!("  {}", self.task(task));
+            }
+        }
+        text += &format!("  outputs ({})\n", self.whole_buffers(&self.tasks.outputs));
+        text
+    }
+
+    /// One or more whole lines.
+    fn task(&self, task: &Task) -> String {
+        let comment = source_comment(task.origin, task.name.as_deref(), self.module);
+        match &task.job {
+            Job::Launch { nest, arguments } => {
+                let arguments = comma_separated(arguments.iter().map(|region| self.region(region)));
+                let config = match self.detail {
+                    Detail::Kernels => String::new(),
+                    _ => format!(" as {}", kernel(String::new(), nest, self.device).config),
+                };
+                // A nest takes the width as its indent.
+                format!("launch ({arguments}){config}{comment}\n{nest:6}")
+            }
+            Job::Copy { from, to, bytes } => {
+                format!("copy {} B from {} to {}{comment}\n", bytes.0, self.region(from), self.region(to))
+            }
+            Job::Exchange { collective, sends, receives, .. } => {
+                let sends = self.transfers(sends);
+                let receives = self.transfers(receives);
+                format!("exchange {collective} send ({sends}) receive ({receives}){comment}\n")
+            }
+        }
+    }
+
+    fn transfers(&self, messages: &[(Peer, Region, Bytes)]) -> String {
+        comma_separated(messages.iter().map(|(peer, at, bytes)| format!("{peer}: {} B {}", bytes.0, self.region(at))))
+    }
+
+    fn whole_buffers(&self, buffers: &[usize]) -> String {
+        comma_separated(buffers.iter().map(|&buffer| self.region(&Region::whole(buffer))))
+    }
+
+    fn region(&self, region: &Region) -> String {
+        let mut text = match self.tasks.buffers[region.buffer].home {
+            Home::Call => format!("t{}", region.buffer),
+            Home::Storage(storage) => format!("{:?}", self.module.storage[storage.index()].name),
+            Home::Table => "table".into(),
         };
-        let step = |&(stream, step, number): &(_, Step, usize)| match step {
-            Step::Run => format!("  {stream}: {}", task(&work.tasks[number])),
-            Step::Record(event) => format!("  {stream}: record {event}\n"),
-            Step::Wait(event) => format!("  {stream}: wait {event}\n"),
-        };
-        let body: String = match detail {
-            Detail::Streams => schedule(work).steps.iter().map(step).collect(),
-            _ => work.tasks.iter().map(|each| format!("  {}", task(each))).collect(),
-        };
-        let [inputs, outputs] = [&work.inputs, &work.outputs]
-            .map(|buffers| list(buffers.iter().map(|&buffer| region(&Region::whole(buffer)))));
-        format!("  inputs ({inputs})\n{body}  outputs ({outputs})\n")
-    };
-    each_entry(graphs, only, |rank| {
-        let device = topology.device(module.devices()[rank]);
-        graphs.works(rank, &device.processor).0.iter().map(|work| body(work, device)).collect()
-    })
+        if region.offset != 0 {
+            text += &format!("+{}", region.offset);
+        }
+        if let Some(table_slot) = region.shift {
+            text += &format!("+[{table_slot}]");
+        }
+        text
+    }
 }
 
-/// How long communicate, fuse, select, schedule and allocate take on a partitioned module.
+/// How long communicate, fuse, select, schedule and allocate take on a partitioned module, in that order.
 pub fn times(module: &Module, topology: &Topology, tactics: Tactics) -> [Duration; 5] {
-    let (mut times, mut last) = ([Duration::ZERO; 5], Instant::now());
-    let mut lap = |pass: usize| times[pass] += std::mem::replace(&mut last, Instant::now()).elapsed();
-    let graphs = DeviceGraphs::new(module, topology, tactics);
-    lap(0);
-    for rank in graphs.members().1 {
-        let device = module.devices()[rank];
-        for work in graphs.works(rank, &topology.device(device).processor).0 {
-            lap(1);
-            let nests = work
-                .tasks
-                .iter()
-                .filter_map(|task| if let Job::Launch { nest, .. } = &task.job { Some(nest) } else { None });
-            for nest in nests.collect::<FxHashSet<_>>() {
-                std::hint::black_box(select(nest, &topology.device(device).processor));
+    let mut communicate_time = Duration::ZERO;
+    let mut fuse_time = Duration::ZERO;
+    let mut select_time = Duration::ZERO;
+    let mut schedule_time = Duration::ZERO;
+    let mut allocate_time = Duration::ZERO;
+    let graphs = timed(&mut communicate_time, || DeviceGraphs::new(module, topology, tactics));
+    for rank in graphs.assign_programs().first_ranks {
+        let processor = &topology.device(module.devices()[rank]).processor;
+        for tasks in timed(&mut fuse_time, || graphs.tasks(rank, processor)).graphs {
+            let mut distinct_nests = FxHashSet::default();
+            for task in &tasks.tasks {
+                if let Job::Launch { nest, .. } = &task.job
+                    && distinct_nests.insert(nest)
+                {
+                    timed(&mut select_time, || select(nest, processor));
+                }
             }
-            lap(2);
-            let schedule = schedule(&work);
-            lap(3);
-            std::hint::black_box(allocate(&work, &schedule));
-            lap(4);
+            let schedule = timed(&mut schedule_time, || schedule(&tasks));
+            timed(&mut allocate_time, || allocate(&tasks, &schedule));
         }
     }
-    times
+    [communicate_time, fuse_time, select_time, schedule_time, allocate_time]
+}
+
+/// Runs `pass`, even if nothing uses its result, and adds the time that it takes to `total`.
+fn timed<T>(total: &mut Duration, pass: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = std::hint::black_box(pass());
+    *total += start.elapsed();
+    result
 }

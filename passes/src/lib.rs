@@ -1,8 +1,22 @@
 //! The transformations of tg and its cost model. This crate is internal: its API may change in any release.
 //!
-//! A module goes through [`simplify`] and [`partition`]. [`lower`] then runs [`communicate`], [`fuse`], [`arrange`],
-//! [`select`], [`schedule`] and [`allocate`] to make a plan. [`cost`], [`simulate`] and [`solve`] serve
-//! the search.
+//! | To find | Look in |
+//! | --- | --- |
+//! | Constant folding, CSE and dead-code elimination | [`simplify`] |
+//! | The search for a mesh and shardings | [`partition`], served by [`solve`], [`cost`], [`simulate`] and [`reserve`] |
+//! | Micro-batching, remat, stage assignment and pipeline schedules | [`pipeline`] |
+//! | The driver of the passes below, which makes a plan of a partitioned module | [`lower`] |
+//! | Gradient compression | [`compress`] |
+//! | SPMD lowering, and the algorithms of collectives | [`communicate`] |
+//! | Kernel fusion | [`fuse`] |
+//! | Horizontal fusion, split-K and weight prepacking | [`arrange`] |
+//! | Tile sizes and the other choices of a kernel | [`select`] |
+//! | Streams and events | [`schedule`] |
+//! | Buffer assignment | [`allocate`] |
+//! | The listings after those passes | [`dump`] |
+//! | The ranges of random inputs | [`domains`] |
+//!
+//! Each pass is a `tracing` span. `TG_LOG=tg_passes=info` shows their times, and `debug` their decisions too.
 
 pub mod allocate;
 pub mod arrange;

@@ -1,4 +1,4 @@
-//! Numbers distinct things in the order in which they are first seen.
+//! Interning: numbers distinct keys from 0, in the order in which they are first seen.
 
 use rustc_hash::FxHashMap;
 use std::hash::Hash;
@@ -17,10 +17,10 @@ impl<T: Hash + Eq> Numbering<T> {
         Self::default()
     }
 
-    /// The thing's number, and whether it is new.
-    pub fn number(&mut self, thing: T) -> (usize, bool) {
+    /// The key's number, and whether it is new.
+    pub fn number(&mut self, key: T) -> (usize, bool) {
         let next = self.0.len();
-        let number = *self.0.entry(thing).or_insert(next);
+        let number = *self.0.entry(key).or_insert(next);
         (number, number == next)
     }
 }

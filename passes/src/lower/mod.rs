@@ -1,101 +1,149 @@
-//! Runs the passes that follow partitioning, and puts their results together as a plan that lacks only its code.
+//! Lowering: runs the passes that follow partitioning, and puts their results together as a plan that lacks only its
+//! code.
 //!
 //! | Module | Does |
 //! | --- | --- |
-//! | `graphs` | makes the graphs that each device runs |
+//! | `device_graphs` | makes the graphs that each device runs |
 //! | `routine` | turns one of them into instructions |
-//! | `program` | lays out an arena, and makes a device's procedures |
-//! | `link` | makes a procedure out of the segments of a pipeline |
+//! | `arena` | places the stored tensors in a device's arena |
+//! | `pipeline_procedure` | makes a procedure out of the segments of an entry with micro-batches or stages |
+//! | `program` | makes a device's program: its arena, and a procedure for each entry |
 //! | `ports` | describes the tensors that the host sees |
 
-mod graphs;
-mod link;
+mod arena;
+mod device_graphs;
+mod pipeline_procedure;
 mod ports;
 mod program;
 mod routine;
 
-pub use graphs::{DeviceGraph, DeviceGraphs};
+pub use device_graphs::{DeviceGraph, DeviceGraphs, ProgramAssignment, RankTasks};
 
 use crate::communicate::{Overlap, Tactics};
 use crate::cost::basis;
 use crate::simulate::simulate;
-use program::Linker;
+use program::ProgramBuilder;
 use tg_ir::module::Module;
-use tg_ir::plan::CollectiveAlgorithm;
-use tg_ir::plan::{Plan, ProgramTarget};
+use tg_ir::plan::{CollectiveAlgorithm, Plan, ProgramTarget};
 use tg_ir::units::Bytes;
 use tg_topology::Topology;
 
 /// Overlap adds no more to an arena than this many times the largest collective.
-const MOST_IN_FLIGHT: u64 = 8;
+const MAX_COLLECTIVES_IN_FLIGHT: u64 = 8;
 /// NCCL's buffers for the peers of direct exchanges are seldom more than this.
-const MOST_FOR_PEERS: Bytes = Bytes(6 << 30);
+const MAX_PEER_BUFFER_BYTES: Bytes = Bytes(6 << 30);
+
+/// A plan, and the options with which it was lowered.
+pub struct LoweredPlan {
+    pub plan: Plan,
+    pub tactics: Tactics,
+    /// The most by which any rank's arena exceeds its capacity.
+    overflow: Bytes,
+}
 
 /// The plan of a partitioned module, with its predicted times.
 pub fn lower(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
-    lower_within(module, topology, tactics, &|plan| vec![Bytes(u64::MAX); plan.ranks.len()]).0
+    lower_within(module, topology, tactics, &|plan| vec![Bytes(u64::MAX); plan.ranks.len()]).plan
 }
 
-/// Like [`lower`], but gives up direct exchanges and as much overlap as it takes to keep each arena within what `capacities` gives its rank. If none is
-/// enough, the plan is the smallest that was tried. It gives the tactics that it ended with too.
+/// Like [`lower`], but gives up direct exchanges, and as much overlap as it takes, to keep each arena within what
+/// `capacities` gives its rank. If nothing is enough, the plan is the one that overflows least.
 pub fn lower_within(
     module: &Module,
     topology: &Topology,
-    mut tactics: Tactics,
+    tactics: Tactics,
     capacities: &dyn Fn(&Plan) -> Vec<Bytes>,
-) -> (Plan, Tactics) {
-    let excess = |plan: &Plan| {
-        let over = |(rank, capacity): (usize, Bytes)| plan.program(rank).arena.0.saturating_sub(capacity.0);
-        capacities(plan).into_iter().enumerate().map(over).max().unwrap_or(0)
-    };
-    let mut plan = untimed(module, topology, tactics);
-    let is_on_cpus = matches!(plan.programs[0].target, ProgramTarget::Cpu { .. });
+) -> LoweredPlan {
+    let _span = tracing::info_span!("lower").entered();
+    let lowering = PlanLowering { module, topology, capacities };
+    let mut best = lowering.lower_with(tactics);
+    let is_on_cpus = matches!(best.plan.programs[0].target, ProgramTarget::Cpu { .. });
+
     // NCCL's own collectives need no buffers for each peer, as direct exchanges do.
-    if !is_on_cpus && tactics.algorithm.is_none() && (1..=MOST_FOR_PEERS.0).contains(&excess(&plan)) {
-        let by_library = Tactics { algorithm: Some(CollectiveAlgorithm::Library), ..tactics };
-        let tried = (untimed(module, topology, by_library), by_library);
-        (plan, tactics) = std::cmp::min_by_key((plan, tactics), tried, |each| excess(&each.0));
+    let peer_buffers_may_be_to_blame = best.overflow > Bytes(0) && best.overflow <= MAX_PEER_BUFFER_BYTES;
+    if !is_on_cpus && tactics.algorithm.is_none() && peer_buffers_may_be_to_blame {
+        tracing::debug!(overflow = %best.overflow, "does not fit: trying only NCCL's own collectives");
+        best = lowering.retry(best, Tactics { algorithm: Some(CollectiveAlgorithm::Library), ..tactics });
     }
-    let most = tactics.overlap;
-    for overlap in [Overlap::Reductions, Overlap::None].into_iter().filter(|&less| less < most) {
-        let largest = plan.collectives.iter().map(|collective| collective.bytes.0).max().unwrap_or(0);
-        if excess(&plan) == 0 || excess(&plan) > largest.saturating_mul(MOST_IN_FLIGHT) {
-            break;
-        } else if !is_on_cpus || overlap == Overlap::None {
-            let less = Tactics { overlap, ..tactics };
-            let tried = (untimed(module, topology, less), less);
-            (plan, tactics) = std::cmp::min_by_key((plan, tactics), tried, |each| excess(&each.0));
+
+    for overlap in [Overlap::Reductions, Overlap::None] {
+        // CPU devices never overlap reductions, so that level would give the same plan again.
+        if overlap >= tactics.overlap || is_on_cpus && overlap == Overlap::Reductions {
+            continue;
         }
+        if !best.overlap_may_be_to_blame() {
+            break;
+        }
+        tracing::debug!(overflow = %best.overflow, ?overlap, "does not fit: trying less overlap");
+        let less_overlap = Tactics { overlap, ..best.tactics };
+        best = lowering.retry(best, less_overlap);
     }
-    for entry in 0..plan.entries.len() {
-        plan.entries[entry].predicted = simulate(&plan, entry, topology).time;
+
+    for entry in 0..best.plan.entries.len() {
+        best.plan.entries[entry].predicted = simulate(&best.plan, entry, topology).time;
     }
-    (plan, tactics)
+    best
 }
 
-fn untimed(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
+impl LoweredPlan {
+    /// Whether the plan overflows, and by little enough that less overlap could mend it.
+    fn overlap_may_be_to_blame(&self) -> bool {
+        let largest = self.plan.collectives.iter().map(|collective| collective.bytes.0).max().unwrap_or(0);
+        self.overflow.0 > 0 && self.overflow.0 <= largest.saturating_mul(MAX_COLLECTIVES_IN_FLIGHT)
+    }
+}
+
+struct PlanLowering<'a> {
+    module: &'a Module,
+    topology: &'a Topology,
+    capacities: &'a dyn Fn(&Plan) -> Vec<Bytes>,
+}
+
+impl PlanLowering<'_> {
+    /// The plan has no predicted times yet.
+    fn lower_with(&self, tactics: Tactics) -> LoweredPlan {
+        let plan = assemble_plan(self.module, self.topology, tactics);
+        let mut overflow = 0;
+        for (rank, capacity) in (self.capacities)(&plan).into_iter().enumerate() {
+            overflow = overflow.max(plan.program(rank).arena.0.saturating_sub(capacity.0));
+        }
+        LoweredPlan { plan, tactics, overflow: Bytes(overflow) }
+    }
+
+    /// Lowers the module again, and keeps the new plan only if it overflows less than `best`.
+    fn retry(&self, best: LoweredPlan, tactics: Tactics) -> LoweredPlan {
+        let retried = self.lower_with(tactics);
+        let is_kept = retried.overflow < best.overflow;
+        tracing::debug!(overflow = %retried.overflow, is_kept, "lowered again");
+        if is_kept { retried } else { best }
+    }
+}
+
+fn assemble_plan(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
     let graphs = DeviceGraphs::new(module, topology, tactics);
-    let (mut linker, (members, firsts)) = (Linker::new(&graphs), graphs.members());
-    let device = |rank: usize| topology.device(module.devices()[rank]);
-    let programs =
-        firsts.into_iter().map(|rank| linker.program(rank, device(rank), members[rank].table.len())).collect();
-    let (storage, entries) = ports::ports(&graphs);
+    let ProgramAssignment { ranks, first_ranks } = graphs.assign_programs();
+    let mut builder = ProgramBuilder::new(&graphs);
+    let mut programs = Vec::with_capacity(first_ranks.len());
+    for rank in first_ranks {
+        let device = topology.device(module.devices()[rank]);
+        programs.push(builder.build(rank, device, ranks[rank].table.len()));
+    }
     let unused = module.storage.iter().filter(|storage| storage.layout.is_none());
     Plan {
         topology: topology.name().into(),
         basis: basis(topology),
         files: module.files.clone(),
         mesh: graphs.mesh().clone(),
-        storage,
+        storage: ports::stored_tensors(&graphs),
         unused: unused.map(|storage| storage.name.clone()).collect(),
-        entries,
-        collectives: linker.collectives,
+        entries: ports::signatures(&graphs),
+        collectives: builder.collectives,
         programs,
-        ranks: members,
-        kernels: linker.kernels.all,
-        code: vec![],
+        ranks,
+        kernels: builder.kernels.into_kernels(),
+        code: Vec::new(),
         sidecar: Default::default(),
-        embedded: vec![],
-        optional_inputs: vec![],
+        embedded: Vec::new(),
+        optional_inputs: Vec::new(),
     }
 }

@@ -1,107 +1,108 @@
-//! Makes the program of one device.
-//!
-//! An arena holds the table, the stored tensors, the space that calls share and the threads' scratch, in that order.
+//! Makes the program of one device: its [arena](super::arena), and a procedure for each entry.
 
-use super::DeviceGraphs;
-use super::link::Link;
-use super::routine::{Addresses, Kernels, Routine};
+use super::arena::{ArenaLayout, TABLE_OFFSET};
+use super::device_graphs::{DeviceGraphs, RankTasks};
+use super::pipeline_procedure::PipelinedEntry;
+use super::routine::{DeviceRoutine, InstructionEmitter, KernelTable, RoutineAddresses, SizedProcedure};
 use crate::fuse::Region;
-use tg_ir::ids::{KernelId, StorageId};
-use tg_ir::plan::{ALIGNMENT, ArenaAddress, Collective, Launch, Procedure, Program, ProgramTarget};
-use tg_ir::types::DType;
+use tg_ir::plan::{ALIGNMENT, Collective, Launch, Procedure, Program, ProgramTarget};
 use tg_ir::units::Bytes;
 use tg_topology::{Device, Processor};
 
-pub struct Linker<'a> {
+/// Builds the programs of one plan, and collects what they share.
+pub struct ProgramBuilder<'a> {
     graphs: &'a DeviceGraphs<'a>,
-    /// One for each entry, if the module has segments.
-    links: Vec<Link<'a>>,
+    /// One for each entry if the module has segments, and otherwise none.
+    pipelined_entries: Vec<PipelinedEntry<'a>>,
     pub collectives: Vec<Collective>,
-    pub kernels: Kernels,
+    pub kernels: KernelTable,
 }
 
-/// The device that a procedure is for.
-pub struct Host<'a> {
-    pub rank: usize,
-    pub device: &'a Device,
-    /// The offset of each stored tensor, and that of the space that calls share.
-    pub storage: &'a [u64],
-    pub shared: u64,
-}
-
-impl<'a> Linker<'a> {
+impl<'a> ProgramBuilder<'a> {
     pub fn new(graphs: &'a DeviceGraphs<'a>) -> Self {
-        let (mut collectives, mut links) = (graphs.communicated.collectives.clone(), Vec::new());
-        if let Some(whole) = &graphs.segmented {
-            collectives.iter_mut().for_each(|each| each.entry = whole.segments[each.entry].0);
-            links.extend(
-                (0..graphs.source.entries.len()).map(|entry| Link::new(graphs, whole, entry, &mut collectives)),
-            );
+        let mut collectives = graphs.communicated.collectives.clone();
+        let mut pipelined_entries = Vec::new();
+        if let Some(segmented) = &graphs.segmented {
+            // The communicate pass took each segment for an entry, but a plan has the entries of the source.
+            for collective in &mut collectives {
+                collective.entry = segmented.segments[collective.entry].entry;
+            }
+            for entry in 0..graphs.source.entries.len() {
+                pipelined_entries.push(PipelinedEntry::new(graphs, segmented, entry, &mut collectives));
+            }
         }
-        Self { graphs, links, collectives, kernels: Kernels::new() }
+        Self { graphs, pipelined_entries, collectives, kernels: KernelTable::default() }
     }
 
-    pub fn program(&mut self, rank: usize, device: &Device, slots: usize) -> Program {
-        let (graphs, mut end) = (self.graphs, (slots as u64 * DType::I64.size()).next_multiple_of(ALIGNMENT));
-        let (works, panels) = graphs.works(rank, &device.processor);
-        let mut routines: Vec<Vec<(usize, Routine)>> = graphs.source.entries.iter().map(|_| vec![]).collect();
-        graphs
-            .of(rank)
-            .zip(works)
-            .for_each(|(graph, work)| routines[graph.entry].push((graph.number, Routine::new(work))));
-        let place = |number: usize| {
-            let (start, is_held) = (end, graphs.holders_of(number).include(graphs.mesh(), rank));
-            let bytes = match panels.get(&StorageId::new(number)) {
-                Some(panels) => panels.padded_elements() * graphs.source.storage[number].ty.dtype.size(),
-                None if is_held => graphs.bytes(StorageId::new(number), rank).0,
-                None => 0,
+    /// The program that `rank` runs on `device`, with a table of so many numbers.
+    pub fn build(&mut self, rank: usize, device: &Device, table_length: usize) -> Program {
+        let graphs = self.graphs;
+        let RankTasks { graphs: tasks, prepacked } = graphs.tasks(rank, &device.processor);
+        let mut routines_of_entry: Vec<Vec<DeviceRoutine>> = graphs.source.entries.iter().map(|_| Vec::new()).collect();
+        for (graph, tasks) in graphs.of(rank).zip(tasks) {
+            routines_of_entry[graph.entry].push(DeviceRoutine::new(graph.number, tasks));
+        }
+
+        let arena = ArenaLayout::new(graphs, rank, table_length, &prepacked);
+        let mut emitter = InstructionEmitter { mesh: graphs.mesh(), device, kernels: &mut self.kernels };
+        let mut procedures = Vec::with_capacity(routines_of_entry.len());
+        let mut workspace = Bytes(0);
+        for (entry, routines) in routines_of_entry.iter().enumerate() {
+            let sized = match self.pipelined_entries.get(entry) {
+                Some(pipelined) => pipelined.procedure(routines, &arena, &mut emitter),
+                None => straight_line_procedure(&routines[0], &arena, &mut emitter),
             };
-            end = end.saturating_add(bytes.next_multiple_of(ALIGNMENT));
-            start
-        };
-        let storage: Vec<u64> = (0..graphs.source.storage.len()).map(place).collect();
-        let host = Host { rank, device, storage: &storage, shared: end };
-        let (procedures, sizes): (Vec<Procedure>, Vec<Bytes>) = match graphs.segmented {
-            Some(_) => self
-                .links
-                .iter()
-                .zip(&routines)
-                .map(|(link, own)| link.procedure(&host, own, &mut self.kernels))
-                .unzip(),
-            None => routines.iter().map(|own| self.procedure(&own[0].1, &host)).unzip(),
-        };
-        end = end.saturating_add(sizes.into_iter().max().unwrap_or_default().0);
+            procedures.push(sized.procedure);
+            workspace = workspace.max(sized.workspace);
+        }
+
+        let mut end = arena.workspace_offset.saturating_add(workspace.0);
         let target = match device.processor {
             Processor::Cuda { capability, .. } => ProgramTarget::Cuda { capability },
             Processor::Cpu { threads, .. } => {
-                let counted = procedures.iter().flat_map(Procedure::counted);
-                let scratch_of = |kernel: KernelId| match self.kernels.all[kernel.index()].launch {
-                    Launch::Cpu { scratch_bytes, .. } => scratch_bytes.0.next_multiple_of(ALIGNMENT),
-                    Launch::Cuda { .. } => 0,
-                };
-                let most = counted.filter_map(|(each, _)| each.kind.kernel()).map(scratch_of).max().unwrap_or(0);
-                let target = ProgramTarget::Cpu { threads, scratch: end, scratch_bytes: Bytes(most) };
-                end = end.saturating_add(most * u64::from(threads));
-                target
+                let scratch = end;
+                let scratch_bytes = self.scratch_per_thread(&procedures);
+                end = end.saturating_add(scratch_bytes.0 * u64::from(threads));
+                ProgramTarget::Cpu { threads, scratch, scratch_bytes }
             }
         };
-        // The plan numbers only the tensors that are used.
-        let used: Vec<usize> =
-            (0..storage.len()).filter(|&number| graphs.source.storage[number].layout.is_some()).collect();
-        let renumber = |(id, own): (StorageId, _)| (StorageId::new(used.partition_point(|&it| it < id.index())), own);
-        let (storage, panels) =
-            (used.iter().map(|&number| storage[number]).collect(), panels.into_iter().map(renumber).collect());
-        Program { target, arena: Bytes(end), table: 0, storage, prepacked: panels, procedures }
+        tracing::debug!(rank, stored = %Bytes(arena.workspace_offset), %workspace, total = %Bytes(end), "arena");
+
+        // A plan leaves out the stored tensors that no entry uses.
+        let offsets = graphs.source.storage.iter().zip(arena.storage_offsets);
+        let storage = offsets.filter(|(stored, _)| stored.layout.is_some()).map(|(_, offset)| offset).collect();
+        let prepacked = prepacked.into_iter().map(|(storage, layout)| (graphs.id_in_plan(storage), layout)).collect();
+        Program { target, arena: Bytes(end), table: TABLE_OFFSET, storage, prepacked, procedures }
     }
 
-    /// That of an entry without segments, and the shared space that it takes.
-    fn procedure(&mut self, routine: &Routine, host: &Host<'_>) -> (Procedure, Bytes) {
-        let addresses =
-            Addresses { own: host.shared, stored: &|stored| ArenaAddress::at(host.storage[stored.index()]) };
-        let [inputs, outputs] = [&routine.work.inputs, &routine.work.outputs].map(|buffers| {
-            buffers.iter().map(|&buffer| routine.place(&Region::whole(buffer), &addresses).offset).collect()
-        });
-        let instructions = routine.instructions(&addresses, self.graphs.mesh(), host.device, &mut self.kernels);
-        (Procedure { inputs, outputs, instructions, ..Procedure::default() }, routine.allocation.size)
+    /// A CPU device runs one kernel at a time, so a thread needs only as much scratch as the hungriest kernel.
+    fn scratch_per_thread(&self, procedures: &[Procedure]) -> Bytes {
+        let mut most = 0;
+        for (instruction, _) in procedures.iter().flat_map(Procedure::counted) {
+            if let Some(kernel) = instruction.kind.kernel()
+                && let Launch::Cpu { scratch_bytes, .. } = self.kernels.get(kernel).launch
+            {
+                most = most.max(scratch_bytes.0.next_multiple_of(ALIGNMENT));
+            }
+        }
+        Bytes(most)
     }
+}
+
+/// The procedure of an entry without segments, which is the instructions of its one routine.
+fn straight_line_procedure(
+    routine: &DeviceRoutine,
+    arena: &ArenaLayout,
+    emitter: &mut InstructionEmitter<'_>,
+) -> SizedProcedure {
+    let addresses =
+        RoutineAddresses { temporaries: arena.workspace_offset, stored: &|storage| arena.address_of(storage) };
+    let offset_of = |&buffer: &usize| routine.address(&Region::whole(buffer), &addresses).offset;
+    let procedure = Procedure {
+        inputs: routine.tasks.inputs.iter().map(offset_of).collect(),
+        outputs: routine.tasks.outputs.iter().map(offset_of).collect(),
+        instructions: emitter.instructions(routine, &addresses),
+        ..Procedure::default()
+    };
+    SizedProcedure { procedure, workspace: routine.allocation.size }
 }

@@ -1,8 +1,9 @@
-//! Turns one device's graph into a list of instructions.
+//! Turns one of a device's fused graphs into a list of instructions, by the schedule, allocate and select passes.
 
+use super::arena::TABLE_OFFSET;
 use crate::allocate::{Allocation, allocate};
-use crate::communicate::{LocalEntry, Manner};
-use crate::fuse::{Home, Job, Region, Work, fuse};
+use crate::communicate::LocalEntry;
+use crate::fuse::{Home, Job, Region, Task, Work, fuse};
 use crate::numbering::Numbering;
 use crate::schedule::{Schedule, Step, schedule};
 use crate::select::kernel;
@@ -12,138 +13,182 @@ use tg_ir::kernel::Nest;
 use tg_ir::layout::Mesh;
 use tg_ir::op::{Op, Reduction};
 use tg_ir::plan::{
-    ArenaAddress, Exchange, Instruction, InstructionKind, Kernel, LibraryCall, LibraryOp, Peer, Transfer,
+    ArenaAddress, Exchange, Instruction, InstructionKind, Kernel, LibraryCall, LibraryOp, Peer, Procedure, Transfer,
 };
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::Bytes;
 use tg_topology::{Device, Processor};
 
-/// The most bytes of terms that the runtime adds at a time, where it has no library.
-const TERMS_AT_A_TIME: u64 = 4 << 20;
+/// The most bytes of terms that the runtime adds at a time, where it reduces without NCCL.
+const FALLBACK_REDUCTION_BYTES: u64 = 4 << 20;
 
 /// The kernels of a plan. Equal nests for one processor are one kernel.
-pub struct Kernels {
+#[derive(Default)]
+pub struct KernelTable {
     numbering: Numbering<(Nest, Processor)>,
-    pub all: Vec<Kernel>,
+    kernels: Vec<Kernel>,
 }
 
-impl Kernels {
-    pub fn new() -> Self {
-        Self { numbering: Numbering::new(), all: vec![] }
-    }
-
-    fn of(&mut self, nest: &Nest, device: &Device) -> KernelId {
+impl KernelTable {
+    fn intern(&mut self, nest: &Nest, device: &Device) -> KernelId {
         let (number, is_new) = self.numbering.number((nest.clone(), device.processor));
         if is_new {
-            self.all.push(kernel(format!("k{number}_{:?}", nest.kind()).to_lowercase(), nest, device));
+            let name = format!("k{number}_{:?}", nest.kind()).to_lowercase();
+            self.kernels.push(kernel(name, nest, device));
         }
         KernelId::new(number)
+    }
+
+    pub fn get(&self, kernel: KernelId) -> &Kernel {
+        &self.kernels[kernel.index()]
+    }
+
+    pub fn into_kernels(self) -> Vec<Kernel> {
+        self.kernels
     }
 }
 
 /// A graph for which all is decided but its addresses.
-pub struct Routine {
-    pub work: Work,
+pub struct DeviceRoutine {
+    /// Its [number](super::DeviceGraph::number), which in a pipeline is that of its segment.
+    pub graph_number: usize,
+    pub tasks: Work,
     schedule: Schedule,
     pub allocation: Allocation,
 }
 
-/// Where a routine's own buffers begin, and where each stored tensor is.
-pub struct Addresses<'a> {
-    pub own: u64,
+/// Where a routine finds its tensors in the arena.
+pub struct RoutineAddresses<'a> {
+    /// The offset at which the buffers of its [`Allocation`] begin.
+    pub temporaries: u64,
     pub stored: &'a dyn Fn(StorageId) -> ArenaAddress,
 }
 
-impl Routine {
-    pub fn new(work: Work) -> Self {
-        let schedule = schedule(&work);
-        Self { allocation: allocate(&work, &schedule), work, schedule }
+/// A procedure made of routines, and how much of the arena's workspace it takes.
+pub struct SizedProcedure {
+    pub procedure: Procedure,
+    pub workspace: Bytes,
+}
+
+impl DeviceRoutine {
+    pub fn new(graph_number: usize, tasks: Work) -> Self {
+        let schedule = schedule(&tasks);
+        let allocation = allocate(&tasks, &schedule);
+        Self { graph_number, tasks, schedule, allocation }
     }
 
-    pub fn place(&self, region: &Region, addresses: &Addresses<'_>) -> ArenaAddress {
-        let start = match self.work.buffers[region.buffer].home {
-            Home::Call => ArenaAddress::at(addresses.own.saturating_add(self.allocation.offsets[region.buffer])),
-            Home::Storage(stored) => (addresses.stored)(stored),
-            Home::Table => ArenaAddress::at(0),
+    pub fn address(&self, region: &Region, addresses: &RoutineAddresses<'_>) -> ArenaAddress {
+        let start = match self.tasks.buffers[region.buffer].home {
+            Home::Call => {
+                ArenaAddress::at(addresses.temporaries.saturating_add(self.allocation.offsets[region.buffer]))
+            }
+            Home::Storage(storage) => (addresses.stored)(storage),
+            Home::Table => ArenaAddress::at(TABLE_OFFSET),
         };
         ArenaAddress { offset: start.offset.saturating_add(region.offset), shift: region.shift, base: start.base }
     }
 
-    pub fn instructions(
-        &self,
-        addresses: &Addresses<'_>,
-        mesh: &Mesh,
-        device: &Device,
-        kernels: &mut Kernels,
-    ) -> Vec<Instruction> {
-        let (work, place) = (&self.work, |region: &Region| self.place(region, addresses));
-        let transfers = |list: &[(Peer, Region, Bytes)]| {
-            list.iter().map(|&(peer, region, bytes)| Transfer { peer, place: place(&region), bytes }).collect()
-        };
-        let instructions = self.schedule.steps.iter().map(|&(stream, step, task)| {
-            let action = match (step, &work.tasks[task].job) {
-                (Step::Record(event), _) => InstructionKind::Record(event),
-                (Step::Wait(event), _) => InstructionKind::Wait(event),
-                (Step::Run, Job::Launch { nest, arguments }) => InstructionKind::Launch {
-                    kernel: kernels.of(nest, device),
-                    buffers: arguments.iter().map(place).collect(),
-                },
-                (Step::Run, Job::Copy { from, to, bytes }) => {
-                    InstructionKind::Copy { from: place(from), to: place(to), bytes: *bytes }
-                }
-                (
-                    Step::Run,
-                    Job::Exchange { collective, axes, sends, receives, manner: Manner { library: Some(call), .. } },
-                ) => {
-                    let ((operation, dtype), size) = (*call, mesh.group_size(axes));
-                    let elements = sends[0].2.0 / dtype.size() / operation.shares(size)[0];
-                    let summed =
-                        if operation == LibraryOp::AllReduce { elements.div_ceil(size as u64) } else { elements };
-                    let origin = work.tasks[task].origin;
-                    let adder = operation
-                        .reduces()
-                        .then(|| kernels.of(&adder(dtype, size as u64, summed, origin, &device.processor), device));
-                    let (from, to) = (place(&sends[0].1), place(&receives[0].1));
-                    let (collective, axes) = (*collective, axes.clone());
-                    InstructionKind::Library(LibraryCall {
-                        collective,
-                        axes,
-                        operation,
-                        dtype,
-                        elements,
-                        from,
-                        to,
-                        adder,
-                    })
-                }
-                (Step::Run, Job::Exchange { collective, axes, sends, receives, .. }) => {
-                    InstructionKind::Exchange(Exchange {
-                        collective: *collective,
-                        axes: axes.clone(),
-                        sends: transfers(sends),
-                        receives: transfers(receives),
-                    })
-                }
-            };
-            Instruction { stream, kind: action, origin: work.tasks[task].origin }
-        });
-        instructions.collect()
+    fn transfers(&self, messages: &[(Peer, Region, Bytes)], addresses: &RoutineAddresses<'_>) -> Vec<Transfer> {
+        let mut transfers = Vec::with_capacity(messages.len());
+        for &(peer, region, bytes) in messages {
+            transfers.push(Transfer { peer, place: self.address(&region, addresses), bytes });
+        }
+        transfers
     }
 }
 
-/// The nest of a [`LibraryCall::adder`], for a member that sums `terms` rows of so many `elements`.
-fn adder(dtype: DType, terms: u64, elements: u64, origin: Origin, processor: &Processor) -> Nest {
-    let row = elements.next_power_of_two().min(1 << (TERMS_AT_A_TIME / dtype.size() / terms).max(1).ilog2());
-    let mut graph = Graph::default();
-    let rows = graph.push(Node::new(Op::Input(0).into(), [], TensorType::new(dtype, [terms, row]), origin));
-    let sum = Op::Reduce { reduction: Reduction::Merge, axes: vec![0] };
-    let outputs = vec![graph.push(Node::new(sum.into(), [rows], TensorType::new(dtype, [1, row]), origin))];
-    match fuse(&LocalEntry { graph, inputs: 1, outputs, writes: vec![], always_rounds: false }, processor)
-        .tasks
-        .remove(0)
-        .job
-    {
-        Job::Launch { nest, .. } => nest,
-        _ => unreachable!("a reduction is a kernel"),
+/// Emits the instructions of one device's routines, and adds their kernels to the plan's.
+pub struct InstructionEmitter<'a> {
+    pub mesh: &'a Mesh,
+    pub device: &'a Device,
+    pub kernels: &'a mut KernelTable,
+}
+
+impl InstructionEmitter<'_> {
+    pub fn instructions(&mut self, routine: &DeviceRoutine, addresses: &RoutineAddresses<'_>) -> Vec<Instruction> {
+        let mut instructions = Vec::with_capacity(routine.schedule.steps.len());
+        for &(stream, step, task) in &routine.schedule.steps {
+            let task = &routine.tasks.tasks[task];
+            let kind = match step {
+                Step::Record(event) => InstructionKind::Record(event),
+                Step::Wait(event) => InstructionKind::Wait(event),
+                Step::Run => self.run_task(task, routine, addresses),
+            };
+            instructions.push(Instruction { stream, kind, origin: task.origin });
+        }
+        instructions
     }
+
+    fn run_task(&mut self, task: &Task, routine: &DeviceRoutine, addresses: &RoutineAddresses<'_>) -> InstructionKind {
+        match &task.job {
+            Job::Launch { nest, arguments } => InstructionKind::Launch {
+                kernel: self.kernels.intern(nest, self.device),
+                buffers: arguments.iter().map(|region| routine.address(region, addresses)).collect(),
+            },
+            Job::Copy { from, to, bytes } => InstructionKind::Copy {
+                from: routine.address(from, addresses),
+                to: routine.address(to, addresses),
+                bytes: *bytes,
+            },
+            Job::Exchange { collective, axes, sends, receives, manner } => {
+                let Some((operation, dtype)) = manner.library else {
+                    return InstructionKind::Exchange(Exchange {
+                        collective: *collective,
+                        axes: axes.clone(),
+                        sends: routine.transfers(sends, addresses),
+                        receives: routine.transfers(receives, addresses),
+                    });
+                };
+                // A library's collective has its whole input as its one send, and its whole output as its one receive.
+                let (_, input, input_bytes) = &sends[0];
+                let (_, output, _) = &receives[0];
+                let group_size = self.mesh.group_size(axes);
+                let [input_shares, _] = operation.shares(group_size);
+                let elements = input_bytes.0 / dtype.size() / input_shares;
+                InstructionKind::Library(LibraryCall {
+                    collective: *collective,
+                    axes: axes.clone(),
+                    operation,
+                    dtype,
+                    elements,
+                    from: routine.address(input, addresses),
+                    to: routine.address(output, addresses),
+                    adder: self.fallback_adder(operation, dtype, elements, group_size as u64, task.origin),
+                })
+            }
+        }
+    }
+
+    /// The [`LibraryCall::adder`] of a collective of so many `elements`, if it is a reduction.
+    fn fallback_adder(
+        &mut self,
+        operation: LibraryOp,
+        dtype: DType,
+        elements: u64,
+        group_size: u64,
+        origin: Origin,
+    ) -> Option<KernelId> {
+        if !operation.reduces() {
+            return None;
+        }
+        // The fallback runs an all-reduce as a reduce-scatter and an all-gather, so each rank sums only its share.
+        let summed_elements = if operation == LibraryOp::AllReduce { elements.div_ceil(group_size) } else { elements };
+        // Rows of a power of two let collectives of different sizes share a kernel.
+        let longest_row = (FALLBACK_REDUCTION_BYTES / dtype.size() / group_size).max(1);
+        let row_length = summed_elements.next_power_of_two().min(1 << longest_row.ilog2());
+        let nest = sum_of_rows(dtype, group_size, row_length, origin, &self.device.processor);
+        Some(self.kernels.intern(&nest, self.device))
+    }
+}
+
+/// The nest of a kernel that adds up the rows of a matrix.
+fn sum_of_rows(dtype: DType, rows: u64, row_length: u64, origin: Origin, processor: &Processor) -> Nest {
+    let mut graph = Graph::default();
+    let matrix = graph.push(Node::new(Op::Input(0).into(), [], TensorType::new(dtype, [rows, row_length]), origin));
+    let reduce = Op::Reduce { reduction: Reduction::Merge, axes: vec![0] };
+    let sum = graph.push(Node::new(reduce.into(), [matrix], TensorType::new(dtype, [1, row_length]), origin));
+    let entry = LocalEntry { graph, inputs: 1, outputs: vec![sum], writes: Vec::new(), always_rounds: false };
+    let task = fuse(&entry, processor).tasks.remove(0);
+    let Job::Launch { nest, .. } = task.job else { unreachable!("a reduction is a kernel") };
+    nest
 }

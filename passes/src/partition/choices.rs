@@ -2,7 +2,8 @@
 
 use super::algebra;
 use crate::fuse::stored_values;
-use crate::pipeline::{batch, passes_on};
+use crate::pipeline::batch_dim::batch_size;
+use crate::pipeline::is_pass_through;
 use crate::precision::exact_parts;
 use std::sync::Arc;
 use tg_ir::graph::Origin;
@@ -19,7 +20,7 @@ pub struct Choices {
     pub values: Vec<Value>,
     /// For each entry, the values that the host fetches: its outputs, and those that are checked.
     pub outputs: Vec<Vec<usize>>,
-    /// For each entry, the size of its batch, and the number of its turns.
+    /// For each entry, the size of its batch, and the number of its micro-batches.
     pub batches: Vec<(u64, u64)>,
 }
 
@@ -108,7 +109,7 @@ impl Choices {
             let outputs =
                 entry.fetched().map(|value| this.hand_over(first + class_of[value.index()], None, module)).collect();
             this.outputs.push(outputs);
-            this.batches.push((batch::size(entry), entry.runs(Phase::Forward)));
+            this.batches.push((batch_size(entry), entry.runs(Phase::Forward)));
             for &(storage, value) in &entry.writes {
                 this.hand_over(first + class_of[value.index()], Some(storage), module);
             }
@@ -155,7 +156,7 @@ impl Choices {
 
     /// The stored tensor of several dimensions that `value` is, perhaps in another shape or type.
     pub fn weight(&self, mut value: usize) -> Option<StorageId> {
-        while passes_on(self.values[value].op()) {
+        while is_pass_through(self.values[value].op()) {
             value = self.values[value].forms[0].operands[0];
         }
         self.values[value].storage.filter(|_| self.values[value].ty.rank() > 1)

@@ -10,8 +10,10 @@ use super::recipe::{Bounds, Recipe, experts};
 use super::search::lay_out;
 use super::survey::{Kind, Recall, Survey};
 use crate::cost::{Collective, Fabric};
-use crate::pipeline::stages::{Line, Load, Room, balance, running};
-use crate::pipeline::{Recompute, batch, weights};
+use crate::pipeline::batch_dim::batch_size;
+use crate::pipeline::forward_chain::ForwardChain;
+use crate::pipeline::stage_balance::{StageBudget, StageCost, balance_stages, prefix_costs};
+use crate::pipeline::{RematPolicy, weight_values};
 use crate::reserve::likely_capacity;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
@@ -41,7 +43,7 @@ struct Wiring {
 }
 
 /// Each stage's share of the whole batch's load, and the bytes that cross the widest cut.
-type Shares = Option<Rc<(Vec<Load>, f64)>>;
+type Shares = Option<Rc<(Vec<StageCost>, f64)>>;
 
 pub struct Estimator<'a> {
     /// The entry that does most, which stands for all.
@@ -51,16 +53,16 @@ pub struct Estimator<'a> {
     topology: &'a Topology,
     options: &'a Options,
     devices: &'a [DeviceId],
-    line: Line,
+    chain: ForwardChain,
     survey: Survey,
     /// The bytes of params and state, of the weights in the type to compute in, and of their gradients' totals.
     stored: [f64; 3],
     /// The bytes of the stored tensors that the forward pass uses, of the largest of them, and of the most that crosses a cut.
     sizes: [f64; 3],
-    recalls: RefCell<FxHashMap<Recompute, Rc<Recall>>>,
+    recalls: RefCell<FxHashMap<RematPolicy, Rc<Recall>>>,
     wirings: RefCell<FxHashMap<[u64; 3], Rc<Wiring>>>,
     times: RefCell<FxHashMap<[u64; 2], Rc<Vec<f64>>>>,
-    shares: RefCell<FxHashMap<(u64, Recompute), Shares>>,
+    shares: RefCell<FxHashMap<(u64, RematPolicy), Shares>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -91,22 +93,22 @@ impl<'a> Estimator<'a> {
             products.map(|(_, node)| node.ty.elements()).fold(0, u64::saturating_add)
         };
         let number = (0..module.entries.len()).rev().max_by_key(work).unwrap_or(0);
-        let (entry, line) = (&module.entries[number], Line::of(&module.entries[number]));
-        let (graph, is_weight) = (&entry.graph, weights(&entry.graph));
+        let (entry, chain) = (&module.entries[number], ForwardChain::of(&module.entries[number]));
+        let (graph, is_weight) = (&entry.graph, weight_values(&entry.graph));
         let count = |is_counted: &dyn Fn(&Op) -> bool| {
-            graph.nodes().filter(|(value, node)| line.is_on[value.index()] && is_counted(&node.op)).count()
+            graph.nodes().filter(|(value, node)| chain.contains(*value) && is_counted(&node.op)).count()
         };
         let stages = [count(&Op::is_matmul), count(&|_| true)].map(|count| count.max(1) as u64);
         let bounds = Bounds {
             devices: devices.len() as u64,
-            batch: batch::size(entry),
+            batch: batch_size(entry),
             trains: entry.trains(),
             experts: experts(entry),
             stages,
         };
-        let on_line = graph.nodes().filter(|(value, _)| line.is_on[value.index()]);
+        let on_chain = graph.nodes().filter(|(value, _)| chain.contains(*value));
         let used: BTreeSet<ValueId> =
-            on_line.flat_map(|(_, node)| node.operands.iter().copied()).filter(|own| is_weight[own.index()]).collect();
+            on_chain.flat_map(|(_, node)| node.operands.iter().copied()).filter(|own| is_weight[own.index()]).collect();
         let sum = |bytes: &dyn Fn(ValueId) -> u64| used.iter().map(|&own| bytes(own) as f64).sum::<f64>();
         let stored = [
             graph
@@ -121,8 +123,8 @@ impl<'a> Estimator<'a> {
                 0.0
             },
         ];
-        let (survey, (recalls, wirings, times, shares)) = (Survey::of(entry, &line, true), Default::default());
-        let widest = line.crossing.iter().copied().max().unwrap_or(0) as f64;
+        let (survey, (recalls, wirings, times, shares)) = (Survey::of(entry, &chain, true), Default::default());
+        let widest = chain.max_crossing_bytes() as f64;
         let sizes = [survey.stored.iter().sum(), survey.stored.iter().copied().fold(0.0, f64::max), widest];
         Self {
             entry: number,
@@ -132,7 +134,7 @@ impl<'a> Estimator<'a> {
             topology,
             options,
             devices,
-            line,
+            chain,
             survey,
             stored,
             recalls,
@@ -150,8 +152,8 @@ impl<'a> Estimator<'a> {
         self.topology.device(self.devices[0])
     }
 
-    fn recall(&self, mode: Recompute) -> Rc<Recall> {
-        remembered(&self.recalls, mode, || Rc::new(self.survey.recall(self.source(), &self.line, mode)))
+    fn recall(&self, mode: RematPolicy) -> Rc<Recall> {
+        remembered(&self.recalls, mode, || Rc::new(self.survey.recall(self.source(), &self.chain, mode)))
     }
 
     fn wiring(&self, recipe: &Recipe) -> Rc<Wiring> {
@@ -188,7 +190,7 @@ impl<'a> Estimator<'a> {
         (stored * share(1) + copied * share(3) + gradients) / recipe.tp as f64 / self.sizes[0].max(1.0)
     }
 
-    fn rooms(&self, recipe: &Recipe) -> Vec<Room> {
+    fn rooms(&self, recipe: &Recipe) -> Vec<StageBudget> {
         let (wiring, Recipe { pp, interleave, turns, .. }) = (self.wiring(recipe), *recipe);
         let rate = |device: &Device| {
             let peak = device.speeds.tensor.unwrap_or(device.speeds.f32).0;
@@ -205,21 +207,25 @@ impl<'a> Estimator<'a> {
             };
             let communicators = recipe.shape().axes.iter().filter(|axis| axis.size > 1).count();
             let memory = likely_capacity(device, communicators, self.options.memory_limit).0 as f64 / interleave as f64;
-            Room { speed: rate(device) / rate(self.device()), memory, in_flight: in_flight.min(turns as f64) }
+            StageBudget { speed: rate(device) / rate(self.device()), memory, in_flight: in_flight.min(turns as f64) }
         };
         (0..pp * interleave).map(room).collect()
     }
 
     /// The values after which to cut `entry`, the main one as `recipe` has made it, unless it is too short.
-    pub fn cuts(&self, entry: &Entry, line: &Line, recipe: &Recipe) -> Option<Vec<usize>> {
-        let (survey, rooms, spread) = (Survey::of(entry, line, false), self.rooms(recipe), recipe.dp * recipe.tp);
-        let (times, recall) = (survey.times(self.device(), [1, 1], 1), survey.recall(entry, line, recipe.recompute));
+    pub fn cuts(&self, entry: &Entry, chain: &ForwardChain, recipe: &Recipe) -> Option<Vec<ValueId>> {
+        let (survey, rooms, spread) = (Survey::of(entry, chain, false), self.rooms(recipe), recipe.dp * recipe.tp);
+        let (times, recall) = (survey.times(self.device(), [1, 1], 1), survey.recall(entry, chain, recipe.recompute));
         let (holding, scale) = (self.holding(recipe), 1.0 / spread as f64);
-        let mut loads = survey.loads(line, &times, &recall, self.bounds.trains);
+        let mut loads = survey.loads(chain, &times, &recall, self.bounds.trains);
         loads.iter_mut().for_each(|load| {
-            *load = Load { time: load.time * scale, stored: load.stored * holding, kept: load.kept * scale }
+            *load = StageCost {
+                time: load.time * scale,
+                weight_bytes: load.weight_bytes * holding,
+                activation_bytes: load.activation_bytes * scale,
+            }
         });
-        self.best_cuts(entry, line, &loads, &rooms, |bytes| self.sending(recipe, bytes * scale)).map(|best| best.0)
+        self.best_cuts(entry, chain, &loads, &rooms, |bytes| self.sending(recipe, bytes * scale)).map(|best| best.0)
     }
 
     fn sending(&self, recipe: &Recipe, bytes: f64) -> f64 {
@@ -230,38 +236,39 @@ impl<'a> Estimator<'a> {
     fn best_cuts(
         &self,
         entry: &Entry,
-        line: &Line,
-        loads: &[Load],
-        rooms: &[Room],
+        chain: &ForwardChain,
+        loads: &[StageCost],
+        rooms: &[StageBudget],
         sending: impl Fn(f64) -> f64,
-    ) -> Option<(Vec<usize>, Vec<Load>)> {
-        let attempt = |places: Vec<usize>| {
-            let totals = running(loads, &places);
-            let ends = balance(&totals, rooms);
+    ) -> Option<(Vec<ValueId>, Vec<StageCost>)> {
+        let attempt = |places: Vec<ValueId>| {
+            let totals = prefix_costs(loads, &places);
+            let ends = balance_stages(&totals, rooms);
             let starts = [0].iter().chain(&ends);
-            let stages: Vec<Load> = starts.zip(&ends).map(|(&start, &end)| totals[end].minus(&totals[start])).collect();
-            let cuts: Vec<usize> = ends[..ends.len() - 1].iter().map(|end| places[end - 1]).collect();
-            let widest = cuts.iter().map(|&cut| line.crossing[cut]).max().unwrap_or(0) as f64;
-            let time = |(load, room): (&Load, &Room)| {
-                load.time / room.speed * ((load.stored + load.kept * room.in_flight) / room.memory).max(1.0).powi(4)
+            let stages: Vec<StageCost> =
+                starts.zip(&ends).map(|(&start, &end)| totals[end].minus(&totals[start])).collect();
+            let cuts: Vec<ValueId> = ends[..ends.len() - 1].iter().map(|end| places[end - 1]).collect();
+            let widest = cuts.iter().map(|&cut| chain.crossing_bytes(cut)).max().unwrap_or(0) as f64;
+            let time = |(load, room): (&StageCost, &StageBudget)| {
+                load.time / room.speed * load.memory_ratio(room).max(1.0).powi(4)
             };
             (stages.iter().zip(rooms).map(time).fold(0.0, f64::max) + 4.0 * sending(widest), cuts, stages)
         };
-        let attempts = line.places(&entry.graph, rooms.len()).into_iter().map(attempt);
+        let attempts = chain.cut_candidates(&entry.graph, rooms.len()).into_iter().map(attempt);
         attempts.reduce(|best, next| if next.0 < best.0 * 0.99 { next } else { best }).map(|best| (best.1, best.2))
     }
 
     fn shares(&self, recipe: &Recipe) -> Shares {
         remembered(&self.shares, (recipe.pp * recipe.interleave, recipe.recompute), || {
             let (times, recall) = (self.survey.times(self.device(), [1, 1], 1), self.recall(recipe.recompute));
-            let loads = self.survey.loads(&self.line, &times, &recall, self.bounds.trains);
-            let rooms: Vec<Room> =
-                self.rooms(recipe).into_iter().map(|room| Room { memory: f64::INFINITY, ..room }).collect();
+            let loads = self.survey.loads(&self.chain, &times, &recall, self.bounds.trains);
+            let rooms: Vec<StageBudget> =
+                self.rooms(recipe).into_iter().map(|room| StageBudget { memory: f64::INFINITY, ..room }).collect();
             let scale = (recipe.dp * recipe.tp) as f64;
-            let (cuts, stages) = self.best_cuts(self.source(), &self.line, &loads, &rooms, |bytes| {
+            let (cuts, stages) = self.best_cuts(self.source(), &self.chain, &loads, &rooms, |bytes| {
                 self.sending(recipe, bytes / scale) * scale
             })?;
-            Some(Rc::new((stages, cuts.iter().map(|&cut| self.line.crossing[cut]).max().unwrap_or(0) as f64)))
+            Some(Rc::new((stages, cuts.iter().map(|&cut| self.chain.crossing_bytes(cut)).max().unwrap_or(0) as f64)))
         })
     }
 
@@ -289,9 +296,10 @@ impl<'a> Estimator<'a> {
             * if recipe.schedule == PipelineSchedule::ZeroBubble { UNEQUAL_PASSES } else { 1.0 };
 
         // The busiest device sets the pace, and the others add to it only while the pipeline fills and drains.
-        let whole = stages.iter().fold(Load::default(), Load::plus);
-        let of_device =
-            |device: u64| stages.iter().skip(device as usize).step_by(pp as usize).fold(Load::default(), Load::plus);
+        let whole = stages.iter().fold(StageCost::default(), StageCost::plus);
+        let of_device = |device: u64| {
+            stages.iter().skip(device as usize).step_by(pp as usize).fold(StageCost::default(), StageCost::plus)
+        };
         let share =
             |device: u64| of_device(device).time / whole.time.max(f64::MIN_POSITIVE) / rooms[device as usize].speed;
         let busiest = (0..pp).map(share).fold(0.0, f64::max).max(1.0 / depth / 4.0);
@@ -322,9 +330,10 @@ impl<'a> Estimator<'a> {
 
         let largest = self.sizes[2] * passes * part / tensor;
         let (holding, gathered) = (self.holding(recipe), if zero >= 3 { 4.0 * self.sizes[1] / tensor } else { 0.0 });
-        // A weights' pass that is put off keeps its products' operands and gradients, gathered, whatever is recomputed.
+        // Zero-bubble defers the weight-gradient pass, so each matmul's input and output gradient stay live, gathered,
+        // even under remat.
         let put_off = if recipe.schedule == PipelineSchedule::ZeroBubble {
-            let all = self.recall(Recompute::Selective);
+            let all = self.recall(RematPolicy::Selective);
             let gathered = if tp > 1 { all.exchanged[0] / 2.0 } else { 0.0 };
             (2.0 * all.kept.iter().sum::<f64>() / tensor + gathered) * part / depth / interleave as f64
         } else {
@@ -333,8 +342,9 @@ impl<'a> Estimator<'a> {
         let fullness = |device: u64| {
             let (load, room) = (of_device(device), rooms[device as usize]);
             let passing = if device == pp - 1 { largest } else { largest / 2.0 };
-            let kept = load.kept * part / tensor * room.in_flight + put_off * turns.min(device as f64 + 1.0);
-            (load.stored * holding + kept + passing + gathered) / (room.memory * interleave as f64)
+            let kept =
+                load.activation_bytes * part / tensor * room.in_flight + put_off * turns.min(device as f64 + 1.0);
+            (load.weight_bytes * holding + kept + passing + gathered) / (room.memory * interleave as f64)
         };
         Some(Estimate { time, fullness: (0..pp).map(fullness).fold(0.0, f64::max) })
     }

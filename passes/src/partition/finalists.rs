@@ -4,7 +4,7 @@
 use super::shapes::Shape;
 use super::trial::{Bench, GLANCE, THOROUGH, Trial};
 use super::{Candidate, Options, PartitionError, Partitioned, Strategy, refusal};
-use crate::lower::lower_within;
+use crate::lower::{LoweredPlan, lower_within};
 use crate::reserve::capacities;
 use crate::simulate::simulate;
 use crate::solve::Solution;
@@ -135,6 +135,8 @@ impl Judge<'_> {
             let has_room = finalists.len() < FINALISTS && !is_hopeless(&each, &finalists);
             if has_room || is_as_declared(&each.trial.shape) || none_fits && might_fit {
                 finalists.push(realise(each));
+            } else {
+                tracing::debug!(mesh = %each.trial.shape, "dropped the mesh: the solver ranks others higher");
             }
         }
         plain.retain(|each| !is_hopeless(each, &finalists));
@@ -159,6 +161,12 @@ impl Judge<'_> {
             return Err(refusal::too_large(module, &best, rank, self.limits(&best.plan)[rank]));
         }
         self.place_again(&mut best);
+        tracing::debug!(
+            mesh = %best.shape,
+            strategy = %best.strategy,
+            predicted_time = %self.time(&best.plan),
+            "chose the plan"
+        );
         others.sort_by(|a, b| self.time(&a.plan).0.total_cmp(&self.time(&b.plan).0));
         Ok(Partitioned { best, others })
     }
@@ -181,8 +189,16 @@ impl Judge<'_> {
 
     fn lowered(&self, bench: &Bench<'_>, source: &Arc<Module>, trial: &mut Trial<'_>, solution: &Solution) -> Finalist {
         let module = trial.apply(bench, solution);
-        let (plan, tactics) = lower_within(&module, self.topology, self.options.tactics(), &|plan| self.limits(plan));
+        let LoweredPlan { plan, tactics, .. } =
+            lower_within(&module, self.topology, self.options.tactics(), &|plan| self.limits(plan));
         let fullness = self.fullest(&plan).1;
+        tracing::debug!(
+            mesh = %trial.shape,
+            family = ?trial.family,
+            predicted_time = %self.time(&plan),
+            memory_ratio = fullness,
+            "lowered and simulated"
+        );
         let penalty = if self.options.spread { trial.penalty(solution) } else { Seconds(0.0) };
         Finalist {
             merit: Merit::new(fullness, self.time(&plan) + penalty, &trial.shape),

@@ -9,13 +9,15 @@ use super::recipe::{Recipe, as_declared};
 use super::search::search;
 use super::shapes::Shape;
 use super::{Options, PartitionError, Partitioned, Strategy, check_devices};
-use crate::pipeline::{Recompute, recompute::recompute};
+use crate::pipeline::RematPolicy;
+use crate::pipeline::remat::rematerialise;
 use crate::precision::widen_sums;
 use crate::simplify::unfuse_attention;
 use tg_ir::ids::DeviceId;
 use tg_ir::layout::Mesh;
 use tg_ir::layout::MeshAxis;
 use tg_ir::module::{Entry, Module};
+use tg_ir::units::Seconds;
 use tg_topology::Topology;
 
 /// On more devices than this, the free search of a training step takes too long to be tried unless nothing else suits.
@@ -43,6 +45,7 @@ pub fn partition(
     options: &Options,
     progress: &mut dyn FnMut(&[MeshAxis]),
 ) -> Result<Partitioned, PartitionError> {
+    let _span = tracing::info_span!("partition").entered();
     let devices = options.devices.clone().unwrap_or_else(|| topology.device_ids().collect());
     check_devices(&devices, topology)?;
     let entries: Vec<String> = module.entries.iter().map(|entry| entry.name.clone()).collect();
@@ -63,7 +66,7 @@ pub fn partition(
     let may_be_free = given.allows_one_pass()
         && !given.names_axes()
         && !has_stages
-        && (trains || given.recompute <= Some(Recompute::None));
+        && (trains || given.recompute <= Some(RematPolicy::None));
     let is_quick = !trains
         || devices.len() <= MOST_FREE_DEVICES
         || module.mesh.is_some()
@@ -95,9 +98,10 @@ impl Hybrid<'_, '_> {
     }
 
     fn try_free(&mut self, shapes: &[Shape], given: Strategy) -> Result<(), PartitionError> {
+        tracing::debug!("searching meshes and layouts, without micro-batches or stages");
         let mut module = self.module.clone();
         for entry in module.entries.iter_mut().filter(|entry| entry.trains()) {
-            *entry = recompute(entry, given.recompute.unwrap_or(Recompute::None));
+            *entry = rematerialise(entry, given.recompute.unwrap_or(RematPolicy::None));
         }
         let found = search(module, shapes, self.topology, self.devices, self.options, self.progress)?;
         self.finalists.extend(found.into_iter().map(|finalist| finalist.following(given)));
@@ -117,6 +121,7 @@ impl Hybrid<'_, '_> {
             .filter(|each| each.candidate.fits)
             .map(|each| each.candidate.plan.entries[estimator.entry].predicted.0);
         let mut bar = free.fold(f64::INFINITY, f64::min) * BEATS_FREE;
+        tracing::debug!(count = open.len(), "estimated the strategies");
         // For each recipe that was worked out, its real time and fullness over their estimates.
         let (mut corrections, mut refusal): (Vec<(Recipe, Estimate)>, _) = (vec![], None);
 
@@ -132,12 +137,25 @@ impl Hybrid<'_, '_> {
             let is_hopeless =
                 |fullness: f64| fullness > 1.0 && self.fits() || fullness > 2.0 && !self.finalists.is_empty();
             let Some((.., at)) = best.filter(|&(fullness, time, _)| time < bar && !is_hopeless(fullness)) else {
+                tracing::debug!(
+                    left = open.len(),
+                    seconds_to_beat = bar,
+                    "no other strategy is estimated to fit and be faster"
+                );
                 break;
             };
             let (recipe, estimate) = open.remove(at);
+            let strategy = recipe.describe(&estimator.bounds, given, is_declared);
+            tracing::debug!(
+                %strategy,
+                estimated_time = %Seconds(estimate.time),
+                estimated_memory_ratio = estimate.fullness,
+                "trying a strategy"
+            );
             let applied = match recipe.apply(module, &estimator) {
                 Ok(applied) => applied,
                 Err(error) => {
+                    tracing::debug!(%strategy, %error, "dropped the strategy, and those with the same fault");
                     let mixes = matches!(error, PartitionError::MixesBatch { .. });
                     open.retain(|(other, _)| {
                         if mixes {
@@ -159,7 +177,6 @@ impl Hybrid<'_, '_> {
             corrections
                 .push((recipe, Estimate { time: time / estimate.time, fullness: best.fullness / estimate.fullness }));
             bar = if best.candidate.fits { bar.min(time * PROMISING) } else { bar };
-            let strategy = recipe.describe(&estimator.bounds, given, is_declared);
             self.finalists.extend(found.into_iter().map(|finalist| finalist.following(strategy)));
         }
         let too_short = || PartitionError::Strategy("the model has too few ops for so many stages".into());

@@ -4,8 +4,13 @@ use super::duty::{Duty, shared_factor};
 use super::estimate::Estimator;
 use super::shapes::Shape;
 use super::{PartitionError, Strategy};
-use crate::pipeline::stages::{self, Line};
-use crate::pipeline::{Recompute, batch, recompute::recompute, turns, weights};
+use crate::pipeline::batch_dim::batch_size;
+use crate::pipeline::forward_chain::ForwardChain;
+use crate::pipeline::micro_batch::{MixesBatch, split_into_micro_batches};
+use crate::pipeline::remat::rematerialise;
+use crate::pipeline::saved_weights::save_weights;
+use crate::pipeline::stage_assignment::{assign_stages, stages_from_cuts, stages_from_weight_homes};
+use crate::pipeline::{RematPolicy, weight_values};
 use tg_ir::layout::Mesh;
 use tg_ir::microbatch::{MicroBatching, PipelineSchedule};
 use tg_ir::module::{Entry, Module, ModuleMesh};
@@ -26,7 +31,7 @@ pub struct Recipe {
     pub turns: u64,
     pub schedule: PipelineSchedule,
     pub interleave: u64,
-    pub recompute: Recompute,
+    pub recompute: RematPolicy,
     pub zero: u8,
 }
 
@@ -50,7 +55,7 @@ fn divisors(count: u64) -> impl Iterator<Item = u64> + Clone {
 }
 
 pub fn experts(entry: &Entry) -> u64 {
-    let (graph, is_weight) = (&entry.graph, weights(&entry.graph));
+    let (graph, is_weight) = (&entry.graph, weight_values(&entry.graph));
     let products =
         graph.nodes().filter(|(_, node)| node.op.is_matmul() && node.operands.iter().any(|own| is_weight[own.index()]));
     let picked = |sharding| shared_factor(&sharding).map(|factor| sharding.factors.factors[factor].size);
@@ -87,7 +92,7 @@ impl Bounds {
             return Err(format!("{} is {product}, which {fault} the number of devices, {devices}", names.join(" x ")));
         }
         if !trains
-            && (strategy.recompute > Some(Recompute::None) || strategy.schedule == Some(PipelineSchedule::ZeroBubble))
+            && (strategy.recompute > Some(RematPolicy::None) || strategy.schedule == Some(PipelineSchedule::ZeroBubble))
         {
             return Err(
                 "recomputation and the zero-bubble schedule are for a backward pass, and the largest entry has no `grad`".into(),
@@ -128,7 +133,7 @@ impl Bounds {
                 (1, format!("the model can be cut into at most {} stages, and only a pipeline of several devices is interleaved", stages[1]))
             } else {
                 for (turns, interleave) in counts.flat_map(|turns| interleaves.clone().map(move |interleave| (turns, interleave))) {
-                    let base = Recipe { dp, tp, pp, ep: 1, turns, schedule: PipelineSchedule::default(), interleave, recompute: Recompute::None, zero: 0 };
+                    let base = Recipe { dp, tp, pp, ep: 1, turns, schedule: PipelineSchedule::default(), interleave, recompute: RematPolicy::None, zero: 0 };
                     if interleave == 1 || turns >= pp || strategy.interleave.is_some() || strategy.must_interleave {
                         eps.clone().for_each(|ep| self.vary(Recipe { ep, ..base }, &strategy, &mut all));
                     }
@@ -148,7 +153,7 @@ impl Bounds {
         fn either<T: Copy>(given: Option<T>, all: &[T], has_choice: bool) -> Vec<T> {
             given.map_or_else(|| all[..if has_choice { all.len() } else { 1 }].to_vec(), |given| vec![given])
         }
-        use Recompute::{Attention, Full, None, Selective};
+        use RematPolicy::{Attention, Full, None, Selective};
         let modes =
             if strategy.is_unfused { &[None, Attention, Selective, Full][..] } else { &[None, Selective, Full] };
         let zeros = match (self.trains, base.turns) {
@@ -204,18 +209,18 @@ impl Recipe {
         for number in [main].into_iter().chain((0..module.entries.len()).filter(|&number| number != main)) {
             let (source, is_main) = (&module.entries[number], number == main);
             let turns = MicroBatching { count: self.turns, schedule: self.schedule };
-            let cut =
-                (self.turns > 1 && batch::size(source).is_multiple_of(self.turns)).then(|| turns::cut(source, turns));
+            let cut = (self.turns > 1 && batch_size(source).is_multiple_of(self.turns))
+                .then(|| split_into_micro_batches(source, turns));
             let mut entry = match cut {
                 Some(Ok(entry)) if is_main || source.trains() || source.writes.is_empty() => entry,
-                Some(Err(turns::Mixes(origin))) if is_main => {
+                Some(Err(MixesBatch { origin })) if is_main => {
                     return Err(PartitionError::MixesBatch { at: module.locate(origin) });
                 }
-                _ if self.dp > 1 => turns::keep_weights(source),
+                _ if self.dp > 1 => save_weights(source),
                 _ => source.clone(),
             };
             if self.pp > 1 {
-                let line = Line::of(&entry);
+                let chain = ForwardChain::of(&entry);
                 let stages = if is_main {
                     let too_few = || {
                         PartitionError::Strategy(format!(
@@ -223,13 +228,13 @@ impl Recipe {
                             self.pp * self.interleave
                         ))
                     };
-                    stages::by_cuts(&line, &estimator.cuts(&entry, &line, self).ok_or_else(too_few)?)
+                    stages_from_cuts(&entry, &chain, &estimator.cuts(&entry, &chain, self).ok_or_else(too_few)?)
                 } else {
-                    stages::by_homes(&entry, &line, &homes)
+                    stages_from_weight_homes(&entry, &chain, &homes)
                 };
-                entry = stages::assign(&entry, &line, stages, &mut homes);
+                entry = assign_stages(&entry, &chain, stages, &mut homes);
             }
-            applied.entries[number] = if entry.trains() { recompute(&entry, self.recompute) } else { entry };
+            applied.entries[number] = if entry.trains() { rematerialise(&entry, self.recompute) } else { entry };
         }
         Ok(applied)
     }

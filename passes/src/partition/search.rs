@@ -82,7 +82,15 @@ impl<'a> Search<'a, '_> {
         let mut trial = self.bench.trial(shape, mesh, family, shortlists)?;
         // A strategy has settled most of what takes memory, so the solver minds it only if the real arena overflows.
         let limit = if shape.duties.is_empty() { trial.capacity } else { Bytes(u64::MAX) };
-        Some(Solved { solution: trial.solve(limit, GLANCE)?, trial })
+        let solution = trial.solve(limit, GLANCE)?;
+        tracing::debug!(
+            mesh = %shape,
+            ?family,
+            solver_time = %Trial::time(&solution),
+            solver_memory = %Bytes(solution.peak as u64),
+            "solved a mesh"
+        );
+        Some(Solved { solution, trial })
     }
 
     /// Solves all axes together over all their ways if the graph is small. Otherwise it solves two at a time over their
@@ -135,8 +143,13 @@ impl<'a> Search<'a, '_> {
         characters.sort();
         if self.seen.insert(characters) {
             let solved = self.solve_free(shape, &mesh, settled);
+            if solved.is_none() {
+                tracing::debug!(mesh = %shape, "dropped the mesh: no layouts on it keep the pins and the strategy");
+            }
             self.solved.extend(solved);
             self.solved.sort_by_key(Solved::merit);
+        } else {
+            tracing::debug!(mesh = %shape, "dropped the mesh: it was tried already, perhaps with its axes swapped");
         }
     }
 
@@ -165,7 +178,11 @@ impl<'a> Search<'a, '_> {
             // Fewer devices cannot hold what more could not.
             let overflows =
                 |solved: &Solved<'_>| solved.trial.shape.devices() > shape.devices() && solved.merit().fullness > 2.0;
-            if may_win(self, shape, MOST_SUPERLINEAR) && !self.solved.iter().any(overflows) {
+            if !may_win(self, shape, MOST_SUPERLINEAR) {
+                tracing::debug!(mesh = %shape, "dropped the mesh: even perfect scaling would not win");
+            } else if self.solved.iter().any(overflows) {
+                tracing::debug!(mesh = %shape, "dropped the mesh: the model does not fit on more devices");
+            } else {
                 self.try_shape(shape, &[]);
             }
         }
@@ -192,6 +209,8 @@ impl<'a> Search<'a, '_> {
                     let settled =
                         if axes > 2 { [&ways[..at], &[None, None], &ways[at + 1..]].concat() } else { vec![] };
                     self.try_shape(&shape, &settled);
+                } else {
+                    tracing::debug!(mesh = %shape, "dropped the mesh: even perfect scaling would not win");
                 }
             }
             let (best, merit) = (&self.solved[0].trial.shape, self.solved[0].merit());

@@ -24,6 +24,14 @@ pub struct Shape {
     pub duties: Vec<Duty>,
 }
 
+/// As a mesh is declared: `{data: 2, model: 4}`.
+impl std::fmt::Display for Shape {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let axes: Vec<String> = self.axes.iter().map(|axis| format!("{}: {}", axis.name, axis.size)).collect();
+        write!(f, "{{{}}}", axes.join(", "))
+    }
+}
+
 fn divisors(count: usize) -> impl DoubleEndedIterator<Item = usize> {
     (2..count).filter(move |&divisor| count.is_multiple_of(divisor))
 }

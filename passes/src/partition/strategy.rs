@@ -1,6 +1,6 @@
 //! A hybrid of data, tensor, expert and pipeline parallelism, in the words that people use for it.
 
-use crate::pipeline::Recompute;
+use crate::pipeline::RematPolicy;
 use std::fmt;
 use std::str::FromStr;
 use tg_ir::microbatch::PipelineSchedule;
@@ -18,7 +18,7 @@ pub struct Strategy {
     /// Whether the schedule was called `interleaved`.
     pub(crate) must_interleave: bool,
     pub(crate) interleave: Option<u64>,
-    pub(crate) recompute: Option<Recompute>,
+    pub(crate) recompute: Option<RematPolicy>,
     pub(crate) zero: Option<u8>,
     pub(crate) is_unfused: bool,
 }

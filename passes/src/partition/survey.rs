@@ -6,8 +6,11 @@ use super::strategies::{attention_time, flops_over, matmul};
 use crate::cost::{kernel_time, launch_time};
 use crate::fuse::stored_values;
 use crate::numbering::Numbering;
-use crate::pipeline::stages::{Line, Load};
-use crate::pipeline::{Recompute, batch, recompute, weights};
+use crate::pipeline::batch_dim::{BatchLocation, batch_size, trace_batch};
+use crate::pipeline::forward_chain::ForwardChain;
+use crate::pipeline::remat_policy::{needed_by_backward, saved_values};
+use crate::pipeline::stage_balance::StageCost;
+use crate::pipeline::{RematPolicy, is_pass_through, weight_values};
 use std::collections::BTreeSet;
 use tg_ir::ids::ValueId;
 use tg_ir::microbatch::Phase;
@@ -49,10 +52,10 @@ pub struct Recall {
 
 impl Survey {
     /// With `has_batch`, the entry is that of the whole batch.
-    pub fn of(entry: &Entry, line: &Line, has_batch: bool) -> Self {
-        let (graph, is_stored, is_weight) = (&entry.graph, stored_values(entry), weights(&entry.graph));
+    pub fn of(entry: &Entry, chain: &ForwardChain, has_batch: bool) -> Self {
+        let (graph, is_stored, is_weight) = (&entry.graph, stored_values(entry), weight_values(&entry.graph));
         let batches =
-            if has_batch { batch::follow(entry, batch::size(entry)) } else { vec![(None, None); graph.len()] };
+            if has_batch { trace_batch(entry, batch_size(entry)) } else { vec![BatchLocation::default(); graph.len()] };
         let (mut numbering, mut used, mut seen) = (Numbering::new(), BTreeSet::new(), BTreeSet::new());
         let mut this = Self { kinds: vec![], kind_of: vec![], stored: vec![], exchanged: vec![] };
         let source = |mut value: ValueId, is_passed: &dyn Fn(&Op) -> bool| {
@@ -69,7 +72,7 @@ impl Survey {
             let moved = loaded.map(|&own| bytes(own).min(bytes(value) * 64.0)).sum::<f64>()
                 + if written { bytes(value) } else { 0.0 };
             let (weight, batch) =
-                (node.operands.iter().position(|own| is_weight[own.index()]), batches[value.index()].1);
+                (node.operands.iter().position(|own| is_weight[own.index()]), batches[value.index()].factor);
             let op = if node.operands.is_empty() { &Op::Iota } else { &node.op };
             let (kind, is_new) =
                 numbering.number((op, graph.operand_types(node), &node.ty, batch, weight, moved as u64));
@@ -87,8 +90,8 @@ impl Survey {
                 this.kinds.push(Kind { sharding, batch, tensor, moved, is_stored: written });
             }
             this.kind_of.push(kind);
-            let weights = node.operands.iter().filter(|own| line.is_on[value.index()] && is_weight[own.index()]);
-            let fresh = weights.map(|&own| source(own, &crate::pipeline::passes_on)).filter(|&own| used.insert(own));
+            let weights = node.operands.iter().filter(|own| chain.contains(value) && is_weight[own.index()]);
+            let fresh = weights.map(|&own| source(own, &is_pass_through)).filter(|&own| used.insert(own));
             this.stored.push(fresh.map(bytes).sum());
             let sides = weight
                 .filter(|_| matches!(node.op, Op::Contract(_)))
@@ -126,14 +129,14 @@ impl Survey {
         self.kinds.iter().map(time).map(|time| time.0).collect()
     }
 
-    pub fn recall(&self, entry: &Entry, line: &Line, mode: Recompute) -> Recall {
-        let is_kept = recompute::kept(entry, mode);
-        let is_needed = recompute::needed(entry, &is_kept);
+    pub fn recall(&self, entry: &Entry, chain: &ForwardChain, mode: RematPolicy) -> Recall {
+        let is_kept = saved_values(entry, mode);
+        let is_needed = needed_by_backward(entry, &is_kept);
         let mut recall =
             Recall { kept: vec![], again: vec![], counts: vec![[0.0; 2]; self.kinds.len()], exchanged: [0.0; 2] };
         for (value, node) in entry.graph.nodes() {
-            let (at, is_saved) = (value.index(), is_needed[value.index()] && line.is_on[value.index()]);
-            let is_again = is_saved && !is_kept[at] && (node.op.is_matmul() || mode > Recompute::None);
+            let (at, is_saved) = (value.index(), is_needed[value.index()] && chain.contains(value));
+            let is_again = is_saved && !is_kept[at] && (node.op.is_matmul() || mode > RematPolicy::None);
             recall.kept.push(if is_saved && is_kept[at] { node.ty.bytes().0 as f64 } else { 0.0 });
             recall.again.push(is_again);
             let (runs, counts) = (1.0 + f64::from(u8::from(is_again)), &mut recall.counts[self.kind_of[at]]);
@@ -148,13 +151,15 @@ impl Survey {
     }
 
     /// What each value adds to its stage. A backward pass is taken to cost twice its forward pass.
-    pub fn loads(&self, line: &Line, times: &[f64], recall: &Recall, trains: bool) -> Vec<Load> {
+    pub fn loads(&self, chain: &ForwardChain, times: &[f64], recall: &Recall, trains: bool) -> Vec<StageCost> {
         let passes = |at: usize| if trains { 3.0 + f64::from(u8::from(recall.again[at])) } else { 1.0 };
-        let load = |at: usize| Load {
+        let load = |at: usize| StageCost {
             time: times[self.kind_of[at]] * passes(at),
-            stored: self.stored[at],
-            kept: recall.kept[at],
+            weight_bytes: self.stored[at],
+            activation_bytes: recall.kept[at],
         };
-        (0..self.kind_of.len()).map(|at| if line.is_on[at] { load(at) } else { Load::default() }).collect()
+        (0..self.kind_of.len())
+            .map(|at| if chain.contains(ValueId::new(at)) { load(at) } else { StageCost::default() })
+            .collect()
     }
 }

@@ -1,80 +1,47 @@
-//! Micro-batches, recomputation and pipelines.
+//! Micro-batching, rematerialisation (remat) and pipeline parallelism.
 //!
 //! Before partitioning, an entry is rewritten, so that the partitioner sees one micro-batch and what it costs:
 //!
 //! | Module | Does |
 //! | --- | --- |
-//! | `batch` | follows the batch through the ops |
-//! | `turns` | cuts it into micro-batches |
-//! | `stages` | gives each op a stage |
-//! | `recompute` | repeats in the backward pass what is not to be kept for it |
+//! | `dataflow` | tells weights from activations, and finds what is too cheap to store |
+//! | `batch_dim` | follows the batch dimension through the ops |
+//! | `availability` | says whether a value is computed before, in or after the loop over micro-batches |
+//! | `micro_batch` | rewrites the entry to one micro-batch, with gradient accumulation |
+//! | `saved_weights` | marks where the weights of an entry without micro-batches wait between their uses |
+//! | `forward_chain` | finds where the forward pass can be cut |
+//! | `stage_balance` | chooses the cuts that give stages equal time within their memory |
+//! | `stage_assignment` | gives each op a stage |
+//! | `remat_policy` | chooses the activations that are saved for the backward pass |
+//! | `remat` | has the backward pass recompute the others |
 //!
-//! After partitioning, it is taken apart:
+//! After partitioning, the entry is taken apart, so that the later passes know nothing of micro-batches or stages:
 //!
 //! | Module | Does |
 //! | --- | --- |
-//! | `moments` | says when and where each value is made |
-//! | `segments` | makes a graph of what a stage does without waiting for another |
-//! | `timetable` | orders the passes of the turns |
-//! | `course` | lists each device's calls and hand-overs, and what it keeps between them |
+//! | `phases` | says in which pipeline phase and on which pipeline rank each value is computed |
+//! | `segments`, `segmentation` | make a graph of what a rank does without waiting for another |
+//! | `schedule_1f1b` | orders the forward and backward passes: GPipe, 1F1B, interleaved 1F1B and zero-bubble |
+//! | `rank_actions` | lists each rank's calls, sends and receives, and the activation buffers that they need |
+//!
+//! A **pipeline rank** is a coordinate on the mesh's pipeline axis. Stage `s` runs on pipeline rank `s % ranks`, so
+//! with interleaving each rank has several **virtual stages**.
 
-pub(crate) mod batch;
-pub(crate) mod course;
-pub(crate) mod moments;
-pub(crate) mod recompute;
+mod availability;
+pub(crate) mod batch_dim;
+mod dataflow;
+pub(crate) mod forward_chain;
+pub(crate) mod micro_batch;
+pub(crate) mod phases;
+pub(crate) mod rank_actions;
+pub(crate) mod remat;
+pub(crate) mod remat_policy;
+pub(crate) mod saved_weights;
+mod schedule_1f1b;
+pub(crate) mod segmentation;
 pub(crate) mod segments;
-pub(crate) mod stages;
-mod timetable;
-pub(crate) mod turns;
+pub(crate) mod stage_assignment;
+pub(crate) mod stage_balance;
 
-pub use recompute::Recompute;
-
-use tg_ir::graph::{Graph, Node};
-use tg_ir::microbatch::Carry;
-use tg_ir::op::{Elementwise, Op};
-
-/// For each value, whether it is one that `is_source` or is computed from one.
-pub(crate) fn descendants(graph: &Graph, is_source: impl Fn(&Node) -> bool) -> Vec<bool> {
-    let mut marked: Vec<bool> = Vec::with_capacity(graph.len());
-    for (_, node) in graph.nodes() {
-        marked.push(is_source(node) || node.operands.iter().any(|operand| marked[operand.index()]));
-    }
-    marked
-}
-
-/// For each value, whether it depends on an input.
-pub(crate) fn varying(graph: &Graph) -> Vec<bool> {
-    descendants(graph, |node| matches!(node.op, Op::Input(_)))
-}
-
-/// Whether an op gives its one operand's elements again, perhaps in another order or type.
-pub(crate) fn passes_on(op: &Op) -> bool {
-    op.is_view() || matches!(op, Op::Map(Elementwise::Cast) | Op::Pin(_) | Op::Carry(Carry::SavedForBackward))
-}
-
-/// For each value, whether it is a stored tensor that has only been passed on.
-pub(crate) fn weights(graph: &Graph) -> Vec<bool> {
-    let mut marked: Vec<bool> = Vec::with_capacity(graph.len());
-    for (_, node) in graph.nodes() {
-        let is_read = matches!(node.op, Op::Read(_)) && node.ty.rank() > 0;
-        marked.push(is_read || passes_on(&node.op) && marked[node.operands[0].index()]);
-    }
-    marked
-}
-
-/// Whether it is better to compute a value again wherever it is needed than to keep it: it costs nothing once it is fused,
-/// and is no smaller than its operands.
-pub(crate) fn is_fleeting(graph: &Graph, node: &Node) -> bool {
-    let largest = node.operands.iter().map(|&operand| graph[operand].ty.bytes()).max().unwrap_or_default();
-    match &node.op {
-        Op::Constant(_)
-        | Op::Iota
-        | Op::Carry(Carry::MicroBatchIndex)
-        | Op::Reshape
-        | Op::Transpose(_)
-        | Op::Window { .. } => true,
-        Op::Map(Elementwise::Cast | Elementwise::Broadcast) => node.ty.bytes() >= largest,
-        Op::Map(function) => function.instructions() <= 1 && node.ty.bytes().0 > 4 * largest.0,
-        _ => false,
-    }
-}
+pub(crate) use dataflow::{descendants, is_pass_through, varying, weight_values};
+pub use remat_policy::RematPolicy;

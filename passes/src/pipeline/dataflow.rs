@@ -1,0 +1,72 @@
+//! Simple dataflow facts about the values of a graph: which are activations, which are weights, and which are too cheap
+//! to be worth storing. They follow from the ops alone, never from names.
+
+use tg_ir::graph::{Graph, Node};
+use tg_ir::ids::ValueId;
+use tg_ir::microbatch::Carry;
+use tg_ir::op::{Elementwise, Op};
+
+/// A one-instruction elementwise op is recomputed if its result is more than this many times as large as any operand,
+/// as a mask made from two vectors of positions is.
+const MIN_EXPANSION_TO_RECOMPUTE: u64 = 4;
+
+/// For each value, whether `is_source` holds for it or for a value that it is computed from.
+pub(crate) fn descendants(graph: &Graph, is_source: impl Fn(&Node) -> bool) -> Vec<bool> {
+    let mut is_descendant: Vec<bool> = Vec::with_capacity(graph.len());
+    for (_, node) in graph.nodes() {
+        let inherits = node.operands.iter().any(|operand| is_descendant[operand.index()]);
+        is_descendant.push(inherits || is_source(node));
+    }
+    is_descendant
+}
+
+/// For each value, whether it depends on an input, which makes it an activation.
+pub(crate) fn varying(graph: &Graph) -> Vec<bool> {
+    descendants(graph, |node| matches!(node.op, Op::Input(_)))
+}
+
+/// Whether an op gives its one operand's elements again, perhaps in another order or type.
+pub(crate) fn is_pass_through(op: &Op) -> bool {
+    op.is_view() || matches!(op, Op::Map(Elementwise::Cast) | Op::Pin(_) | Op::Carry(Carry::SavedForBackward))
+}
+
+/// For each value, whether it is a weight: a stored tensor other than a scalar, or a view or cast of one.
+pub(crate) fn weight_values(graph: &Graph) -> Vec<bool> {
+    let mut is_weight: Vec<bool> = Vec::with_capacity(graph.len());
+    for (_, node) in graph.nodes() {
+        let reads_tensor = matches!(node.op, Op::Read(_)) && node.ty.rank() > 0;
+        let passes_weight_through = is_pass_through(&node.op) && is_weight[node.operands[0].index()];
+        is_weight.push(reads_tensor || passes_weight_through);
+    }
+    is_weight
+}
+
+/// Whether it is better to recompute a value wherever it is needed than to store it: it costs nothing once it is fused
+/// into its user, and it is no smaller than its operands.
+pub(super) fn is_cheap_to_recompute(graph: &Graph, node: &Node) -> bool {
+    let operand_sizes = node.operands.iter().map(|&operand| graph[operand].ty.bytes());
+    let largest_operand = operand_sizes.max().unwrap_or_default();
+    match &node.op {
+        Op::Constant(_)
+        | Op::Iota
+        | Op::Carry(Carry::MicroBatchIndex)
+        | Op::Reshape
+        | Op::Transpose(_)
+        | Op::Window { .. } => true,
+        Op::Map(Elementwise::Cast | Elementwise::Broadcast) => node.ty.bytes() >= largest_operand,
+        Op::Map(function) => {
+            function.instructions() <= 1 && node.ty.bytes().0 > MIN_EXPANSION_TO_RECOMPUTE * largest_operand.0
+        }
+        _ => false,
+    }
+}
+
+/// Whether a value is the constant zero, perhaps broadcast or resharded.
+pub(super) fn is_zeros(graph: &Graph, value: ValueId) -> bool {
+    let node = &graph[value];
+    match &node.op {
+        Op::Constant(number) => number.as_f64() == 0.0,
+        Op::Map(Elementwise::Broadcast) | Op::Reshard => is_zeros(graph, node.operands[0]),
+        _ => false,
+    }
+}
