@@ -23,15 +23,13 @@ pub enum PartitionError {
     NoSuchEntry { name: String, entries: Vec<String> },
     #[error("{at}: the mesh has {declared} devices, but there are {available} to use")]
     MeshSize { at: String, declared: usize, available: usize },
-    #[error("the strategy cannot be kept: {0}")]
+    #[error("the strategy cannot be satisfied: {0}")]
     Strategy(String),
-    #[error(
-        "{at}: the batch cannot be cut into micro-batches, since later matmuls need this op's result for all of it"
-    )]
+    #[error("{at}: the batch cannot be split into micro-batches: a later matmul needs this result for the whole batch")]
     MixesBatch { at: String },
     #[error("{at}: a mesh has at most {most} axes")]
     Axes { at: String, most: usize },
-    #[error("{at}: the pins cannot be kept")]
+    #[error("{at}: the pins cannot be satisfied")]
     Pins { at: String },
     #[error(
         "the model does not fit: the least that the search found is {needed} on {device}, whose limit is {limit}{details}"
