@@ -149,7 +149,7 @@ impl<'a> PipelinedEntry<'a> {
             axes: self.graphs.mesh().pipeline().into_iter().collect(),
             bytes: group_bytes(slots),
             origin: example.origin,
-            reason: format!("stages hand over values such as {:?}{}", example.name, period.suffix()),
+            reason: format!("pipeline stages send and receive values such as {:?}{}", example.name, period.suffix()),
             algorithm: CollectiveAlgorithm::Direct,
             bucket: None,
         }
