@@ -1,205 +1,226 @@
-//! Joins the fragments of one device into its graph of an entry, in the order that was decided for all devices.
+//! Joins the fragments of one rank into its graph of an entry, in the order that was decided for all ranks.
 
-use super::expansion::Expansion;
+use super::bucket_exchange;
+use super::expansion::{GraphFragment, OpExpansion};
 use super::layout_of;
-use super::local::{LocalEntry, LocalOp, Manner, Move, Piece, Strided};
-use super::order::{Order, Start};
-use tg_ir::graph::{Graph, Node, Origin};
+use super::local_graph::{LocalEntry, LocalOp};
+use super::overlap::{CollectiveOrder, CollectiveStart};
+use super::strided_copy::Move;
+use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{CollectiveId, SlotId, ValueId};
 use tg_ir::layout::Mesh;
 use tg_ir::module::Entry;
-use tg_ir::op::{Op, Stride};
+use tg_ir::op::Op;
 use tg_ir::plan::Stream;
 use tg_ir::types::TensorType;
 
-/// An entry, and what all devices have in common in running it.
-pub struct Outline<'a> {
+/// An entry, and what all ranks have in common in running it.
+pub struct ExpandedEntry<'a> {
     pub entry: &'a Entry,
-    pub order: &'a Order,
-    /// For each value, the number of its expansion, and the collective that its exchanges name.
-    pub steps: Vec<(usize, CollectiveId)>,
+    pub order: &'a CollectiveOrder,
+    /// One for each value of the entry's graph.
+    pub values: Vec<ExpandedValue>,
 }
 
-struct Assembler<'a> {
-    outline: &'a Outline<'a>,
-    expansions: &'a [Expansion],
+#[derive(Clone, Copy)]
+pub struct ExpandedValue {
+    /// The number of its op's expansion.
+    pub expansion: usize,
+    /// The collective that its exchanges name, if it has any.
+    pub collective: CollectiveId,
+}
+
+struct GraphAssembler<'a> {
+    expanded: &'a ExpandedEntry<'a>,
+    expansions: &'a [OpExpansion],
     mesh: &'a Mesh,
     rank: usize,
     graph: Graph<LocalOp>,
-    values: Vec<Option<ValueId>>,
+    /// What each value of the partitioned graph has become, once it is appended.
+    local_values: Vec<Option<ValueId>>,
 }
 
-/// A fragment that is being appended: the value that it is for, and what its nodes have become so far.
-type Progress = (ValueId, Vec<ValueId>);
+/// A fragment that is being appended.
+struct FragmentCursor {
+    /// The value of the partitioned graph that it is for.
+    value: ValueId,
+    /// What its nodes have become so far.
+    appended: Vec<ValueId>,
+}
 
-pub fn assemble(outline: &Outline, expansions: &[Expansion], mesh: &Mesh, rank: usize) -> LocalEntry {
-    let Outline { entry, order, .. } = outline;
-    let (graph, values) = (Graph::default(), vec![None; entry.graph.len()]);
-    let mut this = Assembler { outline, expansions, mesh, rank, graph, values };
-    let mut is_placed = order.is_deferred.clone();
-    order.starts.iter().flat_map(|start| &start.values).for_each(|value| is_placed[value.index()] = true);
+pub fn assemble(expanded: &ExpandedEntry<'_>, expansions: &[OpExpansion], mesh: &Mesh, rank: usize) -> LocalEntry {
+    let ExpandedEntry { entry, order, .. } = expanded;
+    let node_count = entry.graph.len();
+    let local_values = vec![None; node_count];
+    let mut assembler = GraphAssembler { expanded, expansions, mesh, rank, graph: Graph::default(), local_values };
+
+    // A collective is appended where it starts, and a deferred value where it is first needed.
+    let mut is_moved = order.is_deferred.clone();
+    for value in order.starts.iter().flat_map(|start| &start.values) {
+        is_moved[value.index()] = true;
+    }
     let mut starts = order.starts.iter().peekable();
-    for at in 0..=entry.graph.len() {
-        while let Some(start) = starts.next_if(|start| start.at == at) {
-            this.start(start);
+    for (position, is_moved) in is_moved.into_iter().enumerate() {
+        while let Some(start) = starts.next_if(|start| start.position == position) {
+            assembler.start_collectives(start);
         }
-        if is_placed.get(at) == Some(&false) {
-            this.demand(ValueId::new(at));
+        if !is_moved {
+            assembler.local_value(ValueId::new(position));
         }
     }
-    let outputs = entry.fetched().map(|value| this.demand(value)).collect();
-    let writes = entry.writes.iter().map(|&(stored, value)| (stored, this.demand(value))).collect();
-    LocalEntry { graph: this.graph, inputs: entry.inputs.len(), outputs, writes, always_rounds: false }
+    for start_after_last_node in starts {
+        assembler.start_collectives(start_after_last_node);
+    }
+
+    let outputs = entry.fetched().map(|value| assembler.local_value(value)).collect();
+    let writes = entry.writes.iter().map(|&(stored, value)| (stored, assembler.local_value(value))).collect();
+    LocalEntry { graph: assembler.graph, inputs: entry.inputs.len(), outputs, writes, always_rounds: false }
 }
 
-impl<'a> Assembler<'a> {
-    fn nodes(&self, value: ValueId) -> &'a super::expansion::Variant {
-        let expansion = &self.expansions[self.outline.steps[value.index()].0];
-        &expansion.variants[expansion.of(self.rank).0]
+impl<'a> GraphAssembler<'a> {
+    fn partitioned_node(&self, value: ValueId) -> &'a Node {
+        &self.expanded.entry.graph[value]
     }
 
-    /// Appends a value unless it is there, after those of its sources that are not.
-    fn demand(&mut self, wanted: ValueId) -> ValueId {
+    fn expansion(&self, value: ValueId) -> &'a OpExpansion {
+        &self.expansions[self.expanded.values[value.index()].expansion]
+    }
+
+    fn fragment(&self, value: ValueId) -> &'a GraphFragment {
+        self.expansion(value).fragment_of(self.rank)
+    }
+
+    /// What a value has become. If it is not there yet it is appended, after those of its ancestors that are not.
+    fn local_value(&mut self, wanted: ValueId) -> ValueId {
+        // A chain of deferred values may be too long for recursion.
         let mut pending = vec![wanted];
         while let Some(&value) = pending.last() {
-            let node = &self.outline.entry.graph[value];
-            if let Some(&missing) = node.operands.iter().find(|operand| self.values[operand.index()].is_none()) {
+            let operands = &self.partitioned_node(value).operands;
+            if let Some(&missing) = operands.iter().find(|operand| self.local_values[operand.index()].is_none()) {
                 pending.push(missing);
                 continue;
             }
             pending.pop();
-            if self.values[value.index()].is_some() {
-                continue;
-            }
-            if let Op::Input(_) | Op::Read(_) = node.op {
-                let ty =
-                    TensorType::new(node.ty.dtype, layout_of(node).shard(&node.ty.shape, self.mesh, self.rank).shape());
-                let local = self.push(node.op.clone().into(), &[], ty, node.origin);
-                self.define(value, local);
-            } else {
-                let progress = self.begin(value);
-                self.finish(progress, Stream::Compute);
+            if self.local_values[value.index()].is_none() {
+                self.append(value);
             }
         }
-        self.values[wanted.index()].expect("it was just appended")
+        self.local_values[wanted.index()].expect("it was just appended")
     }
 
-    fn push(&mut self, op: LocalOp, operands: &[ValueId], ty: TensorType, origin: Origin) -> ValueId {
-        self.graph.push(Node::new(op, operands, ty, origin))
+    fn append(&mut self, value: ValueId) {
+        let node = self.partitioned_node(value);
+        // All inputs and reads of one type and layout share an expansion, which cannot say which of them this is.
+        if let Op::Input(_) | Op::Read(_) = node.op {
+            let shard = layout_of(node).shard(&node.ty.shape, self.mesh, self.rank);
+            let ty = TensorType::new(node.ty.dtype, shard.shape());
+            let local = self.graph.push(Node::new(node.op.clone().into(), [], ty, node.origin));
+            self.define(value, local);
+        } else {
+            let cursor = self.begin_fragment(value);
+            self.finish_fragment(cursor, Stream::Compute);
+        }
     }
 
     fn define(&mut self, value: ValueId, local: ValueId) {
-        self.outline.entry.graph[value].name.iter().for_each(|name| self.graph.name(local, name.clone()));
-        self.values[value.index()] = Some(local);
+        if let Some(name) = &self.partitioned_node(value).name {
+            self.graph.name(local, name.clone());
+        }
+        self.local_values[value.index()] = Some(local);
     }
 
-    fn begin(&mut self, value: ValueId) -> Progress {
-        let operands = self.outline.entry.graph[value].operands.iter();
-        (value, operands.map(|&operand| self.values[operand.index()].unwrap_or_else(|| self.demand(operand))).collect())
+    /// A cursor just past the nodes that stand for the operands.
+    fn begin_fragment(&mut self, value: ValueId) -> FragmentCursor {
+        let mut appended = Vec::with_capacity(self.fragment(value).nodes.len());
+        for &operand in &self.partitioned_node(value).operands {
+            appended.push(self.local_values[operand.index()].unwrap_or_else(|| self.local_value(operand)));
+        }
+        FragmentCursor { value, appended }
     }
 
-    /// The next node of a fragment, as it is to be appended.
-    fn next(&self, (value, locals): &Progress, stream: Stream) -> Option<Node<LocalOp>> {
-        let (template, (expansion, id)) =
-            (self.nodes(*value).nodes.get(locals.len())?, self.outline.steps[value.index()]);
-        let relocate = |slot: &mut SlotId| *slot = SlotId::new(self.expansions[expansion].first_slot + slot.index());
+    /// The next node of a fragment, with the operands, table slots, collective and stream that it has in this graph.
+    fn next_node(&self, cursor: &FragmentCursor, stream: Stream) -> Option<Node<LocalOp>> {
+        let template = self.fragment(cursor.value).nodes.get(cursor.appended.len())?;
+        let first_slot = self.expansion(cursor.value).first_slot;
         let mut op = template.op.clone();
         match &mut op {
             LocalOp::Compute(_) => {}
-            LocalOp::Table(slot) => relocate(slot),
-            LocalOp::Rearrange(moves) => {
-                moves.iter_mut().flat_map(|it| &mut it.shift).for_each(|it| relocate(&mut it.slot))
-            }
-            LocalOp::Exchange { collective, manner, .. } => (*collective, manner.stream) = (id, stream),
-        }
-        let operands: Vec<ValueId> = template.operands.iter().map(|operand| locals[operand.index()]).collect();
-        Some(Node::new(op, operands, template.ty.clone(), self.outline.entry.graph[*value].origin))
-    }
-
-    fn finish(&mut self, mut progress: Progress, stream: Stream) {
-        while let Some(node) = self.next(&progress, stream) {
-            progress.1.push(self.graph.push(node));
-        }
-        self.define(progress.0, progress.1[self.nodes(progress.0).result.index()]);
-    }
-
-    fn start(&mut self, start: &Start) {
-        let mut members: Vec<Progress> = start.values.iter().map(|&value| self.begin(value)).collect();
-        if members.len() > 1 {
-            let mut exchanges = Vec::new();
-            for (number, progress) in members.iter_mut().enumerate() {
-                while let Some(node) = self.next(progress, start.stream) {
-                    if let LocalOp::Exchange { .. } = node.op {
-                        exchanges.push((number, node));
-                        break;
-                    }
-                    progress.1.push(self.graph.push(node));
+            LocalOp::Table(slot) => *slot = SlotId::new(first_slot + slot.index()),
+            LocalOp::Rearrange(copies) => {
+                for shift in copies.iter_mut().flat_map(|copy| &mut copy.shift) {
+                    shift.slot = SlotId::new(first_slot + shift.slot.index());
                 }
             }
-            let (numbers, exchanges): (Vec<usize>, Vec<_>) = exchanges.into_iter().unzip();
-            numbers.into_iter().zip(self.merge(&exchanges)).for_each(|(number, result)| members[number].1.push(result));
+            LocalOp::Exchange { collective, manner: mode, .. } => {
+                *collective = self.expanded.values[cursor.value.index()].collective;
+                mode.stream = stream;
+            }
         }
-        for progress in members {
-            let value = progress.0;
-            self.finish(progress, start.stream);
-            if start.at < value.index() {
-                self.keep(value);
+        let operands: Vec<ValueId> = template.operands.iter().map(|operand| cursor.appended[operand.index()]).collect();
+        Some(Node::new(op, operands, template.ty.clone(), self.partitioned_node(cursor.value).origin))
+    }
+
+    fn finish_fragment(&mut self, mut cursor: FragmentCursor, stream: Stream) {
+        while let Some(node) = self.next_node(&cursor, stream) {
+            cursor.appended.push(self.graph.push(node));
+        }
+        let result = self.fragment(cursor.value).result;
+        self.define(cursor.value, cursor.appended[result.index()]);
+    }
+
+    /// Appends the nodes of a fragment up to its next exchange, and gives that without appending it.
+    fn advance_to_exchange(&mut self, cursor: &mut FragmentCursor, stream: Stream) -> Option<Node<LocalOp>> {
+        loop {
+            let node = self.next_node(cursor, stream)?;
+            if node.op.is_exchange() {
+                return Some(node);
+            }
+            cursor.appended.push(self.graph.push(node));
+        }
+    }
+
+    fn start_collectives(&mut self, start: &CollectiveStart) {
+        let mut cursors: Vec<FragmentCursor> = start.values.iter().map(|&value| self.begin_fragment(value)).collect();
+        if cursors.len() > 1 {
+            self.exchange_as_bucket(&mut cursors, start.stream);
+        }
+        for cursor in cursors {
+            let value = cursor.value;
+            self.finish_fragment(cursor, start.stream);
+            if start.position < value.index() {
+                self.materialize_reduction(value);
             }
         }
     }
 
-    /// Has a reduction of received terms made now, and not inside a much later kernel until which they would be kept.
-    fn keep(&mut self, value: ValueId) {
-        let reduces = |node: &Node<LocalOp>| matches!(node.op, LocalOp::Compute(Op::Reduce { .. } | Op::Map(_)));
-        let local = self.demand(value);
-        let Node { ty, origin, .. } = self.graph[local].clone();
-        if ty.elements() > 0 && self.nodes(value).nodes.iter().any(reduces) {
-            let [from, to] = [(); 2].map(|()| Strided { offset: 0, strides: vec![1] });
-            let all = Move { operand: 0, extents: vec![ty.elements()], from, to, shift: None };
-            let kept = self.push(LocalOp::Rearrange(vec![all]), &[local], ty, origin);
-            self.define(value, kept);
+    /// Takes each fragment of a bucket past its exchange, by one exchange for all.
+    fn exchange_as_bucket(&mut self, cursors: &mut [FragmentCursor], stream: Stream) {
+        let mut waiting = Vec::new();
+        let mut exchanges = Vec::new();
+        for cursor in cursors {
+            if let Some(exchange) = self.advance_to_exchange(cursor, stream) {
+                exchanges.push(exchange);
+                waiting.push(cursor);
+            }
+        }
+        let results = bucket_exchange::append_as_one(&mut self.graph, self.mesh, &exchanges);
+        for (cursor, result) in waiting.into_iter().zip(results) {
+            cursor.appended.push(result);
         }
     }
 
-    /// Appends one exchange that does the work of several, and gives the result of each.
-    fn merge(&mut self, exchanges: &[Node<LocalOp>]) -> Vec<ValueId> {
-        let [Node { op: LocalOp::Exchange { collective, axes, manner, .. }, ty, origin, .. }, _, ..] = exchanges else {
-            return exchanges.iter().map(|only| self.graph.push(only.clone())).collect();
-        };
-        let (size, origin, Manner { library, .. }) = (self.mesh.group_size(axes), *origin, *manner);
-        // A library's buffer may have a row for each member, and those of a bucket lie side by side.
-        let [rows_in, rows_out] = library.map_or([1; 2], |(operation, _)| operation.shares(size));
-        let matrix = |rows: u64, elements: u64| TensorType::new(ty.dtype, [rows, elements / rows]);
-        let (mut operands, mut all_sends, mut all_receives, mut read, mut written) = (vec![], vec![], vec![], 0, 0);
-        for node in exchanges {
-            let LocalOp::Exchange { sends, receives, .. } = &node.op else { unreachable!("only exchanges are merged") };
-            all_sends.extend(sends.iter().map(|&piece| Piece { offset: piece.offset + read, ..piece }));
-            all_receives.extend(receives.iter().map(|&piece| Piece { offset: piece.offset + written, ..piece }));
-            written += node.ty.elements();
-            if !sends.is_empty() {
-                let elements = self.graph[node.operands[0]].ty.elements();
-                operands.push(self.push(Op::Reshape.into(), &node.operands, matrix(rows_in, elements), node.origin));
-                read += elements;
-            }
+    /// Has a reduction of received partial results made now, by copying its total. Otherwise it would be fused into a
+    /// much later kernel, and all the partial results would stay live until then.
+    fn materialize_reduction(&mut self, value: ValueId) {
+        let local = self.local_value(value);
+        let Node { ty, origin, .. } = &self.graph[local];
+        let mut nodes = self.fragment(value).nodes.iter();
+        let reduces = nodes.any(|node| matches!(node.op, LocalOp::Compute(Op::Reduce { .. } | Op::Map(_))));
+        if reduces && ty.elements() > 0 {
+            let copy = LocalOp::Rearrange(vec![Move::contiguous(0, 0, 0, ty.elements())]);
+            let node = Node::new(copy, [local], ty.clone(), *origin);
+            let materialized = self.graph.push(node);
+            self.define(value, materialized);
         }
-        if library.is_some() {
-            all_sends = vec![Piece { elements: read, ..all_sends[0] }];
-            all_receives = vec![Piece { elements: written, ..all_receives[0] }];
-        }
-        let operand = match operands[..] {
-            [] => exchanges[0].operands[0],
-            [only] => only,
-            _ => self.push(Op::Concat { axis: 1 }.into(), &operands, matrix(rows_in, read), origin),
-        };
-        let (collective, axes, manner) = (*collective, axes.clone(), *manner);
-        let exchange = LocalOp::Exchange { collective, axes, sends: all_sends, receives: all_receives, manner };
-        let (merged, mut start) = (self.push(exchange, &[operand], matrix(rows_out, written), origin), 0);
-        let result = |node: &Node<LocalOp>| {
-            let slice = Op::Slice(vec![Stride::WHOLE, Stride { start, step: 1 }]);
-            start += node.ty.elements() / rows_out;
-            let columns = self.push(slice.into(), &[merged], matrix(rows_out, node.ty.elements()), node.origin);
-            self.push(Op::Reshape.into(), &[columns], node.ty.clone(), node.origin)
-        };
-        exchanges.iter().map(result).collect()
     }
 }

@@ -1,14 +1,14 @@
-//! One distinct partitioned op on all devices.
+//! Expands one distinct partitioned op into the fragments that the ranks run.
 //!
-//! Most ops depend only on the extents of their shards, and not on where those lie. Devices are sorted into classes by
-//! what does matter, and the op is worked out once for each class.
+//! Most ops depend only on the extents of their shards, and not on where those lie. Ranks are sorted into classes by
+//! what does matter, and the op is expanded once for each class. Classes whose fragments differ only in their tables
+//! then share one.
 
-use super::choose::Route;
-use super::fragment::Fragment;
-use super::local::{LocalOp, Piece};
-use super::shard_op::Placed;
+use super::fragment::FragmentBuilder;
+use super::local_graph::{LocalOp, Piece};
+use super::reshard_plan::ReshardPlan;
+use super::sharded_op::{ShardedOp, ShardedValue};
 use crate::numbering::Numbering;
-use crate::simplify::Builder;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use tg_ir::graph::Node;
@@ -17,149 +17,226 @@ use tg_ir::layout::{Layout, Mesh, ShardRanges, held_by};
 use tg_ir::op::{Op, Stride};
 use tg_ir::plan::CollectiveAlgorithm;
 
-/// A fragment: its nodes, of which the first are the op's operands, its result and the length of its table.
+/// The part of a rank's graph that one partitioned op becomes.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Variant {
+pub struct GraphFragment {
+    /// The first stand for the op's operands.
     pub nodes: Vec<Node<LocalOp>>,
     pub result: ValueId,
-    slots: usize,
+    table_length: usize,
 }
 
-pub struct Expansion {
-    pub variants: Vec<Variant>,
-    /// For each class, its variant and its table.
-    classes: Vec<(usize, Vec<i64>)>,
-    /// For each rank, its class; empty if there is one.
-    ranks: Vec<u32>,
-    /// Where its table begins in the device's.
+/// Ranks that run an op alike.
+pub struct RankClass {
+    /// The number of their fragment.
+    pub fragment: usize,
+    pub table: Vec<i64>,
+}
+
+pub struct OpExpansion {
+    /// All are distinct.
+    pub fragments: Vec<GraphFragment>,
+    classes: Vec<RankClass>,
+    /// Empty if there is one class.
+    class_of_rank: Vec<u32>,
+    /// Where its table begins in the rank's.
     pub first_slot: usize,
 }
 
-type Cuts = Vec<(AxisId, ShardRanges)>;
-
-/// For some cuts of one dimension, the length that each rank has; none if all have the same.
-#[derive(Default)]
-pub struct Lengths(FxHashMap<Cuts, Option<Rc<[u64]>>>);
-
-impl Lengths {
-    fn of(&mut self, mesh: &Mesh, cuts: &[(AxisId, &ShardRanges)]) -> Option<Rc<[u64]>> {
-        let size = cuts.first()?.1.size();
-        let lengths =
-            self.0.entry(cuts.iter().map(|&(axis, cut)| (axis, cut.clone())).collect()).or_insert_with(|| {
-                let axes: Vec<AxisId> = cuts.iter().map(|cut| cut.0).collect();
-                let lengths: Vec<u64> =
-                    mesh.group(0, &axes).into_iter().map(|rank| held_by(mesh, rank, size, cuts).len()).collect();
-                let differ = lengths.iter().any(|&length| length != lengths[0]);
-                differ.then(|| (0..mesh.devices.len()).map(|rank| lengths[mesh.group_rank(rank, &axes)]).collect())
-            });
-        lengths.clone()
-    }
-}
-
-fn cutting(layout: &Layout, dims: impl IntoIterator<Item = usize>) -> impl Iterator<Item = AxisId> {
-    dims.into_iter().flat_map(|dim| layout.splits(dim)).map(|cut| cut.0)
-}
-
-/// The axes along which a device's own coordinate matters to a change of layout.
-fn placing_change(from: &Layout, to: &Layout, rank: usize, by_library: bool) -> Vec<AxisId> {
-    let changing: Vec<AxisId> =
-        from.placements().filter(|(axis, part)| **part != to.0[axis.index()]).map(|it| it.0).collect();
-    let recut = (0..rank).filter(|&dim| from.splits(dim) != to.splits(dim));
-    let beside = cutting(from, recut).filter(|axis| !changing.contains(axis));
-    beside.chain(changing.iter().copied().filter(|_| !by_library)).collect()
-}
-
-/// The axes along which a device's own coordinate matters to an op, beyond the extents that it gives.
-fn placing(placed: &Placed<'_>, route: Option<&Route>) -> Vec<AxisId> {
-    let (rank, first) = (placed.ty.rank(), placed.operands.first());
-    let altered = |is_moved: &dyn Fn(usize) -> bool| {
-        let (ty, from) = placed.operands[0];
-        let is_kept =
-            |dim: usize| ty.shape[dim] == placed.ty.shape[dim] && from.splits(dim) == placed.layout.splits(dim);
-        let dims: Vec<usize> = (0..rank).filter(|&dim| is_moved(dim) || !is_kept(dim)).collect();
-        cutting(from, dims.clone()).chain(cutting(placed.layout, dims)).collect()
-    };
-    match (placed.op, first, route) {
-        (Op::Reshard, _, Some(route)) => (route.stages.iter())
-            .flat_map(|stage| {
-                placing_change(&stage.from, &stage.to, rank, stage.method.algorithm == CollectiveAlgorithm::Library)
-            })
-            .collect(),
-        (Op::Reshard, Some((_, from)), None) => placing_change(from, placed.layout, rank, false),
-        (Op::Input(_) | Op::Constant(_) | Op::Map(_) | Op::Reduce { .. } | Op::Contract(_), ..)
-        | (Op::Reshape | Op::Transpose(_) | Op::Concat { .. }, ..) => vec![],
-        (Op::Slice(strides), ..) => altered(&|dim| strides[dim] != Stride::WHOLE),
-        (Op::Pad { before, .. }, ..) => altered(&|dim| before[dim] > 0),
-        (Op::Gather(_) | Op::Scatter { .. }, Some((_, table)), _) => cutting(table, placed.op.looked_up()).collect(),
-        _ => {
-            let all = placed.operands.iter().copied().chain([(placed.ty, placed.layout)]);
-            all.flat_map(|(ty, layout)| cutting(layout, 0..ty.rank())).collect()
-        }
-    }
-}
-
-impl Expansion {
+impl OpExpansion {
+    /// `plan` is there if the op is a reshard that communicates.
     pub fn new(
-        placed: &Placed<'_>,
-        route: Option<&Route>,
+        sharded: &ShardedOp<'_>,
+        plan: Option<&ReshardPlan>,
         mesh: &Mesh,
-        known: &mut Lengths,
+        extent_cache: &mut ShardExtentCache,
         first_slot: usize,
     ) -> Self {
-        let mut axes = placing(placed, route);
+        let mut axes = position_dependent_axes(sharded, plan);
         axes.sort_unstable();
         axes.dedup();
-        let between = route.iter().flat_map(|route| &route.stages).map(|stage| (placed.ty, &stage.to));
-        let tensors = placed.operands.iter().copied().chain([(placed.ty, placed.layout)]).chain(between);
-        let mut lengths: Vec<Rc<[u64]>> = Vec::new();
-        for cuts in tensors.flat_map(|(ty, layout)| (0..ty.rank()).map(|dim| layout.splits(dim))) {
-            lengths.extend(known.of(mesh, &cuts).filter(|new| !lengths.iter().any(|old| Rc::ptr_eq(old, new))));
-        }
-        let mut this = Self { variants: vec![], classes: vec![], ranks: vec![], first_slot };
-        let (mut classes, mut variants) = (FxHashMap::<Vec<u64>, u32>::default(), Numbering::new());
-        let (is_uniform, mut key) = (axes.is_empty() && lengths.is_empty(), Vec::new());
-        for rank in 0..if is_uniform { 1 } else { mesh.devices.len() } {
+        let uneven_extents = uneven_extents(sharded, plan, mesh, extent_cache);
+        let is_uniform = axes.is_empty() && uneven_extents.is_empty();
+        let ranks_to_classify = if is_uniform { 1 } else { mesh.devices.len() };
+
+        let mut expansion = Self { fragments: vec![], classes: vec![], class_of_rank: vec![], first_slot };
+        let mut class_numbers = FxHashMap::<Vec<u64>, u32>::default();
+        let mut fragment_numbers = Numbering::new();
+        // One buffer serves all ranks, of which there may be thousands.
+        let mut key = Vec::new();
+        for rank in 0..ranks_to_classify {
             key.clear();
-            key.extend(lengths.iter().map(|lengths| lengths[rank]).chain([mesh.group_rank(rank, &axes) as u64]));
-            if !classes.contains_key(&key) {
-                classes.insert(key.clone(), this.classes.len() as u32);
-                let (variant, table) = fragment(placed, route, mesh, rank);
-                let (number, is_new) = variants.number(variant.clone());
-                this.variants.extend(is_new.then_some(variant));
-                this.classes.push((number, table));
+            key.extend(uneven_extents.iter().map(|extents| extents[rank]));
+            key.push(mesh.group_rank(rank, &axes) as u64);
+            if !class_numbers.contains_key(&key) {
+                class_numbers.insert(key.clone(), expansion.classes.len() as u32);
+                expansion.add_class(sharded, plan, FragmentBuilder::new(mesh, rank), &mut fragment_numbers);
             }
-            this.ranks.extend((!is_uniform).then(|| classes[&key]));
+            if !is_uniform {
+                expansion.class_of_rank.push(class_numbers[&key]);
+            }
         }
-        this
+        expansion
     }
 
-    /// The number of the variant of `rank`, and its table.
-    pub fn of(&self, rank: usize) -> &(usize, Vec<i64>) {
-        &self.classes[self.ranks.get(rank).map_or(0, |&class| class as usize)]
+    /// Expands the op for the rank of `builder`, which is the first of its class.
+    fn add_class(
+        &mut self,
+        sharded: &ShardedOp<'_>,
+        plan: Option<&ReshardPlan>,
+        mut builder: FragmentBuilder<'_>,
+        fragment_numbers: &mut Numbering<GraphFragment>,
+    ) {
+        let result = match plan {
+            Some(plan) => {
+                let ty = sharded.result.ty;
+                let shard = sharded.operands[0].shard(builder.mesh, builder.rank);
+                let operand = builder.operand(0, ty.dtype, &shard);
+                builder.reshard_in_steps(operand, &ty.shape, &plan.steps)
+            }
+            None => builder.sharded_op(sharded),
+        };
+        let nodes = builder.builder.graph.nodes().map(|(_, node)| node.clone()).collect();
+        let fragment = GraphFragment { nodes, result, table_length: builder.table.len() };
+        let (number, is_new) = fragment_numbers.number(fragment.clone());
+        if is_new {
+            self.fragments.push(fragment);
+        }
+        self.classes.push(RankClass { fragment: number, table: builder.table });
     }
 
-    pub fn slots(&self) -> usize {
-        self.variants.iter().map(|variant| variant.slots).max().unwrap_or(0)
+    pub fn class_of(&self, rank: usize) -> &RankClass {
+        &self.classes[self.class_of_rank.get(rank).map_or(0, |&class| class as usize)]
     }
 
-    /// What each variant sends, exchange by exchange.
+    pub fn fragment_of(&self, rank: usize) -> &GraphFragment {
+        &self.fragments[self.class_of(rank).fragment]
+    }
+
+    /// How many slots of each rank's table it takes.
+    pub fn table_length(&self) -> usize {
+        self.fragments.iter().map(|fragment| fragment.table_length).max().unwrap_or(0)
+    }
+
+    /// What each fragment sends, exchange by exchange.
     pub fn sends(&self) -> impl Iterator<Item = &[Piece]> {
-        let nodes = self.variants.iter().flat_map(|variant| &variant.nodes);
-        nodes.filter_map(|node| if let LocalOp::Exchange { sends, .. } = &node.op { Some(&sends[..]) } else { None })
+        let nodes = self.fragments.iter().flat_map(|fragment| &fragment.nodes);
+        nodes.filter_map(|node| match &node.op {
+            LocalOp::Exchange { sends, .. } => Some(sends.as_slice()),
+            _ => None,
+        })
+    }
+
+    pub fn communicates(&self) -> bool {
+        self.sends().next().is_some()
     }
 }
 
-fn fragment(placed: &Placed<'_>, route: Option<&Route>, mesh: &Mesh, rank: usize) -> (Variant, Vec<i64>) {
-    let mut fragment = Fragment { mesh, rank, builder: Builder::default(), table: vec![] };
-    let result = match route {
-        Some(route) => {
-            let shape = placed.operands[0].1.shard(&placed.ty.shape, mesh, rank).shape();
-            let operand =
-                fragment.builder.add(Op::Input(0), &[], tg_ir::types::TensorType::new(placed.ty.dtype, shape));
-            fragment.change(operand, &placed.ty.shape, &route.stages)
+/// The extent of one dimension's shard on each rank.
+type ExtentsByRank = Rc<[u64]>;
+
+/// The extents that each sharding of a dimension gives, since many ops have the same. None if they are all equal.
+#[derive(Default)]
+pub struct ShardExtentCache(FxHashMap<Vec<(AxisId, ShardRanges)>, Option<ExtentsByRank>>);
+
+impl ShardExtentCache {
+    fn uneven_extents(&mut self, mesh: &Mesh, splits: &[(AxisId, &ShardRanges)]) -> Option<ExtentsByRank> {
+        let (_, first_ranges) = splits.first()?;
+        let key = splits.iter().map(|&(axis, ranges)| (axis, ranges.clone())).collect();
+        let extents = self.0.entry(key).or_insert_with(|| {
+            let axes: Vec<AxisId> = splits.iter().map(|&(axis, _)| axis).collect();
+            let group = mesh.group(0, &axes).into_iter();
+            let in_group: Vec<u64> = group.map(|rank| held_by(mesh, rank, first_ranges.size(), splits).len()).collect();
+            if in_group.iter().all(|&extent| extent == in_group[0]) {
+                return None;
+            }
+            Some((0..mesh.devices.len()).map(|rank| in_group[mesh.group_rank(rank, &axes)]).collect())
+        });
+        extents.clone()
+    }
+}
+
+/// The distinct uneven shardings among the dimensions of the op's operands, its result and what lies between its steps.
+fn uneven_extents(
+    sharded: &ShardedOp<'_>,
+    plan: Option<&ReshardPlan>,
+    mesh: &Mesh,
+    cache: &mut ShardExtentCache,
+) -> Vec<ExtentsByRank> {
+    let steps = plan.iter().flat_map(|plan| &plan.steps);
+    let intermediates = steps.map(|step| ShardedValue { ty: sharded.result.ty, layout: &step.to });
+    let mut distinct: Vec<ExtentsByRank> = Vec::new();
+    for value in sharded.operands_and_result().chain(intermediates) {
+        for dim in 0..value.ty.rank() {
+            if let Some(extents) = cache.uneven_extents(mesh, &value.layout.splits(dim))
+                && !distinct.iter().any(|known| Rc::ptr_eq(known, &extents))
+            {
+                distinct.push(extents);
+            }
         }
-        None => fragment.compute(placed),
-    };
-    let nodes = fragment.builder.graph.nodes().map(|(_, node)| node.clone()).collect();
-    (Variant { nodes, result, slots: fragment.table.len() }, fragment.table)
+    }
+    distinct
+}
+
+/// The axes along which a rank's coordinate matters to an op, beyond the extents that it gives. Some may be repeated.
+fn position_dependent_axes(sharded: &ShardedOp<'_>, plan: Option<&ReshardPlan>) -> Vec<AxisId> {
+    let dims = sharded.result.ty.rank();
+    let mut axes = Vec::new();
+    match sharded.op {
+        Op::Input(_) | Op::Constant(_) | Op::Map(_) | Op::Reduce { .. } | Op::Contract(_) => {}
+        Op::Reshape | Op::Transpose(_) | Op::Concat { .. } => {}
+        Op::Reshard if let Some(plan) = plan => {
+            for step in &plan.steps {
+                axes.extend(axes_of_reshard(&step.from, &step.to, dims, step.choice.algorithm));
+            }
+        }
+        Op::Reshard => {
+            let from = sharded.operands[0].layout;
+            axes = axes_of_reshard(from, sharded.result.layout, dims, CollectiveAlgorithm::Direct);
+        }
+        Op::Slice(strides) => axes = axes_of_altered_dims(sharded, |dim| strides[dim] != Stride::WHOLE),
+        Op::Pad { before, .. } => axes = axes_of_altered_dims(sharded, |dim| before[dim] > 0),
+        Op::Gather(_) | Op::Scatter { .. } => {
+            if let Some(dim) = sharded.op.looked_up() {
+                axes = sharded.operands[0].axes_sharding(dim);
+            }
+        }
+        _ => {
+            for value in sharded.operands_and_result() {
+                axes.extend((0..value.ty.rank()).flat_map(|dim| value.axes_sharding(dim)));
+            }
+        }
+    }
+    axes
+}
+
+/// The axes along which a rank's coordinate matters to a reshard of a tensor with so many `dims`.
+fn axes_of_reshard(from: &Layout, to: &Layout, dims: usize, algorithm: CollectiveAlgorithm) -> Vec<AxisId> {
+    let changes = |axis: &AxisId| from.0[axis.index()] != to.0[axis.index()];
+    let mut axes = Vec::new();
+    // An axis that stays still decides which elements move, if it shards a dimension whose sharding changes.
+    for dim in (0..dims).filter(|&dim| from.splits(dim) != to.splits(dim)) {
+        let sharding_axes = from.splits(dim).into_iter().map(|(axis, _)| axis);
+        axes.extend(sharding_axes.filter(|axis| !changes(axis)));
+    }
+    // All ranks of a group make the same call of the library.
+    if algorithm != CollectiveAlgorithm::Library {
+        axes.extend(from.placements().map(|(axis, _)| axis).filter(changes));
+    }
+    axes
+}
+
+/// The axes that shard a dimension which a slice or pad shifts, resizes or shards otherwise.
+fn axes_of_altered_dims(sharded: &ShardedOp<'_>, is_shifted: impl Fn(usize) -> bool) -> Vec<AxisId> {
+    let operand = sharded.operands[0];
+    let result = sharded.result;
+    let mut axes = Vec::new();
+    for dim in 0..result.ty.rank() {
+        let is_resized = operand.ty.shape[dim] != result.ty.shape[dim];
+        if is_shifted(dim) || is_resized || operand.layout.splits(dim) != result.layout.splits(dim) {
+            axes.extend(operand.axes_sharding(dim));
+            axes.extend(result.axes_sharding(dim));
+        }
+    }
+    axes
 }

@@ -1,47 +1,48 @@
-//! The **communicate** pass: turns a partitioned module into the graphs that devices run, with each change of layout
-//! expanded into packing, exchanges and reductions.
+//! The **communicate** pass: turns a partitioned module into the graphs that ranks run, with each reshard expanded into
+//! packing, exchanges and reductions. It does the job of XLA's SPMD partitioner once shardings are fixed, and of its
+//! collective combiners and latency-hiding scheduler.
 //!
-//! | Step | Module | Does |
+//! | Step | Modules | Does |
 //! | --- | --- | --- |
-//! | choose | `choose` | picks the algorithm of each distinct change of layout |
-//! | order | `order`, `chunk` | decides when each starts, with which others, and beside what computation |
-//! | expand | `expansion`, `shard_op`, `reshard`, `regular`, `itinerary`, `relay` | works each distinct op out for each class of device |
-//! | assemble | `assemble` | joins those fragments into a graph for each program |
+//! | plan | `reshard_plan`, `algorithm_selection` | picks the steps and algorithms of each distinct reshard |
+//! | order | `overlap` | decides when each collective starts, in which bucket, and beside what computation |
+//! | expand | `expansion`, `sharded_op`, `reshard`, `algorithms` | builds the fragments of each distinct op |
+//! | assemble | `assemble`, `bucket_exchange` | joins those fragments into a graph for each program |
 //!
-//! Devices for which all ops come out alike share a program, so the work on whole graphs follows the number of programs
-//! and not of devices.
+//! Ranks for which all ops come out alike share a program, so the work on whole graphs follows the number of programs
+//! and not of ranks.
 
+mod algorithm_selection;
+mod algorithms;
 mod assemble;
-mod choose;
-mod chunk;
+mod bucket_exchange;
 mod describe;
 mod expansion;
 mod fragment;
-mod itinerary;
-mod local;
-mod moves;
-mod order;
-mod regular;
-mod relay;
+mod local_graph;
+mod overlap;
 mod reshard;
-mod shard_op;
+mod reshard_plan;
+mod sharded_op;
+mod strided_copy;
 
-pub use local::{LocalEntry, LocalOp, Manner, Move, Piece, Shift, Strided};
+pub use local_graph::{LocalEntry, LocalOp, Manner, Piece};
 pub(crate) use reshard::{Role, Roles, reduces_in_pieces};
+pub use strided_copy::{Move, Shift, Strided};
 
 use crate::compress::Compression;
 use crate::numbering::Numbering;
-use assemble::{Outline, assemble};
-use choose::{Chooser, Route};
-use expansion::{Expansion, Lengths};
-use order::{Order, order};
-use shard_op::Placed;
-use std::borrow::Cow;
-use std::rc::Rc;
-use tg_ir::graph::Node;
+use algorithm_selection::is_on_gpus;
+use assemble::{ExpandedEntry, ExpandedValue, assemble};
+use describe::CollectiveDescription;
+use expansion::{OpExpansion, ShardExtentCache};
+use overlap::{CollectiveStart, OrderedEntry};
+use reshard_plan::{ReshardPlan, ReshardPlanner};
+use sharded_op::{ShardedOp, ShardedValue};
+use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::CollectiveId;
 use tg_ir::layout::{Layout, Mesh};
-use tg_ir::module::{Entry, Module};
+use tg_ir::module::Module;
 use tg_ir::op::Op;
 use tg_ir::plan::{Collective, CollectiveAlgorithm, Rank};
 use tg_topology::Topology;
@@ -54,9 +55,9 @@ pub enum Overlap {
     Buckets,
     /// A collective that does not grow runs beside the computation that does not need it.
     Reductions,
-    /// Gathers start ahead of their use.
+    /// All-gathers start ahead of their use.
     Prefetches,
-    /// A matmul is cut into chunks against a collective on the critical path.
+    /// A matmul is divided into chunks against a collective on the critical path.
     #[default]
     Chunks,
 }
@@ -70,103 +71,175 @@ pub struct Tactics {
     pub compression: Option<Compression>,
 }
 
+/// The graphs that the ranks of a partitioned module run.
 pub struct Communicated {
     /// For each program, its graph of each entry.
     pub programs: Vec<Vec<LocalEntry>>,
+    /// For each rank, its program and its table.
     pub members: Vec<Rank>,
     pub collectives: Vec<Collective>,
+}
+
+/// Expands a partitioned module, whose mesh lies on `topology`.
+pub fn communicate(module: &Module, topology: &Topology, options: Tactics) -> Communicated {
+    let _span = tracing::info_span!("communicate").entered();
+    let mesh = module.placed_mesh().expect("the module is partitioned");
+    let first_device = topology.device(mesh.devices[0]);
+    let overlap = if is_on_gpus(topology) { options.overlap } else { options.overlap.min(Overlap::Buckets) };
+
+    let mut planner = ReshardPlanner::new(topology, mesh, options.algorithm);
+    let mut ordered_entries = Vec::new();
+    for entry in &module.entries {
+        ordered_entries.push(OrderedEntry::new(entry, &mut planner, mesh, first_device, overlap));
+    }
+
+    let mut expander = ModuleExpander::new(module, mesh);
+    let mut expanded_entries = Vec::new();
+    for (number, ordered) in ordered_entries.iter().enumerate() {
+        expanded_entries.push(expander.expand_entry(number, ordered));
+    }
+    expander.into_programs(&expanded_entries, topology)
 }
 
 fn layout_of(node: &Node) -> &Layout {
     node.layout.as_ref().expect("the module is partitioned")
 }
 
-/// An entry with the route of each value that is a collective, and their order.
-struct Routed<'a> {
-    entry: Cow<'a, Entry>,
-    routes: Vec<Option<Rc<Route>>>,
-    order: Order,
+fn sharded_value(node: &Node) -> ShardedValue<'_> {
+    ShardedValue { ty: &node.ty, layout: layout_of(node) }
 }
 
-impl<'a> Routed<'a> {
-    fn new(entry: Cow<'a, Entry>, chooser: &mut Chooser, mesh: &Mesh, topology: &Topology, overlap: Overlap) -> Self {
-        let (graph, device) = (&entry.graph, topology.device(mesh.devices[0]));
-        let route = |(_, node): (_, &Node)| {
-            let source = node.operands.first().filter(|_| node.op == Op::Reshard)?;
-            chooser.route(&node.ty, layout_of(&graph[*source]), layout_of(node))
-        };
-        let routes: Vec<_> = graph.nodes().map(route).collect();
-        let order = order(&entry, &routes, mesh, device, overlap);
-        match (overlap == Overlap::Chunks).then(|| chunk::chunk(&entry, &order, chooser, mesh, device)).flatten() {
-            Some(chunked) => Self::new(Cow::Owned(chunked), chooser, mesh, topology, Overlap::Prefetches),
-            None => Self { entry, routes, order },
-        }
-    }
+fn sharded_op<'a>(graph: &'a Graph, node: &'a Node) -> ShardedOp<'a> {
+    // Only the shape of an input or a read is expanded, so all of one type and layout are the same op.
+    let op = if matches!(node.op, Op::Input(_) | Op::Read(_)) { &Op::Input(0) } else { &node.op };
+    let operands = node.operands.iter().map(|&operand| sharded_value(&graph[operand])).collect();
+    ShardedOp { op, operands, result: sharded_value(node) }
 }
 
-/// Expands a partitioned module, whose mesh lies on `topology`.
-pub fn communicate(module: &Module, topology: &Topology, tactics: Tactics) -> Communicated {
-    let mesh = module.placed_mesh().expect("the module is partitioned");
-    let mut chooser = Chooser::new(topology, mesh, tactics.algorithm);
-    let overlap = if chooser.is_on_gpus() { tactics.overlap } else { tactics.overlap.min(Overlap::Buckets) };
-    let routed =
-        module.entries.iter().map(|entry| Routed::new(Cow::Borrowed(entry), &mut chooser, mesh, topology, overlap));
-    let routed: Vec<Routed> = routed.collect();
+/// Expands each distinct op of a module once, and keeps the record of each collective.
+struct ModuleExpander<'a> {
+    module: &'a Module,
+    mesh: &'a Mesh,
+    op_numbers: Numbering<ShardedOp<'a>>,
+    /// By the op's number.
+    expansions: Vec<OpExpansion>,
+    /// By the op's number. One that does not communicate has none.
+    descriptions: Vec<Option<CollectiveDescription>>,
+    extent_cache: ShardExtentCache,
+    /// The slots that the expansions so far take in each rank's table.
+    table_length: usize,
+    collectives: Vec<Collective>,
+}
 
-    let (mut numbering, mut expansions, mut collectives) = (Numbering::new(), Vec::<Expansion>::new(), Vec::new());
-    let (mut outlines, mut lengths, mut shown) = (Vec::new(), Lengths::default(), Vec::new());
-    for (number, Routed { entry, routes, order }) in routed.iter().enumerate() {
-        let graph = &entry.graph;
-        let steps = graph.nodes().zip(routes).map(|((value, node), route)| {
-            let operands = node.operands.iter().map(|&it| (&graph[it].ty, layout_of(&graph[it]))).collect();
-            // Only a source's shape is expanded, so all sources of one type and layout are the same step.
-            let op = if matches!(node.op, Op::Input(_) | Op::Read(_)) { &Op::Input(0) } else { &node.op };
-            let placed = Placed { op, operands, ty: &node.ty, layout: layout_of(node) };
-            let (step, is_new) = numbering.number(placed.clone());
-            if is_new {
-                shown.push(None);
-                let first_slot = expansions.last().map_or(0, |last| last.first_slot + last.slots());
-                expansions.push(Expansion::new(&placed, route.as_deref(), mesh, &mut lengths, first_slot));
-            }
-            let id = CollectiveId::new(collectives.len());
-            if expansions[step].sends().next().is_some() {
-                let algorithm = route.as_ref().map_or(CollectiveAlgorithm::Direct, |route| route.algorithm);
-                let described =
-                    describe::describe(module, (number, graph), value, &placed, &expansions[step], &mut shown[step]);
-                collectives.push(Collective { algorithm, ..described });
-            }
-            (step, id)
-        });
-        let mut steps: Vec<(usize, CollectiveId)> = steps.collect();
-        for start in &order.starts {
-            let mut members = start.values.iter().map(|value| value.index()).collect::<Vec<_>>();
-            members.retain(|&member| expansions[steps[member].0].sends().next().is_some());
-            for &member in members.iter().skip(1) {
-                collectives[steps[member].1.index()].bucket = Some(steps[members[0]].1);
-                steps[member].1 = steps[members[0]].1;
-            }
+impl<'a> ModuleExpander<'a> {
+    fn new(module: &'a Module, mesh: &'a Mesh) -> Self {
+        Self {
+            module,
+            mesh,
+            op_numbers: Numbering::new(),
+            expansions: Vec::new(),
+            descriptions: Vec::new(),
+            extent_cache: ShardExtentCache::default(),
+            table_length: 0,
+            collectives: Vec::new(),
         }
-        outlines.push(Outline { entry, order, steps });
     }
 
-    let varying: Vec<&Expansion> = expansions.iter().filter(|expansion| expansion.variants.len() > 1).collect();
-    let tabled: Vec<&Expansion> = expansions.iter().filter(|expansion| expansion.slots() > 0).collect();
-    let slots = tabled.last().map_or(0, |last| last.first_slot + last.slots());
-    let (mut numbering, mut programs, mut members) = (Numbering::new(), Vec::<Vec<LocalEntry>>::new(), Vec::new());
-    for (rank, &device) in mesh.devices.iter().enumerate() {
-        let variants: Vec<usize> = varying.iter().map(|expansion| expansion.of(rank).0).collect();
-        let (program, is_new) = numbering.number((topology.device(device).processor, variants));
+    fn expand_entry(&mut self, entry_number: usize, ordered: &'a OrderedEntry<'_>) -> ExpandedEntry<'a> {
+        let graph = &ordered.entry.graph;
+        let mut values = Vec::with_capacity(graph.len());
+        for ((value, node), plan) in graph.nodes().zip(&ordered.plans) {
+            let expansion = self.expand_op(&sharded_op(graph, node), plan.as_deref());
+            let id = CollectiveId::new(self.collectives.len());
+            if let Some(description) = &self.descriptions[expansion] {
+                let collective = description.record(self.module, entry_number, graph, value);
+                tracing::debug!(
+                    %value,
+                    line = node.origin.line,
+                    kind = %collective.kind,
+                    bytes = %collective.bytes,
+                    algorithm = %collective.algorithm,
+                    "{id}: {}",
+                    collective.reason,
+                );
+                self.collectives.push(collective);
+            }
+            values.push(ExpandedValue { expansion, collective: id });
+        }
+        for start in &ordered.order.starts {
+            self.record_bucket(start, &mut values);
+        }
+        ExpandedEntry { entry: &ordered.entry, order: &ordered.order, values }
+    }
+
+    /// The number of the op's expansion, which is made unless an equal op has one.
+    fn expand_op(&mut self, sharded: &ShardedOp<'a>, plan: Option<&ReshardPlan>) -> usize {
+        let (number, is_new) = self.op_numbers.number(sharded.clone());
         if is_new {
-            programs.push(outlines.iter().map(|outline| assemble(outline, &expansions, mesh, rank)).collect());
+            let expansion = OpExpansion::new(sharded, plan, self.mesh, &mut self.extent_cache, self.table_length);
+            let algorithm = plan.map_or(CollectiveAlgorithm::Direct, |plan| plan.algorithm);
+            let description =
+                expansion.communicates().then(|| CollectiveDescription::new(sharded, &expansion, algorithm, self.mesh));
+            self.table_length += expansion.table_length();
+            self.descriptions.push(description);
+            self.expansions.push(expansion);
         }
-        let mut table = vec![0; slots];
-        for expansion in &tabled {
-            let own = &expansion.of(rank).1;
-            table[expansion.first_slot..][..own.len()].copy_from_slice(own);
-        }
-        members.push(Rank { program, table });
+        number
     }
-    let always_rounds = programs.len() > 1;
-    programs.iter_mut().flatten().for_each(|entry| entry.always_rounds = always_rounds);
-    Communicated { programs, members, collectives }
+
+    /// A bucket is one instruction, which goes by the id of its first collective.
+    fn record_bucket(&mut self, start: &CollectiveStart, values: &mut [ExpandedValue]) {
+        let mut first_id = None;
+        for value in &start.values {
+            let expanded = &mut values[value.index()];
+            if !self.expansions[expanded.expansion].communicates() {
+                continue;
+            }
+            match first_id {
+                None => first_id = Some(expanded.collective),
+                Some(first_id) => {
+                    self.collectives[expanded.collective.index()].bucket = Some(first_id);
+                    expanded.collective = first_id;
+                }
+            }
+        }
+    }
+
+    /// Assembles one program for all ranks that have the same processor and the same fragment of every op.
+    fn into_programs(self, entries: &[ExpandedEntry<'_>], topology: &Topology) -> Communicated {
+        let Self { mesh, expansions, table_length, collectives, .. } = self;
+        // There may be thousands of ranks, and few ops tell them apart.
+        let varying: Vec<_> = expansions.iter().filter(|expansion| expansion.fragments.len() > 1).collect();
+        let with_tables: Vec<_> = expansions.iter().filter(|expansion| expansion.table_length() > 0).collect();
+
+        let mut program_numbers = Numbering::new();
+        let mut programs: Vec<Vec<LocalEntry>> = Vec::new();
+        let mut ranks = Vec::with_capacity(mesh.devices.len());
+        for (rank, &device) in mesh.devices.iter().enumerate() {
+            let fragments: Vec<usize> = varying.iter().map(|expansion| expansion.class_of(rank).fragment).collect();
+            let (program, is_new) = program_numbers.number((topology.device(device).processor, fragments));
+            if is_new {
+                programs.push(entries.iter().map(|entry| assemble(entry, &expansions, mesh, rank)).collect());
+            }
+            let mut table = vec![0; table_length];
+            for expansion in &with_tables {
+                let op_table = &expansion.class_of(rank).table;
+                table[expansion.first_slot..][..op_table.len()].copy_from_slice(op_table);
+            }
+            ranks.push(Rank { program, table });
+        }
+        tracing::debug!(
+            ranks = ranks.len(),
+            programs = programs.len(),
+            distinct_ops = expansions.len(),
+            ops_that_differ_by_rank = varying.len(),
+            "assembled the programs",
+        );
+
+        let has_several_programs = programs.len() > 1;
+        for entry in programs.iter_mut().flatten() {
+            entry.always_rounds = has_several_programs;
+        }
+        Communicated { programs, members: ranks, collectives }
+    }
 }

@@ -1,0 +1,97 @@
+//! The graph that one rank runs: ops on its shards, and the few more that reshards are made of.
+
+use super::strided_copy::Move;
+use std::fmt;
+use tg_ir::graph::Graph;
+use tg_ir::ids::{AxisId, CollectiveId, SlotId, StorageId, ValueId};
+use tg_ir::op::{AsOp, Op};
+use tg_ir::plan::{LibraryOp, Peer, Stream};
+use tg_ir::types::DType;
+
+/// An op of one rank's graph.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum LocalOp {
+    /// An ordinary op, on local shapes.
+    Compute(Op),
+    /// An i64 scalar from the rank's table.
+    Table(SlotId),
+    /// Copies boxes of the operands to the result, which they cover.
+    Rearrange(Vec<Move>),
+    /// A group of sends and receives. It sends ranges of the one operand, and the received ranges make up the result.
+    Exchange { collective: CollectiveId, axes: Vec<AxisId>, sends: Vec<Piece>, receives: Vec<Piece>, manner: Manner },
+}
+
+impl LocalOp {
+    /// An exchange of a fragment. Equal ops share a fragment, so the collective and the stream are placeholders until
+    /// the fragment is appended to a graph.
+    pub(super) fn unassigned_exchange(
+        axes: &[AxisId],
+        sends: Vec<Piece>,
+        receives: Vec<Piece>,
+        library: Option<(LibraryOp, DType)>,
+    ) -> Self {
+        let mode = Manner { stream: Stream::Compute, library };
+        Self::Exchange { collective: CollectiveId(0), axes: axes.into(), sends, receives, manner: mode }
+    }
+
+    pub(super) fn is_exchange(&self) -> bool {
+        matches!(self, Self::Exchange { .. })
+    }
+}
+
+impl From<Op> for LocalOp {
+    fn from(op: Op) -> Self {
+        Self::Compute(op)
+    }
+}
+
+impl AsOp for LocalOp {
+    fn as_op(&self) -> Option<&Op> {
+        if let Self::Compute(op) = self { Some(op) } else { None }
+    }
+}
+
+/// How an exchange is carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Manner {
+    pub stream: Stream,
+    /// The call, if NCCL does the exchange. There is then one send, of the whole operand, and one receive, of the whole
+    /// result.
+    pub library: Option<(LibraryOp, DType)>,
+}
+
+/// Consecutive elements that go to, or come from, one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Piece {
+    pub peer: Peer,
+    pub offset: u64,
+    pub elements: u64,
+}
+
+impl fmt::Display for Piece {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}..{}", self.peer, self.offset, self.offset + self.elements)
+    }
+}
+
+/// One entry as one rank runs it.
+#[derive(Clone, Debug)]
+pub struct LocalEntry {
+    pub graph: Graph<LocalOp>,
+    /// How many inputs the entry has.
+    pub inputs: usize,
+    pub outputs: Vec<ValueId>,
+    pub writes: Vec<(StorageId, ValueId)>,
+    /// Every result of 16 bits is rounded, even inside a kernel. Ranks with different programs fuse differently, and
+    /// replicas would disagree if one rounded a value that another kept wide.
+    pub always_rounds: bool,
+}
+
+impl LocalEntry {
+    /// What must be computed: the results, and the exchanges, which other ranks count on.
+    pub fn roots(&self) -> impl Iterator<Item = ValueId> + '_ {
+        let written = self.writes.iter().map(|&(_, value)| value);
+        let exchanges = self.graph.nodes().filter(|(_, node)| node.op.is_exchange());
+        self.outputs.iter().copied().chain(written).chain(exchanges.map(|(value, _)| value))
+    }
+}

@@ -1,0 +1,76 @@
+//! Hides communication behind computation: decides when each collective starts, with which others, and on which stream.
+//!
+//! That is done on the partitioned graph, so all ranks start their collectives in one order, whatever their programs.
+//!
+//! | Module | Does |
+//! | --- | --- |
+//! | `windows` | finds when each collective could start, and when its result is needed |
+//! | `order` | buckets small collectives, prefetches all-gathers and assigns streams |
+//! | `collective_matmul` | chunks a matmul against a collective that is left on the critical path |
+//! | `local_cost` | times the computation that a collective could hide behind |
+
+mod collective_matmul;
+mod local_cost;
+mod order;
+mod windows;
+
+pub use order::{CollectiveOrder, CollectiveStart};
+
+use super::reshard_plan::{ReshardPlan, ReshardPlanner};
+use super::{Overlap, layout_of};
+use local_cost::LocalCostModel;
+use std::borrow::Cow;
+use std::rc::Rc;
+use tg_ir::layout::Mesh;
+use tg_ir::module::Entry;
+use tg_ir::op::Op;
+use tg_topology::Device;
+
+/// An entry whose collectives have been planned and ordered.
+pub struct OrderedEntry<'a> {
+    /// Owned if matmuls were chunked.
+    pub entry: Cow<'a, Entry>,
+    /// For each value, its plan if it is a reshard that communicates.
+    pub plans: Vec<Option<Rc<ReshardPlan>>>,
+    pub order: CollectiveOrder,
+}
+
+impl<'a> OrderedEntry<'a> {
+    /// `device` is that of the first rank, which stands for all.
+    pub fn new(
+        entry: &'a Entry,
+        planner: &mut ReshardPlanner<'_>,
+        mesh: &Mesh,
+        device: &Device,
+        overlap: Overlap,
+    ) -> Self {
+        let cost = LocalCostModel { mesh, device };
+        let unchunked = Self::without_chunking(Cow::Borrowed(entry), planner, cost, overlap);
+        if overlap < Overlap::Chunks {
+            return unchunked;
+        }
+        // Only an order shows which collectives are on the critical path, and their chunks then need an order in turn.
+        match collective_matmul::chunk_matmuls(entry, &unchunked.order, planner, cost) {
+            Some(chunked) => {
+                tracing::debug!(entry = entry.name, "ordering again, with chunked matmuls");
+                Self::without_chunking(Cow::Owned(chunked), planner, cost, overlap)
+            }
+            None => unchunked,
+        }
+    }
+
+    fn without_chunking(
+        entry: Cow<'a, Entry>,
+        planner: &mut ReshardPlanner<'_>,
+        cost: LocalCostModel<'_>,
+        overlap: Overlap,
+    ) -> Self {
+        let graph = &entry.graph;
+        let mut plans = vec![None; graph.len()];
+        for (value, node) in graph.nodes().filter(|(_, node)| node.op == Op::Reshard) {
+            plans[value.index()] = planner.plan(&node.ty, layout_of(&graph[node.operands[0]]), layout_of(node));
+        }
+        let order = order::order_collectives(&entry, &plans, cost, overlap);
+        Self { entry, plans, order }
+    }
+}

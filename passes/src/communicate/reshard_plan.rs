@@ -1,0 +1,148 @@
+//! Plans each distinct reshard once: its steps, their algorithms, and whether it is small enough to share a bucket.
+
+use super::algorithm_selection::AlgorithmSelector;
+use super::reshard::{ReshardStep, Roles, decompose, library_can_reduce, reduces_in_pieces};
+use rustc_hash::FxHashMap;
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+use tg_ir::ids::AxisId;
+use tg_ir::layout::{Layout, Mesh};
+use tg_ir::plan::{CollectiveAlgorithm, LibraryOp};
+use tg_ir::types::{DType, TensorType};
+use tg_ir::units::{Bytes, Seconds};
+use tg_topology::Topology;
+
+/// The sizes, 1 KiB to 16 MiB, at which an exchange is timed to find where it stops being latency-bound.
+const PROBED_SIZES_LOG2: RangeInclusive<u32> = 10..=24;
+/// An exchange is latency-bound while it takes less than this many times as long as an empty one.
+const LATENCY_BOUND_RATIO: f64 = 2.0;
+/// A bucket holds this many of the largest latency-bound exchange, up to [`MAX_BUCKET_BYTES`].
+const BUCKET_CAPACITY_FACTOR: u64 = 8;
+const MAX_BUCKET_BYTES: Bytes = Bytes(32 << 20);
+
+/// How a reshard that communicates is carried out.
+#[derive(Clone, Debug)]
+pub struct ReshardPlan {
+    pub steps: Vec<ReshardStep>,
+    /// The one that reports name: that of the slowest step or, if that is direct, of the first that is not.
+    pub algorithm: CollectiveAlgorithm,
+    pub time: Seconds,
+    /// The greater of the first rank's shards before and after.
+    pub bytes: Bytes,
+    /// Whether that is the one after.
+    pub grows: bool,
+    /// Present if the reshard is a single, latency-bound exchange.
+    pub bucket_key: Option<BucketKey>,
+}
+
+/// What collectives must have in common to share an exchange.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct BucketKey {
+    axes: Vec<AxisId>,
+    exchange: SingleExchange,
+    dtype: DType,
+    /// More than this gains little by sharing an exchange.
+    pub capacity: Bytes,
+}
+
+/// The one exchange of a reshard that needs no more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum SingleExchange {
+    Direct,
+    Library(LibraryOp),
+}
+
+pub struct ReshardPlanner<'a> {
+    mesh: &'a Mesh,
+    selector: AlgorithmSelector<'a>,
+    /// By the type, the layout before and the layout after.
+    plans: FxHashMap<(TensorType, Layout, Layout), Option<Rc<ReshardPlan>>>,
+}
+
+impl<'a> ReshardPlanner<'a> {
+    pub fn new(topology: &'a Topology, mesh: &'a Mesh, forced: Option<CollectiveAlgorithm>) -> Self {
+        Self { mesh, selector: AlgorithmSelector::new(topology, mesh, forced), plans: FxHashMap::default() }
+    }
+
+    /// None if the reshard leaves all data where it is.
+    pub fn plan(&mut self, ty: &TensorType, from: &Layout, to: &Layout) -> Option<Rc<ReshardPlan>> {
+        let key = (ty.clone(), from.clone(), to.clone());
+        if let Some(known) = self.plans.get(&key) {
+            return known.clone();
+        }
+        let plan = self.new_plan(ty, from, to).map(Rc::new);
+        self.plans.insert(key, plan.clone());
+        plan
+    }
+
+    fn new_plan(&mut self, ty: &TensorType, from: &Layout, to: &Layout) -> Option<ReshardPlan> {
+        let mesh = self.mesh;
+        let axes = Roles::of(from, to);
+        if mesh.group_size(&axes.group) == 1 || ty.elements() == 0 {
+            return None;
+        }
+        let bytes_before = Bytes(from.shard(&ty.shape, mesh, 0).elements() * ty.dtype.size());
+        let bytes_after = Bytes(to.shard(&ty.shape, mesh, 0).elements() * ty.dtype.size());
+        let bytes = bytes_before.max(bytes_after);
+
+        let mut steps = decompose(from, to);
+        let times: Vec<Seconds> = steps.iter_mut().map(|step| self.selector.select(step, ty)).collect();
+        let algorithm = reported_algorithm(&steps, &times);
+        let single_exchange = match first_indirect(&steps) {
+            None => {
+                // The direct algorithm takes any reshard, so one step does the work of all.
+                steps.truncate(1);
+                steps[0].to = to.clone();
+                let partials = mesh.group_size(&axes.reduced);
+                let is_two_shot = reduces_in_pieces(bytes_after, partials, mesh.group_size(&axes.all_reduced));
+                if is_two_shot { None } else { Some(SingleExchange::Direct) }
+            }
+            Some(step) => {
+                let is_one_call = step.axes == axes.group && algorithm == CollectiveAlgorithm::Library;
+                let needs_kernel = !axes.reduced.is_empty() && !library_can_reduce(from.partial_reduction(), ty.dtype);
+                if is_one_call && !needs_kernel { step.collective.map(SingleExchange::Library) } else { None }
+            }
+        };
+        let bucket_key = single_exchange.and_then(|exchange| self.bucket_key(exchange, axes.group, ty.dtype, bytes));
+        let time = times.into_iter().sum();
+        Some(ReshardPlan { steps, algorithm, time, bytes, grows: bytes_after > bytes_before, bucket_key })
+    }
+
+    /// None if an exchange of so many bytes is bandwidth-bound, and so gains little from a bucket.
+    fn bucket_key(
+        &mut self,
+        exchange: SingleExchange,
+        axes: Vec<AxisId>,
+        dtype: DType,
+        bytes: Bytes,
+    ) -> Option<BucketKey> {
+        let fabric = self.selector.fabric(&axes);
+        let peers = self.mesh.group_size(&axes) - 1;
+        let time_of = |bytes| match exchange {
+            SingleExchange::Direct => fabric.exchange_time(bytes, peers),
+            SingleExchange::Library(collective) => fabric.library_time(collective, bytes).1,
+        };
+        let time_limit = time_of(Bytes(0)) * LATENCY_BOUND_RATIO;
+        let sizes = PROBED_SIZES_LOG2.map(|power| Bytes(1 << power));
+        let latency_bound_limit = sizes.take_while(|&size| time_of(size) < time_limit).last()?;
+        if bytes > latency_bound_limit {
+            tracing::debug!(%bytes, %latency_bound_limit, "no bucket: the exchange is bandwidth-bound");
+            return None;
+        }
+        let capacity = (latency_bound_limit * BUCKET_CAPACITY_FACTOR).min(MAX_BUCKET_BYTES);
+        tracing::debug!(%bytes, %latency_bound_limit, %capacity, "may share a bucket: the exchange is latency-bound");
+        Some(BucketKey { axes, exchange, dtype, capacity })
+    }
+}
+
+fn first_indirect(steps: &[ReshardStep]) -> Option<&ReshardStep> {
+    steps.iter().find(|step| step.choice.algorithm != CollectiveAlgorithm::Direct)
+}
+
+fn reported_algorithm(steps: &[ReshardStep], times: &[Seconds]) -> CollectiveAlgorithm {
+    let slowest = steps.iter().zip(times).max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0));
+    match slowest {
+        Some((step, _)) if step.choice.algorithm != CollectiveAlgorithm::Direct => step.choice.algorithm,
+        _ => first_indirect(steps).map_or(CollectiveAlgorithm::Direct, |step| step.choice.algorithm),
+    }
+}

@@ -1,0 +1,88 @@
+//! Attention whose keys and values are sharded along the sequence.
+//!
+//! Each rank attends to its own keys, and the ranks all-gather the log-sum-exp of their scores. A rank then rescales
+//! its output by its share of the softmax's denominator, which makes it a partial sum of the whole output.
+
+use super::{ShardedOp, resized};
+use crate::communicate::fragment::FragmentBuilder;
+use tg_ir::ids::ValueId;
+use tg_ir::layout::{Placement, ShardRanges};
+use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, Reduction};
+use tg_ir::types::{DType, Scalar, TensorType};
+
+pub const KEYS_OPERAND: usize = 1;
+pub const KEY_SEQUENCE_DIM: usize = 2;
+/// The last dimension of attention's results. A log-sum-exp has size 1 there, so those of the ranks are joined along
+/// it.
+pub const LOG_SUM_EXP_DIM: usize = 4;
+
+impl FragmentBuilder<'_> {
+    /// This rank's partial sum of the output, or the log-sum-exp over all keys. `ty` is the local type of either.
+    pub(super) fn attention_over_sharded_keys(
+        &mut self,
+        sharded: &ShardedOp<'_>,
+        attention: Attention,
+        result: AttentionResult,
+        operands: &[ValueId],
+        ty: TensorType,
+    ) -> ValueId {
+        // A rank may see no key for a query that other ranks do have keys for.
+        let guarded = Attention { is_guarded: true, ..attention };
+        let lse_type = TensorType { dtype: DType::F32, ..resized(&ty, LOG_SUM_EXP_DIM, 1) };
+        let mut local_output = None;
+        if result != AttentionResult::LogSumExp {
+            let output_op = Op::of_attention(guarded, AttentionResult::Output);
+            local_output = Some(self.builder.add(output_op, operands, ty));
+        }
+        let lse_op = Op::of_attention(guarded, AttentionResult::LogSumExp);
+        let local_lse = self.builder.add(lse_op, operands, lse_type.clone());
+        let all_lse = self.all_gather_log_sum_exp(sharded, local_lse);
+
+        // The maximum is subtracted so that nothing overflows. It is kept finite, since -inf less -inf would be NaN.
+        let max = self.reduce_over_ranks(Reduction::Max, all_lse, lse_type.clone());
+        let least_finite = self.builder.constant(Scalar::Float(f32::MIN.into()), DType::F32);
+        let max = self.builder.map(Elementwise::Max, &[max, least_finite]);
+        let all_weights = self.exp_of_difference(all_lse, max);
+        let local_weight = self.exp_of_difference(local_lse, max);
+        let mut denominator = self.reduce_over_ranks(Reduction::Sum, all_weights, lse_type);
+
+        let Some(local_output) = local_output else {
+            let logarithm = self.builder.map(Elementwise::Log, &[denominator]);
+            return self.builder.map(Elementwise::Add, &[max, logarithm]);
+        };
+        if attention.is_guarded {
+            // The denominator is at least 1, unless no key is seen.
+            let one = self.builder.constant(Scalar::Int(1), DType::F32);
+            denominator = self.builder.map(Elementwise::Max, &[denominator, one]);
+        }
+        let wide_output = self.builder.cast(local_output, DType::F32);
+        let share = self.builder.map(Elementwise::Div, &[local_weight, denominator]);
+        let partial_output = self.builder.map(Elementwise::Mul, &[wide_output, share]);
+        self.builder.cast(partial_output, sharded.result.ty.dtype)
+    }
+
+    fn all_gather_log_sum_exp(&mut self, sharded: &ShardedOp<'_>, local_lse: ValueId) -> ValueId {
+        let axes = sharded.summary_axes();
+        let group_size = self.mesh.group_size(&axes) as u64;
+        let shape = resized(sharded.result.ty, LOG_SUM_EXP_DIM, group_size).shape;
+        let mut from = sharded.result.layout.clone();
+        let mut to = sharded.result.layout.clone();
+        let mut outer_sizes = Vec::new();
+        for &axis in &axes {
+            let ranges = ShardRanges::even(group_size, &outer_sizes, self.mesh.size(axis));
+            from.0[axis.index()] = Placement::split(LOG_SUM_EXP_DIM, ranges);
+            to.0[axis.index()] = Placement::Replicated;
+            outer_sizes.push(self.mesh.size(axis));
+        }
+        self.reshard_directly(local_lse, &shape, &from, &to)
+    }
+
+    fn reduce_over_ranks(&mut self, reduction: Reduction, gathered: ValueId, ty: TensorType) -> ValueId {
+        self.builder.add(Op::Reduce { reduction, axes: vec![LOG_SUM_EXP_DIM] }, &[gathered], ty)
+    }
+
+    fn exp_of_difference(&mut self, value: ValueId, subtrahend: ValueId) -> ValueId {
+        let difference = self.builder.map(Elementwise::Sub, &[value, subtrahend]);
+        self.builder.map(Elementwise::Exp, &[difference])
+    }
+}
