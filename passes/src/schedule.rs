@@ -1,22 +1,25 @@
-//! The **schedule** pass: puts each task on a stream, and joins the two streams by events.
+//! The **schedule** pass: puts each task on a stream, and joins the two streams by events. It reorders nothing.
 //!
-//! The communicate pass has put the exchanges in order, and said which run beside the computation. Such an exchange goes
-//! on the communication stream with the kernels that finish its collective. It starts once the compute before it is done,
-//! and compute goes on until a task needs what it receives or would overwrite what it sends.
+//! The communicate pass has put the exchanges in order, and said which run beside the computation. Such an exchange
+//! goes on the communication stream with the kernels that finish its collective, and together they are an *async
+//! collective*. It starts once the compute before it is done, and compute goes on until a task needs what it receives
+//! or would overwrite what it sends.
 
 use crate::fuse::{Home, Job, Work};
 use rustc_hash::FxHashMap;
-use std::collections::VecDeque;
 use std::ops::Range;
 use tg_ir::ids::{AxisId, EventId};
 use tg_ir::kernel::NestKind;
 use tg_ir::plan::Stream;
 
-/// Buffers that are kept only for the communication stream's sake are at most this many times those of its largest run.
-const HELD: u64 = 2;
+/// Buffers that are live only for the communication stream's sake are at most this many times those that any one async
+/// collective keeps live.
+const IN_FLIGHT_FACTOR: u64 = 2;
 
+/// What a stream does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
+    /// Runs a task.
     Run,
     Record(EventId),
     Wait(EventId),
@@ -24,99 +27,238 @@ pub enum Step {
 
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
-    /// Each step, with its stream and the number of the task that it is for.
+    /// Each op in the order in which it is queued, with its stream and the number of the task that it is for.
     pub steps: Vec<(Stream, Step, usize)>,
     /// For each task, the tasks during which it may be running.
     pub spans: Vec<Range<usize>>,
 }
 
-/// The consecutive tasks of each collective that runs on the communication stream.
-fn runs(work: &Work) -> Vec<Range<usize>> {
-    let mut runs: Vec<Range<usize>> = Vec::new();
-    let (mut current, mut written) = (None, Vec::new());
-    for (number, task) in work.tasks.iter().enumerate() {
-        let buffers = task.job.buffers();
-        let last = runs.last_mut();
-        match (&task.job, last) {
-            (Job::Exchange { manner, .. }, _) if manner.stream == Stream::Compute => {
-                current = None;
-                continue;
-            }
-            (Job::Exchange { collective, .. }, Some(run)) if current == Some(collective) => run.end = number + 1,
-            (Job::Exchange { collective, .. }, _) => {
-                (current, written) = (Some(collective), vec![]);
-                runs.push(number..number + 1);
-            }
-            (Job::Launch { nest, .. }, _) if nest.kind() == NestKind::Matmul => continue,
-            (_, Some(run)) if run.end == number && buffers.iter().any(|it| written.contains(&it.0)) => run.end += 1,
-            _ => continue,
-        }
-        written.extend(buffers.iter().filter(|buffer| buffer.1).map(|buffer| buffer.0));
-    }
-    runs
+/// The consecutive tasks of one collective that runs on the communication stream.
+struct AsyncCollective {
+    tasks: Range<usize>,
+    /// The size of the buffers that are last used by those tasks, and so stay live until compute has waited for them.
+    held_bytes: u64,
+}
+
+/// Compute records this event when async collective `number` may start.
+fn ready_event(number: usize) -> EventId {
+    EventId::new(2 * number)
+}
+
+/// The communication stream records this one when it has ended.
+fn done_event(number: usize) -> EventId {
+    EventId::new(2 * number + 1)
 }
 
 pub fn schedule(work: &Work) -> Schedule {
-    let (tasks, runs) = (&work.tasks, runs(work));
-    let mut last_use = vec![None; work.buffers.len()];
-    (0..tasks.len()).for_each(|task| tasks[task].job.buffers().into_iter().for_each(|it| last_use[it.0] = Some(task)));
-    work.outputs.iter().for_each(|&buffer| last_use[buffer] = None);
-    // For each task, the bytes that are free once it has ended.
-    let mut freed = vec![0; tasks.len()];
-    for (buffer, task) in work.buffers.iter().zip(last_use).filter(|each| each.0.home == Home::Call) {
-        task.into_iter().for_each(|task| freed[task] += buffer.bytes.0);
+    let _span = tracing::info_span!("schedule").entered();
+    let collectives = async_collectives(work);
+    let mut scheduler = StreamScheduler::new(work, &collectives);
+    let mut next_task = 0;
+    for collective in &collectives {
+        for task in next_task..collective.tasks.start {
+            scheduler.run_on_compute_stream(task);
+        }
+        scheduler.start_next_collective();
+        next_task = collective.tasks.end;
     }
-    let holds: Vec<u64> = runs.iter().map(|run| freed[run.clone()].iter().sum()).collect();
-    let budget = HELD * holds.iter().copied().max().unwrap_or(0);
+    for task in next_task..work.tasks.len() {
+        scheduler.run_on_compute_stream(task);
+    }
+    scheduler.schedule
+}
 
-    let mut schedule = Schedule { steps: vec![], spans: (0..tasks.len()).map(|task| task..task + 1).collect() };
-    // The runs that compute has not waited for, and the latest to touch and to write each buffer and to use each group.
-    let (mut running, mut touched) = (VecDeque::<usize>::new(), vec![[None; 2]; work.buffers.len()]);
-    let mut groups: FxHashMap<&[AxisId], usize> = FxHashMap::default();
-    let (mut number, mut next_run) = (0, 0);
-    while number < tasks.len() {
-        let run = runs.get(next_run).filter(|run| run.start == number);
-        let awaited = if run.is_some() {
-            let mut held = holds[next_run];
-            running.iter().rev().copied().find(|&earlier| {
-                held += holds[earlier];
-                held > budget
-            })
-        } else {
-            let conflicts =
-                tasks[number].job.buffers().into_iter().map(|(buffer, writes)| touched[buffer][usize::from(!writes)]);
-            // NCCL runs the calls of one group in order, so the plan might as well say so.
-            let ahead =
-                if let Job::Exchange { axes, .. } = &tasks[number].job { groups.get(&axes[..]).copied() } else { None };
-            conflicts.fold(ahead, Option::max)
-        };
-        if let Some(awaited) = awaited.filter(|awaited| running.front().is_some_and(|first| first <= awaited)) {
-            schedule.steps.push((Stream::Compute, Step::Wait(EventId::new(2 * awaited + 1)), number));
-            while let Some(ended) = running.pop_front_if(|run| *run <= awaited) {
-                runs[ended].clone().for_each(|task| schedule.spans[task].end = number);
-            }
-        }
-        let Some(run) = run else {
-            schedule.steps.push((Stream::Compute, Step::Run, number));
-            number += 1;
-            continue;
-        };
-        let [ready, done] = [0, 1].map(|which| EventId::new(2 * next_run + which));
-        schedule.steps.push((Stream::Compute, Step::Record(ready), number));
-        schedule.steps.push((Stream::Communication, Step::Wait(ready), number));
-        for task in run.clone() {
-            schedule.steps.push((Stream::Communication, Step::Run, task));
-            schedule.spans[task].end = tasks.len();
-            for (buffer, writes) in tasks[task].job.buffers() {
-                touched[buffer][..1 + usize::from(writes)].fill(Some(next_run));
-            }
-            if let Job::Exchange { axes, .. } = &tasks[task].job {
-                groups.insert(axes, next_run);
-            }
-        }
-        schedule.steps.push((Stream::Communication, Step::Record(done), run.end - 1));
-        running.push_back(next_run);
-        (number, next_run) = (run.end, next_run + 1);
+fn async_collectives(work: &Work) -> Vec<AsyncCollective> {
+    let freed_bytes = bytes_freed_by_each_task(work);
+    let mut collectives = Vec::new();
+    for tasks in async_task_ranges(work) {
+        let held_bytes = freed_bytes[tasks.clone()].iter().sum();
+        collectives.push(AsyncCollective { tasks, held_bytes });
     }
-    schedule
+    collectives
+}
+
+fn async_task_ranges(work: &Work) -> Vec<Range<usize>> {
+    let mut ranges: Vec<Range<usize>> = Vec::new();
+    // The collective of the last range, while it may have more exchanges, and the buffers that the range has written.
+    let mut open_collective = None;
+    let mut written = Vec::new();
+    for (number, task) in work.tasks.iter().enumerate() {
+        let buffers = task.job.buffers();
+        match (&task.job, ranges.last_mut()) {
+            (Job::Exchange { manner: mode, .. }, _) if mode.stream == Stream::Compute => {
+                open_collective = None;
+                continue;
+            }
+            // A later round of the same collective, which takes in the kernels between the two.
+            (Job::Exchange { collective, .. }, Some(range)) if open_collective == Some(collective) => {
+                range.end = number + 1;
+            }
+            (Job::Exchange { collective, .. }, _) => {
+                open_collective = Some(collective);
+                written.clear();
+                ranges.push(number..number + 1);
+            }
+            // A matmul is the computation that communication hides behind, even if it reads what has just arrived.
+            (Job::Launch { nest, .. }, _) if nest.kind() == NestKind::Matmul => continue,
+            // A task that follows directly and uses what has arrived, such as an unpack or a reduction.
+            (_, Some(range)) if range.end == number && buffers.iter().any(|(buffer, _)| written.contains(buffer)) => {
+                range.end += 1;
+            }
+            _ => continue,
+        }
+        for (buffer, is_write) in buffers {
+            if is_write {
+                written.push(buffer);
+            }
+        }
+    }
+    ranges
+}
+
+/// For each task, the size of the temporary buffers that it is the last to use.
+fn bytes_freed_by_each_task(work: &Work) -> Vec<u64> {
+    let mut last_user = vec![None; work.buffers.len()];
+    for (number, task) in work.tasks.iter().enumerate() {
+        for (buffer, _) in task.job.buffers() {
+            last_user[buffer] = Some(number);
+        }
+    }
+    for &output in &work.outputs {
+        last_user[output] = None;
+    }
+    let mut freed_bytes = vec![0; work.tasks.len()];
+    for (buffer, last_user) in work.buffers.iter().zip(last_user) {
+        if let Some(task) = last_user
+            && buffer.home == Home::Call
+        {
+            freed_bytes[task] += buffer.bytes.0;
+        }
+    }
+    freed_bytes
+}
+
+/// The latest async collectives that have used a buffer.
+#[derive(Clone, Copy, Default)]
+struct AsyncAccesses {
+    last_read_or_write: Option<usize>,
+    last_write: Option<usize>,
+}
+
+/// Async collectives are named by their numbers here. They end in order, so a wait for one covers all before it.
+struct StreamScheduler<'a> {
+    work: &'a Work,
+    collectives: &'a [AsyncCollective],
+    /// The most that the collectives in flight may hold between them.
+    budget_bytes: u64,
+    /// Those that have started and that compute has not waited for.
+    in_flight: Range<usize>,
+    /// By buffer.
+    accesses: Vec<AsyncAccesses>,
+    last_in_group: FxHashMap<&'a [AxisId], usize>,
+    schedule: Schedule,
+}
+
+impl<'a> StreamScheduler<'a> {
+    fn new(work: &'a Work, collectives: &'a [AsyncCollective]) -> Self {
+        let most_held = collectives.iter().map(|collective| collective.held_bytes).max().unwrap_or(0);
+        let running_during = (0..work.tasks.len()).map(|task| task..task + 1).collect();
+        Self {
+            work,
+            collectives,
+            budget_bytes: IN_FLIGHT_FACTOR * most_held,
+            in_flight: 0..0,
+            accesses: vec![AsyncAccesses::default(); work.buffers.len()],
+            last_in_group: FxHashMap::default(),
+            schedule: Schedule { steps: vec![], spans: running_during },
+        }
+    }
+
+    fn queue(&mut self, stream: Stream, op: Step, task: usize) {
+        self.schedule.steps.push((stream, op, task));
+    }
+
+    fn run_on_compute_stream(&mut self, task: usize) {
+        let job = &self.work.tasks[task].job;
+        let mut last_conflict = None;
+        for (buffer, is_write) in job.buffers() {
+            let accesses = self.accesses[buffer];
+            last_conflict = last_conflict.max(if is_write { accesses.last_read_or_write } else { accesses.last_write });
+        }
+        // NCCL runs the calls of one group in order, so the plan might as well say so.
+        let last_in_group = match job {
+            Job::Exchange { axes, .. } => self.last_in_group.get(axes.as_slice()).copied(),
+            _ => None,
+        };
+        if let Some(awaited) = last_conflict.max(last_in_group) {
+            let reason = if last_conflict == Some(awaited) { "they share a buffer" } else { "they share a group" };
+            self.wait_for(awaited, task, reason);
+        }
+        self.queue(Stream::Compute, Step::Run, task);
+    }
+
+    fn start_next_collective(&mut self) {
+        let number = self.in_flight.end;
+        let tasks = self.collectives[number].tasks.clone();
+        if let Some(awaited) = self.latest_over_budget(number) {
+            self.wait_for(awaited, tasks.start, "collectives in flight would hold too much memory");
+        }
+        tracing::debug!(
+            ?tasks,
+            line = self.work.tasks[tasks.start].origin.line,
+            "async collective {number} runs on the communication stream",
+        );
+
+        self.queue(Stream::Compute, Step::Record(ready_event(number)), tasks.start);
+        self.queue(Stream::Communication, Step::Wait(ready_event(number)), tasks.start);
+        for task in tasks.clone() {
+            self.queue(Stream::Communication, Step::Run, task);
+            // Until compute waits for it, it may run to the end.
+            self.schedule.spans[task].end = self.work.tasks.len();
+            self.record_accesses(task, number);
+        }
+        self.queue(Stream::Communication, Step::Record(done_event(number)), tasks.end - 1);
+        self.in_flight.end += 1;
+    }
+
+    fn record_accesses(&mut self, task: usize, collective: usize) {
+        let job = &self.work.tasks[task].job;
+        for (buffer, is_write) in job.buffers() {
+            self.accesses[buffer].last_read_or_write = Some(collective);
+            if is_write {
+                self.accesses[buffer].last_write = Some(collective);
+            }
+        }
+        if let Job::Exchange { axes, .. } = job {
+            self.last_in_group.insert(axes, collective);
+        }
+    }
+
+    /// The latest collective in flight that must end for `next` to start within the budget.
+    fn latest_over_budget(&self, next: usize) -> Option<usize> {
+        let mut held_bytes = self.collectives[next].held_bytes;
+        for earlier in self.in_flight.clone().rev() {
+            held_bytes += self.collectives[earlier].held_bytes;
+            if held_bytes > self.budget_bytes {
+                return Some(earlier);
+            }
+        }
+        None
+    }
+
+    /// Has compute wait for a collective just before `task`, unless it already has.
+    fn wait_for(&mut self, awaited: usize, task: usize, reason: &str) {
+        if !self.in_flight.contains(&awaited) {
+            return;
+        }
+        let line = self.work.tasks[task].origin.line;
+        tracing::debug!(task, line, "compute waits for async collective {awaited}: {reason}");
+        self.queue(Stream::Compute, Step::Wait(done_event(awaited)), task);
+        for ended in &self.collectives[self.in_flight.start..=awaited] {
+            for running_during in &mut self.schedule.spans[ended.tasks.clone()] {
+                running_during.end = task;
+            }
+        }
+        self.in_flight.start = awaited + 1;
+    }
 }
