@@ -1,13 +1,14 @@
 //! The record of each collective that a plan keeps: what it is called, how large it is and why it exists.
 
 use super::expansion::OpExpansion;
+use super::layout_of;
 use super::reshard::Roles;
 use super::sharded_op::{LOG_SUM_EXP_DIM, ShardedOp, ShardedValue};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{AxisId, ValueId};
-use tg_ir::layout::{Mesh, Placement};
-use tg_ir::module::Module;
-use tg_ir::op::Op;
+use tg_ir::layout::{IndexSet, Mesh, Placement};
+use tg_ir::module::{Module, StorageKind};
+use tg_ir::op::{Elementwise, Op};
 use tg_ir::plan::{Collective, CollectiveAlgorithm, CollectiveKind};
 use tg_ir::text;
 use tg_ir::types::{DType, TensorType};
@@ -82,26 +83,91 @@ impl CollectiveDescription {
         }
     }
 
+    /// Such as `FSDP all-gather of "up.weight" for the matmul at line 81, from [data, _] to [_, _]`. Reports find the
+    /// collective's node again by the operand's name and the layouts in it.
     fn reason(&self, module: &Module, graph: &Graph, value: ValueId) -> String {
         let Self { layout_before, layout_after, .. } = self;
         let node = &graph[value];
         if node.op.attention().is_some() {
-            return "attention's keys are split, so it gathers each shard's log-sum-exp".into();
+            return "all-gather of each shard's log-sum-exp for attention over sharded keys".into();
         }
         let operand = &graph[node.operands[0]];
-        let subject = match &operand.name {
+        let weight = underlying_weight(module, graph, operand);
+        let subject = match operand.name.as_deref().or(weight) {
             Some(name) => format!("{name:?}"),
-            None => format!("the result of {}", operand.op.name()),
+            None => format!("the {}'s result", op_in_prose(&operand.op)),
         };
         if let Op::Scan { .. } | Op::TopK { .. } = node.op {
-            return format!("{subject} is {layout_before}, so {} combines a summary of each shard", node.op.name());
+            let summary = if let Op::Scan { .. } = node.op { "total" } else { "candidates" };
+            let op = op_in_prose(&node.op);
+            return format!("all-gather of each shard's {summary} for the {op} of {subject} in {layout_before}");
         }
-        let consumer = match first_consumer(graph, value) {
-            Some(user) => format!("{} at {}", user.op.name(), user.origin.brief(&module.files)),
+
+        let consumer = first_consumer(graph, value);
+        let is_fsdp = self.kind == CollectiveKind::AllGather
+            && weight.is_some()
+            && consumer.is_some_and(|consumer| is_data_parallel(consumer, &self.axes));
+        let collective = if is_fsdp { "FSDP all-gather" } else { self.kind_in_prose(node) };
+        let purpose = match consumer {
+            Some(consumer) => format!("the {} at {}", op_in_prose(&consumer.op), consumer.origin.brief(&module.files)),
             None => "the entry's result".into(),
         };
-        format!("{subject} is {layout_before}, but {consumer} needs {layout_after}")
+        format!("{collective} of {subject} for {purpose}, from {layout_before} to {layout_after}")
     }
+
+    fn kind_in_prose(&self, reshard: &Node) -> &'static str {
+        match self.kind {
+            CollectiveKind::AllReduce => "all-reduce",
+            CollectiveKind::AllGather => "all-gather",
+            CollectiveKind::ReduceScatter => "reduce-scatter",
+            CollectiveKind::AllToAll => "all-to-all",
+            CollectiveKind::Broadcast => "broadcast",
+            CollectiveKind::Reduce => "reduce",
+            CollectiveKind::Scatter => "scatter",
+            CollectiveKind::Gather => "gather",
+            CollectiveKind::Permute if has_halo(reshard, &self.axes) => "halo exchange",
+            CollectiveKind::Permute => "permute",
+        }
+    }
+}
+
+fn op_in_prose(op: &Op) -> String {
+    match op {
+        Op::Contract(_) => "matmul".into(),
+        Op::Reduce { .. } => "reduction".into(),
+        Op::TopK { .. } => "top-k".into(),
+        _ => op.name(),
+    }
+}
+
+/// Whether the op gives its operand's elements again, in another layout, shape or type.
+fn only_converts(op: &Op) -> bool {
+    matches!(op, Op::Reshard | Op::Reshape | Op::Transpose(_) | Op::Map(Elementwise::Cast))
+}
+
+/// The name of the param that the node reads, perhaps behind conversions.
+fn underlying_weight<'a>(module: &'a Module, graph: &'a Graph, mut node: &'a Node) -> Option<&'a str> {
+    while only_converts(&node.op) {
+        node = &graph[node.operands[0]];
+    }
+    let Op::Read(storage) = node.op else { return None };
+    let stored = &module.storage[storage.index()];
+    if stored.kind == StorageKind::Param { Some(&stored.name) } else { None }
+}
+
+/// Whether the ranks along `axes` each apply a weight to data of their own. All-gathering it along those is FSDP.
+fn is_data_parallel(consumer: &Node, axes: &[AxisId]) -> bool {
+    let applies_weight = matches!(consumer.op, Op::Contract(_) | Op::Gather(_));
+    let placements = &layout_of(consumer).0;
+    applies_weight && axes.iter().all(|axis| matches!(placements[axis.index()], Placement::Split { .. }))
+}
+
+/// Whether the node's shards overlap along one of `axes`.
+fn has_halo(node: &Node, axes: &[AxisId]) -> bool {
+    axes.iter().any(|axis| match &layout_of(node).0[axis.index()] {
+        Placement::Split { cut: ranges, .. } => ranges.0.iter().map(IndexSet::len).sum::<u64>() > ranges.held().len(),
+        _ => false,
+    })
 }
 
 /// How many elements of `moved` the first group along `axes` has between its ranks.
@@ -113,12 +179,12 @@ fn elements_in_group(moved: &TensorType, operand: ShardedValue<'_>, axes: &[Axis
     layout.shard(&moved.shape, mesh, 0).elements()
 }
 
-/// The earliest user of a value, looking through any further reshards.
+/// The earliest user of a value, looking through conversions.
 fn first_consumer(graph: &Graph, mut value: ValueId) -> Option<&Node> {
     loop {
         // Users come latest first.
         value = graph.users(value).last()?;
-        if graph[value].op != Op::Reshard {
+        if !only_converts(&graph[value].op) {
             return Some(&graph[value]);
         }
     }
