@@ -1,75 +1,191 @@
-//! The record of each collective: what it is called, how large it is and why it exists.
+//! The record of each collective that a plan keeps: what it is called, how large it is and why it exists.
 
-use super::expansion::Expansion;
+use super::expansion::OpExpansion;
+use super::layout_of;
 use super::reshard::Roles;
-use super::shard_op::Placed;
-use tg_ir::graph::Graph;
-use tg_ir::ids::ValueId;
-use tg_ir::layout::Placement;
-use tg_ir::module::Module;
-use tg_ir::op::Op;
+use super::sharded_op::{LOG_SUM_EXP_DIM, ShardedOp, ShardedValue};
+use tg_ir::graph::{Graph, Node};
+use tg_ir::ids::{AxisId, ValueId};
+use tg_ir::layout::{IndexSet, Mesh, Placement};
+use tg_ir::module::{Module, StorageKind};
+use tg_ir::op::{Elementwise, Op};
 use tg_ir::plan::{Collective, CollectiveAlgorithm, CollectiveKind};
 use tg_ir::text;
+use tg_ir::types::{DType, TensorType};
 use tg_ir::units::Bytes;
 
-/// The record of why `value` communicates. `shown` keeps the text of the layouts before and after for others of its expansion.
-pub fn describe(
-    module: &Module,
-    (entry, graph): (usize, &Graph),
-    value: ValueId,
-    placed: &Placed<'_>,
-    expansion: &Expansion,
-    shown: &mut Option<[String; 2]>,
-) -> Collective {
-    let mesh = module.placed_mesh().expect("the module is partitioned");
-    let (node, source) = (&graph[value], &graph[graph[value].operands[0]]);
-    let (ty, from) = placed.operands[0];
-    let [before, after] = shown.get_or_insert_with(|| {
-        [(from, ty), (placed.layout, placed.ty)].map(|(layout, ty)| text::layout(layout, &ty.shape, mesh))
-    });
-    let subject = source
-        .name
-        .as_deref()
-        .map_or_else(|| format!("the result of {}", source.op.name()), |name| format!("{name:?}"));
-    let (mut shape, mut joined, mut element) = (ty.shape.clone(), from.clone(), ty.dtype.size());
-    let (mut kind, axes, reason) = if let Op::Scan { axis } | Op::TopK { axis } = node.op {
-        let axes = placed.combined_axes();
-        shape[axis] =
-            mesh.group_size(&axes) as u64 * if node.op == (Op::Scan { axis }) { 1 } else { node.ty.shape[axis] };
-        let reason = format!("{subject} is {before}, so {} combines a summary of each shard", node.op.name());
-        (CollectiveKind::AllGather, axes, reason)
-    } else if node.op.attention().is_some() {
-        let axes = placed.combined_axes();
-        (shape[4], element) = (mesh.group_size(&axes) as u64, size_of::<f32>() as u64);
-        (CollectiveKind::AllGather, axes, "attention's keys are split, so it gathers each shard's log-sum-exp".into())
-    } else {
-        let onward = std::iter::successors(graph.users(value).last(), |&user| graph.users(user).last());
-        let user = onward.map(|user| &graph[user]).find(|user| user.op != Op::Reshard);
-        let demand = user.map_or("the entry's result".into(), |user| {
-            format!("{} at {}", user.op.name(), user.origin.brief(&module.files))
-        });
-        let roles = Roles::of(from, placed.layout);
-        let reason = format!("{subject} is {before}, but {demand} needs {after}");
-        (roles.kind(from, placed.layout), roles.group, reason)
-    };
-    axes.iter().for_each(|axis| joined.0[axis.index()] = Placement::Replicated);
-    let mut elements = joined.shard(&shape, mesh, 0).elements();
-    if kind == CollectiveKind::Permute {
-        if expansion.sends().all(|sends| sends.len() == mesh.group_size(&axes)) {
-            kind = CollectiveKind::AllToAll;
-        } else {
-            elements = expansion.sends().map(|sends| sends.iter().map(|piece| piece.elements).sum()).max().unwrap_or(0);
+/// What the collectives of all equal ops have in common.
+pub struct CollectiveDescription {
+    kind: CollectiveKind,
+    axes: Vec<AxisId>,
+    bytes: Bytes,
+    algorithm: CollectiveAlgorithm,
+    /// The layouts of the first operand and of the result, as text.
+    layout_before: String,
+    layout_after: String,
+}
+
+impl CollectiveDescription {
+    /// That of an op whose expansion communicates.
+    pub fn new(sharded: &ShardedOp<'_>, expansion: &OpExpansion, algorithm: CollectiveAlgorithm, mesh: &Mesh) -> Self {
+        let operand = sharded.operands[0];
+        let result = sharded.result;
+        let mut kind = CollectiveKind::AllGather;
+        let mut axes = sharded.summary_axes();
+        let shards = mesh.group_size(&axes) as u64;
+        // The whole of what is communicated, laid out like the first operand.
+        let mut moved = operand.ty.clone();
+        match sharded.op {
+            Op::Scan { axis } => moved.shape[*axis] = shards,
+            Op::TopK { axis } => moved.shape[*axis] = shards * result.ty.shape[*axis],
+            op if op.attention().is_some() => {
+                moved.shape[LOG_SUM_EXP_DIM] = shards;
+                moved.dtype = DType::F32;
+            }
+            _ => {
+                let reshard_axes = Roles::of(operand.layout, result.layout);
+                kind = reshard_axes.kind(operand.layout, result.layout);
+                axes = reshard_axes.group;
+            }
+        }
+
+        let mut elements = elements_in_group(&moved, operand, &axes, mesh);
+        if kind == CollectiveKind::Permute {
+            // The layouts do not show whether a reshard within a dimension is among neighbours, but the sends do.
+            if expansion.sends().all(|sends| sends.len() == mesh.group_size(&axes)) {
+                kind = CollectiveKind::AllToAll;
+            } else {
+                let sent = expansion.sends().map(|sends| sends.iter().map(|send| send.elements).sum());
+                elements = sent.max().unwrap_or(0);
+            }
+        }
+        Self {
+            kind,
+            axes,
+            bytes: Bytes(elements * moved.dtype.size()),
+            algorithm,
+            layout_before: text::layout(operand.layout, &operand.ty.shape, mesh),
+            layout_after: text::layout(result.layout, &result.ty.shape, mesh),
         }
     }
-    let bytes = Bytes(elements * element);
-    Collective {
-        entry,
-        kind,
-        axes,
-        bytes,
-        origin: node.origin,
-        reason,
-        algorithm: CollectiveAlgorithm::Direct,
-        bucket: None,
+
+    /// The record for `value` of `graph`, which is that of entry number `entry`.
+    pub fn record(&self, module: &Module, entry: usize, graph: &Graph, value: ValueId) -> Collective {
+        Collective {
+            entry,
+            kind: self.kind,
+            axes: self.axes.clone(),
+            bytes: self.bytes,
+            origin: graph[value].origin,
+            reason: self.reason(module, graph, value),
+            algorithm: self.algorithm,
+            bucket: None,
+        }
+    }
+
+    /// Such as `FSDP all-gather of "up.weight" for the matmul at line 81, from [data, _] to [_, _]`. Reports find the
+    /// collective's node again by the operand's name and the layouts in it.
+    fn reason(&self, module: &Module, graph: &Graph, value: ValueId) -> String {
+        let Self { layout_before, layout_after, .. } = self;
+        let node = &graph[value];
+        if node.op.attention().is_some() {
+            return "all-gather of each shard's log-sum-exp for attention over sharded keys".into();
+        }
+        let operand = &graph[node.operands[0]];
+        let weight = underlying_weight(module, graph, operand);
+        let subject = match operand.name.as_deref().or(weight) {
+            Some(name) => format!("{name:?}"),
+            None => format!("the {}'s result", op_in_prose(&operand.op)),
+        };
+        if let Op::Scan { .. } | Op::TopK { .. } = node.op {
+            let summary = if let Op::Scan { .. } = node.op { "total" } else { "candidates" };
+            let op = op_in_prose(&node.op);
+            return format!("all-gather of each shard's {summary} for the {op} of {subject} in {layout_before}");
+        }
+
+        let consumer = first_consumer(graph, value);
+        let is_fsdp = self.kind == CollectiveKind::AllGather
+            && weight.is_some()
+            && consumer.is_some_and(|consumer| is_data_parallel(consumer, &self.axes));
+        let collective = if is_fsdp { "FSDP all-gather" } else { self.kind_in_prose(node) };
+        let purpose = match consumer {
+            Some(consumer) => format!("the {} at {}", op_in_prose(&consumer.op), consumer.origin.brief(&module.files)),
+            None => "the entry's result".into(),
+        };
+        format!("{collective} of {subject} for {purpose}, from {layout_before} to {layout_after}")
+    }
+
+    fn kind_in_prose(&self, reshard: &Node) -> &'static str {
+        match self.kind {
+            CollectiveKind::AllReduce => "all-reduce",
+            CollectiveKind::AllGather => "all-gather",
+            CollectiveKind::ReduceScatter => "reduce-scatter",
+            CollectiveKind::AllToAll => "all-to-all",
+            CollectiveKind::Broadcast => "broadcast",
+            CollectiveKind::Reduce => "reduce",
+            CollectiveKind::Scatter => "scatter",
+            CollectiveKind::Gather => "gather",
+            CollectiveKind::Permute if has_halo(reshard, &self.axes) => "halo exchange",
+            CollectiveKind::Permute => "permute",
+        }
+    }
+}
+
+fn op_in_prose(op: &Op) -> String {
+    match op {
+        Op::Contract(_) => "matmul".into(),
+        Op::Reduce { .. } => "reduction".into(),
+        Op::TopK { .. } => "top-k".into(),
+        _ => op.name(),
+    }
+}
+
+/// Whether the op gives its operand's elements again, in another layout, shape or type.
+fn only_converts(op: &Op) -> bool {
+    matches!(op, Op::Reshard | Op::Reshape | Op::Transpose(_) | Op::Map(Elementwise::Cast))
+}
+
+/// The name of the param that the node reads, perhaps behind conversions.
+fn underlying_weight<'a>(module: &'a Module, graph: &'a Graph, mut node: &'a Node) -> Option<&'a str> {
+    while only_converts(&node.op) {
+        node = &graph[node.operands[0]];
+    }
+    let Op::Read(storage) = node.op else { return None };
+    let stored = &module.storage[storage.index()];
+    if stored.kind == StorageKind::Param { Some(&stored.name) } else { None }
+}
+
+/// Whether the ranks along `axes` each apply a weight to data of their own. All-gathering it along those is FSDP.
+fn is_data_parallel(consumer: &Node, axes: &[AxisId]) -> bool {
+    let applies_weight = matches!(consumer.op, Op::Contract(_) | Op::Gather(_));
+    let placements = &layout_of(consumer).0;
+    applies_weight && axes.iter().all(|axis| matches!(placements[axis.index()], Placement::Split { .. }))
+}
+
+/// Whether the node's shards overlap along one of `axes`.
+fn has_halo(node: &Node, axes: &[AxisId]) -> bool {
+    axes.iter().any(|axis| match &layout_of(node).0[axis.index()] {
+        Placement::Split { cut: ranges, .. } => ranges.0.iter().map(IndexSet::len).sum::<u64>() > ranges.held().len(),
+        _ => false,
+    })
+}
+
+/// How many elements of `moved` the first group along `axes` has between its ranks.
+fn elements_in_group(moved: &TensorType, operand: ShardedValue<'_>, axes: &[AxisId], mesh: &Mesh) -> u64 {
+    let mut layout = operand.layout.clone();
+    for axis in axes {
+        layout.0[axis.index()] = Placement::Replicated;
+    }
+    layout.shard(&moved.shape, mesh, 0).elements()
+}
+
+/// The earliest user of a value, looking through conversions.
+fn first_consumer(graph: &Graph, mut value: ValueId) -> Option<&Node> {
+    loop {
+        // Users come latest first.
+        value = graph.users(value).last()?;
+        if !only_converts(&graph[value].op) {
+            return Some(&graph[value]);
+        }
     }
 }
