@@ -10,12 +10,26 @@ use tg_passes::simulate::simulate;
 use tg_runtime::cli::Replanner;
 use tg_runtime::profile::Profile;
 
-/// A device lags if, against the plan, it is slower than the fastest by this ratio.
-const LAGGING: f64 = 1.25;
-/// It must lag in this many profiles in a row. After a search that changes nothing, it takes twice as many.
-const FIRST_PATIENCE: u32 = 2;
+/// A device is a straggler if, against the plan, it is slower than the fastest by this ratio.
+const STRAGGLER_SLOWDOWN: f64 = 1.25;
+/// It must be one in this many profiles in a row. After a search that changes nothing, it takes twice as many.
+const INITIAL_PROFILES_NEEDED: u32 = 2;
 /// A new plan must be predicted to save this share of a step.
-const LEAST_GAIN: f64 = 0.05;
+const MIN_GAIN: f64 = 0.05;
+
+#[derive(Clone, Copy)]
+struct Straggler {
+    device: DeviceId,
+    /// How many times slower it is, against the plan, than the fastest device.
+    slowdown: f64,
+}
+
+/// The device that was the straggler in the last profiles, and in how many of them.
+#[derive(Clone, Copy)]
+struct StragglerStreak {
+    device: DeviceId,
+    profiles: u32,
+}
 
 pub struct Rebalancer<'a> {
     model: &'a Model,
@@ -24,76 +38,93 @@ pub struct Rebalancer<'a> {
     topology: Topology,
     planned: Planned,
     /// How long planning and compiling took.
-    compiling: Seconds,
-    /// The device that lags, and for how many profiles it has.
-    lagging: Option<(DeviceId, u32)>,
-    patience: u32,
+    compile_time: Seconds,
+    streak: Option<StragglerStreak>,
+    profiles_needed: u32,
 }
 
 impl<'a> Rebalancer<'a> {
     /// `model` has one entry.
-    pub fn new(model: &'a Model, options: SearchOptions, planned: Planned, compiling: Seconds) -> Self {
+    pub fn new(model: &'a Model, options: SearchOptions, planned: Planned, compile_time: Seconds) -> Self {
         Self {
             model,
             options,
             topology: planned.topology.clone(),
             planned,
-            compiling,
-            lagging: None,
-            patience: FIRST_PATIENCE,
+            compile_time,
+            streak: None,
+            profiles_needed: INITIAL_PROFILES_NEEDED,
         }
     }
 
-    /// The device that is slowest for what the plan expects of it, and how many times slower it is than the fastest.
-    fn laggard(&self, measured: &Topology) -> Option<(DeviceId, f64)> {
+    /// The device that is slowest for what the plan expects of it, if it is slow enough to count.
+    fn find_straggler(&self, measured: &Topology) -> Option<Straggler> {
         let plan = self.planned.outline();
-        let [expected, found] = [&self.planned.topology, measured].map(|topology| simulate(plan, 0, topology).devices);
-        // The simulator plays one of several devices that are alike, so the expectation may be that of a twin.
-        let expectation = |rank: usize| {
-            let twin = || expected.iter().find(|own| plan.ranks[own.rank].program == plan.ranks[rank].program);
-            expected
-                .iter()
-                .find(|own| own.rank == rank)
-                .or_else(twin)
-                .map(|own| own.compute.0)
-                .filter(|&time| time > 0.0)
+        let expected = simulate(plan, 0, &self.planned.topology).devices;
+        let mut ratios = Vec::new();
+        for found in simulate(plan, 0, measured).devices {
+            // The simulator plays one of several devices that are alike, so the expectation may be that of another.
+            let program = plan.ranks[found.rank].program;
+            let same_rank = expected.iter().find(|device| device.rank == found.rank);
+            let alike = same_rank.or_else(|| expected.iter().find(|device| plan.ranks[device.rank].program == program));
+            if let Some(expected) = alike.filter(|expected| expected.compute.0 > 0.0) {
+                ratios.push((plan.mesh.devices[found.rank], found.compute.0 / expected.compute.0));
+            }
+        }
+        let &(device, greatest) = ratios.iter().max_by(|(_, a), (_, b)| a.total_cmp(b))?;
+        let least = ratios.iter().map(|&(_, ratio)| ratio).reduce(f64::min)?;
+        let slowdown = greatest / least;
+        (slowdown > STRAGGLER_SLOWDOWN).then_some(Straggler { device, slowdown })
+    }
+
+    /// Counts one more profile, and returns its straggler if that has been one for long enough.
+    fn persistent_straggler(&mut self, measured: &Topology) -> Option<Straggler> {
+        let previous = self.streak.take();
+        let straggler = self.find_straggler(measured)?;
+        let profiles = match previous {
+            Some(streak) if streak.device == straggler.device => streak.profiles + 1,
+            _ => 1,
         };
-        let ratios =
-            found.iter().filter_map(|own| Some((plan.mesh.devices[own.rank], own.compute.0 / expectation(own.rank)?)));
-        let (slowest, least) =
-            (ratios.clone().max_by(|a, b| a.1.total_cmp(&b.1))?, ratios.map(|own| own.1).reduce(f64::min)?);
-        Some((slowest.0, slowest.1 / least))
+        self.streak = Some(StragglerStreak { device: straggler.device, profiles });
+        tracing::debug!(device = %straggler.device, straggler.slowdown, profiles, self.profiles_needed, "a straggler");
+        (profiles >= self.profiles_needed).then_some(straggler)
     }
 }
 
 impl Replanner for Rebalancer<'_> {
-    fn replan(&mut self, profile: &Profile, remaining: u64, moving: Seconds) -> Option<(Plan, String)> {
+    fn replan(&mut self, profile: &Profile, remaining_steps: u64, move_time: Seconds) -> Option<(Plan, String)> {
         let measured = profiled(&self.topology, profile).ok()?;
-        let laggard = self.laggard(&measured).filter(|laggard| laggard.1 > LAGGING);
-        let count = |device| self.lagging.filter(|known| known.0 == device).map_or(1, |known| known.1 + 1);
-        self.lagging = laggard.map(|(device, _)| (device, count(device)));
-        let (device, ratio) = laggard.filter(|_| self.lagging.is_some_and(|(_, count)| count >= self.patience))?;
-        // No plan can do better than to spread the laggard's extra time over all devices.
+        let Straggler { device, slowdown } = self.persistent_straggler(&measured)?;
+        let step_time = profile.time_s;
+
+        // No plan can do better than to spread the straggler's extra time over all devices.
         let devices = self.planned.outline().ranks.len() as f64;
-        let most = profile.time_s * (1.0 - devices / (ratio * (devices - 1.0) + 1.0)) * remaining as f64;
-        if most < self.compiling + moving {
+        let best_share_saved = 1.0 - devices / (slowdown * (devices - 1.0) + 1.0);
+        let best_saving = step_time * best_share_saved * remaining_steps as f64;
+        if best_saving < self.compile_time + move_time {
+            tracing::debug!(%best_saving, "no search: no plan could repay compiling and moving");
             return None;
         }
-        (self.lagging, self.patience) = (None, 2 * self.patience);
+
+        // Back off now, so that every way in which the search can come to nothing makes the next one rarer.
+        self.streak = None;
+        self.profiles_needed *= 2;
         let start = Instant::now();
         let planned = self.model.plan(&measured, &self.options).ok()?;
-        let [before, after] =
-            [simulate(self.planned.outline(), 0, &measured).time, planned.outline().entries[0].predicted];
-        let gain = profile.time_s * (1.0 - after.0 / before.0);
-        if gain < profile.time_s * LEAST_GAIN || gain * (remaining as f64) < moving {
+        let predicted_before = simulate(self.planned.outline(), 0, &measured).time;
+        let predicted_after = planned.outline().entries[0].predicted;
+        let gain = step_time * (1.0 - predicted_after.0 / predicted_before.0);
+        if gain < step_time * MIN_GAIN || gain * (remaining_steps as f64) < move_time {
+            tracing::debug!(%gain, "the old plan stays: the new one saves too little in each step");
             return None;
         }
+
         let plan = planned.compile().ok()?;
-        (self.planned, self.compiling, self.patience) =
-            (planned, Seconds(start.elapsed().as_secs_f64()), FIRST_PATIENCE);
+        self.compile_time = Seconds(start.elapsed().as_secs_f64());
+        self.planned = planned;
+        self.profiles_needed = INITIAL_PROFILES_NEEDED;
         let reason = format!(
-            "{device} is {ratio:.1} times slower than planned; a new plan is predicted to save {gain} of the measured {} in each step",
-            profile.time_s
+            "{device} is {slowdown:.1} times slower than planned; a new plan is predicted to save {gain} of the measured {step_time} in each step"
         );
         Some((plan, reason))
     }

@@ -2,7 +2,8 @@
 
 pub use crate::cpu::features::is_detected as has_feature;
 use crate::cuda::driver::Driver;
-use crate::cuda::error::CudaError;
+use crate::cuda::nccl_api::NcclApi;
+use crate::error::cuda::{CudaError, format_cuda_version, format_nccl_version};
 
 /// What was found, or why nothing was.
 pub type Finding = Result<String, String>;
@@ -19,7 +20,7 @@ fn cause(error: CudaError) -> String {
 
 pub fn driver() -> Finding {
     let driver = Driver::open().map_err(cause)?;
-    let mut text = format!("for CUDA {}.{}", driver.version / 1000, driver.version % 1000 / 10);
+    let mut text = format!("for CUDA {}", format_cuda_version(driver.version));
     for ordinal in 0..driver.gpus {
         let gpu = driver.gpu(ordinal).map_err(cause)?;
         text += &format!("; {gpu} is sm_{}", gpu.capability);
@@ -28,11 +29,12 @@ pub fn driver() -> Finding {
 }
 
 pub fn nccl() -> Finding {
-    Ok(crate::cuda::error::nccl(crate::cuda::nccl_api::Api::get().map_err(cause)?.version))
+    let api = NcclApi::get().map_err(cause)?;
+    Ok(format_nccl_version(api.version))
 }
 
 pub fn cublas() -> Finding {
-    if crate::has_cublas() {
+    if crate::cuda::has_cublas() {
         Ok("on the library path".into())
     } else {
         Err("libcublas is not on the library path".into())

@@ -71,8 +71,11 @@ pub fn read_plan(path: &Path) -> Result<Plan> {
 }
 
 fn read_if_plan(path: &Path) -> io::Result<Vec<u8>> {
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
-    (&mut file).take(64).read_to_end(&mut bytes)?;
+    /// More than the magic number takes.
+    const SNIFFED_BYTES: u64 = 64;
+    let mut file = File::open(path)?;
+    let mut bytes = Vec::new();
+    (&mut file).take(SNIFFED_BYTES).read_to_end(&mut bytes)?;
     if Plan::has_magic(&bytes) {
         file.read_to_end(&mut bytes)?;
     }
@@ -100,21 +103,28 @@ impl From<&Metadata> for FileId {
 
 /// The absolute path with no links that a write to `path` would reach, even if that or its folders are not there yet.
 pub fn destination(path: &Path) -> PathBuf {
-    /// As many links as Linux follows.
-    const MOST_LINKS: u32 = 40;
-    fn resolve(path: &Path, links: u32) -> PathBuf {
-        let (Err(_), Some(folder)) = (path.canonicalize(), path.parent()) else {
-            return path.canonicalize().unwrap_or_else(|_| path.into());
-        };
-        let mut resolved = resolve(folder, links);
-        match (path.read_link(), path.components().next_back()) {
-            (Ok(target), _) if links < MOST_LINKS => return resolve(&resolved.join(target), links + 1),
-            (_, Some(Component::ParentDir)) => _ = resolved.pop(),
-            (_, name) => resolved.extend(name),
-        }
-        resolved
+    resolve_links(&std::path::absolute(path).unwrap_or_else(|_| path.into()), 0)
+}
+
+fn resolve_links(path: &Path, links_followed: u32) -> PathBuf {
+    /// As many as Linux follows.
+    const MAX_LINKS: u32 = 40;
+    if let Ok(canonical) = path.canonicalize() {
+        return canonical;
     }
-    resolve(&std::path::absolute(path).unwrap_or_else(|_| path.into()), 0)
+    // Some of the path does not exist, so its last component is resolved by hand, in what its folder resolves to.
+    let Some(folder) = path.parent() else { return path.into() };
+    let mut resolved = resolve_links(folder, links_followed);
+    if links_followed < MAX_LINKS
+        && let Ok(target) = path.read_link()
+    {
+        return resolve_links(&resolved.join(target), links_followed + 1);
+    }
+    match path.components().next_back() {
+        Some(Component::ParentDir) => _ = resolved.pop(),
+        name => resolved.extend(name),
+    }
+    resolved
 }
 
 /// Whether `path` is written to in place: a pipe, a device, or an open descriptor such as `/dev/stdout`, whose file the shell
@@ -152,47 +162,62 @@ pub fn is_unfinished(name: &OsStr, target: &Path) -> bool {
 #[must_use]
 pub struct Staged {
     path: PathBuf,
-    /// The temporary file and what it is to replace. A device or a pipe has been written to directly.
-    pending: Option<(NamedTempFile, PathBuf)>,
+    /// A device or a pipe has none, since it has been written to directly.
+    pending: Option<PendingRename>,
+}
+
+struct PendingRename {
+    temporary: NamedTempFile,
+    /// What it is to replace.
+    target: PathBuf,
 }
 
 impl Staged {
     /// Has `write` fill the file. A symbolic link is followed.
     pub fn new(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Self> {
         check_writable(path)?;
-        let fill = |file: &File| {
-            let mut buffered = BufWriter::new(file);
-            write(&mut buffered)?;
-            buffered.flush()
-        };
-        let attempt = || {
-            let old = fs::metadata(path).ok();
-            if is_stream(path) {
-                return fill(&File::options().append(true).open(path)?).map(|()| None);
-            }
-            let target = destination(path);
-            let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
-            let temporary = tempfile::Builder::new()
-                .prefix(&unfinished_prefix(&target))
-                .permissions(permissions)
-                .tempfile_in(target.with_file_name(""))?;
-            fill(temporary.as_file())?;
-            temporary.as_file().sync_all()?;
-            Ok(Some((temporary, target)))
-        };
-        // What `write` passes on from elsewhere is no fault of this file.
-        let pending = attempt().map_err(|error| error.downcast().unwrap_or_else(|error| Error::write(path, error)))?;
-        Ok(Self { path: path.into(), pending })
+        match write_beside(path, write) {
+            Ok(pending) => Ok(Self { path: path.into(), pending }),
+            // What `write` passes on from elsewhere is no fault of this file.
+            Err(error) => Err(error.downcast().unwrap_or_else(|error| Error::write(path, error))),
+        }
     }
 
     /// Gives the file its name, by one rename.
     pub fn commit(self) -> Result<()> {
-        let Some((temporary, target)) = self.pending else { return Ok(()) };
+        let Some(PendingRename { temporary, target }) = self.pending else { return Ok(()) };
         temporary.persist(&target).map_err(|error| Error::write(&self.path, error.error))?;
         // This makes the new name last through a power cut. Some file systems refuse it.
         _ = File::open(target.with_file_name("")).and_then(|folder| folder.sync_all());
         Ok(())
     }
+}
+
+fn write_beside(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<Option<PendingRename>> {
+    /// What any new file gets, before the umask.
+    const NEW_FILE_MODE: u32 = 0o666;
+    if is_stream(path) {
+        write_buffered(&File::options().append(true).open(path)?, write)?;
+        return Ok(None);
+    }
+    let target = destination(path);
+    let permissions = fs::metadata(path).map_or(Permissions::from_mode(NEW_FILE_MODE), |old| old.permissions());
+    let temporary = tempfile::Builder::new()
+        .prefix(&unfinished_prefix(&target))
+        .permissions(permissions)
+        .tempfile_in(target.with_file_name(""))?;
+    write_buffered(temporary.as_file(), write)?;
+    temporary.as_file().sync_all()?;
+    Ok(Some(PendingRename { temporary, target }))
+}
+
+fn write_buffered(file: &File, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let mut buffered = BufWriter::new(file);
+    write(&mut buffered)?;
+    buffered.flush()
 }
 
 /// Has `write` fill a file, so that `path` never holds half of anything.

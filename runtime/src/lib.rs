@@ -12,16 +12,18 @@
 //! # Ok::<(), tg_runtime::Error>(())
 //! ```
 //!
+//! A [`Trainer`] calls an entry step after step over batches, and saves and resumes checkpoints.
+//!
 //! The runtime decides nothing: order, memory and communication are in the plan. A plan holds native code, and deserves
 //! the trust that an executable does.
 //!
 //! Of a [`Plan`], only `to_bytes`, `from_bytes`, the `name`, `inputs`, `outputs` and `predicted` of its `entries`, and the
 //! `name` and `ty` of each [`Port`] are promised. Its other fields belong to the compiler, and change with it.
 
-mod checks;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod commands;
 mod cpu;
 mod cuda;
 mod device;
@@ -31,30 +33,30 @@ pub mod doctor;
 pub mod embedded;
 mod error;
 mod file;
+mod host_memory;
 mod hosts;
 mod options;
-mod pool;
 #[doc(hidden)]
 pub mod probe;
 #[doc(hidden)]
 pub mod profile;
+mod range_checks;
 mod rendezvous;
-mod replicas;
 mod session;
-mod shard;
+mod shard_map;
+mod sharded_tensor;
 #[doc(hidden)]
 pub mod sidecar;
-mod steps;
-mod substitute;
+mod sync;
 mod tensors;
+mod thread_pool;
+mod training;
 
-pub use cpu::code::CodeError;
 #[doc(hidden)]
 pub use cpu::code::{CpuCode, KernelFn};
-pub use cuda::error::CudaError;
 #[doc(hidden)]
 pub use cuda::{driver, has_cublas, ptx};
-pub use error::{Error, Note, Role};
+pub use error::{BatchNumber, CodeError, CudaError, Error, Note, ResumeError, Role};
 pub use file::read_plan;
 #[doc(hidden)]
 pub use file::{Contents, Staged, write_atomically};
@@ -73,3 +75,4 @@ pub use tg_ir::plan::{Plan, Port};
 pub use tg_ir::tensor::Tensor;
 pub use tg_ir::types::{DType, Scalar, TensorType};
 pub use tg_ir::units::Bytes;
+pub use training::{Trainer, TrainerBuilder, TrainingEvent};

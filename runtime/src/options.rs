@@ -39,6 +39,13 @@ pub struct Options {
     pub world: Option<Arc<World>>,
 }
 
+impl Options {
+    /// Whether this process is alone, or leads its job.
+    pub(crate) fn is_leader(&self) -> bool {
+        self.world.as_ref().is_none_or(|world| world.is_leader())
+    }
+}
+
 /// Consent to run a plan that has not been verified.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]

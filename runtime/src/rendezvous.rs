@@ -1,80 +1,100 @@
-//! The handshake of the transports in which a receiver fetches bytes straight from the sender.
+//! The handshake of the transports in which a receiver pulls bytes straight from the sender.
 //!
-//! A sender opens its door on an exchange, and leaves only when all that it offered has been taken. A receiver takes
-//! from whichever sender is ready first: waiting for them in a fixed order could deadlock a valid plan.
+//! A sender offers the sends of one exchange, and goes on only when all of them have been taken. A receiver takes from
+//! whichever sender is ready first: waiting for them in a fixed order could deadlock a valid plan.
 
+use crate::commands::{CommandLists, PeerTransfer, RankExchange, exchanges};
 use crate::error::{Error, Result};
-use crate::pool::{Padded, Patience, Signal, lock};
-use crate::steps::{Leg, Route, Schedule, routes};
+use crate::sync::{CachePadded, Signal, WaitPolicy, lock};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use tg_ir::units::Bytes;
 
-const CLOSED: usize = usize::MAX;
+const NO_OFFER: usize = usize::MAX;
 
-struct Door {
-    /// The instruction whose sends may be taken.
-    open: AtomicUsize,
+/// What one rank shares with its peers.
+struct Mailbox {
+    /// The id of the exchange whose sends may be taken.
+    offered: AtomicUsize,
     /// How many of their bytes have been.
-    taken: AtomicU64,
+    taken_bytes: AtomicU64,
     /// The device waits on this, as a sender and as a receiver.
-    bell: Signal,
+    signal: Signal,
     /// The receives that the device has yet to take. It is kept here so that an exchange allocates nothing.
-    awaited: Mutex<Vec<Leg>>,
+    pending_receives: Mutex<Vec<PeerTransfer>>,
 }
 
 pub struct Rendezvous {
-    doors: Vec<Padded<Door>>,
-    patience: Patience,
+    /// By rank.
+    mailboxes: Vec<CachePadded<Mailbox>>,
+    wait_policy: WaitPolicy,
     abandoned: AtomicBool,
 }
 
 impl Rendezvous {
-    pub fn new(ranks: usize, schedule: &Schedule, patience: Patience) -> Self {
-        let most = routes(schedule).map(|route| route.receives.len()).max().unwrap_or(0);
-        let door = |_| Door {
-            open: AtomicUsize::new(CLOSED),
-            taken: AtomicU64::new(0),
-            bell: Signal::default(),
-            awaited: Mutex::new(Vec::with_capacity(most)),
-        };
-        Self { doors: (0..ranks).map(door).map(Padded).collect(), patience, abandoned: AtomicBool::new(false) }
+    pub fn new(ranks: usize, commands: &CommandLists, wait_policy: WaitPolicy) -> Self {
+        let max_receives = exchanges(commands).map(|exchange| exchange.receives.len()).max().unwrap_or(0);
+        let mut mailboxes = Vec::with_capacity(ranks);
+        for _ in 0..ranks {
+            mailboxes.push(CachePadded(Mailbox {
+                offered: AtomicUsize::new(NO_OFFER),
+                taken_bytes: AtomicU64::new(0),
+                signal: Signal::default(),
+                pending_receives: Mutex::new(Vec::with_capacity(max_receives)),
+            }));
+        }
+        Self { mailboxes, wait_policy, abandoned: AtomicBool::new(false) }
     }
 
-    /// Offers the route's sends, calls `take` for each of its receives while the sender's offer stands, and returns
+    /// Offers the exchange's sends, calls `pull` for each of its receives while the sender's offer stands, and returns
     /// how many bytes the peers took.
-    pub fn meet(&self, route: &Route, mut take: impl FnMut(&Leg) -> Result<()>) -> Result<Bytes> {
-        let door = |rank: usize| &self.doors[rank].0;
-        let ours = door(route.rank);
-        ours.open.store(route.instruction, Release);
-        route.sends.iter().for_each(|leg| door(leg.to.rank).bell.notify());
-
-        let mut awaited = lock(&ours.awaited);
-        awaited.clone_from(&route.receives);
-        while !awaited.is_empty() {
-            let is_offered = |leg: &Leg| door(leg.from.rank).open.load(Acquire) == leg.from.instruction;
-            let ready = self.wait(ours, || awaited.iter().position(is_offered))?;
-            let leg = awaited.remove(ready);
-            take(&leg)?;
-            door(leg.from.rank).taken.fetch_add(leg.bytes, Release);
-            door(leg.from.rank).bell.notify();
+    pub fn exchange(
+        &self,
+        exchange: &RankExchange,
+        mut pull: impl FnMut(&PeerTransfer) -> Result<()>,
+    ) -> Result<Bytes> {
+        let mailbox = &self.mailboxes[exchange.rank];
+        mailbox.offered.store(exchange.id, Release);
+        for send in &exchange.sends {
+            self.mailboxes[send.to.rank].signal.notify();
         }
 
-        let offered: u64 = route.sends.iter().map(|leg| leg.bytes).sum();
-        self.wait(ours, || (ours.taken.load(Acquire) >= offered).then_some(()))?;
-        ours.open.store(CLOSED, Relaxed);
-        Ok(Bytes(ours.taken.swap(0, Relaxed)))
+        let mut pending = lock(&mailbox.pending_receives);
+        pending.clone_from(&exchange.receives);
+        while !pending.is_empty() {
+            let ready = self.wait(mailbox, || pending.iter().position(|receive| self.is_offered(receive)))?;
+            let receive = pending.remove(ready);
+            pull(&receive)?;
+            let sender = &self.mailboxes[receive.from.rank];
+            sender.taken_bytes.fetch_add(receive.bytes, Release);
+            sender.signal.notify();
+        }
+
+        // The commands that follow may overwrite what was offered.
+        let offered_bytes: u64 = exchange.sends.iter().map(|send| send.bytes).sum();
+        self.wait(mailbox, || (mailbox.taken_bytes.load(Acquire) >= offered_bytes).then_some(()))?;
+        mailbox.offered.store(NO_OFFER, Relaxed);
+        Ok(Bytes(mailbox.taken_bytes.swap(0, Relaxed)))
     }
 
-    fn wait<T>(&self, door: &Door, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
-        let abandoned = || self.abandoned.load(Relaxed).then_some(Err(Error::Abandoned));
-        door.bell.wait(self.patience, || poll().map(Ok).or_else(abandoned))
+    fn is_offered(&self, receive: &PeerTransfer) -> bool {
+        self.mailboxes[receive.from.rank].offered.load(Acquire) == receive.from.exchange
+    }
+
+    fn wait<T>(&self, mailbox: &Mailbox, mut poll: impl FnMut() -> Option<T>) -> Result<T> {
+        mailbox.signal.wait(self.wait_policy, || match poll() {
+            Some(found) => Some(Ok(found)),
+            None if self.abandoned.load(Relaxed) => Some(Err(Error::Abandoned)),
+            None => None,
+        })
     }
 
     /// Ends every wait, now and in future, because some device will never arrive.
     pub fn abandon(&self) {
         self.abandoned.store(true, Relaxed);
-        self.doors.iter().for_each(|door| door.0.bell.notify());
+        for mailbox in &self.mailboxes {
+            mailbox.signal.notify();
+        }
     }
 }

@@ -7,6 +7,7 @@ use crate::{Error, Model};
 use clap::Args;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 use tg_ir::plan::Plan;
 use tg_ir::units::Seconds;
 use tg_runtime::cli::{CliError, Guard, OwnWeights, RunArgs, guard_plan};
@@ -21,12 +22,15 @@ pub struct Running {
     flags: CompileFlags,
 }
 
+/// How much of a file is read to tell a plan from a model. It is more than the magic number takes.
+const SNIFFED_BYTES: u64 = 64;
+
 /// The plan in `path`, if that is a plan and not a model.
 pub fn compiled(path: &Path, flags: &CompileFlags) -> Outcome<Option<Plan>> {
     let mut start = Vec::new();
     // A pipe can be read only once, so it is left to the reader of models.
     if path.is_file() {
-        let read = std::fs::File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
+        let read = std::fs::File::open(path).and_then(|file| file.take(SNIFFED_BYTES).read_to_end(&mut start));
         read.map_err(|cause| Error::Read { path: path.into(), cause })?;
     }
     if !Plan::has_magic(&start) && path.extension().is_none_or(|extension| extension != "tgp") {
@@ -76,10 +80,12 @@ impl Running {
         if compiled(&self.file, &self.flags)?.is_some() {
             return usage("--rebalance plans again, so it needs the model and not a compiled plan");
         }
-        let (model, start) = (self.model()?, std::time::Instant::now());
+        let model = self.model()?;
+        let start = Instant::now();
         let planned = self.flags.search.plan(&model)?;
-        let (plan, compiling) = (planned.compile()?, Seconds(start.elapsed().as_secs_f64()));
-        let mut rebalancer = Rebalancer::new(&model, self.flags.search.options(), planned, compiling);
+        let plan = planned.compile()?;
+        let compile_time = Seconds(start.elapsed().as_secs_f64());
+        let mut rebalancer = Rebalancer::new(&model, self.flags.search.options(), planned, compile_time);
         Ok(tg_runtime::cli::run(plan, OwnWeights::OfModel(model.weights()), &self.run, Some(&mut rebalancer))?)
     }
 }

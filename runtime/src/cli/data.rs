@@ -1,15 +1,17 @@
 //! Where a command's weights and inputs come from.
 
 use super::CliError;
+use crate::embedded::{params_to_read, with_optional_inputs};
+use crate::error::Role;
 use crate::session::entry_number;
-use crate::tensors::Overlay;
-use crate::{Plan, Port, Random, Role, TensorFiles, TensorSource, sidecar};
+use crate::sidecar;
+use crate::tensors::{Random, SharedSource, TensorFiles, TensorSource};
 use clap::Args;
-use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use tg_ir::module::StorageKind;
+use tg_ir::plan::{Plan, Port};
 
 /// Where weights and inputs come from.
 #[derive(Args, Clone, Debug, Default)]
@@ -42,38 +44,52 @@ impl DataArgs {
     pub fn weights(
         &self,
         plan: &Plan,
-        own: OwnWeights,
+        bundled: OwnWeights,
         inputs: &dyn TensorSource,
-    ) -> Result<Rc<dyn TensorSource>, CliError> {
-        let weights = match self.real_weights(plan, own)? {
-            Some(weights) => weights,
-            None => self.made_up(Role::Weights, &params_to_read(plan), Random::weights(self.seed))?,
-        };
-        with_optional_inputs(plan, weights, inputs)
+    ) -> Result<SharedSource<'static>, CliError> {
+        Ok(with_optional_inputs(plan, self.real_or_random_weights(plan, bundled)?, inputs)?)
     }
 
-    /// Those of `--weights`, or else the model's or the plan's own.
-    pub(super) fn real_weights(&self, plan: &Plan, own: OwnWeights) -> Result<Option<Rc<dyn TensorSource>>, CliError> {
+    pub(super) fn real_or_random_weights(
+        &self,
+        plan: &Plan,
+        bundled: OwnWeights,
+    ) -> Result<SharedSource<'static>, CliError> {
+        match self.real_weights(plan, bundled)? {
+            Some(weights) => Ok(weights),
+            None => self.random_source(Role::Weights, &params_to_read(plan), Random::weights(self.seed)),
+        }
+    }
+
+    /// Those of `--weights`, or else those that came with the model or the plan.
+    pub(super) fn real_weights(
+        &self,
+        plan: &Plan,
+        bundled: OwnWeights,
+    ) -> Result<Option<SharedSource<'static>>, CliError> {
         let ports = params_to_read(plan);
-        Ok(match own {
-            _ if !self.weights.is_empty() => Some(open(plan, &self.weights, &ports)?),
-            OwnWeights::OfModel(weights) => weights.map(|shared| Rc::new(shared) as _),
+        if !self.weights.is_empty() {
+            return open_files(plan, &self.weights, &ports).map(Some);
+        }
+        Ok(match bundled {
+            OwnWeights::OfModel(weights) => weights.map(|weights| Rc::new(weights) as SharedSource),
             OwnWeights::BesidePlan(_) if ports.is_empty() => None,
-            OwnWeights::BesidePlan(path) => sidecar::open(&path, plan)?.map(|files| Rc::new(files) as _),
+            OwnWeights::BesidePlan(path) => sidecar::open(&path, plan)?.map(|files| Rc::new(files) as SharedSource),
         })
     }
 
     /// The source of the inputs of one of the plan's entries.
-    pub fn inputs(&self, plan: &Plan, entry: &str) -> Result<Rc<dyn TensorSource>, CliError> {
+    pub fn inputs(&self, plan: &Plan, entry: &str) -> Result<SharedSource<'static>, CliError> {
         let ports: Vec<&Port> = plan.entries[entry_number(plan, entry)?].inputs.iter().collect();
         if self.inputs.is_empty() {
-            self.made_up(Role::Inputs, &ports, Random::inputs(self.seed))
+            self.random_source(Role::Inputs, &ports, Random::inputs(self.seed))
         } else {
-            open(plan, &self.inputs, &ports)
+            open_files(plan, &self.inputs, &ports)
         }
     }
 
-    fn made_up(&self, role: Role, ports: &[&Port], random: Random) -> Result<Rc<dyn TensorSource>, CliError> {
+    /// Tensors are made up only with `--random`, or if none is needed.
+    fn random_source(&self, role: Role, ports: &[&Port], random: Random) -> Result<SharedSource<'static>, CliError> {
         if self.random || ports.is_empty() {
             return Ok(Rc::new(random));
         }
@@ -81,41 +97,22 @@ impl DataArgs {
     }
 }
 
-/// The params whose values are not in the plan.
-pub fn params_to_read(plan: &Plan) -> Vec<&Port> {
-    let embedded: HashSet<&String> = plan.embedded.iter().map(|each| &each.name).collect();
-    let params = plan.storage.iter().filter(|stored| stored.kind == StorageKind::Param);
-    params.map(|param| &param.port).filter(|port| !embedded.contains(&port.name)).collect()
-}
-
 /// Opens the files that are to give `ports`.
-fn open(plan: &Plan, paths: &[PathBuf], ports: &[&Port]) -> Result<Rc<dyn TensorSource>, CliError> {
+fn open_files(plan: &Plan, paths: &[PathBuf], ports: &[&Port]) -> Result<SharedSource<'static>, CliError> {
     let mut files = TensorFiles::open(paths)?;
     // A lone array stands for the one tensor that is needed, unless it is named like another that may be given.
-    let state = plan.storage.iter().filter(|stored| stored.kind == StorageKind::State).map(|state| &state.port.name);
-    let mut optional = state.chain(&plan.optional_inputs).chain(plan.embedded.iter().map(|each| &each.name));
-    let names = files.names();
-    if let ([only], false) = (ports, optional.any(|name| names == [name])) {
+    let is_named_like_another = matches!(files.names()[..], [name] if is_optional_tensor(plan, name));
+    if let [only] = ports
+        && !is_named_like_another
+    {
         files.name_lone_array(&only.name);
     }
     Ok(Rc::new(files))
 }
 
-/// `weights`, with what `inputs` has for the inputs that a model declares with a default.
-pub(super) fn with_optional_inputs(
-    plan: &Plan,
-    weights: Rc<dyn TensorSource>,
-    inputs: &dyn TensorSource,
-) -> Result<Rc<dyn TensorSource>, CliError> {
-    let names: HashSet<&str> = inputs.names().into_iter().collect();
-    let given: HashSet<&String> = plan.optional_inputs.iter().filter(|name| names.contains(name.as_str())).collect();
-    if given.is_empty() {
-        return Ok(weights);
-    }
-    let embedded = plan.embedded.iter().filter(|each| given.contains(&each.name));
-    let mut values: BTreeMap<_, _> = crate::embedded::resolve(embedded, inputs, Role::Inputs)?;
-    for port in params_to_read(plan).into_iter().filter(|port| given.contains(&port.name)) {
-        values.insert(port.name.clone(), inputs.tensor(Role::Inputs, port)?);
-    }
-    Ok(Rc::new(Overlay::<Rc<dyn TensorSource>>(Rc::new(values), weights)))
+/// Whether the plan takes a tensor of this name if it is given one, and does without otherwise.
+fn is_optional_tensor(plan: &Plan, name: &str) -> bool {
+    plan.storage.iter().any(|stored| stored.kind == StorageKind::State && stored.port.name == name)
+        || plan.optional_inputs.iter().any(|input| input == name)
+        || plan.embedded.iter().any(|embedded| embedded.name == name)
 }

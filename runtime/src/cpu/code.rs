@@ -4,6 +4,7 @@
 //! is never writable again, so an object with mutable data is refused.
 
 use super::{features, relocate};
+use crate::error::CodeError;
 use memmap2::{Mmap, MmapMut};
 use object::read::elf::ElfFile64;
 use object::{Architecture, Endianness, Object, ObjectKind, ObjectSection, ObjectSymbol};
@@ -15,33 +16,14 @@ use tg_ir::plan::CodeImage;
 /// A kernel, as [`tg_ir::plan::Launch::Cpu`] describes it.
 pub type KernelFn = unsafe extern "C" fn(buffers: *const *mut u8, scratch: *mut u8, task: u64);
 
-/// Why machine code cannot run on this CPU.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum CodeError {
-    #[error("the plan's code is for {0} and this machine is {ARCH}; compile the model again for this machine")]
-    Architecture(String),
-    #[error("the plan's code needs {}, which this CPU lacks; compile the model again for this machine", .0.join(", "))]
-    Features(Vec<String>),
-    #[error("the plan's code is malformed: {0}")]
-    Malformed(String),
-    #[error("cannot map the plan's code: {0}")]
-    Map(#[from] std::io::Error),
-}
-
-impl From<object::Error> for CodeError {
-    fn from(error: object::Error) -> Self {
-        Self::Malformed(error.to_string())
-    }
-}
-
 /// The smallest page size, and so the greatest alignment that a mapping is sure to have.
-const PAGE: u64 = 4096;
+const MIN_PAGE_BYTES: u64 = 4096;
 
 /// The loaded kernels of one image.
 #[derive(Debug)]
 pub struct CpuCode {
     memory: Mmap,
+    /// The offset of each in `memory`.
     functions: HashMap<String, usize>,
 }
 
@@ -58,20 +40,22 @@ impl CpuCode {
             return Err(CodeError::Features(missing));
         }
         let file = ElfFile64::<Endianness>::parse(&**object)?;
-        let native = matches!(
+        let is_native = matches!(
             (file.architecture(), ARCH),
             (Architecture::X86_64, "x86_64") | (Architecture::Aarch64, "aarch64")
         );
-        if !native || !file.is_little_endian() || file.kind() != ObjectKind::Relocatable {
+        if !is_native || !file.is_little_endian() || file.kind() != ObjectKind::Relocatable {
             return Err(CodeError::Malformed(format!("it is not a relocatable object for {ARCH}")));
         }
-        let image = Sections::lay_out(&file)?;
-        let mut memory = MmapMut::map_anon(image.bytes.max(1))?;
-        image.link(&mut memory)?;
-        let functions = file.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition());
-        let functions = functions.map(|symbol| Ok((symbol.name()?.to_owned(), image.offset(&symbol)?)));
+        let layout = SectionLayout::lay_out(&file)?;
+        let mut memory = MmapMut::map_anon(layout.bytes.max(1))?;
+        layout.link(&mut memory)?;
+        let mut functions = HashMap::new();
+        for symbol in file.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition()) {
+            functions.insert(symbol.name()?.to_owned(), layout.offset(&symbol)?);
+        }
         // On Arm, Linux makes the instruction cache coherent with a page when the page first becomes executable.
-        Ok(Self { functions: functions.collect::<Result<_, CodeError>>()?, memory: memory.make_exec()? })
+        Ok(Self { functions, memory: memory.make_exec()? })
     }
 
     /// The kernel of this name. It may be called for as long as `self` lives.
@@ -84,15 +68,16 @@ impl CpuCode {
 }
 
 /// Where the sections of an object go in its mapping.
-struct Sections<'a> {
+struct SectionLayout<'a> {
     file: &'a ElfFile64<'a, Endianness>,
     offsets: HashMap<SectionIndex, usize>,
     bytes: usize,
 }
 
-impl<'a> Sections<'a> {
+impl<'a> SectionLayout<'a> {
     fn lay_out(file: &'a ElfFile64<'a, Endianness>) -> Result<Self, CodeError> {
-        let (mut offsets, mut bytes) = (HashMap::new(), 0usize);
+        let mut offsets = HashMap::new();
+        let mut bytes = 0usize;
         for section in file.sections().filter(|section| section.size() > 0) {
             let refuse = |why| Err(CodeError::Malformed(format!("section {} {why}", section.name().unwrap_or("?"))));
             match section.kind() {
@@ -104,7 +89,7 @@ impl<'a> Sections<'a> {
                 SectionKind::Data | SectionKind::UninitializedData => return refuse("holds mutable data"),
                 _ => continue,
             }
-            if section.align() > PAGE {
+            if section.align() > MIN_PAGE_BYTES {
                 return refuse("is aligned to more than a page");
             }
             bytes = bytes.next_multiple_of(section.align().max(1) as usize);
@@ -121,6 +106,7 @@ impl<'a> Sections<'a> {
         }
     }
 
+    /// Copies the sections into `memory`, and relocates them to its address.
     fn link(&self, memory: &mut [u8]) -> Result<(), CodeError> {
         let base = memory.as_ptr() as u64;
         for section in self.file.sections() {
@@ -128,21 +114,14 @@ impl<'a> Sections<'a> {
             let contents = &mut memory[start..][..section.data()?.len()];
             contents.copy_from_slice(section.data()?);
             for (at, relocation) in section.relocations() {
-                let (RelocationFlags::Elf { r_type }, RelocationTarget::Symbol(symbol)) =
-                    (relocation.flags(), relocation.target())
-                else {
-                    return Err(CodeError::Malformed("a relocation has no symbol".into()));
-                };
-                let target = base.wrapping_add(self.offset(&self.file.symbol_by_index(symbol)?)? as u64);
-                let target = target.wrapping_add_signed(relocation.addend());
+                let no_symbol = || CodeError::Malformed("a relocation has no symbol".into());
+                let RelocationFlags::Elf { r_type } = relocation.flags() else { return Err(no_symbol()) };
+                let RelocationTarget::Symbol(symbol) = relocation.target() else { return Err(no_symbol()) };
+                let symbol_offset = self.offset(&self.file.symbol_by_index(symbol)?)?;
+                let target = base.wrapping_add(symbol_offset as u64).wrapping_add_signed(relocation.addend());
                 let site = contents.get_mut(at as usize..).unwrap_or_default();
-                relocate::apply(
-                    self.file.architecture(),
-                    r_type,
-                    site,
-                    (base + start as u64).wrapping_add(at),
-                    target,
-                )?;
+                let site_address = (base + start as u64).wrapping_add(at);
+                relocate::apply(self.file.architecture(), r_type, site, site_address, target)?;
             }
         }
         Ok(())

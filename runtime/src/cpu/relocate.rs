@@ -1,20 +1,21 @@
 //! The relocations that position-independent code in the small code model needs, after the x86-64 psABI and Arm's
 //! "ELF for the Arm 64-bit Architecture".
 
-use super::code::CodeError;
+use crate::error::CodeError;
 use object::Architecture;
 use object::elf::{self, RelocationType};
 
-/// Makes the bytes at the start of `site`, whose address is `place`, refer to `target`.
+/// Makes the bytes at the start of `site`, whose address is `site_address`, refer to `target`.
 pub fn apply(
     architecture: Architecture,
     kind: RelocationType,
     site: &mut [u8],
-    place: u64,
+    site_address: u64,
     target: u64,
 ) -> Result<(), CodeError> {
     use Architecture::{Aarch64, X86_64};
-    let distance = target.wrapping_sub(place) as i64;
+    let distance = target.wrapping_sub(site_address) as i64;
+    // A load or a store counts its offset in units of its own size, which is 2 to the power of `scale`.
     let within_page = |scale: u32| (target as u32 & 0xfff) >> scale;
     match (architecture, kind) {
         (X86_64, elf::R_X86_64_64) | (Aarch64, elf::R_AARCH64_ABS64) => *bytes(site)? = target.to_le_bytes(),
@@ -27,7 +28,9 @@ pub fn apply(
             insert(site, 5, 19, signed(distance >> 2, 19)?)?;
         }
         (Aarch64, elf::R_AARCH64_ADR_PREL_LO21) => insert_adr(site, distance)?,
-        (Aarch64, elf::R_AARCH64_ADR_PREL_PG_HI21) => insert_adr(site, (target >> 12) as i64 - (place >> 12) as i64)?,
+        (Aarch64, elf::R_AARCH64_ADR_PREL_PG_HI21) => {
+            insert_adr(site, (target >> 12) as i64 - (site_address >> 12) as i64)?
+        }
         (Aarch64, elf::R_AARCH64_ADD_ABS_LO12_NC | elf::R_AARCH64_LDST8_ABS_LO12_NC) => {
             insert(site, 10, 12, within_page(0))?;
         }
@@ -46,14 +49,18 @@ fn bytes<const N: usize>(site: &mut [u8]) -> Result<&mut [u8; N], CodeError> {
 
 /// The two's complement of a value that must fit in so many bits.
 fn signed(value: i64, bits: u32) -> Result<u32, CodeError> {
-    let fits = matches!(value >> (bits - 1), 0 | -1);
-    fits.then_some(value as u32).ok_or_else(|| CodeError::Malformed("a relocation cannot reach its target".into()))
+    // It fits if all the bits from its sign bit up are equal.
+    match value >> (bits - 1) {
+        0 | -1 => Ok(value as u32),
+        _ => Err(CodeError::Malformed("a relocation cannot reach its target".into())),
+    }
 }
 
 /// Replaces `bits` bits of an instruction, from bit `lowest` up, with the low bits of `value`.
 fn insert(site: &mut [u8], lowest: u32, bits: u32, value: u32) -> Result<(), CodeError> {
-    let (instruction, mask) = (bytes(site)?, ((1 << bits) - 1) << lowest);
-    *instruction = (u32::from_le_bytes(*instruction) & !mask | value << lowest & mask).to_le_bytes();
+    let instruction = bytes(site)?;
+    let mask = ((1 << bits) - 1) << lowest;
+    *instruction = (u32::from_le_bytes(*instruction) & !mask | (value << lowest) & mask).to_le_bytes();
     Ok(())
 }
 

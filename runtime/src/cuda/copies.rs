@@ -4,117 +4,151 @@
 //! and the sender waits for that. All four are queued on streams, and the host threads meet only to make sure that each
 //! record is queued before the wait for it. No thread waits for a GPU.
 
-use super::Link;
 use super::device::{CudaDevice, PerStream};
-use super::driver::{Context, Event, Pinned};
-use super::error::CudaError;
+use super::driver::{Context, CudaEvent, PinnedMemory};
+use super::transport::GpuTransport;
+use crate::commands::{CommandLists, PeerTransfer, RankExchange, exchanges};
 use crate::device::Transport;
-use crate::error::Result;
+use crate::error::{CudaError, Result};
 use crate::options::TransportKind;
-use crate::pool::Patience;
 use crate::rendezvous::Rendezvous;
-use crate::steps::{Leg, Route, Schedule, routes};
+use crate::sync::WaitPolicy;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use tg_ir::plan::Stream;
 use tg_ir::units::Bytes;
 
-struct Sender {
+/// What receivers need of a sending device.
+struct CopySender {
     context: Arc<Context>,
-    arena: u64,
+    arena_address: u64,
     /// One is enough: the sender's thread goes on only when every wait for it has been queued.
-    ready: Event,
-    staging: PerStream<Pinned>,
+    ready: CudaEvent,
+    staging: PerStream<PinnedMemory>,
 }
 
 /// From one device to another.
-struct Channel {
-    staged: bool,
+struct CopyChannel {
+    /// Whether the bytes go by way of the host.
+    is_staged: bool,
     /// In the receiver's context, for each of its streams.
-    taken: PerStream<Event>,
+    taken: PerStream<CudaEvent>,
 }
 
-pub struct Copies {
-    senders: Vec<Sender>,
-    channels: BTreeMap<(usize, usize), Channel>,
+/// By the ranks of the sender and the receiver.
+type CopyChannels = BTreeMap<(usize, usize), CopyChannel>;
+
+impl CopyChannel {
+    fn new(sender: &Arc<Context>, receiver: &Arc<Context>, kind: TransportKind) -> Result<Self> {
+        let is_same_gpu = Arc::ptr_eq(sender, receiver);
+        let is_direct = kind != TransportKind::Host
+            && (is_same_gpu || (receiver.enable_access(sender)? && sender.enable_access(receiver)?));
+        if kind == TransportKind::Peer && !is_direct {
+            return Err(CudaError::NoPeerAccess { from: sender.gpu.ordinal, to: receiver.gpu.ordinal }.into());
+        }
+        let _entered = receiver.enter()?;
+        Ok(Self { is_staged: !is_direct, taken: PerStream::try_new(|_| receiver.event())? })
+    }
+}
+
+fn all_sends(commands: &CommandLists) -> impl Iterator<Item = &PeerTransfer> {
+    exchanges(commands).flat_map(|exchange| &exchange.sends)
+}
+
+/// The pinned memory that one stream of a rank needs for the largest of its exchanges that go by way of the host.
+fn staging_bytes(commands: &CommandLists, channels: &CopyChannels, rank: usize, stream: Stream) -> u64 {
+    let sends = all_sends(commands).filter(|send| send.from.rank == rank && send.from.stream == stream);
+    let staged = sends.filter(|send| channels[&(rank, send.to.rank)].is_staged);
+    staged.map(|send| send.from.staging_offset + send.bytes).max().unwrap_or(0)
+}
+
+pub struct CopyTransport {
+    /// By rank.
+    senders: Vec<CopySender>,
+    channels: CopyChannels,
     rendezvous: Rendezvous,
 }
 
-impl Copies {
-    pub fn new(devices: &[CudaDevice], schedule: &Schedule, kind: TransportKind, patience: Patience) -> Result<Self> {
-        let legs = || routes(schedule).flat_map(|route| &route.sends);
-        let mut channels = BTreeMap::new();
-        for (from, to) in legs().map(|leg| (leg.from.rank, leg.to.rank)).collect::<BTreeSet<_>>() {
-            let (sender, receiver) = (&devices[from].site.context, &devices[to].site.context);
-            let direct = kind != TransportKind::Host
-                && (Arc::ptr_eq(sender, receiver)
-                    || receiver.enable_access(sender)? && sender.enable_access(receiver)?);
-            if kind == TransportKind::Peer && !direct {
-                return Err(CudaError::NoPeerAccess { from: sender.gpu.ordinal, to: receiver.gpu.ordinal }.into());
-            }
-            let _entered = receiver.enter()?;
-            channels.insert((from, to), Channel { staged: !direct, taken: PerStream::try_new(|_| receiver.event())? });
+impl CopyTransport {
+    /// `devices` are those of all ranks, in order.
+    pub fn new(
+        devices: &[CudaDevice],
+        commands: &CommandLists,
+        kind: TransportKind,
+        wait_policy: WaitPolicy,
+    ) -> Result<Self> {
+        let pairs: BTreeSet<_> = all_sends(commands).map(|send| (send.from.rank, send.to.rank)).collect();
+        let mut channels = CopyChannels::new();
+        for (from, to) in pairs {
+            channels.insert((from, to), CopyChannel::new(&devices[from].gpu.context, &devices[to].gpu.context, kind)?);
         }
-        let sender = |(rank, device): (usize, &CudaDevice)| {
-            let context = Arc::clone(&device.site.context);
+        let mut senders = Vec::new();
+        for (rank, device) in devices.iter().enumerate() {
+            let context = Arc::clone(&device.gpu.context);
             let _entered = context.enter()?;
-            let staging = PerStream::try_new(|stream| {
-                let ours = legs().filter(|leg| (leg.from.rank, leg.from.stream) == (rank, stream));
-                let staged = ours.filter(|leg| channels[&(rank, leg.to.rank)].staged);
-                context.allocate_pinned(staged.map(|leg| leg.from.packed + leg.bytes).max().unwrap_or(0))
-            })?;
-            Ok(Sender { arena: device.address(0), ready: context.event()?, staging, context })
-        };
-        let senders = devices.iter().enumerate().map(sender).collect::<Result<_>>()?;
-        Ok(Self { senders, channels, rendezvous: Rendezvous::new(devices.len(), schedule, patience) })
+            let staging =
+                PerStream::try_new(|stream| context.allocate_pinned(staging_bytes(commands, &channels, rank, stream)))?;
+            senders.push(CopySender { arena_address: device.address(0), ready: context.event()?, staging, context });
+        }
+        Ok(Self { senders, channels, rendezvous: Rendezvous::new(devices.len(), commands, wait_policy) })
     }
 
-    fn channel(&self, leg: &Leg) -> &Channel {
-        &self.channels[&(leg.from.rank, leg.to.rank)]
+    fn channel(&self, transfer: &PeerTransfer) -> &CopyChannel {
+        &self.channels[&(transfer.from.rank, transfer.to.rank)]
     }
 
     /// Where a transfer waits on the host, if it goes that way.
-    fn stage(&self, leg: &Leg) -> Option<*mut u8> {
-        let buffer = self.senders[leg.from.rank].staging[leg.from.stream].handle.cast::<u8>();
-        self.channel(leg).staged.then(|| buffer.wrapping_add(leg.from.packed as usize))
+    fn staging_address(&self, transfer: &PeerTransfer) -> Option<*mut u8> {
+        let from = &transfer.from;
+        let buffer = self.senders[from.rank].staging[from.stream].handle.cast::<u8>();
+        self.channel(transfer).is_staged.then(|| buffer.wrapping_add(from.staging_offset as usize))
     }
 }
 
-impl Transport<CudaDevice> for Copies {
-    fn exchange(&self, device: &mut CudaDevice, stream: Stream, route: &Route) -> Result<Bytes> {
-        let queue = &device.queues[stream];
-        for (number, leg) in route.sends.iter().enumerate() {
+impl Transport<CudaDevice> for CopyTransport {
+    fn exchange(&self, device: &mut CudaDevice, stream: Stream, exchange: &RankExchange) -> Result<Bytes> {
+        let cuda_stream = &device.streams[stream];
+        for (number, send) in exchange.sends.iter().enumerate() {
             // Bytes that go to several peers are staged once.
-            if let Some(stage) = self.stage(leg)
-                && route.sends[..number].iter().all(|earlier| self.stage(earlier) != Some(stage))
+            if let Some(staging) = self.staging_address(send)
+                && exchange.sends[..number].iter().all(|earlier| self.staging_address(earlier) != Some(staging))
             {
                 // SAFETY: the buffer was sized for this transfer, and this stream waited for its last readers.
-                unsafe { queue.download(device.address(leg.from.offset), stage, leg.bytes) }?;
+                unsafe { cuda_stream.download(device.address(send.from.offset), staging, send.bytes) }?;
             }
         }
-        queue.record(&self.senders[route.rank].ready)?;
-        let sent = self.rendezvous.meet(route, |leg| {
-            let (sender, to) = (&self.senders[leg.from.rank], device.address(leg.to.offset));
-            queue.wait(&sender.ready)?;
-            match self.stage(leg) {
+        cuda_stream.record(&self.senders[exchange.rank].ready)?;
+
+        let sent = self.rendezvous.exchange(exchange, |receive| {
+            let sender = &self.senders[receive.from.rank];
+            let to = device.address(receive.to.offset);
+            cuda_stream.wait(&sender.ready)?;
+            match self.staging_address(receive) {
                 // SAFETY: the sender does not write the buffer again before the event that is recorded next.
-                Some(stage) => unsafe { queue.upload(stage, to, leg.bytes) }?,
-                None => queue.copy(&sender.context, sender.arena + leg.from.offset, to, leg.bytes)?,
+                Some(staging) => unsafe { cuda_stream.upload(staging, to, receive.bytes) }?,
+                None => {
+                    cuda_stream.copy(&sender.context, sender.arena_address + receive.from.offset, to, receive.bytes)?
+                }
             }
-            Ok(queue.record(&self.channel(leg).taken[stream])?)
+            Ok(cuda_stream.record(&self.channel(receive).taken[stream])?)
         })?;
-        route.sends.iter().try_for_each(|leg| queue.wait(&self.channel(leg).taken[leg.to.stream]))?;
+
+        for send in &exchange.sends {
+            cuda_stream.wait(&self.channel(send).taken[send.to.stream])?;
+        }
         Ok(sent)
     }
 }
 
-impl Link for Copies {
+impl GpuTransport for CopyTransport {
     fn name(&self) -> &'static str {
-        match [false, true].map(|staged| self.channels.values().any(|channel| channel.staged == staged)) {
-            [false, false] => "none",
-            [true, false] => "peer",
-            [false, true] => "host",
-            [true, true] => "peer and host",
+        let has_direct = self.channels.values().any(|channel| !channel.is_staged);
+        let has_staged = self.channels.values().any(|channel| channel.is_staged);
+        match (has_direct, has_staged) {
+            (false, false) => "none",
+            (true, false) => "peer",
+            (false, true) => "host",
+            (true, true) => "peer and host",
         }
     }
 
@@ -124,8 +158,8 @@ impl Link for Copies {
     }
 
     /// Nothing is ever queued that waits for work which is not queued yet, so this ends even if a peer has failed.
-    fn finish(&self, _: usize, device: &CudaDevice) -> Result<()> {
-        Ok(device.queues[Stream::Compute].synchronize()?)
+    fn synchronize(&self, device: &CudaDevice) -> Result<()> {
+        Ok(device.streams.compute.synchronize()?)
     }
 
     fn abandon(&self) {

@@ -1,28 +1,31 @@
 //! One device of a plan on a GPU: its arena, its streams, and the pinned buffers through which the host reaches it.
 
+use super::assignment::LoadedGpu;
 use super::cublas::Cublas;
-use super::driver::{Event, Memory, Pinned, Queue};
-use super::placement::{Loaded, Site};
-use super::tensor_map::{Encoded, encode};
-use crate::device::{Device, Drain, Fill};
+use super::driver::{CudaEvent, Memory, PinnedMemory, Queue};
+use super::tma::{EncodedTensorMap, encode_tensor_map};
+use crate::device::{ChunkConsumer, ChunkProducer, RuntimeDevice};
 use crate::error::Result;
 use std::sync::Arc;
 use tg_ir::ids::{EventId, KernelId};
 use tg_ir::plan::{ALIGNMENT, Stream};
 use tg_ir::units::Seconds;
 
-/// The host fills or drains one slot while the others are in flight.
-const SLOTS: usize = 4;
+/// The host fills or drains one staging buffer while the others are in flight.
+const STAGING_BUFFERS: usize = 4;
 /// Large enough for a copy to reach the bus's speed.
-const SLOT_BYTES: u64 = 4 << 20;
+const MAX_STAGING_BYTES: u64 = 4 << 20;
 
 /// One value for each stream of a plan.
 #[derive(Debug)]
-pub struct PerStream<T>([T; 2]);
+pub struct PerStream<T> {
+    pub compute: T,
+    pub communication: T,
+}
 
 impl<T> PerStream<T> {
     pub fn try_new<E>(mut make: impl FnMut(Stream) -> Result<T, E>) -> Result<Self, E> {
-        Ok(Self([make(Stream::Compute)?, make(Stream::Communication)?]))
+        Ok(Self { compute: make(Stream::Compute)?, communication: make(Stream::Communication)? })
     }
 }
 
@@ -30,151 +33,198 @@ impl<T> std::ops::Index<Stream> for PerStream<T> {
     type Output = T;
 
     fn index(&self, stream: Stream) -> &T {
-        &self.0[usize::from(stream == Stream::Communication)]
+        match stream {
+            Stream::Compute => &self.compute,
+            Stream::Communication => &self.communication,
+        }
     }
 }
 
-struct Slot {
-    memory: Pinned,
-    /// Recorded after the last copy that used the slot.
-    copied: Event,
+struct StagingBuffer {
+    memory: PinnedMemory,
+    /// Recorded after the last copy that used the buffer.
+    copied: CudaEvent,
 }
 
-impl Slot {
-    /// The first bytes of the slot, once its last copy has ended.
-    fn settle(&mut self, bytes: u64) -> Result<&mut [u8]> {
+impl StagingBuffer {
+    /// The first bytes of the buffer, once its last copy has ended.
+    fn wait_for_bytes(&mut self, bytes: u64) -> Result<&mut [u8]> {
         self.copied.synchronize()?;
-        // SAFETY: callers ask for no more than the slot has, and no copy is using it any longer.
+        // SAFETY: callers ask for no more than the buffer has, and no copy is using it any longer.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.memory.handle.cast(), bytes as usize) })
     }
 }
 
+/// A part of a copy between host and device that fits in a staging buffer.
+struct StagedChunk {
+    /// From the start of the copy.
+    at: u64,
+    bytes: u64,
+}
+
+/// The parameters of the launch in progress. They are kept between launches, so that a launch allocates nothing.
+#[derive(Default)]
+struct LaunchParameters {
+    buffers: Vec<u64>,
+    tensor_maps: Vec<EncodedTensorMap>,
+    /// The host's address of each of those, which is what the driver takes.
+    pointers: Vec<usize>,
+}
+
 pub struct CudaDevice {
-    pub site: Arc<Site>,
+    pub gpu: Arc<LoadedGpu>,
     pub rank: usize,
     /// For the compute stream, if the plan has a use for it.
     cublas: Option<Cublas>,
-    pub queues: Arc<PerStream<Queue>>,
+    pub streams: Arc<PerStream<Queue>>,
     arena: Memory,
-    events: Vec<Event>,
-    /// Timed events, and how many of them this call has recorded.
-    marks: (Vec<Event>, usize),
-    slots: Vec<Slot>,
-    slot_bytes: u64,
-    /// The slot that the next write uses, so that successive small writes do not wait for one another.
-    next_slot: usize,
-    /// The buffers and the tensor maps of the launch in progress, and their addresses.
-    arguments: (Vec<u64>, Vec<Encoded>, Vec<usize>),
+    events: Vec<CudaEvent>,
+    timing_events: Vec<CudaEvent>,
+    /// How many of those this call has recorded.
+    timing_events_used: usize,
+    staging: Vec<StagingBuffer>,
+    staging_bytes: u64,
+    /// The staging buffer that the next write uses, so that successive small writes do not wait for one another.
+    next_staging: usize,
+    parameters: LaunchParameters,
 }
 
 impl CudaDevice {
-    pub fn new(site: Arc<Site>, rank: usize, arena_bytes: u64, events: usize) -> Result<Self> {
-        let context = &site.context;
+    pub fn new(gpu: Arc<LoadedGpu>, rank: usize, arena_bytes: u64, event_count: usize) -> Result<Self> {
+        let context = &gpu.context;
         let _entered = context.enter()?;
         let free = context.free_bytes()?;
         // The driver aligns an allocation to 256 bytes at least, as a plan needs.
-        let arena = context.allocate(arena_bytes)?.ok_or_else(|| site.too_little_memory(free))?;
-        let queues = Arc::new(PerStream::try_new(|stream| context.queue(stream == Stream::Communication))?);
-        let events = (0..events).map(|_| context.event()).collect::<Result<_, _>>()?;
-        let slot_bytes = arena_bytes.next_multiple_of(ALIGNMENT).clamp(ALIGNMENT, SLOT_BYTES);
-        let slot = |_| Ok(Slot { memory: context.allocate_pinned(slot_bytes)?, copied: context.event()? });
-        let slots = (0..SLOTS).map(slot).collect::<Result<_>>()?;
-        let (marks, arguments) = Default::default();
-        let has_use = site.functions.iter().flatten().any(|loaded| loaded.library.is_some());
-        let cublas = if has_use { Cublas::new(context, &queues[Stream::Compute])? } else { None };
-        Ok(Self { site, rank, cublas, queues, arena, events, marks, slots, slot_bytes, next_slot: 0, arguments })
+        let arena = context.allocate(arena_bytes)?.ok_or_else(|| gpu.too_little_memory(free))?;
+        let streams = Arc::new(PerStream::try_new(|stream| context.queue(stream == Stream::Communication))?);
+        let events = (0..event_count).map(|_| context.event()).collect::<Result<_, _>>()?;
+
+        let staging_bytes = arena_bytes.next_multiple_of(ALIGNMENT).clamp(ALIGNMENT, MAX_STAGING_BYTES);
+        let mut staging = Vec::new();
+        for _ in 0..STAGING_BUFFERS {
+            staging.push(StagingBuffer { memory: context.allocate_pinned(staging_bytes)?, copied: context.event()? });
+        }
+        let wants_cublas = gpu.kernels.iter().flatten().any(|kernel| kernel.cublas_gemm.is_some());
+        let cublas = if wants_cublas { Cublas::new(context, &streams.compute)? } else { None };
+        Ok(Self {
+            gpu,
+            rank,
+            cublas,
+            streams,
+            arena,
+            events,
+            timing_events: Vec::new(),
+            timing_events_used: 0,
+            staging,
+            staging_bytes,
+            next_staging: 0,
+            parameters: LaunchParameters::default(),
+        })
     }
 
     pub fn address(&self, offset: u64) -> u64 {
         self.arena.handle + offset
     }
 
-    /// The start and the size of each chunk of a copy between host and device.
-    fn chunks(&self, bytes: u64) -> impl Iterator<Item = (u64, u64)> + use<> {
-        let most = self.slot_bytes;
-        (0..bytes).step_by(most as usize).map(move |at| (at, most.min(bytes - at)))
+    fn chunks(&self, bytes: u64) -> impl Iterator<Item = StagedChunk> + use<> {
+        let chunk_bytes = self.staging_bytes;
+        (0..bytes).step_by(chunk_bytes as usize).map(move |at| StagedChunk { at, bytes: chunk_bytes.min(bytes - at) })
     }
 }
 
-impl Device for CudaDevice {
-    fn write(&mut self, offset: u64, bytes: u64, fill: &Fill) -> Result<()> {
-        for (at, length) in self.chunks(bytes) {
-            let (address, queue) = (self.address(offset + at), &self.queues[Stream::Compute]);
-            let slot = &mut self.slots[self.next_slot];
-            fill(at, slot.settle(length)?)?;
-            // SAFETY: the slot is not touched again before its event has passed.
-            unsafe { queue.upload(slot.memory.handle.cast(), address, length) }?;
-            queue.record(&slot.copied)?;
-            self.next_slot = (self.next_slot + 1) % SLOTS;
+impl RuntimeDevice for CudaDevice {
+    fn write(&mut self, offset: u64, bytes: u64, produce: &ChunkProducer) -> Result<()> {
+        let stream = &self.streams.compute;
+        for chunk in self.chunks(bytes) {
+            let address = self.address(offset + chunk.at);
+            let staging = &mut self.staging[self.next_staging];
+            produce(chunk.at, staging.wait_for_bytes(chunk.bytes)?)?;
+            // SAFETY: the buffer is not touched again before its event has passed.
+            unsafe { stream.upload(staging.memory.handle.cast(), address, chunk.bytes) }?;
+            stream.record(&staging.copied)?;
+            self.next_staging = (self.next_staging + 1) % STAGING_BUFFERS;
         }
         Ok(())
     }
 
-    fn read(&mut self, offset: u64, bytes: u64, drain: &Drain) -> Result<()> {
-        let (mut requests, address) = (self.chunks(bytes).enumerate().peekable(), self.address(offset));
-        for (number, (at, length)) in self.chunks(bytes).enumerate() {
-            while let Some((ahead, (at, length))) = requests.next_if(|(ahead, _)| *ahead < number + SLOTS) {
-                let (slot, queue) = (&self.slots[ahead % SLOTS], &self.queues[Stream::Compute]);
-                // SAFETY: the slot has been drained, earlier copies from it are on this stream, and it is not touched
+    fn read(&mut self, offset: u64, bytes: u64, consume: &ChunkConsumer) -> Result<()> {
+        let stream = &self.streams.compute;
+        let address = self.address(offset);
+        let mut to_request = self.chunks(bytes).enumerate().peekable();
+        for (number, chunk) in self.chunks(bytes).enumerate() {
+            // Every free buffer gets a download before the host waits for the oldest.
+            while let Some((ahead, request)) = to_request.next_if(|(ahead, _)| *ahead < number + STAGING_BUFFERS) {
+                let staging = &self.staging[ahead % STAGING_BUFFERS];
+                // SAFETY: the buffer has been consumed, earlier copies from it are on this stream, and it is not touched
                 // again before its event has passed.
-                unsafe { queue.download(address + at, slot.memory.handle.cast(), length) }?;
-                queue.record(&slot.copied)?;
+                unsafe { stream.download(address + request.at, staging.memory.handle.cast(), request.bytes) }?;
+                stream.record(&staging.copied)?;
             }
-            drain(at, self.slots[number % SLOTS].settle(length)?);
+            consume(chunk.at, self.staging[number % STAGING_BUFFERS].wait_for_bytes(chunk.bytes)?);
         }
         Ok(())
     }
 
     fn clear(&mut self, offset: u64, bytes: u64) -> Result<()> {
         if bytes > 0 {
-            self.queues[Stream::Compute].clear(self.address(offset), bytes)?;
+            self.streams.compute.clear(self.address(offset), bytes)?;
         }
         Ok(())
     }
 
-    fn launch(&mut self, stream: Stream, kernel: KernelId, buffers: &[u64]) -> Result<()> {
-        let loaded = self.site.functions[kernel.index()].as_ref().expect("a site loads what its devices launch");
-        let (Loaded { function, buffers: count, maps, library }, (values, encoded, addresses)) =
-            (loaded, &mut self.arguments);
-        values.clear();
-        values.extend(buffers.iter().map(|offset| self.arena.handle.wrapping_add(*offset)));
-        if let (Some(gemm), Some(cublas), Stream::Compute) = (library, &self.cublas, stream) {
-            return Ok(values.chunks(*count).try_for_each(|copy| cublas.multiply(gemm, copy))?);
+    fn launch(&mut self, stream: Stream, kernel: KernelId, offsets: &[u64]) -> Result<()> {
+        let kernel = self.gpu.kernels[kernel.index()].as_ref().expect("a GPU loads what its devices launch");
+        let LaunchParameters { buffers, tensor_maps, pointers } = &mut self.parameters;
+        buffers.clear();
+        buffers.extend(offsets.iter().map(|offset| self.arena.handle.wrapping_add(*offset)));
+
+        if let (Some(gemm), Some(cublas), Stream::Compute) = (&kernel.cublas_gemm, &self.cublas, stream) {
+            for nest_buffers in buffers.chunks(kernel.buffers_per_nest) {
+                cublas.gemm(gemm, nest_buffers)?;
+            }
+            return Ok(());
         }
-        encoded.clear();
-        for (copy, map) in values.chunks(*count).flat_map(|copy| maps.iter().map(move |map| (copy, map))) {
-            encoded.push(encode(map, copy[map.buffer])?);
+
+        tensor_maps.clear();
+        for nest_buffers in buffers.chunks(kernel.buffers_per_nest) {
+            for descriptor in &kernel.tma_descriptors {
+                tensor_maps.push(encode_tensor_map(descriptor, nest_buffers[descriptor.buffer])?);
+            }
         }
-        addresses.clear();
-        addresses.extend(values.iter().map(|value| std::ptr::from_ref(value).expose_provenance()));
-        addresses.extend(encoded.iter().map(|map| std::ptr::from_ref(map).expose_provenance()));
-        // SAFETY: the site keeps the module loaded, and the verifier counted one buffer for each parameter before the maps.
-        Ok(unsafe { self.queues[stream].launch(function, addresses) }?)
+        pointers.clear();
+        pointers.extend(buffers.iter().map(|buffer| std::ptr::from_ref(buffer).expose_provenance()));
+        pointers.extend(tensor_maps.iter().map(|map| std::ptr::from_ref(map).expose_provenance()));
+        // SAFETY: the GPU keeps the module loaded, and the verifier counted one buffer for each parameter before the maps.
+        Ok(unsafe { self.streams[stream].launch(&kernel.function, pointers) }?)
     }
 
     fn copy(&mut self, stream: Stream, from: u64, to: u64, bytes: u64) -> Result<()> {
-        Ok(self.queues[stream].copy(&self.site.context, self.address(from), self.address(to), bytes)?)
+        Ok(self.streams[stream].copy(&self.gpu.context, self.address(from), self.address(to), bytes)?)
     }
 
     fn record(&mut self, stream: Stream, event: EventId) -> Result<()> {
-        Ok(self.queues[stream].record(&self.events[event.index()])?)
+        Ok(self.streams[stream].record(&self.events[event.index()])?)
     }
 
     fn wait(&mut self, stream: Stream, event: EventId) -> Result<()> {
-        Ok(self.queues[stream].wait(&self.events[event.index()])?)
+        Ok(self.streams[stream].wait(&self.events[event.index()])?)
     }
 
-    fn mark(&mut self, stream: Stream) -> Result<()> {
-        let (events, used) = &mut self.marks;
-        if *used == events.len() {
-            events.push(self.site.context.timed_event()?);
+    fn timestamp(&mut self, stream: Stream) -> Result<()> {
+        if self.timing_events_used == self.timing_events.len() {
+            self.timing_events.push(self.gpu.context.timed_event()?);
         }
-        *used += 1;
-        Ok(self.queues[stream].record(&events[*used - 1])?)
+        let event = &self.timing_events[self.timing_events_used];
+        self.timing_events_used += 1;
+        Ok(self.streams[stream].record(event)?)
     }
 
-    fn take_marks(&mut self) -> Result<Vec<Seconds>> {
-        let events = &self.marks.0[..std::mem::take(&mut self.marks.1)];
-        events.iter().map(|event| Ok(Seconds(f64::from(event.milliseconds_since(&events[0])?) / 1e3))).collect()
+    fn take_timestamps(&mut self) -> Result<Vec<Seconds>> {
+        let events = &self.timing_events[..std::mem::take(&mut self.timing_events_used)];
+        let mut timestamps = Vec::with_capacity(events.len());
+        for event in events {
+            timestamps.push(Seconds(f64::from(event.milliseconds_since(&events[0])?) / 1e3));
+        }
+        Ok(timestamps)
     }
 }

@@ -3,182 +3,230 @@
 //! Each device has a host thread. One thread for all would be simpler, but a launch can block when a GPU's queue is
 //! full, and would then block for ever if that GPU were in an NCCL kernel whose partner the thread had yet to launch.
 
+mod assignment;
 mod copies;
 mod cublas;
 mod device;
 pub mod driver;
-pub mod error;
+mod graphs;
 mod nccl;
 pub mod nccl_api;
-mod placement;
 pub mod ptx;
-mod replay;
-mod tensor_map;
+mod tma;
+mod transport;
 
 pub use cublas::has_cublas;
 
-use crate::device::{Device, Log, Machine, Team, Transport, Visit, interpret};
-use crate::error::{Error, Result};
-use crate::hosts::Ownership;
+use crate::commands::{CollectiveLibrary, CommandKind, CommandLists, DeviceCommand, fallback_scratch, lower_plan};
+use crate::device::{CallLog, DeviceThreads, DeviceVisitor, Executor, RuntimeDevice, run_commands};
+use crate::error::{CudaError, Error, Result};
+use crate::hosts::RankOwnership;
 use crate::options::{Options, TransportKind};
-use crate::pool::{Patience, lock};
-use crate::steps::{Library, Schedule, Step, Work, schedule};
-use crate::substitute::rooms;
-use copies::Copies;
+use crate::sync::{WaitPolicy, lock};
+use assignment::{GpuAssignment, LoadedGpu};
+use copies::CopyTransport;
 use device::CudaDevice;
-use error::CudaError;
-use nccl::Nccl;
-use nccl_api::Api;
-use placement::Site;
-use replay::Replay;
+use graphs::CapturedEntry;
+use nccl::NcclTransport;
+use nccl_api::NcclApi;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use tg_ir::ids::EventId;
-use tg_ir::plan::{Plan, Stream};
+use tg_ir::plan::{InstructionPosition, Plan, Stream};
+use transport::GpuTransport;
 
-/// What a transport between GPUs does besides exchanges.
-trait Link: Transport<CudaDevice> {
-    fn name(&self) -> &'static str;
-    /// Whether an exchange can be part of a graph of one device.
-    fn is_capturable(&self) -> bool;
-    /// Waits for the device's compute stream.
-    fn finish(&self, rank: usize, device: &CudaDevice) -> Result<()>;
-    /// Lets the other threads stop waiting for a device that has failed.
-    fn abandon(&self);
-    /// Ends whatever the transport still has running on the GPUs.
-    fn close(&mut self) {}
-}
-
-struct Driven {
+/// What the thread of one rank owns.
+struct RankState {
     device: CudaDevice,
-    /// For each entry that has been captured.
-    replays: BTreeMap<usize, Replay>,
+    /// By entry, for those that have been captured.
+    captured: BTreeMap<usize, CapturedEntry>,
 }
 
-pub struct CudaMachine {
-    link: Box<dyn Link>,
-    team: Team<Driven>,
-    schedule: Schedule,
-    /// For each entry, how often it has been called, if it is to be captured.
-    calls: Option<Vec<u64>>,
+pub struct CudaExecutor {
+    transport: Box<dyn GpuTransport>,
+    ranks: DeviceThreads<RankState>,
+    commands: CommandLists,
+    /// For each entry, how often it has been called untimed. There are none if CUDA graphs are turned off.
+    call_counts: Option<Vec<u64>>,
     hardware: String,
-    /// For each local rank, the number of its GPU.
-    gpus: BTreeMap<usize, usize>,
-    failed: bool,
+    /// By rank, for this process's.
+    gpu_ordinals: BTreeMap<usize, usize>,
+    has_failed: bool,
 }
 
-impl CudaMachine {
-    pub fn open(plan: &Plan, options: &Options, ownership: &Ownership) -> Result<Self> {
-        let local = &ownership.local;
-        let (sites, library) =
-            placement::place(plan, options, local, |gpus| library(plan, options, local.len(), gpus))?;
-        let gpus: BTreeMap<usize, &str> =
-            sites.iter().map(|site| (site.context.gpu.ordinal, &*site.context.gpu.name)).collect();
-        let names = gpus.values().copied().collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(" or ");
-        let hardware = format!("{} × {names}", gpus.len() * options.world.as_ref().map_or(1, |world| world.processes));
-        let gpus = local.iter().zip(&sites).map(|(&rank, site)| (rank, site.context.gpu.ordinal)).collect();
+impl CudaExecutor {
+    pub fn open(plan: &Plan, options: &Options, ownership: &RankOwnership) -> Result<Self> {
+        let local_ranks = &ownership.local;
+        let assignment = GpuAssignment::new(plan, options, local_ranks)?;
+        let library = choose_library(plan, options, local_ranks.len(), assignment.gpu_count())?;
+        let gpus = assignment.load(plan, library)?;
+        let hardware = describe_hardware(&gpus, options.world.as_ref().map_or(1, |world| world.processes));
 
-        let mut schedule = schedule(plan, library, local);
-        let device = |(rank, site): (usize, &Arc<Site>)| {
-            let events = schedule.iter_mut().map(|ranks: &mut Vec<_>| fork_and_join(&mut ranks[rank])).max();
-            let (rooms, _entered) = (rooms(plan, rank, library), site.context.enter()?);
-            let mut device = CudaDevice::new(Arc::clone(site), rank, rooms.end, events.unwrap_or(0))?;
-            device.clear(rooms.start, rooms.end - rooms.start).map(|()| device)
+        let mut commands = lower_plan(plan, library, local_ranks);
+        let mut devices = Vec::new();
+        let mut gpu_ordinals = BTreeMap::new();
+        for (&rank, gpu) in local_ranks.iter().zip(&gpus) {
+            let mut event_count = 0;
+            for entry_commands in &mut commands {
+                event_count = event_count.max(fork_and_join_streams(&mut entry_commands[rank]));
+            }
+            let scratch = fallback_scratch(plan, rank, library);
+            let _entered = gpu.context.enter()?;
+            let mut device = CudaDevice::new(Arc::clone(gpu), rank, scratch.end, event_count)?;
+            device.clear(scratch.start, scratch.end - scratch.start)?;
+            devices.push(device);
+            gpu_ordinals.insert(rank, gpu.context.gpu.ordinal);
+        }
+
+        let wait_policy = WaitPolicy::for_threads(devices.len());
+        let transport: Box<dyn GpuTransport> = match library {
+            CollectiveLibrary::Present => {
+                Box::new(NcclTransport::new(NcclApi::get()?, plan, &devices, &commands, options.world.as_deref())?)
+            }
+            CollectiveLibrary::Absent => {
+                Box::new(CopyTransport::new(&devices, &commands, options.transport, wait_policy)?)
+            }
         };
-        let devices: Vec<CudaDevice> = local.iter().copied().zip(&sites).map(device).collect::<Result<_>>()?;
-        let patience = Patience::among(devices.len());
-        let link: Box<dyn Link> = match library {
-            Library::Present => Box::new(Nccl::new(Api::get()?, plan, &devices, &schedule, options.world.as_deref())?),
-            Library::Absent => Box::new(Copies::new(&devices, &schedule, options.transport, patience)?),
-        };
-        let driven = devices.into_iter().map(|device| (device.rank, Driven { device, replays: BTreeMap::new() }));
-        let calls = (!options.no_graphs).then(|| vec![0; plan.entries.len()]);
-        Ok(Self { link, team: Team::new(driven, patience)?, schedule, calls, hardware, gpus, failed: false })
+        let ranks = devices.into_iter().map(|device| (device.rank, RankState { device, captured: BTreeMap::new() }));
+        Ok(Self {
+            transport,
+            ranks: DeviceThreads::new(ranks, wait_policy)?,
+            commands,
+            call_counts: (!options.no_graphs).then(|| vec![0; plan.entries.len()]),
+            hardware,
+            gpu_ordinals,
+            has_failed: false,
+        })
     }
 
-    /// Runs a job on every device's thread, in its context. After a failure, work may be left half queued.
-    fn each(&mut self, job: impl Fn(usize, &mut Driven, &dyn Link, &Schedule) -> Result<()> + Sync) -> Result<()> {
-        if self.failed {
+    /// Runs a task on every device's thread, in its context. After a failure, work may be left half queued, so nothing more
+    /// is run.
+    fn run_on_all(
+        &mut self,
+        task: impl Fn(usize, &mut RankState, &dyn GpuTransport, &CommandLists) -> Result<()> + Sync,
+    ) -> Result<()> {
+        if self.has_failed {
             return Err(Error::Abandoned);
         }
-        let outcome = self.team.each(|rank, driven| {
-            let entered = driven.device.site.context.enter().map_err(Error::from);
-            let outcome = entered.and_then(|_entered| job(rank, driven, &*self.link, &self.schedule));
-            outcome.inspect_err(|_| self.link.abandon()).map_err(|error| match error {
-                Error::Cuda(cause) => Error::Gpu { gpu: driven.device.site.context.gpu.to_string(), cause },
+        let result = self.ranks.run_on_all(|rank, state| {
+            let result = match state.device.gpu.context.enter() {
+                Ok(_entered) => task(rank, state, &*self.transport, &self.commands),
+                Err(cause) => Err(cause.into()),
+            };
+            let Err(error) = result else { return Ok(()) };
+            self.transport.abandon();
+            Err(match error {
+                Error::Cuda(cause) => Error::Gpu { gpu: state.device.gpu.context.gpu.to_string(), cause },
                 other => other,
             })
         });
-        self.failed = outcome.is_err();
-        outcome
+        self.has_failed = result.is_err();
+        result
+    }
+
+    /// Counts an untimed call of an entry, and tells whether its graphs are to be captured now. That is at the second,
+    /// since an entry that is called once does not repay a graph.
+    fn count_call(&mut self, entry: usize) -> bool {
+        let Some(call_counts) = &mut self.call_counts else { return false };
+        call_counts[entry] += 1;
+        call_counts[entry] == 2
     }
 }
 
+/// Such as `8 × NVIDIA H100`. Every process is taken to have as many GPUs as this one.
+fn describe_hardware(gpus: &[Arc<LoadedGpu>], processes: usize) -> String {
+    let ordinals: BTreeSet<usize> = gpus.iter().map(|gpu| gpu.context.gpu.ordinal).collect();
+    let names: BTreeSet<&str> = gpus.iter().map(|gpu| gpu.context.gpu.name.as_str()).collect();
+    format!("{} × {}", ordinals.len() * processes, Vec::from_iter(names).join(" or "))
+}
+
 /// Whether NCCL serves the plan, where this process has so many devices on so many GPUs.
-fn library(plan: &Plan, options: &Options, devices: usize, gpus: usize) -> Result<Library> {
+fn choose_library(plan: &Plan, options: &Options, devices: usize, gpus: usize) -> Result<CollectiveLibrary> {
     let transport = match (options.transport, &options.world) {
         (transport, None) => transport,
         (TransportKind::Auto | TransportKind::Nccl, _) => TransportKind::Nccl,
         _ => return Err(Error::Hosts("GPUs of several processes can reach one another only through NCCL".into())),
     };
-    let is_there = match transport {
+    let may_use_nccl = match transport {
         TransportKind::Nccl if gpus < devices => return Err(CudaError::SharedGpus { devices, gpus }.into()),
-        TransportKind::Nccl => Api::get().map(|_| true)?,
+        TransportKind::Nccl => {
+            // It was asked for, so its absence is an error even if the plan sends nothing.
+            NcclApi::get()?;
+            true
+        }
         TransportKind::Auto => gpus == devices,
         TransportKind::Peer | TransportKind::Host => false,
     };
-    let sends = options.world.is_some() || (0..plan.entries.len()).any(|entry| plan.most_sent(entry).0 > 0);
-    Ok(if is_there && sends && Api::get().is_ok() { Library::Present } else { Library::Absent })
+    let communicates = options.world.is_some() || (0..plan.entries.len()).any(|entry| plan.most_sent(entry).0 > 0);
+    let uses_nccl = may_use_nccl && communicates && NcclApi::get().is_ok();
+    Ok(if uses_nccl { CollectiveLibrary::Present } else { CollectiveLibrary::Absent })
 }
 
 /// Makes the communication stream start after the inputs are written, and the compute stream end after it. Returns the
-/// number of events that the steps then use.
-fn fork_and_join(steps: &mut Vec<Step>) -> usize {
-    let recorded = steps.iter().filter_map(|step| if let Work::Record(event) = step.work { Some(event) } else { None });
-    let events = recorded.max().map_or(0, |last| last.index() + 1);
-    let Some(&Step { position, .. }) = steps.iter().find(|step| step.stream != Stream::Compute) else { return events };
-    let order = |first, then, event| {
-        [(first, Work::Record(EventId::new(event))), (then, Work::Wait(EventId::new(event)))]
-            .map(|(stream, work)| Step { stream, work, position })
+/// number of events that the commands then use.
+fn fork_and_join_streams(commands: &mut Vec<DeviceCommand>) -> usize {
+    let mut event_count = 0;
+    for command in commands.iter() {
+        if let CommandKind::Record(event) = command.kind {
+            event_count = event_count.max(event.index() + 1);
+        }
+    }
+    let Some(&DeviceCommand { position, .. }) = commands.iter().find(|command| command.stream != Stream::Compute)
+    else {
+        return event_count;
     };
-    steps.splice(..0, order(Stream::Compute, Stream::Communication, events));
-    steps.extend(order(Stream::Communication, Stream::Compute, events + 1));
-    events + 2
+    let fork = EventId::new(event_count);
+    let join = EventId::new(event_count + 1);
+    commands.splice(..0, stream_dependency(Stream::Compute, Stream::Communication, fork, position));
+    commands.extend(stream_dependency(Stream::Communication, Stream::Compute, join, position));
+    join.index() + 1
 }
 
-impl Machine for CudaMachine {
-    fn visit(&mut self, visit: &Visit) -> Result<()> {
-        self.each(|rank, Driven { device, .. }, link, _| visit(rank, device).and_then(|()| link.finish(rank, device)))
+/// The commands that make the stream `then` wait for the stream `first`.
+fn stream_dependency(first: Stream, then: Stream, event: EventId, position: InstructionPosition) -> [DeviceCommand; 2] {
+    [
+        DeviceCommand { stream: first, kind: CommandKind::Record(event), position },
+        DeviceCommand { stream: then, kind: CommandKind::Wait(event), position },
+    ]
+}
+
+impl Executor for CudaExecutor {
+    fn visit(&mut self, visitor: &DeviceVisitor) -> Result<()> {
+        self.run_on_all(|rank, RankState { device, .. }, transport, _| {
+            visitor(rank, device)?;
+            transport.synchronize(device)
+        })
     }
 
-    fn call(&mut self, entry: usize, feed: &Visit, collect: &Visit, logs: &[Mutex<Log>]) -> Result<()> {
-        // The steps of a graph cannot be timed.
+    fn call(
+        &mut self,
+        entry: usize,
+        upload_inputs: &DeviceVisitor,
+        download_outputs: &DeviceVisitor,
+        logs: &[Mutex<CallLog>],
+    ) -> Result<()> {
+        // The commands inside a graph cannot be timed.
         let is_timed = lock(&logs[0]).is_timed;
-        let calls = self
-            .calls
-            .as_mut()
-            .filter(|_| !is_timed)
-            .map(|calls| &mut calls[entry])
-            .map(|calls| std::mem::replace(calls, *calls + 1));
-        // An entry that is called once does not repay a graph. All devices build theirs before any launches one,
-        // because building allocates, and an allocation can wait for a peer that is spinning in an NCCL kernel.
-        if calls == Some(1) {
-            self.each(|rank, Driven { device, replays }, link, schedule| {
-                replays.insert(entry, Replay::capture(&schedule[entry][rank], device, link)?);
+        // All devices build their graphs before any launches one, because building allocates, and an allocation can wait
+        // for a peer that is spinning in an NCCL kernel.
+        if !is_timed && self.count_call(entry) {
+            self.run_on_all(|rank, RankState { device, captured }, transport, commands| {
+                captured.insert(entry, CapturedEntry::capture(&commands[entry][rank], device, transport)?);
                 Ok(())
             })?;
         }
-        self.each(|rank, Driven { device, replays }, link, schedule| {
-            feed(rank, device)?;
+        self.run_on_all(|rank, RankState { device, captured }, transport, commands| {
+            let commands = &commands[entry][rank];
+            upload_inputs(rank, device)?;
             let log = &mut *lock(&logs[rank]);
             log.begin(device)?;
-            log.sent = match replays.get(&entry).filter(|_| !is_timed) {
-                Some(replay) => replay.run(&schedule[entry][rank], device, link, log)?,
-                None => interpret(&schedule[entry][rank], device, link, log)?,
+            log.sent = match captured.get(&entry) {
+                Some(captured) if !is_timed => captured.replay(commands, device, transport, log)?,
+                _ => run_commands(commands, device, transport, log)?,
             };
-            link.finish(rank, device)?;
+            transport.synchronize(device)?;
             log.end(device)?;
-            collect(rank, device)
+            download_outputs(rank, device)
         })
     }
 
@@ -187,27 +235,27 @@ impl Machine for CudaMachine {
     }
 
     fn transport(&self) -> &'static str {
-        self.link.name()
+        self.transport.name()
     }
 
-    fn gpu(&self, rank: usize) -> Option<usize> {
-        self.gpus.get(&rank).copied()
+    fn gpu_ordinal(&self, rank: usize) -> Option<usize> {
+        self.gpu_ordinals.get(&rank).copied()
     }
 }
 
-impl Drop for CudaMachine {
+impl Drop for CudaExecutor {
     fn drop(&mut self) {
         // NCCL keeps a communicator for as long as a graph that uses it exists, so the graphs go first.
-        _ = self.team.each(|_, driven| {
-            driven.replays.clear();
+        _ = self.ranks.run_on_all(|_, state| {
+            state.captured.clear();
             Ok(())
         });
-        self.link.close();
+        self.transport.close();
         // After a failure, copies may still be in flight from memory that is about to be freed.
-        _ = self.team.each(|_, Driven { device, .. }| {
-            let _entered = device.site.context.enter()?;
-            let [compute, communication] =
-                [Stream::Compute, Stream::Communication].map(|at| device.queues[at].synchronize());
+        _ = self.ranks.run_on_all(|_, RankState { device, .. }| {
+            let _entered = device.gpu.context.enter()?;
+            let compute = device.streams.compute.synchronize();
+            let communication = device.streams.communication.synchronize();
             Ok(compute.and(communication)?)
         });
     }

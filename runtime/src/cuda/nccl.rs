@@ -1,13 +1,14 @@
 //! The NCCL transport: a communicator for each group of the mesh, and one grouped call for each exchange.
 
-use super::Link;
 use super::device::CudaDevice;
 use super::driver::Context;
-use super::nccl_api::{Api, Communicator, UniqueId};
+use super::nccl_api::{Communicator, NcclApi, NcclCollective, UniqueId};
+use super::transport::GpuTransport;
+use crate::commands::{CommandKind, CommandLists, RankExchange};
 use crate::device::Transport;
 use crate::error::{Error, Result};
-use crate::hosts::{World, within};
-use crate::steps::{Route, Schedule, Work};
+use crate::hosts::{World, with_watchdog};
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -16,225 +17,279 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use tg_ir::ids::AxisId;
 use tg_ir::layout::Mesh;
-use tg_ir::plan::{LibraryCall, LibraryOp, Plan, Stream};
-use tg_ir::types::DType;
+use tg_ir::plan::{LibraryCall, Plan, Stream};
 use tg_ir::units::Bytes;
 
-/// A rank's communicators, by the axes of their groups. Its number in each is its place in the group.
-struct Endpoint {
-    context: Arc<Context>,
-    communicators: BTreeMap<Vec<AxisId>, Communicator>,
+/// The ranks that differ only along some axes of the mesh. All processes order groups alike.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct ProcessGroup {
+    axes: Vec<AxisId>,
+    /// The one whose number in the group is 0.
+    first_rank: usize,
 }
 
-pub struct Nccl {
-    api: &'static Api,
+impl ProcessGroup {
+    fn containing(mesh: &Mesh, rank: usize, axes: &[AxisId]) -> Self {
+        Self { axes: axes.into(), first_rank: mesh.peer(rank, axes, 0) }
+    }
+}
+
+/// What is done within one group.
+#[derive(Default)]
+struct GroupTraffic {
+    /// The numbers in the group of each sender and its receiver.
+    pairs: BTreeSet<(usize, usize)>,
+    /// The distinct library calls, in the order of their first use.
+    collectives: Vec<NcclCollective>,
+}
+
+/// A rank of this process, as one of a group.
+struct LocalGroupRank<'a> {
+    device: &'a CudaDevice,
+    communicator: Communicator,
+}
+
+/// A rank's communicators, by the axes of their groups.
+struct RankCommunicators {
+    context: Arc<Context>,
+    by_axes: BTreeMap<Vec<AxisId>, Communicator>,
+}
+
+pub struct NcclTransport {
+    api: &'static NcclApi,
     mesh: Mesh,
     /// By rank, for this process's.
-    endpoints: BTreeMap<usize, Endpoint>,
+    communicators: BTreeMap<usize, RankCommunicators>,
     /// How long a call may take, if it depends on other processes.
     timeout: Option<Duration>,
     abandoned: AtomicBool,
 }
 
-impl Nccl {
+impl NcclTransport {
     pub fn new(
-        api: &'static Api,
+        api: &'static NcclApi,
         plan: &Plan,
         devices: &[CudaDevice],
-        schedule: &Schedule,
+        commands: &CommandLists,
         world: Option<&World>,
     ) -> Result<Self> {
-        let endpoint = |device: &CudaDevice| {
-            (device.rank, Endpoint { context: Arc::clone(&device.site.context), communicators: [].into() })
-        };
-        let (mesh, endpoints, timeout) =
-            (&plan.mesh, devices.iter().map(endpoint).collect(), world.map(|it| it.timeout));
-        let mut nccl = Self { api, mesh: mesh.clone(), endpoints, timeout, abandoned: AtomicBool::new(false) };
-        let mut groups = uses(mesh, schedule);
-        let Some(world) = world else {
-            groups.iter().try_for_each(|(group, uses)| nccl.add_group(group, uses, devices, None))?;
-            return Ok(nccl);
-        };
-        // Every member of a group must join it, even one that sends nothing there.
-        let instructions = plan.programs.iter().flat_map(|program| &program.procedures).flat_map(|own| own.counted());
-        let kinds: BTreeSet<&[AxisId]> = instructions.filter_map(|(each, _)| Some(each.kind.collective()?.1)).collect();
-        for (axes, device) in kinds.iter().flat_map(|axes| devices.iter().map(move |device| (axes, device))) {
-            groups.entry((axes.to_vec(), mesh.group(device.rank, axes))).or_default();
+        let mesh = &plan.mesh;
+        let mut communicators = BTreeMap::new();
+        for device in devices {
+            let context = Arc::clone(&device.gpu.context);
+            communicators.insert(device.rank, RankCommunicators { context, by_axes: BTreeMap::new() });
         }
-        let ids =
-            share_ids(api, world, groups.keys().filter(|group| nccl.endpoints.contains_key(&group.1[0])), devices)?;
-        within(world.timeout, "the start of NCCL", || {
-            groups.iter().try_for_each(|(group, uses)| {
-                nccl.add_group(group, uses, devices, Some(ids[&(group.0.clone(), group.1[0])]))
-            })
+        let timeout = world.map(|world| world.timeout);
+        let mut transport = Self { api, mesh: mesh.clone(), communicators, timeout, abandoned: AtomicBool::new(false) };
+
+        let mut groups = traffic_by_group(mesh, commands);
+        let Some(world) = world else {
+            for (group, traffic) in &groups {
+                transport.add_group(group, traffic, devices, None)?;
+            }
+            return Ok(transport);
+        };
+
+        // Every rank of a group must join it, even one that sends nothing there.
+        for axes in collective_axes(plan) {
+            for device in devices {
+                groups.entry(ProcessGroup::containing(mesh, device.rank, axes)).or_default();
+            }
+        }
+        let ids = exchange_unique_ids(api, world, groups.keys(), devices)?;
+        with_watchdog(world.timeout, "the start of NCCL", || {
+            groups
+                .iter()
+                .try_for_each(|(group, traffic)| transport.add_group(group, traffic, devices, Some(ids[group])))
         })?;
-        Ok(nccl)
+        Ok(transport)
     }
 
-    /// All processes must add their groups in one order.
+    /// Makes the communicators of a group's local ranks. It needs an `id` if there are other processes, and they must all
+    /// add their groups in one order.
     fn add_group(
         &mut self,
-        (axes, ranks): &Group,
-        uses: &Uses,
+        group: &ProcessGroup,
+        traffic: &GroupTraffic,
         devices: &[CudaDevice],
         id: Option<UniqueId>,
     ) -> Result<()> {
-        let members: Vec<&CudaDevice> =
-            ranks.iter().filter_map(|&rank| devices.iter().find(|it| it.rank == rank)).collect();
+        let axes = &group.axes;
+        let ranks = self.mesh.group(group.first_rank, axes);
+        let local_devices: Vec<&CudaDevice> =
+            ranks.iter().filter_map(|&rank| devices.iter().find(|device| device.rank == rank)).collect();
         // With no context current, NCCL would create one on GPU 0, which the plan may not use.
-        let _entered = members[0].site.context.enter()?;
+        let _entered = local_devices[0].gpu.context.enter()?;
         let communicators = match id {
             None => {
-                self.api.init_all(&members.iter().map(|it| it.site.context.gpu.ordinal as c_int).collect::<Vec<_>>())?
+                let ordinals = local_devices.iter().map(|device| device.gpu.context.gpu.ordinal as c_int);
+                self.api.init_all(&ordinals.collect::<Vec<_>>())?
             }
             Some(id) => {
-                let own = members.iter().map(|device| (self.mesh.group_rank(device.rank, axes), &*device.site.context));
-                self.api.init_ranks(id, ranks.len(), &own.collect::<Vec<_>>())?
+                let joining =
+                    local_devices.iter().map(|device| (self.mesh.group_rank(device.rank, axes), &*device.gpu.context));
+                self.api.init_ranks(id, ranks.len(), &joining.collect::<Vec<_>>())?
             }
         };
-        let members: Vec<_> = members.iter().copied().zip(communicators).collect();
-        for &(device, on) in &members {
-            self.endpoints
-                .entry(device.rank)
-                .and_modify(|endpoint| _ = endpoint.communicators.insert(axes.clone(), on));
+
+        // They are recorded before their first use, so that they are closed even if that fails.
+        let mut local_ranks = Vec::new();
+        for (device, communicator) in local_devices.into_iter().zip(communicators) {
+            if let Some(communicators) = self.communicators.get_mut(&device.rank) {
+                communicators.by_axes.insert(axes.clone(), communicator);
+            }
+            local_ranks.push(LocalGroupRank { device, communicator });
         }
-        connect(self.api, &self.mesh, axes, &members, uses).inspect_err(|_| self.abandon())
+        self.warm_up(axes, &local_ranks, traffic).inspect_err(|_| self.abandon())
+    }
+
+    /// Sends a byte between each pair of ranks, and rehearses each library call at its own size, on which NCCL's choice of
+    /// algorithm depends. NCCL sets a connection up when it is first used, which allocates memory and blocks until the peer
+    /// does the same. Neither belongs in a call, and still less in a capture. The arenas hold nothing yet.
+    fn warm_up(&self, axes: &[AxisId], local_ranks: &[LocalGroupRank], traffic: &GroupTraffic) -> Result<()> {
+        let api = self.api;
+        let group_size = self.mesh.group_size(axes);
+
+        // A collective is rehearsed at the start of the arena, with its result after its operand. The single bytes have a
+        // buffer of their own, with one for each sender.
+        let extents = traffic.collectives.iter().map(|collective| collective.extents(group_size));
+        let arena_bytes = extents.map(|[read, written]| read.0 + written.0).max().unwrap_or(0);
+        let mut byte_buffers = Vec::new();
+        for LocalGroupRank { device, .. } in local_ranks {
+            let _entered = device.gpu.context.enter()?;
+            let buffer = device.gpu.context.allocate(group_size as u64)?;
+            let buffer = buffer.ok_or_else(|| device.gpu.too_little_memory(0))?;
+            device.streams.compute.clear(buffer.handle, group_size as u64)?;
+            if arena_bytes > 0 {
+                device.streams.compute.clear(device.address(0), arena_bytes)?;
+            }
+            byte_buffers.push(buffer);
+        }
+
+        api.group(|| {
+            for (&LocalGroupRank { device, communicator }, buffer) in local_ranks.iter().zip(&byte_buffers) {
+                let group_rank = self.mesh.group_rank(device.rank, axes);
+                let stream = device.streams.compute.handle;
+                for &(from, to) in &traffic.pairs {
+                    let address = buffer.handle + from as u64;
+                    if from == group_rank {
+                        api.send(communicator, to, address, 1, stream)?;
+                    } else if to == group_rank {
+                        api.receive(communicator, from, address, 1, stream)?;
+                    }
+                }
+            }
+            Ok(())
+        })?;
+        for &collective in &traffic.collectives {
+            let [operand_bytes, _] = collective.extents(group_size);
+            api.group(|| {
+                for &LocalGroupRank { device, communicator } in local_ranks {
+                    let from = device.address(0);
+                    let to = device.address(operand_bytes.0);
+                    api.collective(communicator, group_size, collective, from, to, device.streams.compute.handle)?;
+                }
+                Ok(())
+            })?;
+        }
+        for LocalGroupRank { device, .. } in local_ranks {
+            let _entered = device.gpu.context.enter()?;
+            device.streams.compute.synchronize()?;
+        }
+        Ok(())
     }
 }
 
-/// Its axes and its ranks.
-type Group = (Vec<AxisId>, Vec<usize>);
+/// The axes of the groups of all the plan's collectives.
+fn collective_axes(plan: &Plan) -> BTreeSet<&[AxisId]> {
+    let procedures = plan.programs.iter().flat_map(|program| &program.procedures);
+    let instructions = procedures.flat_map(|procedure| procedure.counted());
+    instructions.filter_map(|(instruction, _)| instruction.kind.collective()).map(|(_, axes)| axes).collect()
+}
 
-/// Makes an id for each group that this process `leads`, and gives those of all, by their axes and first ranks.
-fn share_ids<'a>(
-    api: &Api,
+/// Makes an id for each of the `groups` whose first rank is this process's, and returns the ids of all processes.
+fn exchange_unique_ids<'a>(
+    api: &NcclApi,
     world: &World,
-    leads: impl Iterator<Item = &'a Group>,
+    groups: impl Iterator<Item = &'a ProcessGroup>,
     devices: &[CudaDevice],
-) -> Result<BTreeMap<(Vec<AxisId>, usize), UniqueId>> {
-    type Made = Vec<(Vec<AxisId>, usize, Vec<u8>)>;
-    let _entered = devices[0].site.context.enter()?;
-    let made: Made =
-        leads.map(|(axes, ranks)| Ok((axes.clone(), ranks[0], api.unique_id()?.0.into()))).collect::<Result<_>>()?;
-    let all = world.all_gather(serde_json::to_vec(&made).unwrap_or_default())?;
-    let all = all.iter().flat_map(|bytes| serde_json::from_slice::<Made>(bytes).unwrap_or_default());
-    Ok(all.filter_map(|(axes, first, id)| Some(((axes, first), UniqueId(id.try_into().ok()?)))).collect())
+) -> Result<BTreeMap<ProcessGroup, UniqueId>> {
+    type IdList = Vec<(ProcessGroup, Vec<u8>)>;
+    let _entered = devices[0].gpu.context.enter()?;
+    let mut made = IdList::new();
+    for group in groups.filter(|group| devices.iter().any(|device| device.rank == group.first_rank)) {
+        let UniqueId(bytes) = api.unique_id()?;
+        made.push((group.clone(), bytes.into()));
+    }
+    let mut ids = BTreeMap::new();
+    for json in world.all_gather(serde_json::to_vec(&made).unwrap_or_default())? {
+        for (group, bytes) in serde_json::from_slice::<IdList>(&json).unwrap_or_default() {
+            if let Ok(bytes) = bytes.try_into() {
+                ids.insert(group, UniqueId(bytes));
+            }
+        }
+    }
+    Ok(ids)
 }
 
-/// What is done within one group.
-#[derive(Default)]
-struct Uses {
-    /// The members that send to one another.
-    pairs: BTreeSet<(usize, usize)>,
-    /// The distinct library calls, in the order of their first use.
-    calls: Vec<(LibraryOp, DType, u64)>,
-}
-
-/// The uses of each group, as far as the local ranks have a part in them.
-fn uses(mesh: &Mesh, schedule: &Schedule) -> BTreeMap<Group, Uses> {
-    let mut groups: BTreeMap<_, Uses> = BTreeMap::new();
-    for (rank, steps) in schedule.iter().flat_map(|ranks| ranks.iter().enumerate()) {
-        for step in steps {
-            match &step.work {
-                Work::Exchange(Route { axes, sends, receives, .. }) => {
-                    let pairs = sends.iter().chain(receives).map(|leg| (leg.from.member, leg.to.member));
-                    groups.entry((axes, mesh.peer(rank, axes, 0))).or_default().pairs.extend(pairs);
+/// The traffic of each group, as far as the local ranks have a part in it.
+fn traffic_by_group(mesh: &Mesh, lists: &CommandLists) -> BTreeMap<ProcessGroup, GroupTraffic> {
+    let mut groups: BTreeMap<ProcessGroup, GroupTraffic> = BTreeMap::new();
+    for (rank, commands) in lists.iter().flat_map(|ranks| ranks.iter().enumerate()) {
+        for command in commands {
+            match &command.kind {
+                CommandKind::Exchange(RankExchange { axes, sends, receives, .. }) => {
+                    let traffic = groups.entry(ProcessGroup::containing(mesh, rank, axes)).or_default();
+                    for transfer in sends.iter().chain(receives) {
+                        traffic.pairs.insert((transfer.from.group_rank, transfer.to.group_rank));
+                    }
                 }
-                &Work::Library(LibraryCall { ref axes, operation, dtype, elements, .. }) => {
-                    let calls = &mut groups.entry((axes, mesh.peer(rank, axes, 0))).or_default().calls;
-                    calls.extend(Some((operation, dtype, elements)).filter(|call| !calls.contains(call)));
+                CommandKind::Library(call) => {
+                    let traffic = groups.entry(ProcessGroup::containing(mesh, rank, &call.axes)).or_default();
+                    let collective = NcclCollective::from(call);
+                    if !traffic.collectives.contains(&collective) {
+                        traffic.collectives.push(collective);
+                    }
                 }
                 _ => {}
             }
         }
     }
-    groups.into_iter().map(|((axes, first), uses)| ((axes.clone(), mesh.group(first, axes)), uses)).collect()
+    groups
 }
 
-/// Sends a byte between each pair of members, and rehearses each library call at its own size, on which NCCL's choice of
-/// algorithm depends. NCCL sets a connection up when it is first used, which allocates memory and blocks until the peer
-/// does the same. Neither belongs in a call, and still less in a capture. The arenas hold nothing yet.
-fn connect(
-    api: &Api,
-    mesh: &Mesh,
-    axes: &[AxisId],
-    members: &[(&CudaDevice, Communicator)],
-    uses: &Uses,
-) -> Result<()> {
-    let size = mesh.group_size(axes);
-    let stream = |device: &CudaDevice| device.queues[Stream::Compute].handle;
-    let extents = |&(operation, dtype, elements): &(LibraryOp, DType, u64)| operation.extents(dtype, elements, size);
-    let needed = uses.calls.iter().map(extents).map(|[read, written]| read.0 + written.0).max().unwrap_or(0);
-    let mut scratch = Vec::new();
-    for (device, _) in members {
-        let (context, queue) = (&device.site.context, &device.queues[Stream::Compute]);
-        let _entered = context.enter()?;
-        let memory = context.allocate(size as u64)?.ok_or_else(|| device.site.too_little_memory(0))?;
-        queue.clear(memory.handle, size as u64)?;
-        if needed > 0 {
-            queue.clear(device.address(0), needed)?;
-        }
-        scratch.push(memory);
-    }
-    api.group(|| {
-        for (&(device, on), memory) in members.iter().zip(&scratch) {
-            let own = mesh.group_rank(device.rank, axes);
-            for &(from, to) in &uses.pairs {
-                if from == own {
-                    api.send(on, to, memory.handle + from as u64, 1, stream(device))?;
-                } else if to == own {
-                    api.receive(on, from, memory.handle + from as u64, 1, stream(device))?;
-                }
+impl Transport<CudaDevice> for NcclTransport {
+    fn exchange(&self, device: &mut CudaDevice, stream: Stream, exchange: &RankExchange) -> Result<Bytes> {
+        let communicator = self.communicators[&exchange.rank].by_axes[&exchange.axes];
+        let stream = device.streams[stream].handle;
+        let mut sent = Bytes(0);
+        self.api.group(|| {
+            for send in &exchange.sends {
+                let address = device.address(send.from.offset);
+                self.api.send(communicator, send.to.group_rank, address, send.bytes, stream)?;
+                sent += Bytes(send.bytes);
             }
-        }
-        Ok(())
-    })?;
-    for call in &uses.calls {
-        api.group(|| {
-            members.iter().try_for_each(|&(device, on)| {
-                api.collective(on, size, *call, [0, extents(call)[0].0].map(|at| device.address(at)), stream(device))
-            })
-        })?;
-    }
-    for (device, _) in members {
-        let _entered = device.site.context.enter()?;
-        device.queues[Stream::Compute].synchronize()?;
-    }
-    Ok(())
-}
-
-impl Transport<CudaDevice> for Nccl {
-    fn exchange(&self, device: &mut CudaDevice, stream: Stream, route: &Route) -> Result<Bytes> {
-        let (api, on) = (self.api, self.endpoints[&route.rank].communicators[&route.axes]);
-        let (stream, mut sent) = (device.queues[stream].handle, Bytes(0));
-        api.group(|| {
-            for leg in &route.sends {
-                api.send(on, leg.to.member, device.address(leg.from.offset), leg.bytes, stream)?;
-                sent.0 += leg.bytes;
+            for receive in &exchange.receives {
+                let address = device.address(receive.to.offset);
+                self.api.receive(communicator, receive.from.group_rank, address, receive.bytes, stream)?;
             }
-            let mut receives = route.receives.iter();
-            receives
-                .try_for_each(|leg| api.receive(on, leg.from.member, device.address(leg.to.offset), leg.bytes, stream))
+            Ok(())
         })?;
         Ok(sent)
     }
 
     /// NCCL does not say what it sent, so the count is the call's own.
-    fn library(&self, device: &mut CudaDevice, stream: Stream, call: &LibraryCall) -> Result<Bytes> {
-        let (on, size) = (self.endpoints[&device.rank].communicators[&call.axes], self.mesh.group_size(&call.axes));
-        let buffers = [call.from, call.to].map(|place| device.address(place.offset));
-        self.api.collective(
-            on,
-            size,
-            (call.operation, call.dtype, call.elements),
-            buffers,
-            device.queues[stream].handle,
-        )?;
-        Ok(call.sent(size, self.mesh.group_rank(device.rank, &call.axes)))
+    fn library_call(&self, device: &mut CudaDevice, stream: Stream, call: &LibraryCall) -> Result<Bytes> {
+        let communicator = self.communicators[&device.rank].by_axes[&call.axes];
+        let group_size = self.mesh.group_size(&call.axes);
+        let from = device.address(call.from.offset);
+        let to = device.address(call.to.offset);
+        self.api.collective(communicator, group_size, call.into(), from, to, device.streams[stream].handle)?;
+        Ok(call.sent(group_size, self.mesh.group_rank(device.rank, &call.axes)))
     }
 }
 
-impl Link for Nccl {
+impl GpuTransport for NcclTransport {
     fn name(&self) -> &'static str {
         "nccl"
     }
@@ -244,16 +299,18 @@ impl Link for Nccl {
     }
 
     /// NCCL's kernels spin until their peers arrive, so a blocking wait would never end if a peer had failed.
-    fn finish(&self, rank: usize, device: &CudaDevice) -> Result<()> {
+    fn synchronize(&self, device: &CudaDevice) -> Result<()> {
         let start = Instant::now();
-        while !device.queues[Stream::Compute].is_idle()? {
+        while !device.streams.compute.is_idle()? {
             if let Some(timeout) = self.timeout.filter(|&timeout| start.elapsed() > timeout) {
-                return Err(Error::Timeout { whom: format!("a peer of {}", self.mesh.devices[rank]), timeout });
+                return Err(Error::Timeout { whom: format!("a peer of {}", self.mesh.devices[device.rank]), timeout });
             }
             if self.abandoned.load(Relaxed) {
                 return Err(Error::Abandoned);
             }
-            self.endpoints[&rank].communicators.values().try_for_each(|&on| self.api.poll(on))?;
+            for &communicator in self.communicators[&device.rank].by_axes.values() {
+                self.api.check_async_error(communicator)?;
+            }
             std::thread::yield_now();
         }
         Ok(())
@@ -264,21 +321,24 @@ impl Link for Nccl {
     }
 
     fn close(&mut self) {
-        let (api, abort) = (self.api, *self.abandoned.get_mut());
+        let api = self.api;
+        let must_abort = *self.abandoned.get_mut();
         // Aborting one rank can wait for the others to be aborted, so each has a thread.
         std::thread::scope(|scope| {
-            for Endpoint { context, communicators } in std::mem::take(&mut self.endpoints).into_values() {
+            for RankCommunicators { context, by_axes } in std::mem::take(&mut self.communicators).into_values() {
                 _ = std::thread::Builder::new().spawn_scoped(scope, move || {
                     let _entered = context.enter();
-                    // SAFETY: the communicators are alive, nothing else is using them, and they are forgotten here.
-                    communicators.into_values().for_each(|communicator| unsafe { api.close(communicator, abort) });
+                    for communicator in by_axes.into_values() {
+                        // SAFETY: the communicator is alive, nothing else is using it, and it is forgotten here.
+                        unsafe { api.close(communicator, must_abort) };
+                    }
                 });
             }
         });
     }
 }
 
-impl Drop for Nccl {
+impl Drop for NcclTransport {
     fn drop(&mut self) {
         self.close();
     }

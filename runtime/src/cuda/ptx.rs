@@ -14,6 +14,9 @@ pub fn target(ptx: &str) -> Option<(u32, bool)> {
 /// The oldest driver that compiles a version of PTX. PTX 8.0 came with CUDA 12.0, and CUDA 12.6 brought none.
 pub fn driver_for(version: &str) -> Option<u32> {
     let (major, minor) = version.split_once('.')?;
-    let (major, minor) = (u32::from(major.parse::<u8>().ok()?), u32::from(minor.parse::<u8>().ok()?));
-    Some(1000 * (major + 4) + 10 * (minor + u32::from(major == 8 && minor >= 6)))
+    let major = u32::from(major.parse::<u8>().ok()?);
+    let minor = u32::from(minor.parse::<u8>().ok()?);
+    let cuda_major = major + 4;
+    let cuda_minor = if major == 8 && minor >= 6 { minor + 1 } else { minor };
+    Some(1000 * cuda_major + 10 * cuda_minor)
 }

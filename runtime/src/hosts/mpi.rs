@@ -6,44 +6,61 @@
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use std::ffi::{OsString, c_char, c_int, c_void};
 
-type Handle = usize;
+type MpiHandle = usize;
 
 /// An `MPI_Request`. An `int` is written to, and read from, the start of the word.
 #[derive(Default)]
 #[repr(transparent)]
-pub struct Request(Handle);
+pub struct MpiRequest(MpiHandle);
+
+#[derive(Clone, Copy)]
+pub enum MessageDirection {
+    Send,
+    Receive,
+}
 
 /// `MPI_THREAD_MULTIPLE`, in both families.
 const THREAD_MULTIPLE: c_int = 3;
-/// MPICH's `MPI_COMM_WORLD` and `MPI_BYTE`.
-const MPICH_HANDLES: [Handle; 2] = [0x4400_0000, 0x4c00_010d];
+const MPICH_COMM_WORLD: MpiHandle = 0x4400_0000;
+const MPICH_BYTE: MpiHandle = 0x4c00_010d;
 /// More than `MPI_MAX_PROCESSOR_NAME` in either family.
-pub const NAME_BYTES: usize = 512;
+const MAX_NAME_BYTES: usize = 512;
+/// MPICH's `MPI_MAX_LIBRARY_VERSION_STRING`, which is the greater.
+const MAX_VERSION_BYTES: usize = 8192;
+
+const MPICH_LIBRARIES: [&str; 2] = ["libmpi.so.12", "libmpich.so.12"];
+const OPEN_MPI_LIBRARIES: [&str; 2] = ["libmpi.so.40", "libmpi.so"];
 
 /// `MPI_Isend` and `MPI_Irecv` take a buffer, a count, a type, a peer, a tag, a communicator and a request.
-type Post = unsafe extern "C" fn(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Request) -> c_int;
-type Ask = unsafe extern "C" fn(Handle, *mut c_int) -> c_int;
+type PostFn = unsafe extern "C" fn(*mut u8, c_int, MpiHandle, c_int, c_int, MpiHandle, *mut MpiRequest) -> c_int;
+/// `MPI_Comm_rank` and `MPI_Comm_size`.
+type QueryFn = unsafe extern "C" fn(MpiHandle, *mut c_int) -> c_int;
 
 /// Errors are left fatal, as MPI has them by default, so no call returns one.
 pub struct Mpi {
-    world: Handle,
-    byte: Handle,
+    world: MpiHandle,
+    byte: MpiHandle,
     init: unsafe extern "C" fn(*mut c_int, *mut c_void, c_int, *mut c_int) -> c_int,
     finalize: unsafe extern "C" fn() -> c_int,
-    abort: unsafe extern "C" fn(Handle, c_int) -> c_int,
-    asks: [Ask; 2],
+    abort: unsafe extern "C" fn(MpiHandle, c_int) -> c_int,
+    comm_rank: QueryFn,
+    comm_size: QueryFn,
     name: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int,
     version: unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int,
-    posts: [Post; 2],
-    test: unsafe extern "C" fn(*mut Request, *mut c_int, *mut [u64; 8]) -> c_int,
+    isend: PostFn,
+    irecv: PostFn,
+    test: unsafe extern "C" fn(*mut MpiRequest, *mut c_int, *mut [u64; 8]) -> c_int,
 }
 
 impl Mpi {
     /// The library stays loaded for good. `TG_MPI` names one; otherwise that of the launcher's family is tried first.
     pub fn load(is_open_mpi: bool) -> Result<Self, String> {
-        let mut usual = ["libmpi.so.12", "libmpich.so.12", "libmpi.so.40", "libmpi.so"].map(OsString::from).to_vec();
-        usual.rotate_left(if is_open_mpi { 2 } else { 0 });
-        let names = std::env::var_os("TG_MPI").map_or(usual, |name| vec![name]);
+        let families =
+            if is_open_mpi { [OPEN_MPI_LIBRARIES, MPICH_LIBRARIES] } else { [MPICH_LIBRARIES, OPEN_MPI_LIBRARIES] };
+        let names: Vec<OsString> = match std::env::var_os("TG_MPI") {
+            Some(name) => vec![name],
+            None => families.as_flattened().iter().map(OsString::from).collect(),
+        };
         // SAFETY: loading MPI runs only its initialisers. Its plug-ins look for its symbols, so those must be global.
         let library = names.iter().find_map(|name| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) }.ok());
         let library = library.ok_or_else(|| format!("none of {names:?} can be loaded; TG_MPI may give its path"))?;
@@ -55,19 +72,22 @@ impl Mpi {
         }
         // SAFETY: each type is that of the function in `mpi.h`, and Open MPI's handles are the addresses of its globals.
         unsafe {
-            let global = |name: &str| library.get::<*mut c_void>(name).ok().map(|symbol| symbol.into_raw() as Handle);
-            let [world, byte] =
-                global("ompi_mpi_comm_world").zip(global("ompi_mpi_byte")).map_or(MPICH_HANDLES, Into::into);
+            let global =
+                |name: &str| library.get::<*mut c_void>(name).ok().map(|symbol| symbol.into_raw() as MpiHandle);
+            let open_mpi_handles = global("ompi_mpi_comm_world").zip(global("ompi_mpi_byte"));
+            let (world, byte) = open_mpi_handles.unwrap_or((MPICH_COMM_WORLD, MPICH_BYTE));
             Ok(Self {
                 world,
                 byte,
                 init: symbol!("MPI_Init_thread"),
                 finalize: symbol!("MPI_Finalize"),
                 abort: symbol!("MPI_Abort"),
-                asks: [symbol!("MPI_Comm_rank"), symbol!("MPI_Comm_size")],
+                comm_rank: symbol!("MPI_Comm_rank"),
+                comm_size: symbol!("MPI_Comm_size"),
                 name: symbol!("MPI_Get_processor_name"),
                 version: symbol!("MPI_Get_library_version"),
-                posts: [symbol!("MPI_Isend"), symbol!("MPI_Irecv")],
+                isend: symbol!("MPI_Isend"),
+                irecv: symbol!("MPI_Irecv"),
                 test: symbol!("MPI_Test"),
             })
         }
@@ -75,8 +95,8 @@ impl Mpi {
 
     /// The library's name and version. This alone may be asked before [`Self::init`].
     pub fn description(&self) -> String {
-        // MPICH's `MPI_MAX_LIBRARY_VERSION_STRING`, which is the greater.
-        let (mut text, mut length) = (vec![0u8; 8192], 0);
+        let mut text = vec![0u8; MAX_VERSION_BYTES];
+        let mut length = 0;
         // SAFETY: the buffer is as long as any description.
         unsafe { (self.version)(text.as_mut_ptr().cast(), &raw mut length) };
         String::from_utf8_lossy(&text).split(['\0', '\n', ',']).next().unwrap_or_default().replace('\t', " ")
@@ -94,18 +114,24 @@ impl Mpi {
         provided == THREAD_MULTIPLE
     }
 
-    /// This process's rank, and the number of processes.
-    pub fn position(&self) -> [usize; 2] {
-        self.asks.map(|ask| {
-            let mut answer = 0;
-            // SAFETY: it writes one integer.
-            unsafe { ask(self.world, &raw mut answer) };
-            answer as usize
-        })
+    pub fn world_rank(&self) -> usize {
+        self.query_world(self.comm_rank)
+    }
+
+    pub fn world_size(&self) -> usize {
+        self.query_world(self.comm_size)
+    }
+
+    fn query_world(&self, query: QueryFn) -> usize {
+        let mut answer = 0;
+        // SAFETY: it writes one integer.
+        unsafe { query(self.world, &raw mut answer) };
+        answer as usize
     }
 
     pub fn host_name(&self) -> Vec<u8> {
-        let (mut name, mut length) = (vec![0; NAME_BYTES], 0);
+        let mut name = vec![0; MAX_NAME_BYTES];
+        let mut length = 0;
         // SAFETY: the buffer is longer than any name.
         unsafe { (self.name)(name.as_mut_ptr().cast(), &raw mut length) };
         name.truncate(length as usize);
@@ -117,17 +143,21 @@ impl Mpi {
     /// # Safety
     ///
     /// The bytes must be left to MPI until the request has ended.
-    pub unsafe fn post(&self, receives: bool, bytes: *mut [u8], peer: usize, tag: usize) -> Request {
-        let (mut request, [count, peer, tag]) = (Request::default(), [bytes.len(), peer, tag].map(|it| it as c_int));
-        // SAFETY: the caller vouches for the bytes.
-        unsafe {
-            self.posts[usize::from(receives)](bytes.cast(), count, self.byte, peer, tag, self.world, &raw mut request)
+    pub unsafe fn post(&self, direction: MessageDirection, bytes: *mut [u8], peer: usize, tag: usize) -> MpiRequest {
+        let post = match direction {
+            MessageDirection::Send => self.isend,
+            MessageDirection::Receive => self.irecv,
         };
+        let count = bytes.len() as c_int;
+        let mut request = MpiRequest::default();
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { post(bytes.cast(), count, self.byte, peer as c_int, tag as c_int, self.world, &raw mut request) };
         request
     }
 
-    pub fn has_ended(&self, request: &mut Request) -> bool {
-        let (mut has_ended, mut status) = (0, [0; 8]);
+    pub fn has_ended(&self, request: &mut MpiRequest) -> bool {
+        let mut has_ended = 0;
+        let mut status = [0; 8];
         // SAFETY: the request is MPI's, and a status takes at most 24 bytes in either family.
         unsafe { (self.test)(request, &raw mut has_ended, &raw mut status) };
         has_ended != 0

@@ -1,7 +1,6 @@
-//! What NVML reports: the links among GPUs, and their sensors.
+//! What NVML reports: the links among GPUs.
 
 use super::{GpuReport, ProbeError, call, open};
-use crate::profile::Sensors;
 use libloading::Library;
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 
@@ -56,41 +55,6 @@ pub fn wiring(gpus: &[GpuReport]) -> Result<Option<Vec<Wiring>>, ProbeError> {
     let wiring = handles.and_then(|handles| handles.iter().map(|&gpu| connections(nvml, gpu, &handles)).collect());
     call!(nvml, nvmlShutdown())?;
     wiring.map(Some)
-}
-
-/// NVML, kept open to read the sensors of the GPUs. It has a handle for each, in CUDA's order.
-pub(crate) struct Monitor(&'static Library, Vec<Option<Handle>>);
-
-impl Monitor {
-    pub fn open() -> Option<Self> {
-        let (nvml, gpus) = (open("libnvidia-ml.so.1")?, super::gpus().ok()?);
-        call!(nvml, nvmlInit_v2()).ok()?;
-        Some(Self(nvml, gpus.iter().map(|gpu| handle(nvml, &gpu.bus_id).ok()).collect()))
-    }
-
-    pub fn read(&self, ordinal: usize) -> Sensors {
-        /// `NVML_TEMPERATURE_GPU`.
-        const DIE: c_int = 0;
-        let (nvml, Some(&Some(gpu))) = (self.0, self.1.get(ordinal)) else { return Sensors::default() };
-        // An `nvmlUtilization_t` has the percentages of the cores and of the memory.
-        let (mut percentages, mut degrees, mut milliwatts) = ([0; 2], 0, 0);
-        let utilisation =
-            call!(nvml, nvmlDeviceGetUtilizationRates(gpu => Handle, &mut percentages => *mut [c_uint; 2]));
-        let temperature =
-            call!(nvml, nvmlDeviceGetTemperature(gpu => Handle, DIE => c_int, &mut degrees => *mut c_uint));
-        let power = call!(nvml, nvmlDeviceGetPowerUsage(gpu => Handle, &mut milliwatts => *mut c_uint));
-        Sensors {
-            utilisation: utilisation.ok().map(|()| f64::from(percentages[0]) / 100.0),
-            temperature_c: temperature.ok().map(|()| degrees.into()),
-            power_w: power.ok().map(|()| f64::from(milliwatts) / 1e3),
-        }
-    }
-}
-
-impl Drop for Monitor {
-    fn drop(&mut self) {
-        _ = call!(self.0, nvmlShutdown());
-    }
 }
 
 fn handle(nvml: &Library, bus_id: &str) -> Result<Handle, ProbeError> {

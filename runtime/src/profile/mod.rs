@@ -1,11 +1,13 @@
 //! What `--profile` and `--trace` record. `docs/profiles.md` has the format.
 
 mod recorder;
+mod sensors;
 mod trace;
 
 pub(crate) use recorder::Recorder;
 
 use crate::error::Result;
+use crate::file::write_atomically;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use tg_ir::ids::{AxisId, DeviceId};
@@ -41,7 +43,7 @@ pub struct DeviceProfile {
     pub idle_s: Seconds,
     #[serde(flatten)]
     pub sensors: Sensors,
-    /// Dearest first. Copies count as a kernel.
+    /// Those that take the most time come first. Copies count as a kernel.
     pub kernels: Vec<Activity>,
     pub collectives: Vec<Activity>,
     /// The last steps.
@@ -78,12 +80,13 @@ pub struct Span(pub u64, pub bool, pub usize, pub Seconds, pub Seconds);
 
 impl DeviceProfile {
     pub fn activity(&self, span: &Span) -> Option<&Activity> {
-        self.kernels.get(span.2).or_else(|| self.collectives.get(span.2 - self.kernels.len()))
+        let Span(_, _, number, ..) = *span;
+        self.kernels.get(number).or_else(|| self.collectives.get(number - self.kernels.len()))
     }
 }
 
 impl Profile {
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
-        crate::write_atomically(path, |file| Ok(serde_json::to_writer(file, self)?))
+        write_atomically(path, |file| Ok(serde_json::to_writer(file, self)?))
     }
 }

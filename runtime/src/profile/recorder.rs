@@ -1,52 +1,150 @@
-//! Adds up the timed steps of a session's calls.
+//! Adds up the timed commands of a session's calls.
 
+use super::sensors::SensorReader;
 use super::{Activity, DeviceProfile, Profile, Sensors, Span, VERSION};
+use crate::device::{CallLog, TimedCommand};
 use crate::error::Result;
 use crate::hosts::World;
-use crate::pool::lock;
-use crate::probe::nvml::Monitor;
 use crate::session::Session;
+use crate::sync::lock;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Instant;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{CollectiveId, KernelId};
-use tg_ir::plan::{InstructionKind, Plan, Stream};
+use tg_ir::plan::{InstructionKind, Plan, Procedure, Stream};
 use tg_ir::units::Seconds;
 
 /// A timeline has this many of the last steps, or fewer if they have more spans than this; but at least one.
-const MOST_STEPS: usize = 4;
-const MOST_SPANS: usize = 100_000;
+const MAX_TIMELINE_STEPS: usize = 4;
+const MAX_TIMELINE_SPANS: usize = 100_000;
 
+/// What the times of commands are added up by.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Subject {
+enum ActivityKey {
     Kernel(KernelId, Origin),
     Copy(Origin),
     Collective(CollectiveId),
 }
 
+impl ActivityKey {
+    fn is_collective(self) -> bool {
+        matches!(self, Self::Collective(_))
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct ActivityTotals {
+    runs: u64,
+    time: Seconds,
+    bytes: u64,
+}
+
+/// A span of a timeline, before activities have their numbers.
+struct RecordedSpan {
+    activity: ActivityKey,
+    step: u64,
+    stream: Stream,
+    /// From the start of the step.
+    start: Seconds,
+    length: Seconds,
+}
+
 #[derive(Default)]
-struct Tally {
-    /// The runs, the time and the bytes of each.
-    totals: BTreeMap<Subject, (u64, Seconds, u64)>,
-    steps: VecDeque<Vec<(Subject, Span)>>,
-    readings: Vec<Sensors>,
+struct RankRecord {
+    totals: BTreeMap<ActivityKey, ActivityTotals>,
+    /// The spans of each of the last steps.
+    timeline: VecDeque<Vec<RecordedSpan>>,
+    sensor_readings: Vec<Sensors>,
+}
+
+impl RankRecord {
+    fn add_call(&mut self, plan: &Plan, procedure: &Procedure, log: &CallLog, step: u64, step_start: Instant) {
+        // A device's times count from the start of its own call, which comes after it has taken its inputs.
+        let delay = Seconds(log.start.map_or(0.0, |start| (start - step_start).as_secs_f64()));
+        let mut spans = Vec::with_capacity(log.commands.len());
+        for command in &log.commands {
+            let (activity, bytes) = activity_and_bytes(plan, procedure, command);
+            let length = command.time.end - command.time.start;
+            let totals = self.totals.entry(activity).or_default();
+            // The copies and sums inside a collective are part of its time, but are no exchanges of their own.
+            if bytes > 0 || !activity.is_collective() {
+                totals.runs += 1;
+            }
+            totals.time += length;
+            totals.bytes += bytes;
+            let start = delay + command.time.start;
+            spans.push(RecordedSpan { activity, step, stream: command.stream, start, length });
+        }
+
+        let steps_kept = (MAX_TIMELINE_SPANS / spans.len().max(1)).clamp(1, MAX_TIMELINE_STEPS);
+        while self.timeline.len() >= steps_kept {
+            self.timeline.pop_front();
+        }
+        self.timeline.push_back(spans);
+    }
+
+    fn mean_reading(&self, sensor: fn(&Sensors) -> Option<f64>) -> Option<f64> {
+        let values: Vec<f64> = self.sensor_readings.iter().filter_map(sensor).collect();
+        (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
+    }
+}
+
+/// What a command counts as, and the bytes that it touched or sent.
+fn activity_and_bytes(plan: &Plan, procedure: &Procedure, command: &TimedCommand) -> (ActivityKey, u64) {
+    let instruction = &procedure.list(command.position.routine)[command.position.instruction];
+    if let Some((collective, _)) = instruction.kind.collective() {
+        return (ActivityKey::Collective(collective), command.sent.0);
+    }
+    match instruction.kind {
+        InstructionKind::Launch { kernel, .. } => {
+            let arguments = plan.kernels[kernel.index()].nest.arguments();
+            let bytes = arguments.map(|(buffer, _)| buffer.elements * buffer.dtype.size()).sum();
+            (ActivityKey::Kernel(kernel, instruction.origin), bytes)
+        }
+        // Each byte is read and written.
+        InstructionKind::Copy { bytes, .. } => (ActivityKey::Copy(instruction.origin), 2 * bytes.0),
+        _ => unreachable!("events are not timed, and calls are unrolled"),
+    }
+}
+
+/// An activity's means over so many `steps`.
+fn mean_activity(plan: &Plan, key: ActivityKey, totals: ActivityTotals, steps: f64) -> Activity {
+    let (name, origin, axes) = match key {
+        ActivityKey::Kernel(id, origin) => (plan.kernels[id.index()].name.clone(), origin, vec![]),
+        ActivityKey::Copy(origin) => ("copy".into(), origin, vec![]),
+        ActivityKey::Collective(id) => {
+            let collective = &plan.collectives[id.index()];
+            (format!("{} {id}", collective.kind), collective.origin, collective.axes.clone())
+        }
+    };
+    let ActivityTotals { runs, time, bytes } = totals;
+    Activity {
+        name,
+        at: origin.locate(&plan.files),
+        runs: runs as f64 / steps,
+        time_s: time * (1.0 / steps),
+        bytes: bytes as f64 / steps,
+        bytes_per_s: if time.0 > 0.0 { bytes as f64 / time.0 } else { 0.0 },
+        axes,
+    }
 }
 
 pub struct Recorder {
     entry: usize,
     steps: u64,
-    time: Seconds,
+    total_time: Seconds,
     /// By rank, for this process's.
-    tallies: BTreeMap<usize, Tally>,
-    monitor: Option<Monitor>,
+    records: BTreeMap<usize, RankRecord>,
+    sensors: Option<SensorReader>,
 }
 
 impl Recorder {
     pub fn new(session: &mut Session, entry: usize) -> Self {
-        session.time_steps();
-        let tallies = session.ownership.local.iter().map(|&rank| (rank, Tally::default())).collect();
-        let monitor = session.gpu(session.ownership.local[0]).and_then(|_| Monitor::open());
-        Self { entry, steps: 0, time: Seconds(0.0), tallies, monitor }
+        session.enable_timing();
+        let local_ranks = &session.ownership.local;
+        let records = local_ranks.iter().map(|&rank| (rank, RankRecord::default())).collect();
+        let sensors = session.gpu_ordinal(local_ranks[0]).and_then(|_| SensorReader::open());
+        Self { entry, steps: 0, total_time: Seconds(0.0), records, sensors }
     }
 
     pub fn steps(&self) -> u64 {
@@ -54,99 +152,67 @@ impl Recorder {
     }
 
     pub fn clear(&mut self) {
-        (self.steps, self.time) = (0, Seconds(0.0));
-        self.tallies.values_mut().for_each(|tally| *tally = Tally::default());
-    }
-
-    /// Adds the session's last call, which was this step.
-    pub fn note(&mut self, session: &Session, step: u64, began: Instant, time: Seconds) {
-        (self.steps, self.time) = (self.steps + 1, self.time + time);
-        let plan = session.plan();
-        for (&rank, tally) in &mut self.tallies {
-            let (log, procedure) = (lock(&session.logs[rank]), &plan.program(rank).procedures[self.entry]);
-            let lead = Seconds(log.began.map_or(0.0, |own| (own - began).as_secs_f64()));
-            let spans = log.steps.iter().map(|timed| {
-                let instruction = &procedure.list(timed.position.routine)[timed.position.instruction];
-                let (subject, bytes) = match (&instruction.kind, instruction.kind.collective()) {
-                    (_, Some((id, _))) => (Subject::Collective(id), timed.sent.0),
-                    (&InstructionKind::Launch { kernel, .. }, _) => {
-                        let buffers = plan.kernels[kernel.index()].nest.arguments().map(|it| it.0);
-                        (
-                            Subject::Kernel(kernel, instruction.origin),
-                            buffers.map(|it| it.elements * it.dtype.size()).sum(),
-                        )
-                    }
-                    (InstructionKind::Copy { bytes, .. }, _) => (Subject::Copy(instruction.origin), 2 * bytes.0),
-                    _ => unreachable!("events are not timed, and calls are unrolled"),
-                };
-                let (total, length) = (tally.totals.entry(subject).or_default(), timed.time.end - timed.time.start);
-                // The copies and sums inside a collective are part of its time, but are no exchanges of their own.
-                let is_run = bytes > 0 || !matches!(subject, Subject::Collective(_));
-                *total = (total.0 + u64::from(is_run), total.1 + length, total.2 + bytes);
-                (subject, Span(step, timed.stream == Stream::Communication, 0, lead + timed.time.start, length))
-            });
-            let spans: Vec<_> = spans.collect();
-            while tally.steps.len() >= MOST_STEPS.min(MOST_SPANS / spans.len().max(1)).max(1) {
-                tally.steps.pop_front();
-            }
-            tally.steps.push_back(spans);
-            tally.readings.extend(self.monitor.as_ref().zip(session.gpu(rank)).map(|(monitor, gpu)| monitor.read(gpu)));
+        self.steps = 0;
+        self.total_time = Seconds(0.0);
+        for record in self.records.values_mut() {
+            *record = RankRecord::default();
         }
     }
 
-    fn device(&self, plan: &Plan, rank: usize, tally: &Tally) -> DeviceProfile {
-        let steps = self.steps.max(1) as f64;
-        let mut subjects: Vec<_> = tally.totals.iter().collect();
-        let is_collective = |subject: &Subject| matches!(subject, Subject::Collective(_));
-        subjects.sort_by(|a, b| is_collective(a.0).cmp(&is_collective(b.0)).then(b.1.1.0.total_cmp(&a.1.1.0)));
-        let activity = |&(subject, &(runs, time, bytes)): &(&Subject, &(u64, Seconds, u64))| {
-            let (name, origin, axes) = match *subject {
-                Subject::Kernel(id, origin) => (plan.kernels[id.index()].name.clone(), origin, vec![]),
-                Subject::Copy(origin) => ("copy".into(), origin, vec![]),
-                Subject::Collective(id) => {
-                    let own = &plan.collectives[id.index()];
-                    (format!("{} {id}", own.kind), own.origin, own.axes.clone())
-                }
-            };
-            let (at, bytes_per_s) =
-                (origin.locate(&plan.files), if time.0 > 0.0 { bytes as f64 / time.0 } else { 0.0 });
-            Activity {
-                name,
-                at,
-                runs: runs as f64 / steps,
-                time_s: time * (1.0 / steps),
-                bytes: bytes as f64 / steps,
-                bytes_per_s,
-                axes,
+    /// Adds the session's last call, which was this step.
+    pub fn add_step(&mut self, session: &Session, step: u64, start: Instant, time: Seconds) {
+        self.steps += 1;
+        self.total_time += time;
+        let plan = session.plan();
+        for (&rank, record) in &mut self.records {
+            let procedure = &plan.program(rank).procedures[self.entry];
+            record.add_call(plan, procedure, &lock(&session.logs[rank]), step, start);
+            if let (Some(sensors), Some(ordinal)) = (&self.sensors, session.gpu_ordinal(rank)) {
+                record.sensor_readings.push(sensors.read(ordinal));
             }
-        };
-        let (kernels, collectives) = subjects.split_at(subjects.partition_point(|each| !is_collective(each.0)));
-        let [kernels, collectives]: [Vec<Activity>; 2] =
-            [kernels, collectives].map(|own| own.iter().map(activity).collect());
-        let [compute_s, communication_s]: [Seconds; 2] =
-            [&kernels, &collectives].map(|own| own.iter().map(|it| it.time_s).sum());
-        let numbers: HashMap<Subject, usize> =
-            subjects.iter().enumerate().map(|(number, each)| (*each.0, number)).collect();
-        let numbered = |&(subject, span): &(Subject, Span)| Span(span.0, span.1, numbers[&subject], span.3, span.4);
-        let mean = |of: fn(&Sensors) -> Option<f64>| {
-            let all: Vec<f64> = tally.readings.iter().filter_map(of).collect();
-            (!all.is_empty()).then(|| all.iter().sum::<f64>() / all.len() as f64)
-        };
+        }
+    }
+
+    fn mean_step_time(&self) -> Seconds {
+        self.total_time * (1.0 / self.steps.max(1) as f64)
+    }
+
+    fn device_profile(&self, plan: &Plan, rank: usize, record: &RankRecord) -> DeviceProfile {
+        // Activities are numbered through the kernels and then the collectives, each with the most time first.
+        let mut totals: Vec<_> = record.totals.iter().collect();
+        totals.sort_by(|(_, a), (_, b)| b.time.0.total_cmp(&a.time.0));
+        totals.sort_by_key(|(key, _)| key.is_collective());
+
+        let mut numbers = HashMap::new();
+        let mut kernels = Vec::new();
+        let mut collectives = Vec::new();
+        for (number, (&key, &totals)) in totals.into_iter().enumerate() {
+            numbers.insert(key, number);
+            let activity = mean_activity(plan, key, totals, self.steps.max(1) as f64);
+            if key.is_collective() { collectives.push(activity) } else { kernels.push(activity) }
+        }
+        let mut timeline = Vec::new();
+        for span in record.timeline.iter().flatten() {
+            let is_communication = span.stream == Stream::Communication;
+            timeline.push(Span(span.step, is_communication, numbers[&span.activity], span.start, span.length));
+        }
+
+        let compute_s: Seconds = kernels.iter().map(|kernel| kernel.time_s).sum();
         DeviceProfile {
             device: plan.mesh.devices[rank],
             rank,
             memory_bytes: plan.program(rank).arena,
             compute_s,
-            communication_s,
-            idle_s: (self.time * (1.0 / steps) - compute_s).max(Seconds(0.0)),
+            communication_s: collectives.iter().map(|collective| collective.time_s).sum(),
+            idle_s: (self.mean_step_time() - compute_s).max(Seconds(0.0)),
             sensors: Sensors {
-                utilisation: mean(|it| it.utilisation),
-                temperature_c: mean(|it| it.temperature_c),
-                power_w: mean(|it| it.power_w),
+                utilisation: record.mean_reading(|reading| reading.utilisation),
+                temperature_c: record.mean_reading(|reading| reading.temperature_c),
+                power_w: record.mean_reading(|reading| reading.power_w),
             },
             kernels,
             collectives,
-            timeline: tally.steps.iter().flatten().map(numbered).collect(),
+            timeline,
         }
     }
 
@@ -154,11 +220,13 @@ impl Recorder {
     pub fn profile(&self, session: &Session, world: Option<&World>) -> Result<Profile> {
         let plan = session.plan();
         let mut devices: Vec<DeviceProfile> =
-            self.tallies.iter().map(|(&rank, tally)| self.device(plan, rank, tally)).collect();
+            self.records.iter().map(|(&rank, record)| self.device_profile(plan, rank, record)).collect();
         if let Some(world) = world {
-            let all = world.gather(serde_json::to_vec(&devices).unwrap_or_default())?;
-            devices =
-                all.iter().flat_map(|bytes| serde_json::from_slice::<Vec<_>>(bytes).unwrap_or_default()).collect();
+            let messages = world.gather(serde_json::to_vec(&devices).unwrap_or_default())?;
+            devices.clear();
+            for json in messages {
+                devices.extend(serde_json::from_slice::<Vec<DeviceProfile>>(&json).unwrap_or_default());
+            }
         }
         devices.sort_by_key(|device| device.device);
         Ok(Profile {
@@ -168,7 +236,7 @@ impl Recorder {
             hardware: session.hardware(),
             mesh: plan.mesh.clone(),
             steps: self.steps,
-            time_s: self.time * (1.0 / self.steps.max(1) as f64),
+            time_s: self.mean_step_time(),
             devices,
             definitions: plan.kernels.clone(),
         })

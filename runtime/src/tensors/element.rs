@@ -10,7 +10,7 @@ use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, Scalar};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ElementKind {
     Float,
     BrainFloat,
     Signed,
@@ -19,40 +19,46 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Element {
-    pub kind: Kind,
+pub struct ElementType {
+    pub kind: ElementKind,
     /// In bytes.
     pub size: usize,
     pub big_endian: bool,
 }
 
-impl From<DType> for Element {
+/// A stored value that the type to which it is converted cannot hold.
+pub struct OutOfTypeRange {
+    pub value: String,
+    pub dtype: DType,
+}
+
+impl From<DType> for ElementType {
     fn from(dtype: DType) -> Self {
         let kind = match dtype {
-            DType::F64 | DType::F32 | DType::F16 => Kind::Float,
-            DType::Bf16 => Kind::BrainFloat,
-            DType::I64 | DType::I32 | DType::I8 => Kind::Signed,
-            DType::U8 => Kind::Unsigned,
-            DType::Bool => Kind::Bool,
+            DType::F64 | DType::F32 | DType::F16 => ElementKind::Float,
+            DType::Bf16 => ElementKind::BrainFloat,
+            DType::I64 | DType::I32 | DType::I8 => ElementKind::Signed,
+            DType::U8 => ElementKind::Unsigned,
+            DType::Bool => ElementKind::Bool,
         };
         Self { kind, size: dtype.size() as usize, big_endian: false }
     }
 }
 
-impl fmt::Display for Element {
+impl fmt::Display for ElementType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let prefix = match self.kind {
-            Kind::Float => "f",
-            Kind::BrainFloat => "bf",
-            Kind::Signed => "i",
-            Kind::Unsigned => "u",
-            Kind::Bool => return f.write_str("bool"),
+            ElementKind::Float => "f",
+            ElementKind::BrainFloat => "bf",
+            ElementKind::Signed => "i",
+            ElementKind::Unsigned => "u",
+            ElementKind::Bool => return f.write_str("bool"),
         };
         write!(f, "{prefix}{}", self.size * 8)
     }
 }
 
-impl Element {
+impl ElementType {
     /// The language's type for these values, whatever their byte order.
     pub fn dtype(self) -> Option<DType> {
         DType::VARIANTS.iter().copied().find(|&dtype| Self { big_endian: false, ..self } == dtype.into())
@@ -60,39 +66,45 @@ impl Element {
 
     pub fn converts_to(self, dtype: DType) -> bool {
         match self.kind {
-            Kind::Float | Kind::BrainFloat => dtype.is_float(),
-            Kind::Signed | Kind::Unsigned => dtype.is_integer(),
-            Kind::Bool => dtype == DType::Bool,
+            ElementKind::Float | ElementKind::BrainFloat => dtype.is_float(),
+            ElementKind::Signed | ElementKind::Unsigned => dtype.is_integer(),
+            ElementKind::Bool => dtype == DType::Bool,
         }
     }
 
-    /// Fills `out` with the first elements of `stored`. The error is a value and the type that it does not fit in.
-    pub fn convert(self, stored: &[u8], to: Self, out: &mut [u8]) -> Result<(), (String, DType)> {
+    /// Fills `out` with the first elements of `stored`.
+    pub fn convert(self, stored: &[u8], to: Self, out: &mut [u8]) -> Result<(), OutOfTypeRange> {
         // Any byte but zero is a true bool in a file, and kernels expect 1.
-        if self == to && self.kind != Kind::Bool {
+        if self == to && self.kind != ElementKind::Bool {
             out.copy_from_slice(&stored[..out.len()]);
             return Ok(());
         }
         let dtype = to.dtype().expect("tensors convert only to the language's types");
         match (self.dtype().filter(|_| !self.big_endian), dtype) {
             (Some(DType::F32), DType::Bf16) => {
-                each(stored, out, |x| bf16::from_f32(f32::from_le_bytes(x)).to_le_bytes())
+                map_elements(stored, out, |x| bf16::from_f32(f32::from_le_bytes(x)).to_le_bytes())
             }
-            (Some(DType::F32), DType::F16) => each(stored, out, |x| f16::from_f32(f32::from_le_bytes(x)).to_le_bytes()),
-            (Some(DType::Bf16), DType::F32) => each(stored, out, |[low, high]| [0, 0, low, high]),
-            (Some(DType::F16), DType::F32) => each(stored, out, |x| f16::from_le_bytes(x).to_f32().to_le_bytes()),
-            (Some(DType::Bool), _) => each(stored, out, |[x]| [u8::from(x != 0)]),
+            (Some(DType::F32), DType::F16) => {
+                map_elements(stored, out, |x| f16::from_f32(f32::from_le_bytes(x)).to_le_bytes())
+            }
+            (Some(DType::Bf16), DType::F32) => map_elements(stored, out, |[low, high]| [0, 0, low, high]),
+            (Some(DType::F16), DType::F32) => {
+                map_elements(stored, out, |x| f16::from_le_bytes(x).to_f32().to_le_bytes())
+            }
+            (Some(DType::Bool), _) => map_elements(stored, out, |[x]| [u8::from(x != 0)]),
             _ => {
                 for (stored, out) in stored.chunks_exact(self.size).zip(out.chunks_exact_mut(to.size)) {
-                    self.value(stored, dtype).map_err(|value| (value.to_string(), dtype))?.write(dtype, out);
+                    let value = self.value(stored, dtype);
+                    value.map_err(|value| OutOfTypeRange { value: value.to_string(), dtype })?.write(dtype, out);
                 }
             }
         }
+        // An infinity in the result may have been stored as one. Only then are the stored values looked at again.
         if not_finite(dtype, out) > 0 {
             let mut values =
-                stored.chunks_exact(self.size).take(out.len() / to.size).flat_map(|own| self.value(own, dtype));
+                stored.chunks_exact(self.size).take(out.len() / to.size).flat_map(|element| self.value(element, dtype));
             if let Some(value) = values.find(|value| value.overflows(dtype)) {
-                return Err((value.to_string(), dtype));
+                return Err(OutOfTypeRange { value: value.to_string(), dtype });
             }
         }
         Ok(())
@@ -105,10 +117,13 @@ impl Element {
         if self.big_endian {
             word[..self.size].reverse();
         }
-        let unused = 64 - 8 * self.size;
+        // Shifting the unused bits out and back in extends the sign.
+        let unused_bits = 64 - 8 * self.size;
         let value = match (self.kind, self.dtype()) {
-            (Kind::Float | Kind::BrainFloat, Some(own)) => return Ok(Scalar::read(own, &word[..self.size])),
-            (Kind::Signed, _) => i128::from(i64::from_le_bytes(word) << unused >> unused),
+            (ElementKind::Float | ElementKind::BrainFloat, Some(float)) => {
+                return Ok(Scalar::read(float, &word[..self.size]));
+            }
+            (ElementKind::Signed, _) => i128::from(i64::from_le_bytes(word) << unused_bits >> unused_bits),
             _ => u64::from_le_bytes(word).into(),
         };
         let (least, greatest) = dtype.limits();
@@ -136,7 +151,11 @@ fn not_finite(dtype: DType, bytes: &[u8]) -> usize {
 }
 
 /// The conversions that whole checkpoints go through, in loops that the compiler vectorises.
-fn each<const FROM: usize, const TO: usize>(stored: &[u8], out: &mut [u8], convert: impl Fn([u8; FROM]) -> [u8; TO]) {
+fn map_elements<const FROM: usize, const TO: usize>(
+    stored: &[u8],
+    out: &mut [u8],
+    convert: impl Fn([u8; FROM]) -> [u8; TO],
+) {
     for (stored, out) in stored.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
         *out = convert(*stored);
     }
@@ -151,10 +170,12 @@ mod tests {
         let floats = [DType::F64, DType::F32, DType::Bf16, DType::F16];
         for (from, to) in floats.into_iter().flat_map(|from| floats.map(|to| (from, to))) {
             for value in [0.0, -0.0, 1.0 / 3.0, -1e-7, 1e-41, 65519.0, 65520.0, 1e39, f64::NEG_INFINITY, 1.003_906_25] {
-                let (mut stored, mut out) = (vec![0; from.size() as usize], vec![0; to.size() as usize]);
+                let mut stored = vec![0; from.size() as usize];
+                let mut out = vec![0; to.size() as usize];
                 Scalar::Float(value).write(from, &mut stored);
-                let converted = Element::from(from).convert(&stored, to.into(), &mut out);
-                let (before, after) = (Scalar::Float(value).cast(from), Scalar::Float(value).cast(from).cast(to));
+                let converted = ElementType::from(from).convert(&stored, to.into(), &mut out);
+                let before = Scalar::Float(value).cast(from);
+                let after = before.cast(to);
                 let overflows = before.as_f64().is_finite() && !after.as_f64().is_finite();
                 assert_eq!(converted.is_err(), overflows, "{value} {from} {to}");
                 assert!(overflows || Scalar::read(to, &out) == after, "{value} {from} {to}");

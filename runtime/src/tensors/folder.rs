@@ -5,37 +5,52 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 pub const CONFIG: &str = "config.json";
-const INDEX: &str = ".safetensors.index.json";
+const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
-pub fn choose(folder: &Path) -> Result<Vec<PathBuf>> {
+/// Tests of a file's name, the best first. The files that pass the first test that any passes are used. Saving one file
+/// into a folder of shards leaves their index behind, so the file comes first.
+const PREFERENCES: [fn(&str) -> bool; 5] = [
+    |name| name == "model.safetensors",
+    |name| name == "model.safetensors.index.json",
+    |name| name.ends_with(INDEX_SUFFIX),
+    |name| name.ends_with(".safetensors"),
+    |name| name.ends_with(".npy") || name.ends_with(".npz"),
+];
+
+pub fn choose_files(folder: &Path) -> Result<Vec<PathBuf>> {
     if let Some(named) = named_in_config(folder) {
         return Ok(vec![named]);
     }
     let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let paths: BTreeSet<PathBuf> = entries.map_err(|error| Error::read(folder, error))?;
-    // Saving one file into a folder of shards leaves their index behind, so the file comes first.
-    let preferences: [fn(&str) -> bool; 5] = [
-        |name| name == "model.safetensors",
-        |name| name == "model.safetensors.index.json",
-        |name| name.ends_with(INDEX),
-        |name| name.ends_with(".safetensors"),
-        |name| name.ends_with(".npy") || name.ends_with(".npz"),
-    ];
-    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let matching = |wanted: fn(&str) -> bool| -> Vec<PathBuf> {
-        // macOS leaves a hidden `._NAME` beside each file on foreign disks.
-        paths.iter().filter(|path| wanted(&name(path)) && !name(path).starts_with('.')).cloned().collect()
-    };
-    let chosen = preferences.into_iter().map(matching).find(|paths| !paths.is_empty());
+    let chosen = PREFERENCES.into_iter().map(|is_wanted| matching(&paths, is_wanted)).find(|paths| !paths.is_empty());
     let chosen = chosen.ok_or_else(|| Error::read(folder, "the folder holds no .safetensors, .npy or .npz file"))?;
-    for index in chosen.iter().filter(|path| name(path).ends_with(INDEX)) {
-        let whole = index.with_extension("").with_extension("");
-        if paths.contains(&whole) {
-            let cause = format!("either {} or {} is stale; name the one to read", name(index), name(&whole));
-            return Err(Error::read(folder, cause));
+
+    for index in chosen.iter().filter(|path| lowercase_name(path).ends_with(INDEX_SUFFIX)) {
+        let unsharded = index.with_extension("").with_extension("");
+        if paths.contains(&unsharded) {
+            let either = lowercase_name(index);
+            let or = lowercase_name(&unsharded);
+            return Err(Error::read(folder, format!("either {either} or {or} is stale; name the one to read")));
         }
     }
     Ok(chosen)
+}
+
+fn lowercase_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn matching(paths: &BTreeSet<PathBuf>, is_wanted: fn(&str) -> bool) -> Vec<PathBuf> {
+    let mut matching = Vec::new();
+    for path in paths {
+        let name = lowercase_name(path);
+        // macOS leaves a hidden `._NAME` beside each file on foreign disks.
+        if is_wanted(&name) && !name.starts_with('.') {
+            matching.push(path.clone());
+        }
+    }
+    matching
 }
 
 /// The file that `config.json` names in the place of the usual ones, if it does.

@@ -1,86 +1,108 @@
 //! The header of a safetensors file: its length, then JSON that gives each tensor's type, shape and range of bytes.
 
-use super::Format;
-use super::element::{Element, Kind};
+use super::StoredFormat;
+use super::element::{ElementKind, ElementType};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use std::io;
 use tg_ir::types::TensorType;
 
-const TYPES: [(Dtype, Kind); 13] = [
-    (Dtype::F64, Kind::Float),
-    (Dtype::F32, Kind::Float),
-    (Dtype::F16, Kind::Float),
-    (Dtype::BF16, Kind::BrainFloat),
-    (Dtype::I64, Kind::Signed),
-    (Dtype::I32, Kind::Signed),
-    (Dtype::I16, Kind::Signed),
-    (Dtype::I8, Kind::Signed),
-    (Dtype::U64, Kind::Unsigned),
-    (Dtype::U32, Kind::Unsigned),
-    (Dtype::U16, Kind::Unsigned),
-    (Dtype::U8, Kind::Unsigned),
-    (Dtype::BOOL, Kind::Bool),
+const TYPES: [(Dtype, ElementKind); 13] = [
+    (Dtype::F64, ElementKind::Float),
+    (Dtype::F32, ElementKind::Float),
+    (Dtype::F16, ElementKind::Float),
+    (Dtype::BF16, ElementKind::BrainFloat),
+    (Dtype::I64, ElementKind::Signed),
+    (Dtype::I32, ElementKind::Signed),
+    (Dtype::I16, ElementKind::Signed),
+    (Dtype::I8, ElementKind::Signed),
+    (Dtype::U64, ElementKind::Unsigned),
+    (Dtype::U32, ElementKind::Unsigned),
+    (Dtype::U16, ElementKind::Unsigned),
+    (Dtype::U8, ElementKind::Unsigned),
+    (Dtype::BOOL, ElementKind::Bool),
 ];
 
-fn elements() -> impl Iterator<Item = (Dtype, Element)> {
-    TYPES.into_iter().map(|(dtype, kind)| (dtype, Element { kind, size: dtype.bitsize() / 8, big_endian: false }))
+fn elements() -> impl Iterator<Item = (Dtype, ElementType)> {
+    TYPES.into_iter().map(|(dtype, kind)| (dtype, ElementType { kind, size: dtype.bitsize() / 8, big_endian: false }))
 }
 
-/// The format has no magic number, but its header opens with a brace.
+/// The header's length is a little-endian u64.
+pub const LENGTH_BYTES: usize = size_of::<u64>();
+/// The header is padded to this, so that the elements are aligned.
+const HEADER_ALIGNMENT: usize = 8;
+/// The key of the header's `__metadata__` under which tg keeps a text of its own.
+const TG_METADATA_KEY: &str = "tg";
+
+/// The format has no magic number, but its header opens with a brace, and the high bytes of its length are zero.
 pub fn is_likely(file: &[u8]) -> bool {
-    file.get(8) == Some(&b'{') && file[5..8] == [0; 3]
+    matches!(file, [_, _, _, _, _, 0, 0, 0, b'{', ..])
 }
 
-pub struct Listed {
+pub struct ListedTensor {
     pub name: String,
-    pub format: Result<Format, String>,
+    /// The error says why the tensor cannot be used.
+    pub format: Result<StoredFormat, String>,
     /// The offset of its elements in the file, which need not be aligned.
     pub start: usize,
 }
 
-/// The key of the header's `__metadata__` under which tg keeps a text of its own.
-const REMARK: &str = "tg";
+pub struct SafetensorsHeader {
+    pub tensors: Vec<ListedTensor>,
+    pub tg_metadata: Option<String>,
+}
 
-/// The file's tensors, and tg's remark if it has one.
-pub fn list(file: &[u8]) -> Result<(Vec<Listed>, Option<String>), String> {
+/// Reads the header, and checks that the file has exactly the bytes that it lists.
+pub fn read_header(file: &[u8]) -> Result<SafetensorsHeader, String> {
     let truncated = |needed: u64| format!("it is truncated: it has {} bytes and needs at least {needed}", file.len());
-    let (length, rest) = file.split_first_chunk().ok_or_else(|| truncated(8))?;
+    let (length, rest) = file.split_first_chunk().ok_or_else(|| truncated(LENGTH_BYTES as u64))?;
     let length = u64::from_le_bytes(*length);
-    let header = rest.get(..length as usize).ok_or_else(|| truncated(length.saturating_add(8)))?;
+    let json = rest.get(..length as usize).ok_or_else(|| truncated(length.saturating_add(LENGTH_BYTES as u64)))?;
     // Deserialising checks that the ranges follow one another and have the sizes of their shapes.
     let metadata: Metadata =
-        serde_json::from_slice(header).map_err(|error| format!("its header is malformed: {error}"))?;
-    let (start, data) = (8 + header.len(), metadata.data_len());
-    if file.len() - start < data {
-        return Err(truncated(start.saturating_add(data) as u64));
+        serde_json::from_slice(json).map_err(|error| format!("its header is malformed: {error}"))?;
+
+    let data_start = LENGTH_BYTES + json.len();
+    let present = file.len() - data_start;
+    let listed = metadata.data_len();
+    if present < listed {
+        return Err(truncated(data_start.saturating_add(listed) as u64));
     }
-    if file.len() - start > data {
-        return Err(format!("it has {} bytes more than its header lists, so it is damaged", file.len() - start - data));
+    if present > listed {
+        return Err(format!("it has {} bytes more than its header lists, so it is damaged", present - listed));
     }
-    let listed = metadata.tensors().into_iter().map(|(name, info)| {
-        let shape = info.shape.iter().map(|&size| size as u64).collect();
-        let element = elements().find(|(dtype, _)| *dtype == info.dtype);
-        let format = element.map(|(_, element)| Format { element, shape, column_major: false });
-        let format = format.ok_or_else(|| format!("its elements have the type {}, which tg cannot read", info.dtype));
-        Listed { name, format, start: start + info.data_offsets.0 }
-    });
-    Ok((listed.collect(), metadata.metadata().as_ref().and_then(|texts| texts.get(REMARK).cloned())))
+
+    let mut tensors = Vec::new();
+    for (name, info) in metadata.tensors() {
+        let (offset, _) = info.data_offsets;
+        tensors.push(ListedTensor { name, format: stored_format(info), start: data_start + offset });
+    }
+    let tg_metadata = metadata.metadata().as_ref().and_then(|texts| texts.get(TG_METADATA_KEY).cloned());
+    Ok(SafetensorsHeader { tensors, tg_metadata })
+}
+
+fn stored_format(info: &TensorInfo) -> Result<StoredFormat, String> {
+    let Some((_, element)) = elements().find(|(dtype, _)| *dtype == info.dtype) else {
+        return Err(format!("its elements have the type {}, which tg cannot read", info.dtype));
+    };
+    Ok(StoredFormat { element, shape: info.shape.iter().map(|&size| size as u64).collect(), column_major: false })
 }
 
 /// What goes before the bytes of these tensors, in this order.
-pub fn header<'a>(
+pub fn encode_header<'a>(
     tensors: impl Iterator<Item = (&'a String, &'a TensorType)>,
-    remark: Option<String>,
+    tg_metadata: Option<String>,
 ) -> io::Result<Vec<u8>> {
-    let mut end = 0;
-    let infos = tensors.map(|(name, ty)| {
-        let (dtype, _) = elements().find(|each| each.1 == ty.dtype.into()).expect("the table has every type");
-        let (shape, start) = (ty.shape.iter().map(|&size| size as usize).collect(), end);
-        end += ty.bytes().0 as usize;
-        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
-    });
-    let texts = remark.map(|remark| [(REMARK.into(), remark)].into());
-    let mut json = serde_json::to_vec(&Metadata::new(texts, infos.collect()).map_err(io::Error::other)?)?;
-    json.resize(json.len().next_multiple_of(8), b' ');
+    let mut infos = Vec::new();
+    let mut start = 0;
+    for (name, ty) in tensors {
+        let (dtype, _) = elements().find(|(_, element)| *element == ty.dtype.into()).expect("the table has every type");
+        let shape = ty.shape.iter().map(|&size| size as usize).collect();
+        let end = start + ty.bytes().0 as usize;
+        infos.push((name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
+        start = end;
+    }
+    let texts = tg_metadata.map(|text| [(TG_METADATA_KEY.into(), text)].into());
+    let mut json = serde_json::to_vec(&Metadata::new(texts, infos).map_err(io::Error::other)?)?;
+    json.resize(json.len().next_multiple_of(HEADER_ALIGNMENT), b' ');
     Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }

@@ -115,6 +115,69 @@ for name, entry in [("gone", {"x": "2.safetensors"}), ("away", {"x": "../x.safet
     }
 }
 
+/// Writes `x` after a header whose dictionary is any text.
+const WRITE_NPY: &str = r#"
+def write(name, text, version=1, length=None):
+    text = text.encode("latin1")
+    length = (length or len(text)).to_bytes(2 if version == 1 else 4, "little")
+    open(name, "wb").write(b"\x93NUMPY" + bytes([version, 0]) + length + text + x.astype("<f4").tobytes())
+header = lambda shape, descr="<f4": f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {shape}, }}\n"
+"#;
+
+#[test]
+fn npy_headers_of_other_writers_are_read() {
+    let script = r#"
+write("python2.npy", header("(2L, 3L, 4L)"))
+write("native.npy", header((2, 3, 4), "=f4"))
+write("no-order.npy", header((2, 3, 4), "f4"))
+write("json-like.npy", '{"shape":(2,3,4),\n "fortran_order":False,\r\n "descr":"<f4"}')
+write("padded.npy", header((2, 3, 4)) + " " * 100_000, version=2)
+fields = [("caf\xe9", "f4", (2,)), ("inner", [("a", "i4")])]
+others = dict(records=np.zeros(2, fields), dates=np.zeros(2, "M8[s]"), raw=np.zeros(2, "V2"), objects=x.astype(object))
+np.savez("among-others.npz", x=x.astype("f4"), **others)
+"#;
+    let folder = written_by(&[WRITE_NPY, script].concat());
+    let paths: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert_eq!(paths.len(), 6);
+    for path in paths {
+        assert_eq!(read_x(&path, DType::F32).unwrap(), counting(&TensorType::new(DType::F32, [2, 3, 4])), "{path:?}");
+    }
+}
+
+#[test]
+fn malformed_and_huge_npy_headers_are_refused() {
+    let script = r#"
+write("claims-4-gib.npy", header((2, 3, 4)), version=2, length=2**32 - 1)
+write("long.npy", header((2, 3, 4)) + " " * 2**21, version=2)
+write("overflowing.npy", header((2**40, 2**40)))
+write("beyond-u64.npy", header((2**70,)))
+write("negative.npy", header((-2, 3, 4)))
+write("large.npy", header((2**40,)))
+write("nested.npy", header("(" * 20_000 + ")" * 20_000))
+write("no-shape.npy", "{'descr': '<f4', 'fortran_order': False}\n")
+write("not-text.npy", "\xff\x00\xfe")
+write("version4.npy", header((2, 3, 4)), version=4)
+np.save("records.npy", np.zeros(2, [("a", "f4")]))
+"#;
+    let folder = written_by(&[WRITE_NPY, script].concat());
+    for (name, cause) in [
+        ("claims-4-gib.npy", "it is truncated inside its header"),
+        ("long.npy", "its header is too long"),
+        ("overflowing.npy", "its shape is too large"),
+        ("beyond-u64.npy", "its header is malformed"),
+        ("negative.npy", "its header is malformed"),
+        ("large.npy", "it is truncated: it has"),
+        ("nested.npy", "its header is malformed"),
+        ("no-shape.npy", "its header is malformed"),
+        ("not-text.npy", "its header is malformed"),
+        ("version4.npy", "not a .npy file of version 1, 2 or 3"),
+        ("records.npy", "its elements are records"),
+    ] {
+        let message = read_x(&folder.path().join(name), DType::F32).unwrap_err().to_string();
+        assert!(message.contains(cause), "{name}: {message}");
+    }
+}
+
 #[test]
 fn numpy_reads_what_is_written() {
     let folder = tempdir().unwrap();

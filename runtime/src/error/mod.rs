@@ -1,7 +1,15 @@
 //! What can go wrong when a plan is loaded or run, and what is only worth a remark.
 
-use crate::cpu::code::CodeError;
-use crate::cuda::error::CudaError;
+mod code;
+pub(crate) mod cuda;
+mod note;
+mod resume;
+
+pub use code::CodeError;
+pub use cuda::CudaError;
+pub use note::{BatchNumber, Note};
+pub use resume::ResumeError;
+
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 use tg_ir::check::OutOfRange;
@@ -40,7 +48,7 @@ pub enum Error {
     Code(#[from] CodeError),
     #[error("the plan has no entry `{name}`; it has {}", quoted(known))]
     NoEntry { name: String, known: Vec<String> },
-    #[error("the plan has no {what} `{name}`{}", hint(nearest))]
+    #[error("the plan has no {what} `{name}`{}", nearest_name_hint(nearest))]
     NoTensor { what: &'static str, name: String, nearest: Option<String> },
     #[error("the call was prepared for another plan")]
     ForeignCall,
@@ -54,19 +62,34 @@ pub enum Error {
     OutOfRange(OutOfRange),
     #[error("an index was out of range in an earlier call, which left params or state wrong; load the plan again")]
     Spoilt,
-    #[error("the {role} give `{name}` another value than the plan has for it; {}", remedy(*role))]
+    #[error("the {role} give `{name}` another value than the plan has for it; {}", contradiction_remedy(*role))]
     Contradiction { role: Role, name: String },
     #[error("cannot take the plan's weights from {}: {cause}; put its own there, or name the weights in --weights", path.display())]
     Sidecar { path: PathBuf, cause: String },
     #[error("the run has diverged: after step {step}, `{name}` has become {value}{}",
         if *is_kept { ", so the last checkpoint stays as it is" } else { ", so nothing is saved" })]
     Diverged { step: u64, name: String, value: &'static str, is_kept: bool },
+    #[error("cannot resume from {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Resume { path: PathBuf, cause: ResumeError },
+    /// The folder to save to has a checkpoint that this run did not resume from.
+    #[error(
+        "{} holds the checkpoint of another run: give --resume to go on from it, --overwrite to replace it, or another folder",
+        .0.display()
+    )]
+    FolderOccupied(PathBuf),
+    /// The folder to save to is locked by another run, in this process or another.
+    #[error("cannot write {}: another run is saving there", .0.display())]
+    FolderLocked(PathBuf),
+    /// A save was asked of a trainer without [`save_to`](crate::TrainerBuilder::save_to).
+    #[error("a checkpoint cannot be saved, since no folder was given for it")]
+    NoSaveFolder,
     #[error("input `{}` has {} batches, and `{}` has {}", names[0], counts[0], names[1], counts[1])]
     BatchCounts { names: [String; 2], counts: [u64; 2] },
     #[error("two params are stored as `{0}`, and their values now differ; give each a name of its own")]
     Untied(String),
     /// Several tensors are missing or do not match. The message has a line for each of the first few.
-    #[error("{} tensors are missing or do not match:{}", .0.len(), lines(.0))]
+    #[error("{} tensors are missing or do not match:{}", .0.len(), indented_lines(.0))]
     Several(Vec<Error>),
     #[error("{what} needs {needed} of memory, and {}", available(*free))]
     Memory { what: String, needed: Bytes, free: Option<Bytes> },
@@ -103,57 +126,40 @@ impl Error {
     }
 }
 
-/// Something that the user should know, and that stops nothing.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Note {
-    /// Tensors in the weights that the model does not declare.
-    Undeclared(Vec<String>),
-    /// Tensors that had another element type than the model's.
-    Converted { names: Vec<String>, from: String, to: DType },
-}
-
-impl fmt::Display for Note {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Undeclared(names) => {
-                write!(f, "warning: the weights hold tensors that the model does not declare: {}", quoted(names))
-            }
-            Self::Converted { names, from, to } => write!(f, "note: converted {} from {from} to {to}", quoted(names)),
-        }
-    }
-}
-
 /// How many items of a list a message shows.
-const SHOWN: usize = 5;
+const ITEMS_SHOWN: usize = 5;
 
+/// The first few names in backticks, and how many more there are.
 pub fn quoted(names: &[String]) -> String {
-    let shown = names.iter().take(SHOWN).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+    let shown = names.iter().take(ITEMS_SHOWN).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
     match names.len() {
         0 => "none".into(),
-        1..=SHOWN => shown,
-        count => format!("{shown} and {} more", count - SHOWN),
+        1..=ITEMS_SHOWN => shown,
+        count => format!("{shown} and {} more", count - ITEMS_SHOWN),
     }
 }
 
-fn remedy(role: Role) -> &'static str {
+fn contradiction_remedy(role: Role) -> &'static str {
     match role {
         Role::Weights => "the plan was compiled for that value, so run the model in its place, or change it there",
         Role::Inputs => "compile the model again with --const and these inputs",
     }
 }
 
-fn hint(nearest: &Option<String>) -> String {
+fn nearest_name_hint(nearest: &Option<String>) -> String {
     nearest.as_ref().map_or_else(String::new, |name| format!("; the nearest name is `{name}`"))
 }
 
 fn alternatives(nearest: &Option<String>, present: &[String]) -> String {
-    if nearest.is_some() { hint(nearest) } else { format!("; they have {}", quoted(present)) }
+    if nearest.is_some() { nearest_name_hint(nearest) } else { format!("; they have {}", quoted(present)) }
 }
 
-fn lines(errors: &[Error]) -> String {
-    let more = (errors.len() > SHOWN).then(|| format!("\n  and {} more", errors.len() - SHOWN));
-    errors.iter().take(SHOWN).map(|error| format!("\n  {error}")).chain(more).collect()
+fn indented_lines(errors: &[Error]) -> String {
+    let mut lines: String = errors.iter().take(ITEMS_SHOWN).map(|error| format!("\n  {error}")).collect();
+    if errors.len() > ITEMS_SHOWN {
+        lines += &format!("\n  and {} more", errors.len() - ITEMS_SHOWN);
+    }
+    lines
 }
 
 fn available(free: Option<Bytes>) -> String {

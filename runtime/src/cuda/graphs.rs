@@ -1,0 +1,86 @@
+//! Replaces the commands of an entry by CUDA graphs, so that a repeated call costs the host little.
+//!
+//! No graph spans two GPUs. Where the transport can be captured, a device's whole call is one graph. Otherwise each
+//! stretch of kernels and copies on one stream is a graph, and the events and exchanges between them are queued anew.
+
+use super::device::CudaDevice;
+use super::driver::GraphExec;
+use super::transport::GpuTransport;
+use crate::commands::{CommandKind, DeviceCommand};
+use crate::device::{CallLog, run_commands};
+use crate::error::Result;
+use std::ops::Range;
+use std::sync::Arc;
+use tg_ir::plan::Stream;
+use tg_ir::units::Bytes;
+
+enum CapturedSegment {
+    /// The commands with these numbers are queued one by one.
+    Eager(Range<usize>),
+    Graph {
+        stream: Stream,
+        graph: GraphExec,
+        /// What the transport counted while it was captured.
+        sent: Bytes,
+    },
+}
+
+/// What one device queues for one entry.
+pub struct CapturedEntry {
+    segments: Vec<CapturedSegment>,
+}
+
+fn is_kernel_or_copy(command: &DeviceCommand) -> bool {
+    matches!(command.kind, CommandKind::Launch { .. } | CommandKind::Copy { .. })
+}
+
+impl CapturedEntry {
+    /// The commands must begin and end on the compute stream, with the other forked from it and joined to it.
+    pub fn capture(commands: &[DeviceCommand], device: &mut CudaDevice, transport: &dyn GpuTransport) -> Result<Self> {
+        let has_exchanges = commands.iter().any(|command| matches!(command.kind, CommandKind::Exchange(_)));
+        let is_one_graph = transport.is_capturable() || !has_exchanges;
+        let stretches = commands
+            .chunk_by(|a, b| is_one_graph || (a.stream == b.stream && is_kernel_or_copy(a) && is_kernel_or_copy(b)));
+
+        let streams = Arc::clone(&device.streams);
+        let mut segments = Vec::new();
+        let mut start = 0;
+        for stretch in stretches {
+            let end = start + stretch.len();
+            // Launching a graph costs about as much as launching one kernel.
+            if stretch.len() == 1 {
+                segments.push(CapturedSegment::Eager(start..end));
+            } else {
+                let stream = stretch[0].stream;
+                let (graph, sent) =
+                    streams[stream].capture(|| run_commands(stretch, device, transport, &mut CallLog::default()))?;
+                segments.push(CapturedSegment::Graph { stream, graph, sent });
+            }
+            start = end;
+        }
+        Ok(Self { segments })
+    }
+
+    /// Queues the commands that were captured, and counts the bytes sent.
+    pub fn replay(
+        &self,
+        commands: &[DeviceCommand],
+        device: &mut CudaDevice,
+        transport: &dyn GpuTransport,
+        log: &mut CallLog,
+    ) -> Result<Bytes> {
+        let mut total_sent = Bytes(0);
+        for segment in &self.segments {
+            match segment {
+                CapturedSegment::Eager(range) => {
+                    total_sent += run_commands(&commands[range.clone()], device, transport, log)?;
+                }
+                CapturedSegment::Graph { stream, graph, sent } => {
+                    device.streams[*stream].launch_graph(graph)?;
+                    total_sent += *sent;
+                }
+            }
+        }
+        Ok(total_sent)
+    }
+}
