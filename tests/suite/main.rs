@@ -33,6 +33,7 @@ mod pipelines;
 mod precision;
 mod profiles;
 mod random_program;
+mod runtime_api;
 mod search;
 mod tools;
 mod traffic;
