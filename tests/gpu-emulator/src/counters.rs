@@ -6,10 +6,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::isa::Instruction;
-use crate::machine::{Mask, WARP_SIZE, Warp, lanes};
+use crate::machine::{Address, Mask, WARP_SIZE, Warp, lanes};
 use crate::ptx::Space;
 
 const BANKS: u64 = 32;
+const BANK_BYTES: u64 = 4;
+/// What shared memory serves in one transaction.
+const TRANSACTION_BYTES: usize = 128;
 const SECTOR_BYTES: u64 = 32;
 
 /// The sums over all executions of one instruction by any warp.
@@ -17,7 +20,7 @@ const SECTOR_BYTES: u64 = 32;
 pub struct Count {
     pub mnemonic: String,
     pub executions: u64,
-    /// The further turns that shared memory took because lanes wanted different words of one bank.
+    /// The extra transactions that shared memory needed because lanes wanted different words of one bank.
     pub bank_conflicts: u64,
     /// The bytes of the sectors of global memory that were moved, and that no lane wanted.
     pub wasted_bytes: u64,
@@ -35,26 +38,36 @@ pub(crate) fn count(counts: &mut Counts, instruction: &Instruction, warp: &Warp,
         .or_insert_with(|| Count { mnemonic: instruction.mnemonic.to_string(), ..Count::default() });
     count.executions += 1;
     for &(address, size) in &instruction.accesses {
-        // The bytes that the lanes of one turn want in a space. A misaligned access is about to be reported anyway.
-        let wanted = |space: Space, turn: Mask| -> BTreeSet<u64> {
-            let places = lanes(active & turn).filter_map(|lane| address.locate(&warp.registers, lane, 1).ok());
-            places
-                .filter(|at| at.space == space)
-                .flat_map(|at| at.address..at.address.saturating_add(size as u64))
-                .collect()
-        };
-        let global = wanted(Space::Global, Mask::MAX);
+        let global = requested_bytes(address, size, Space::Global, warp, active);
         let sectors: BTreeSet<u64> = global.iter().map(|byte| byte / SECTOR_BYTES).collect();
         count.wasted_bytes += sectors.len() as u64 * SECTOR_BYTES - global.len() as u64;
-        let together = (128 / size).min(WARP_SIZE);
-        for first in (0..WARP_SIZE).step_by(together) {
-            let words: BTreeSet<u64> = wanted(Space::Shared, Mask::MAX >> (WARP_SIZE - together) << first)
-                .iter()
-                .map(|byte| byte / 4)
-                .collect();
-            let mut banks = [0u64; BANKS as usize];
-            words.iter().for_each(|word| banks[(word % BANKS) as usize] += 1);
-            count.bank_conflicts += banks.into_iter().max().unwrap_or(0).saturating_sub(1);
+
+        // Only lanes that are served by the same transaction can conflict.
+        let lanes_per_transaction = (TRANSACTION_BYTES / size).min(WARP_SIZE);
+        for first_lane in (0..WARP_SIZE).step_by(lanes_per_transaction) {
+            let served = Mask::MAX >> (WARP_SIZE - lanes_per_transaction) << first_lane;
+            let shared = requested_bytes(address, size, Space::Shared, warp, active & served);
+            count.bank_conflicts += bank_conflicts(&shared);
         }
     }
+}
+
+/// The bytes of `space` that the lanes of `mask` ask for, with an access of `size` bytes at `address`.
+fn requested_bytes(address: Address, size: usize, space: Space, warp: &Warp, mask: Mask) -> BTreeSet<u64> {
+    // Alignment is not checked, since a misaligned access is about to be reported anyway.
+    let locations = lanes(mask).filter_map(|lane| address.locate(&warp.registers, lane, 1).ok());
+    locations
+        .filter(|location| location.space == space)
+        .flat_map(|location| location.address..location.address.saturating_add(size as u64))
+        .collect()
+}
+
+/// A bank serves one word at a time, so the busiest bank decides how many extra transactions `bytes` need.
+fn bank_conflicts(bytes: &BTreeSet<u64>) -> u64 {
+    let words: BTreeSet<u64> = bytes.iter().map(|byte| byte / BANK_BYTES).collect();
+    let mut words_per_bank = [0u64; BANKS as usize];
+    for word in words {
+        words_per_bank[(word % BANKS) as usize] += 1;
+    }
+    words_per_bank.into_iter().max().unwrap_or(0).saturating_sub(1)
 }

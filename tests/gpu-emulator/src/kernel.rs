@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use crate::isa::{self, Instruction};
-use crate::machine::{self, GlobalMemory};
-use crate::symbols::{Frame, Symbols};
-use crate::{Architecture, Check, Counts, Error, Fault, Target, ptx};
+use crate::launch::{Launch, volume};
+use crate::machine::{Frame, GlobalMemory};
+use crate::symbols::Symbols;
+use crate::{Architecture, Check, Counts, Error, Fault, Target, ptx, scheduler};
 
 /// The size of the parameter space.
 const MAX_PARAM_BYTES: usize = 4096;
@@ -30,45 +31,19 @@ impl Module {
     }
 }
 
-/// The shape of one launch.
-#[derive(Debug, Clone)]
-pub struct Launch {
-    pub grid: [u32; 3],
-    pub block: [u32; 3],
-    pub dynamic_shared_bytes: usize,
-    /// The dynamic shared memory that the host opted in to. Without it, a block has 48 KiB in all.
-    pub shared_opt_in: Option<usize>,
-    /// The device whose limits apply; by default the module's own target.
-    pub device: Option<Architecture>,
-    /// Chooses the order in which blocks and warps run.
-    pub seed: u64,
-    /// The number of warp instructions after which a block is taken to be stuck in a loop.
-    pub step_limit: u64,
-}
-
-impl Launch {
-    pub fn new(grid: [u32; 3], block: [u32; 3]) -> Launch {
-        Launch { grid, block, dynamic_shared_bytes: 0, shared_opt_in: None, device: None, seed: 0, step_limit: 1 << 30 }
-    }
-
-    /// Asks for dynamic shared memory, and opts in to that much.
-    pub fn with_dynamic_shared(self, bytes: usize) -> Launch {
-        Launch { dynamic_shared_bytes: bytes, shared_opt_in: Some(bytes), ..self }
-    }
-}
-
 /// One `.entry`, ready to run.
 pub struct Kernel {
     name: String,
     target: Target,
     required_block: Option<[u32; 3]>,
     largest_block: Option<[u32; 3]>,
-    pub(crate) frame: Frame,
-    pub(crate) code: Vec<Instruction>,
+    frame: Frame,
+    code: Vec<Instruction>,
 }
 
-pub(crate) fn volume(extents: [u32; 3]) -> u64 {
-    extents.iter().fold(1, |volume, &extent| u64::from(extent).saturating_mul(volume))
+/// Whether every extent is at least 1 and at most its limit.
+fn within_limits(extents: [u32; 3], limits: [u32; 3]) -> bool {
+    (0..3).all(|axis| (1..=limits[axis]).contains(&extents[axis]))
 }
 
 impl Kernel {
@@ -111,25 +86,28 @@ impl Kernel {
     pub fn check_limits(&self, launch: &Launch) -> Result<(), Fault> {
         let Launch { grid, block, dynamic_shared_bytes: dynamic, .. } = *launch;
         let device = launch.device.unwrap_or(self.target.architecture);
-        let fits = |extents: [u32; 3], limits: [u32; 3]| (0..3).all(|axis| (1..=limits[axis]).contains(&extents[axis]));
-        let fixed = self.static_shared_bytes();
-        let allowed = launch.shared_opt_in.unwrap_or(Architecture::DEFAULT_SHARED_BYTES.saturating_sub(fixed));
+        let static_bytes = self.static_shared_bytes();
+        let dynamic_limit =
+            launch.shared_opt_in.unwrap_or(Architecture::DEFAULT_SHARED_BYTES.saturating_sub(static_bytes));
         let problem = if !self.target.runs_on(device) {
             format!("code for {} does not run on {device}", self.target)
-        } else if !fits(grid, Architecture::MAX_GRID) {
+        } else if !within_limits(grid, Architecture::MAX_GRID) {
             format!("grid {grid:?} is empty or exceeds {:?}", Architecture::MAX_GRID)
-        } else if !fits(block, Architecture::MAX_BLOCK) {
+        } else if !within_limits(block, Architecture::MAX_BLOCK) {
             format!("block {block:?} is empty or exceeds {:?}", Architecture::MAX_BLOCK)
         } else if let Some(required) = self.required_block.filter(|&required| required != block) {
             format!("block {block:?} is not the {required:?} that .reqntid requires")
         } else if volume(block) > self.max_threads_per_block().into() {
             format!("block {block:?} has more than {} threads", self.max_threads_per_block())
-        } else if fixed > Architecture::DEFAULT_SHARED_BYTES {
-            format!("{fixed} bytes of static shared memory exceed {}", Architecture::DEFAULT_SHARED_BYTES)
-        } else if allowed.saturating_add(fixed) > device.max_shared_bytes() {
-            format!("{fixed} + {allowed} bytes of shared memory exceed the {} of {device}", device.max_shared_bytes())
-        } else if dynamic > allowed {
-            format!("{dynamic} bytes of dynamic shared memory need an opt-in above {allowed}")
+        } else if static_bytes > Architecture::DEFAULT_SHARED_BYTES {
+            format!("{static_bytes} bytes of static shared memory exceed {}", Architecture::DEFAULT_SHARED_BYTES)
+        } else if dynamic_limit.saturating_add(static_bytes) > device.max_shared_bytes() {
+            format!(
+                "{static_bytes} + {dynamic_limit} bytes of shared memory exceed the {} of {device}",
+                device.max_shared_bytes()
+            )
+        } else if dynamic > dynamic_limit {
+            format!("{dynamic} bytes of dynamic shared memory need an opt-in above {dynamic_limit}")
         } else if self.frame.param_bytes() > MAX_PARAM_BYTES {
             format!("{} bytes of parameters exceed {MAX_PARAM_BYTES}", self.frame.param_bytes())
         } else {
@@ -152,7 +130,8 @@ impl Kernel {
         counts: Option<&mut Counts>,
     ) -> Result<(), Fault> {
         self.check_limits(launch)?;
-        let (given, declared): (Vec<_>, Vec<_>) = (params.iter().map(Vec::len).collect(), self.param_sizes().collect());
+        let given: Vec<_> = params.iter().map(Vec::len).collect();
+        let declared: Vec<_> = self.param_sizes().collect();
         if given != declared {
             let problem = format!("the arguments have sizes {given:?} but the parameters have {declared:?}");
             return Err(self.located(Check::InvalidOperand.fault(problem)));
@@ -161,7 +140,8 @@ impl Kernel {
         for (range, bytes) in self.frame.params.iter().zip(params) {
             packed[range.clone()].copy_from_slice(bytes);
         }
-        machine::run_grid(self, launch, &packed, memory, counts).map_err(|fault| self.located(fault))
+        scheduler::run_grid(&self.code, &self.frame, launch, &packed, memory, counts)
+            .map_err(|fault| self.located(fault))
     }
 
     fn located(&self, fault: Fault) -> Fault {

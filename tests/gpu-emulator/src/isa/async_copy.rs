@@ -5,7 +5,7 @@
 
 use super::{Action, Decoded, Decoder, run};
 use crate::Check;
-use crate::machine::{Writer, lanes};
+use crate::machine::{AccessKind, lanes};
 use crate::ptx::{Space, Type};
 
 pub fn instruction(d: &mut Decoder) -> Decoded<Action> {
@@ -55,7 +55,7 @@ fn copy(d: &mut Decoder, sizes: &[u64]) -> Decoded<Action> {
                 bytes[..present].copy_from_slice(memories.load(from, present, thread)?);
             }
             let to = destination.locate(registers, lane, size)?.address;
-            memories.shared.write(to, &bytes[..size], thread, Writer::Asynchronous)?;
+            memories.shared.write(to, &bytes[..size], thread, AccessKind::Asynchronous)?;
             warp.in_flight.copies[lane].begin(to as usize..to as usize + size);
             Ok(())
         })

@@ -3,7 +3,7 @@
 use super::float::Mode;
 use super::transfer::from_bytes;
 use super::{Action, Decoded, Decoder, elementwise, run};
-use crate::machine::Writer;
+use crate::machine::AccessKind;
 use crate::ptx::{Space, Type};
 use crate::{Check, Format};
 
@@ -66,7 +66,7 @@ pub fn read_modify_write(d: &mut Decoder) -> Decoded<Action> {
                 None => float_sum(ty, at.space, [old, operand]),
             };
             registers[destination][lane] = old;
-            memories.store(at, &new.to_le_bytes()[..size], thread, Writer::Atomic)
+            memories.store(at, &new.to_le_bytes()[..size], thread, AccessKind::Atomic)
         })
     }))
 }

@@ -4,7 +4,7 @@
 
 use super::mbarrier::{self, MBARRIER_BYTES};
 use super::{Action, Decoded, Decoder, run};
-use crate::machine::{Address, AsyncRead, Memories, Progress, Register, Thread, Warp, Writer, aligned};
+use crate::machine::{AccessKind, Address, AsyncRead, Memories, Progress, Register, Thread, Warp, aligned};
 use crate::ptx::{Space, Type};
 use crate::tensor_map::{CHUNK_BYTES, Chunk};
 use crate::{Check, Fault, TensorMap};
@@ -101,7 +101,7 @@ fn load(d: &mut Decoder, rank: Option<usize>) -> Decoded<Action> {
                 if inside > 0 {
                     bytes[..inside].copy_from_slice(memories.global.read(global, inside)?);
                 }
-                memories.shared.write(shared as u64, &bytes, thread, Writer::Asynchronous)?;
+                memories.shared.write(shared as u64, &bytes, thread, AccessKind::Asynchronous)?;
                 progress.copies.push(shared..shared + CHUNK_BYTES);
                 progress.bytes -= CHUNK_BYTES as i64;
             }

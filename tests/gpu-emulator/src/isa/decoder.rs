@@ -1,9 +1,9 @@
 //! A cursor over the modifiers and operands of one instruction.
 
 use super::{Action, Instruction, Members, lanewise};
-use crate::machine::{Address, Predicate, Register};
+use crate::machine::{Address, InitialValue, Predicate, Register};
 use crate::ptx::{Class, Literal, Operand, Space, Statement, Type};
-use crate::symbols::{Preset, Symbols};
+use crate::symbols::Symbols;
 use crate::{Rounding, Target};
 
 /// The error says what is wrong with the instruction; the caller adds which one it is.
@@ -192,7 +192,7 @@ impl<'a, 's> Decoder<'a, 's> {
     }
 
     pub fn constant(&mut self, value: u64) -> Register {
-        self.symbols.preset(Preset::Constant(value))
+        self.symbols.initialised(InitialValue::Constant(value))
     }
 
     pub fn hidden(&mut self, purpose: &'static str) -> Register {

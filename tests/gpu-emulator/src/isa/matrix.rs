@@ -7,7 +7,7 @@
 
 use super::convert::TF32_DROPPED;
 use super::{Action, Decoded, Decoder, run};
-use crate::machine::{Lanes, Register, Registers, WARP_SIZE, Writer};
+use crate::machine::{AccessKind, Lanes, Register, Registers, WARP_SIZE};
 use crate::ptx::{Space, Type};
 use crate::{Format, Rounding};
 
@@ -180,7 +180,7 @@ pub fn transfer(d: &mut Decoder) -> Decoded<Action> {
                 ((warp.registers[tiles[lane / TILE_ROWS]][holder] >> shift) as u16).to_le_bytes()
             });
             let at = address.locate_in(Space::Shared, &warp.registers, lane, ROW_BYTES)?;
-            memories.shared.write(at, row.as_flattened(), thread, Writer::Plain)
+            memories.shared.write(at, row.as_flattened(), thread, AccessKind::Plain)
         })
     }))
 }

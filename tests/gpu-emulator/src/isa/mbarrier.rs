@@ -2,7 +2,7 @@
 
 use super::{Action, Decoded, Decoder, run};
 use crate::Fault;
-use crate::machine::{Address, Memories, Progress, Thread, Warp, Writer};
+use crate::machine::{AccessKind, Address, Memories, Progress, Thread, Warp};
 use crate::ptx::{Space, Type};
 
 pub const MBARRIER_BYTES: usize = 8;
@@ -33,7 +33,7 @@ fn lifetime(d: &mut Decoder, space: Space, begins: bool) -> Decoded<Action> {
     Ok(run(move |warp, memories, mask| {
         warp.each_lane(mask, |warp, lane, thread| {
             let at = address.locate_in(Space::Shared, &warp.registers, lane, MBARRIER_BYTES)?;
-            memories.shared.write(at, &[u8::from(begins); MBARRIER_BYTES], thread, Writer::Plain)?;
+            memories.shared.write(at, &[u8::from(begins); MBARRIER_BYTES], thread, AccessKind::Plain)?;
             match arrivals {
                 Some(arrivals) => memories.mbarriers.initialise(at, warp.registers[arrivals][lane] as u32),
                 None => memories.mbarriers.invalidate(at),

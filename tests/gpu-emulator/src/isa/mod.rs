@@ -34,7 +34,7 @@ type Arrive = Box<dyn Fn(&Warp, Mask) -> Result<Arrival, Fault> + Send + Sync>;
 /// What an instruction does in the lanes whose guard holds.
 pub enum Action {
     Run(Step<()>),
-    /// Tests a condition. If it fails in any lane, other warps get their turn.
+    /// Tests a condition. If it fails in any lane, the warp yields to the others.
     Poll(Step<bool>),
     Barrier(Arrive),
     Branch {

@@ -1,7 +1,7 @@
 //! Moves between registers, and loads and stores.
 
 use super::{Action, Decoded, Decoder, run};
-use crate::machine::{Address, Register, WARP_SIZE, Writer, window};
+use crate::machine::{AccessKind, Address, Register, WARP_SIZE, window};
 use crate::ptx::{Class, Space, Type};
 
 /// The widest access of one thread.
@@ -125,7 +125,7 @@ pub fn store(d: &mut Decoder) -> Decoded<Action> {
             for (index, &register) in sources.iter().enumerate() {
                 bytes[index * ty.bytes()..][..8].copy_from_slice(&warp.registers[register][lane].to_le_bytes());
             }
-            memories.store(address.locate(&warp.registers, lane, size)?, &bytes[..size], thread, Writer::Plain)
+            memories.store(address.locate(&warp.registers, lane, size)?, &bytes[..size], thread, AccessKind::Plain)
         })
     }))
 }

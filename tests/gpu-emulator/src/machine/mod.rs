@@ -1,11 +1,11 @@
-//! The state of a running kernel, and the scheduler that advances it.
+//! The state of a running kernel. It knows nothing of the instructions that change it.
 //!
-//! Blocks run one after another. Within a block, a warp runs until it has to wait, so results never depend on luck:
-//! a missing barrier is found by the happens-before order of `clocks`, not by an unfortunate interleaving.
+//! A missing barrier is found by the happens-before order of `clocks`, not by an unfortunate interleaving.
 
+mod address;
 mod barriers;
-mod block;
 mod clocks;
+mod frame;
 mod global;
 mod mbarriers;
 mod paths;
@@ -14,12 +14,14 @@ mod shared;
 mod spaces;
 mod warp;
 
-pub(crate) use barriers::Arrival;
-pub(crate) use block::run_grid;
+pub(crate) use address::{Address, aligned, window};
+pub(crate) use barriers::{Arrival, Barriers};
 pub(crate) use clocks::Thread;
+pub(crate) use frame::{Frame, InitialValue};
 pub use global::{GlobalMemory, Snapshot};
 pub(crate) use mbarriers::Progress;
+pub(crate) use paths::{Path, PathState};
 pub(crate) use registers::{ALL_LANES, Lanes, Mask, POISON, Predicate, Register, Registers, WARP_SIZE, lanes};
-pub(crate) use shared::Writer;
-pub(crate) use spaces::{Address, CONSTANT_WINDOW, Memories, aligned, window};
+pub(crate) use shared::AccessKind;
+pub(crate) use spaces::Memories;
 pub(crate) use warp::{AsyncRead, Warp};

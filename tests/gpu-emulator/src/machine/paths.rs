@@ -7,7 +7,7 @@
 use super::Mask;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum State {
+pub enum PathState {
     Ready,
     /// At an instruction that needs lanes of other paths.
     Parked,
@@ -19,7 +19,7 @@ pub enum State {
 pub struct Path {
     pub next: usize,
     pub mask: Mask,
-    pub state: State,
+    pub state: PathState,
 }
 
 #[derive(Debug, Default)]
@@ -29,24 +29,26 @@ pub struct Paths {
 }
 
 impl Paths {
-    pub fn add(&mut self, next: usize, mask: Mask, state: State) {
+    pub fn add(&mut self, next: usize, mask: Mask, state: PathState) {
         if mask == 0 {
             return;
         }
         match self.paths.binary_search_by_key(&next, |path| path.next) {
-            Ok(index) => self.paths[index] = Path { next, mask: mask | self.paths[index].mask, state: State::Ready },
+            Ok(index) => {
+                self.paths[index] = Path { next, mask: mask | self.paths[index].mask, state: PathState::Ready }
+            }
             Err(index) => self.paths.insert(index, Path { next, mask, state }),
         }
     }
 
     /// Removes the path to run next. Also returns the instruction at which it would meet another.
     pub fn take_ready(&mut self) -> Option<(Path, Option<usize>)> {
-        let index = self.paths.iter().position(|path| path.state == State::Ready)?;
+        let index = self.paths.iter().position(|path| path.state == PathState::Ready)?;
         Some((self.paths.remove(index), self.paths.get(index).map(|ahead| ahead.next)))
     }
 
-    pub fn wake(&mut self, state: State) {
-        self.paths.iter_mut().filter(|path| path.state == state).for_each(|path| path.state = State::Ready);
+    pub fn wake(&mut self, state: PathState) {
+        self.paths.iter_mut().filter(|path| path.state == state).for_each(|path| path.state = PathState::Ready);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,6 +57,6 @@ impl Paths {
 
     /// A parked path, if all are parked and so none can ever move.
     pub fn stuck(&self) -> Option<Path> {
-        self.paths.first().copied().filter(|_| self.paths.iter().all(|path| path.state == State::Parked))
+        self.paths.first().copied().filter(|_| self.paths.iter().all(|path| path.state == PathState::Parked))
     }
 }

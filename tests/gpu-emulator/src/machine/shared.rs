@@ -6,13 +6,12 @@
 use std::ops::Range;
 
 use super::clocks::{Clocks, Stamp, Thread};
-use super::{Mask, lanes};
-use crate::symbols::Frame;
+use super::{Frame, Mask, lanes};
 use crate::{Check, Fault};
 
-/// The kinds of write, which differ in what they may overlap.
+/// The kinds of access, which differ in what they may overlap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Writer {
+pub enum AccessKind {
     Plain,
     Atomic,
     /// The bytes may not be touched until [`SharedMemory::land`] is called.
@@ -22,7 +21,8 @@ pub enum Writer {
 #[derive(Debug, Clone, Copy, Default)]
 struct Cell {
     write: Stamp,
-    writer: Option<Writer>,
+    /// `None` until the cell is first written.
+    write_kind: Option<AccessKind>,
     copies_in_flight: u16,
     /// The warps that have an entry in `SharedMemory::reads`.
     readers: Mask,
@@ -92,7 +92,7 @@ impl SharedMemory {
         for index in self.cells_of(&range) {
             if !self.read_by_warp_already(index, thread) {
                 self.note_read(index, thread);
-                self.check_readable(index, thread, Writer::Plain)?;
+                self.check_readable(index, thread, AccessKind::Plain)?;
             }
         }
         Ok(&self.bytes[range])
@@ -101,7 +101,8 @@ impl SharedMemory {
     /// Whether several lanes of this warp have read the cell at this very time, so that one more changes nothing.
     #[inline]
     fn read_by_warp_already(&self, index: usize, thread: Thread) -> bool {
-        let (cell, last) = (&self.cells[index], self.reads[index * self.warps + thread.agent()]);
+        let cell = &self.cells[index];
+        let last = self.reads[index * self.warps + thread.agent()];
         last == self.clocks.stamp(thread.and_others())
             && cell.readers >> thread.agent() & 1 == 1
             && cell.copies_in_flight == 0
@@ -110,20 +111,20 @@ impl SharedMemory {
     /// The value that an atomic operation is about to replace.
     pub fn read_atomically(&self, address: u64, length: usize, thread: Thread) -> Result<&[u8], Fault> {
         let range = self.locate(address, length)?;
-        self.cells_of(&range).try_for_each(|index| self.check_readable(index, thread, Writer::Atomic))?;
+        self.cells_of(&range).try_for_each(|index| self.check_readable(index, thread, AccessKind::Atomic))?;
         Ok(&self.bytes[range])
     }
 
     #[inline]
-    fn check_readable(&self, index: usize, thread: Thread, access: Writer) -> Result<(), Fault> {
+    fn check_readable(&self, index: usize, thread: Thread, access: AccessKind) -> Result<(), Fault> {
         let cell = &self.cells[index];
         if cell.copies_in_flight > 0 {
             return Err(self.conflict(Check::AsyncNotWaited, index, "is read during a copy by", cell.write.thread));
         }
-        let Some(writer) = cell.writer else {
+        let Some(write_kind) = cell.write_kind else {
             return Err(Check::UnwrittenRead.fault(format_args!("shared byte {}", index << self.cell_shift)));
         };
-        let both_atomic = (writer, access) == (Writer::Atomic, Writer::Atomic);
+        let both_atomic = write_kind == AccessKind::Atomic && access == AccessKind::Atomic;
         if self.clocks.ordered(cell.write, thread) || both_atomic || cell.repeaters >> thread.agent() & 1 == 1 {
             return Ok(());
         }
@@ -132,20 +133,21 @@ impl SharedMemory {
 
     #[inline]
     fn note_read(&mut self, index: usize, thread: Thread) {
-        let (readers, warp) = (&mut self.cells[index].readers, thread.agent());
+        let readers = &mut self.cells[index].readers;
+        let warp = thread.agent();
         let last = &mut self.reads[index * self.warps + warp];
         let alone = *readers >> warp & 1 == 0 || self.clocks.ordered(*last, thread);
         *last = self.clocks.stamp(if alone { thread } else { thread.and_others() });
         *readers |= 1 << warp;
     }
 
-    pub fn write(&mut self, address: u64, bytes: &[u8], thread: Thread, writer: Writer) -> Result<(), Fault> {
+    pub fn write(&mut self, address: u64, bytes: &[u8], thread: Thread, kind: AccessKind) -> Result<(), Fault> {
         let range = self.locate(address, bytes.len())?;
-        let asynchronous = writer == Writer::Asynchronous;
+        let asynchronous = kind == AccessKind::Asynchronous;
         for index in self.cells_of(&range) {
             let cell = self.cells[index];
-            let both_atomic = writer == Writer::Atomic && cell.writer == Some(Writer::Atomic);
-            let unordered = cell.writer.is_some() && !self.clocks.ordered(cell.write, thread) && !both_atomic;
+            let both_atomic = kind == AccessKind::Atomic && cell.write_kind == Some(AccessKind::Atomic);
+            let unordered = cell.write_kind.is_some() && !self.clocks.ordered(cell.write, thread) && !both_atomic;
             if cell.copies_in_flight > 0 && (!asynchronous || cell.write.thread == thread) {
                 return Err(self.conflict(
                     Check::AsyncNotWaited,
@@ -156,8 +158,9 @@ impl SharedMemory {
             }
             if unordered || cell.copies_in_flight > 0 {
                 // Compilers let threads that hold the same value all store it. Only a different value is a race.
-                let (start, width) = (index << self.cell_shift, 1 << self.cell_shift);
-                if writer == Writer::Atomic || self.bytes[start..][..width] != bytes[start - range.start..][..width] {
+                let start = index << self.cell_shift;
+                let width = 1 << self.cell_shift;
+                if kind == AccessKind::Atomic || self.bytes[start..][..width] != bytes[start - range.start..][..width] {
                     let what = "is written with no barrier after the write by";
                     return Err(self.conflict(Check::DataRace, index, what, cell.write.thread));
                 }
@@ -177,7 +180,7 @@ impl SharedMemory {
             }
             let write = self.clocks.stamp(thread);
             self.cells[index] =
-                Cell { write, writer: Some(writer), copies_in_flight: asynchronous.into(), ..Cell::default() };
+                Cell { write, write_kind: Some(kind), copies_in_flight: asynchronous.into(), ..Cell::default() };
         }
         self.bytes[range].copy_from_slice(bytes);
         Ok(())
@@ -185,7 +188,8 @@ impl SharedMemory {
 
     /// Completes an asynchronous write, which from now on counts as made by `thread`.
     pub fn land(&mut self, bytes: &Range<usize>, thread: Thread) {
-        let (cells, write) = (self.cells_of(bytes), self.clocks.stamp(thread));
+        let cells = self.cells_of(bytes);
+        let write = self.clocks.stamp(thread);
         for cell in &mut self.cells[cells] {
             cell.copies_in_flight -= 1;
             cell.write = write;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::paths::{Paths, State};
+use super::paths::{PathState, Paths};
 use super::{ALL_LANES, Mask, Register, Registers, Thread, WARP_SIZE, lanes};
 use crate::{Check, Fault};
 
@@ -80,28 +80,28 @@ pub struct Warp {
     /// The lanes that have not exited.
     pub alive: Mask,
     pub in_flight: InFlight,
-    pub(super) paths: Paths,
+    pub paths: Paths,
 }
 
 impl Warp {
-    pub(super) fn new(index: usize, block_threads: usize, registers: usize) -> Warp {
+    pub fn new(index: usize, block_threads: usize, registers: usize) -> Warp {
         let launched = ALL_LANES >> ((index + 1) * WARP_SIZE).saturating_sub(block_threads);
         let registers = Registers::new(registers);
         Warp { index, registers, launched, alive: 0, in_flight: InFlight::default(), paths: Paths::default() }
     }
 
-    pub(super) fn restart(&mut self) {
+    pub fn restart(&mut self) {
         self.alive = self.launched;
         self.in_flight = InFlight::default();
-        self.paths.add(0, self.launched, State::Ready);
+        self.paths.add(0, self.launched, PathState::Ready);
     }
 
-    pub(super) fn exit(&mut self, mask: Mask) -> Result<(), Fault> {
+    pub fn exit(&mut self, mask: Mask) -> Result<(), Fault> {
         if lanes(mask).any(|lane| !self.in_flight.bulk_stores[lane].pending.is_empty()) {
             return Err(Check::AsyncNotWaited.fault("a thread exits while its bulk store still reads shared memory"));
         }
         self.alive &= !mask;
-        self.paths.wake(State::Parked);
+        self.paths.wake(PathState::Parked);
         Ok(())
     }
 
