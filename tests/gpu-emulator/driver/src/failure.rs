@@ -14,7 +14,7 @@ pub enum Failure {
     Fault(String),
 }
 
-pub type Outcome<T = ()> = Result<T, Failure>;
+pub type DriverResult<T = ()> = Result<T, Failure>;
 
 /// The faults that lie in the use of the libraries. Those of kernels are [`tg_gpu_emulator::Check`]s.
 #[derive(Debug, Clone, Copy)]
@@ -43,7 +43,7 @@ impl Rule {
         Failure::Fault(format!("{name}: {detail}"))
     }
 
-    pub fn require(self, kept: bool, detail: impl Display) -> Outcome {
+    pub fn require(self, kept: bool, detail: impl Display) -> DriverResult {
         if kept { Ok(()) } else { Err(self.broken(detail)) }
     }
 }

@@ -1,16 +1,17 @@
 //! What crosses the C boundary: opaque handles, and pointers through which results are returned.
 
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::failure::{Failure, Outcome, Rule};
+use crate::failure::{DriverResult, Failure, Rule};
 
 /// A pointer to which a call writes a result.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
-pub fn put<T>(out: Out<T>, value: T) -> Outcome {
+pub fn put<T>(out: Out<T>, value: T) -> DriverResult {
     out.ok_or_else(|| Rule::InvalidCall.broken("the pointer for a result is null"))?.write(value);
     Ok(())
 }
@@ -37,6 +38,14 @@ impl<T> PartialEq for Handle<T> {
     }
 }
 
+impl<T> Eq for Handle<T> {}
+
+impl<T> Hash for Handle<T> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.hash(hasher);
+    }
+}
+
 /// The live objects of one kind.
 pub struct Table<T>(BTreeMap<usize, T>);
 
@@ -60,15 +69,15 @@ impl<T> Table<T> {
         Rule::InvalidCall.broken(format_args!("{:#x} is not a live {kind}", handle.0))
     }
 
-    pub fn get(&self, handle: Handle<T>) -> Outcome<&T> {
+    pub fn get(&self, handle: Handle<T>) -> DriverResult<&T> {
         self.0.get(&handle.0).ok_or_else(|| Self::unknown(handle))
     }
 
-    pub fn get_mut(&mut self, handle: Handle<T>) -> Outcome<&mut T> {
+    pub fn get_mut(&mut self, handle: Handle<T>) -> DriverResult<&mut T> {
         self.0.get_mut(&handle.0).ok_or_else(|| Self::unknown(handle))
     }
 
-    pub fn remove(&mut self, handle: Handle<T>) -> Outcome<T> {
+    pub fn remove(&mut self, handle: Handle<T>) -> DriverResult<T> {
         self.0.remove(&handle.0).ok_or_else(|| Self::unknown(handle))
     }
 

@@ -6,7 +6,7 @@
 
 use tg_gpu_emulator::Footprint;
 
-use crate::failure::{Outcome, Rule};
+use crate::failure::{DriverResult, Rule};
 
 /// For each chain, how many of its entries are known to have finished.
 #[derive(Debug, Clone, Default)]
@@ -50,7 +50,7 @@ pub struct History(Vec<Chain>);
 
 impl History {
     /// Checks an access that follows all that `clock` knows, and adds it to the history and to the clock.
-    pub fn record(&mut self, clock: &mut Clock, what: String, footprint: Footprint) -> Outcome {
+    pub fn record(&mut self, clock: &mut Clock, what: String, footprint: Footprint) -> DriverResult {
         for (index, chain) in self.0.iter().enumerate() {
             for (other, touched) in &chain.recent[chain.recent_among(clock.get(index))..] {
                 if let Some(address) = footprint.conflict(touched) {

@@ -1,5 +1,6 @@
 //! The whole state of the virtual machine, behind one lock, and the frame in which every exported function runs.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::fs::File;
 use std::io::Write;
@@ -7,21 +8,22 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use tg_gpu_emulator::GlobalMemory;
+use tg_gpu_emulator::{Footprint, GlobalMemory};
 
 use crate::VirtualGpus;
-use crate::cuda::{Capture, Context, Executable, Function, Graph, LoadedModule, PinnedMemory};
-use crate::failure::{Outcome, Rule};
+use crate::failure::{DriverResult, Rule};
 use crate::handles::{Handle, Table};
-use crate::nccl::Network;
-use crate::streams::{Event, Stream};
-use crate::tasks::{Job, TaskId, Tasks};
+use crate::state::context::{Context, Device, top_context};
+use crate::state::module::{Function, LoadedModule};
+use crate::state::nccl::Network;
+use crate::state::nccl::call::PendingCall;
+use crate::state::pinned::PinnedMemory;
+use crate::state::stream::{Capture, Event, Executable, Graph, Stream};
+use crate::state::task_id::TaskId;
+use crate::state::tasks::Tasks;
 
-pub struct Device {
-    pub memory: GlobalMemory,
-    /// The primary context, and how often it is retained.
-    pub primary: Option<(Handle<Context>, usize)>,
-}
+/// How long a thread sleeps between two looks at what other processes have done.
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 pub struct System {
     pub settings: VirtualGpus,
@@ -32,6 +34,8 @@ pub struct System {
     pub modules: Table<LoadedModule>,
     pub functions: Table<Function>,
     pub streams: Table<Stream>,
+    /// The default stream of each live context.
+    pub legacy_streams: HashMap<Handle<Context>, Handle<Stream>>,
     pub events: Table<Event>,
     pub captures: Table<Capture>,
     pub graphs: Table<Graph>,
@@ -57,6 +61,7 @@ impl System {
             modules: Table::default(),
             functions: Table::default(),
             streams: Table::default(),
+            legacy_streams: HashMap::new(),
             events: Table::default(),
             captures: Table::default(),
             graphs: Table::default(),
@@ -68,12 +73,90 @@ impl System {
             settings,
         })
     }
+
+    /// Tells waiting threads that something has happened. They get the lock only when the current call ends or waits,
+    /// and so see its effects.
+    pub fn note_activity(&mut self) {
+        self.activity += 1;
+        CHANGED.notify_all();
+    }
+
+    pub fn current_context(&self) -> DriverResult<Handle<Context>> {
+        let live = top_context().filter(|&context| self.contexts.get(context).is_ok());
+        live.ok_or_else(|| Rule::WrongContext.broken("no live context is current on this thread"))
+    }
+
+    pub fn current_device(&self) -> DriverResult<usize> {
+        Ok(self.contexts.get(self.current_context()?)?.device)
+    }
+
+    /// Checks that two things, each given by its description and its context, belong together.
+    pub fn same_context(&self, first: (&str, Handle<Context>), second: (&str, Handle<Context>)) -> DriverResult {
+        let (first_name, first_context) = first;
+        let (second_name, second_context) = second;
+        if first_context == second_context {
+            return Ok(());
+        }
+        let first = self.describe_context(first_context)?;
+        let second = self.describe_context(second_context)?;
+        Err(Rule::WrongContext.broken(format_args!("{first_name} has {first}, but {second_name} has {second}")))
+    }
+
+    fn describe_context(&self, context: Handle<Context>) -> DriverResult<String> {
+        Ok(format!("context {:#x} on GPU {}", context.0, self.contexts.get(context)?.device))
+    }
+
+    /// The memory of the device that `address` belongs to.
+    pub fn memory_at(&mut self, address: u64) -> DriverResult<&mut GlobalMemory> {
+        match GlobalMemory::device_of(address).and_then(|device| self.devices.get_mut(device)) {
+            Some(device) => Ok(&mut device.memory),
+            None => Err(Rule::InvalidCall.broken(format_args!("{address:#x} is not a device address"))),
+        }
+    }
+
+    /// Copies between any two devices. Unwritten bytes stay unwritten.
+    pub fn copy(&mut self, to: u64, from: u64, bytes: usize) -> DriverResult {
+        let snapshot = self.memory_at(from)?.snapshot(from, bytes)?;
+        Ok(self.memory_at(to)?.restore(to, &snapshot)?)
+    }
+
+    /// Checks an access for races, as one by `task` or else by the host.
+    pub fn check_footprint(&mut self, task: Option<TaskId>, what: &str, footprint: Footprint) -> DriverResult {
+        if footprint.is_empty() || !self.settings.race_check {
+            return Ok(());
+        }
+        self.tasks.record(task, what, footprint)
+    }
+
+    /// Checks for races on what has been touched on one device since its last check.
+    pub fn check_races_on(&mut self, device: usize, task: Option<TaskId>, what: &str) -> DriverResult {
+        let footprint = self.devices[device].memory.take_footprint();
+        self.check_footprint(task, what, footprint)
+    }
+
+    /// Like [`Self::check_races_on`], for every device.
+    pub fn check_races(&mut self, task: Option<TaskId>, what: &str) -> DriverResult {
+        for device in 0..self.devices.len() {
+            self.check_races_on(device, task, what)?;
+        }
+        Ok(())
+    }
+
+    /// Removes pending NCCL calls, and completes the tasks that then have none left.
+    pub fn retire_calls(&mut self, finished: impl Fn(&PendingCall) -> bool) {
+        let retired: Vec<_> = self.network.pending.extract_if(.., |pending| finished(pending)).collect();
+        for PendingCall { task, .. } in retired {
+            if self.network.pending.iter().all(|pending| pending.task != task) {
+                self.tasks.complete(task);
+            }
+        }
+    }
 }
 
 static SYSTEM: LazyLock<std::io::Result<Mutex<System>>> = LazyLock::new(|| System::new().map(Mutex::new));
 static CHANGED: Condvar = Condvar::new();
 
-/// The locked system. The lock is given up only inside [`Locked::wait_until`].
+/// The locked system. The lock is given up only inside [`Locked::wait_until`] and [`Locked::poll_until`].
 pub struct Locked(Option<MutexGuard<'static, System>>);
 
 impl Deref for Locked {
@@ -91,19 +174,20 @@ impl DerefMut for Locked {
 }
 
 /// Runs the body of the exported function `name`, and returns its status.
-pub fn enter(name: &str, body: impl FnOnce(&mut Locked) -> Outcome) -> c_int {
-    let outcome = Locked::for_call(name).and_then(|mut system| body(&mut system));
-    outcome.map_or_else(|failure| failure.deliver(name), |()| 0)
+pub fn enter(name: &str, body: impl FnOnce(&mut Locked) -> DriverResult) -> c_int {
+    let result = Locked::for_call(name).and_then(|mut system| body(&mut system));
+    match result {
+        Ok(()) => 0,
+        Err(failure) => failure.deliver(name),
+    }
 }
 
 impl Locked {
-    fn for_call(name: &str) -> Outcome<Locked> {
+    fn for_call(name: &str) -> DriverResult<Locked> {
         let system =
             SYSTEM.as_ref().map_err(|error| Rule::InvalidCall.broken(format_args!("bad settings: {error}")))?;
         let mut system = system.lock().unwrap_or_else(PoisonError::into_inner);
-        // The threads that this wakes get the lock only when the call ends or waits, and so see its effects.
-        system.activity += 1;
-        CHANGED.notify_all();
+        system.note_activity();
         if let Some(log) = &mut system.call_log {
             let written = log.write_all(format!("{name}\n").as_bytes());
             written.map_err(|error| Rule::InvalidCall.broken(format_args!("cannot write the call log: {error}")))?;
@@ -114,10 +198,12 @@ impl Locked {
     /// Blocks until other host threads make `done` true. Returns false if they have all gone quiet instead.
     pub fn wait_until(&mut self, done: impl Fn(&System) -> bool) -> bool {
         while !done(self) {
-            let (seen, patience) = (self.activity, self.settings.patience);
+            let seen = self.activity;
+            let patience = self.settings.patience;
             self.0 = self.0.take().map(|guard| {
                 let woken = CHANGED.wait_timeout_while(guard, patience, |system| system.activity == seen);
-                woken.unwrap_or_else(PoisonError::into_inner).0
+                let (guard, _) = woken.unwrap_or_else(PoisonError::into_inner);
+                guard
             });
             if self.activity == seen {
                 return false;
@@ -127,50 +213,17 @@ impl Locked {
     }
 
     /// Like [`Self::wait_until`], for what other processes do.
-    pub fn poll_until(&mut self, done: impl Fn(&mut System) -> Outcome<bool>) -> Outcome<bool> {
+    pub fn poll_until(&mut self, done: impl Fn(&mut System) -> DriverResult<bool>) -> DriverResult<bool> {
         let start = Instant::now();
         while !done(self)? {
             if start.elapsed() > self.settings.patience {
                 return Ok(false);
             }
-            let nap = |guard| {
-                CHANGED.wait_timeout(guard, Duration::from_micros(200)).unwrap_or_else(PoisonError::into_inner).0
-            };
-            self.0 = self.0.take().map(nap);
+            self.0 = self.0.take().map(|guard| {
+                let (guard, _) = CHANGED.wait_timeout(guard, POLL_INTERVAL).unwrap_or_else(PoisonError::into_inner);
+                guard
+            });
         }
         Ok(true)
-    }
-
-    /// Runs one task, if any can run.
-    pub fn step(&mut self) -> Outcome {
-        if self.waits_abroad() {
-            self.collect_from_abroad()?;
-        }
-        let Some((id, Job { context, work, .. })) = self.tasks.start_next() else { return Ok(()) };
-        self.activity += 1;
-        CHANGED.notify_all();
-        let device = self.contexts.get(context)?.device;
-        self.perform(id, device, work).map_err(|failure| failure.within(format_args!("on GPU {device}")))
-    }
-
-    /// Runs tasks until `wanted` have finished, and no further.
-    pub fn finish(&mut self, wanted: &[TaskId]) -> Outcome {
-        for &id in wanted {
-            while self.tasks.is_pending(id) {
-                let can_go_on = |system: &System| system.tasks.any_ready() || !system.tasks.is_pending(id);
-                let goes_on = match self.waits_abroad() {
-                    true => self.poll_until(|system| system.collect_from_abroad().map(|()| can_go_on(system)))?,
-                    false => self.wait_until(can_go_on),
-                };
-                if !goes_on {
-                    return Err(Rule::Deadlock.broken(self.network.describe_waits()));
-                }
-                if self.tasks.is_pending(id) {
-                    self.step()?;
-                }
-            }
-        }
-        self.tasks.observe(wanted);
-        Ok(())
     }
 }

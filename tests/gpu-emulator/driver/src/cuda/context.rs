@@ -1,91 +1,62 @@
 //! Contexts: primary and created ones, each thread's stack of them, and peer access.
 
-use std::cell::RefCell;
 use std::ffi::{c_int, c_uint, c_void};
 
 use super::{Code, Status, call};
-use crate::failure::{Outcome, Rule};
+use crate::failure::{DriverResult, Rule};
 use crate::handles::{Handle, Out, put};
-use crate::streams::{Kind, Stream};
+use crate::state::context::{CONTEXT_STACK, Context, PrimaryContext, top_context};
+use crate::state::stream::{Stream, StreamKind};
 use crate::system::{Locked, System};
 
-pub struct Context {
-    pub device: usize,
-    pub legacy_stream: Handle<Stream>,
-    pub allocations: Vec<u64>,
-    /// The contexts whose memory this one may reach.
-    pub peers: Vec<Handle<Context>>,
-}
-
-thread_local! {
-    /// The last one is current.
-    static STACK: RefCell<Vec<Handle<Context>>> = const { RefCell::new(Vec::new()) };
-}
-
-fn top() -> Option<Handle<Context>> {
-    STACK.with_borrow(|stack| stack.last().copied())
-}
-
 impl System {
-    pub fn current_context(&self) -> Outcome<Handle<Context>> {
-        let live = top().filter(|&context| self.contexts.get(context).is_ok());
-        live.ok_or_else(|| Rule::WrongContext.broken("no live context is current on this thread"))
+    fn create_context(&mut self, device: usize) -> Handle<Context> {
+        let context = self.contexts.insert(Context { device, allocations: Vec::new(), peers: Vec::new() });
+        let legacy_stream = self.streams.insert(Stream::new(context, StreamKind::Legacy));
+        self.legacy_streams.insert(context, legacy_stream);
+        context
     }
 
-    pub fn current_device(&self) -> Outcome<usize> {
-        Ok(self.contexts.get(self.current_context()?)?.device)
-    }
-
-    /// Checks that two things, each given with its context, belong together.
-    pub fn same_context(&self, first: (&str, Handle<Context>), second: (&str, Handle<Context>)) -> Outcome {
-        if first.1 == second.1 {
-            return Ok(());
+    pub fn retain_primary(&mut self, device: usize) -> Handle<Context> {
+        if let Some(primary) = &mut self.devices[device].primary {
+            primary.retain_count += 1;
+            return primary.context;
         }
-        let describe = |(what, context): (&str, Handle<Context>)| -> Outcome<String> {
-            Ok(format!("{what} has context {:#x} on GPU {}", context.0, self.contexts.get(context)?.device))
-        };
-        Err(Rule::WrongContext.broken(format_args!("{}, but {}", describe(first)?, describe(second)?)))
-    }
-
-    fn create_context(&mut self, device: usize) -> Outcome<Handle<Context>> {
-        let context = Context { device, legacy_stream: Handle::NULL, allocations: Vec::new(), peers: Vec::new() };
-        let handle = self.contexts.insert(context);
-        self.contexts.get_mut(handle)?.legacy_stream = self.streams.insert(Stream::new(handle, Kind::Legacy));
-        Ok(handle)
-    }
-
-    pub fn retain_primary(&mut self, device: usize) -> Outcome<Handle<Context>> {
-        let (context, users) =
-            self.devices[device].primary.map_or_else(|| self.create_context(device).map(|new| (new, 0)), Ok)?;
-        self.devices[device].primary = Some((context, users + 1));
-        Ok(context)
+        let context = self.create_context(device);
+        self.devices[device].primary = Some(PrimaryContext { context, retain_count: 1 });
+        context
     }
 }
 
 impl Locked {
-    pub fn synchronise_context(&mut self, context: Handle<Context>) -> Outcome {
+    pub fn synchronise_context(&mut self, context: Handle<Context>) -> DriverResult {
         self.forbid_during_capture()?;
         let capturing = self.streams.iter().any(|(_, stream)| stream.context == context && stream.capturing.is_some());
         Rule::InvalidCapture.require(!capturing, "the host waits for a context in which a stream is capturing")?;
         self.finish(&self.tasks.outstanding_in(context))
     }
 
-    pub fn release_primary(&mut self, device: usize) -> Outcome {
-        let primary = self.devices[device].primary.take();
-        match primary.ok_or_else(|| Rule::InvalidCall.broken("the primary context is not retained"))? {
-            (context, 1) => return self.destroy_context(context),
-            (context, users) => self.devices[device].primary = Some((context, users - 1)),
+    pub fn release_primary(&mut self, device: usize) -> DriverResult {
+        let Some(primary) = &mut self.devices[device].primary else {
+            return Err(Rule::InvalidCall.broken("the primary context is not retained"));
+        };
+        primary.retain_count -= 1;
+        if primary.retain_count > 0 {
+            return Ok(());
         }
-        Ok(())
+        let context = primary.context;
+        self.devices[device].primary = None;
+        self.destroy_context(context)
     }
 
     /// Destroys a context and all that it owns.
-    fn destroy_context(&mut self, handle: Handle<Context>) -> Outcome {
+    fn destroy_context(&mut self, handle: Handle<Context>) -> DriverResult {
         self.finish(&self.tasks.outstanding_in(handle))?;
         let context = self.contexts.remove(handle)?;
         for address in context.allocations {
             self.devices[context.device].memory.free(address);
         }
+        self.legacy_streams.remove(&handle);
         self.streams.retain(|stream| stream.context != handle);
         self.events.retain(|event| event.context != handle);
         self.modules.retain(|module| module.context != handle);
@@ -98,7 +69,7 @@ impl Locked {
 extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle<Context>>, device: c_int) -> Code {
     call("cuDevicePrimaryCtxRetain", |system| {
         let device = system.device(device)?;
-        put(context, system.retain_primary(device)?)
+        put(context, system.retain_primary(device))
     })
 }
 
@@ -109,9 +80,9 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> Code {
     })
 }
 
-fn create(system: &mut System, out: Out<Handle<Context>>, device: c_int) -> Outcome {
-    let context = system.create_context(system.device(device)?)?;
-    STACK.with_borrow_mut(|stack| stack.push(context));
+fn create(system: &mut System, out: Out<Handle<Context>>, device: c_int) -> DriverResult {
+    let context = system.create_context(system.device(device)?);
+    CONTEXT_STACK.with_borrow_mut(|stack| stack.push(context));
     put(out, context)
 }
 
@@ -139,27 +110,29 @@ extern "C" fn cuCtxDestroy_v2(context: Handle<Context>) -> Code {
     call("cuCtxDestroy_v2", |system| {
         let primary = system.devices[system.contexts.get(context)?.device].primary;
         Rule::InvalidCall.require(
-            primary.is_none_or(|(primary, _)| primary != context),
+            primary.is_none_or(|primary| primary.context != context),
             "a primary context is released, not destroyed",
         )?;
-        STACK.with_borrow_mut(|stack| stack.pop_if(|top| *top == context));
+        CONTEXT_STACK.with_borrow_mut(|stack| stack.pop_if(|top| *top == context));
         system.destroy_context(context)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(context: Out<Handle<Context>>) -> Code {
-    call("cuCtxGetCurrent", |_| put(context, top().unwrap_or(Handle::NULL)))
+    call("cuCtxGetCurrent", |_| put(context, top_context().unwrap_or(Handle::NULL)))
 }
 
-fn push(system: &System, context: Handle<Context>) -> Outcome {
-    system.contexts.get(context).map(|_| STACK.with_borrow_mut(|stack| stack.push(context)))
+fn push(system: &System, context: Handle<Context>) -> DriverResult {
+    system.contexts.get(context)?;
+    CONTEXT_STACK.with_borrow_mut(|stack| stack.push(context));
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSetCurrent(context: Handle<Context>) -> Code {
     call("cuCtxSetCurrent", |system| {
-        STACK.with_borrow_mut(Vec::pop);
+        CONTEXT_STACK.with_borrow_mut(Vec::pop);
         if context == Handle::NULL { Ok(()) } else { push(system, context) }
     })
 }
@@ -172,8 +145,9 @@ extern "C" fn cuCtxPushCurrent_v2(context: Handle<Context>) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxPopCurrent_v2(context: Out<Handle<Context>>) -> Code {
     call("cuCtxPopCurrent_v2", |_| {
-        let popped =
-            STACK.with_borrow_mut(Vec::pop).ok_or_else(|| Rule::WrongContext.broken("no context is current"))?;
+        let popped = CONTEXT_STACK
+            .with_borrow_mut(Vec::pop)
+            .ok_or_else(|| Rule::WrongContext.broken("no context is current"))?;
         if context.is_some() { put(context, popped) } else { Ok(()) }
     })
 }

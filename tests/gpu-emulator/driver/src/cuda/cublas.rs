@@ -7,7 +7,7 @@ use std::ptr::{from_ref, null_mut};
 
 use super::module::{cuLaunchKernel, cuModuleGetFunction, cuModuleLoadData};
 use crate::handles::{Handle, Out};
-use crate::streams::Stream;
+use crate::state::stream::Stream;
 use crate::system::enter;
 
 const INVALID_VALUE: c_int = 7;

@@ -5,12 +5,12 @@ use std::ffi::{c_char, c_int, c_uint};
 use tg_gpu_emulator::Architecture;
 
 use super::{Code, Status, call};
-use crate::failure::{Outcome, Rule};
+use crate::failure::{DriverResult, Rule};
 use crate::handles::{Out, put};
 use crate::system::{System, enter};
 
 impl System {
-    pub fn device(&self, ordinal: c_int) -> Outcome<usize> {
+    pub fn device(&self, ordinal: c_int) -> DriverResult<usize> {
         usize::try_from(ordinal).ok().filter(|&index| index < self.devices.len()).ok_or(Status::INVALID_DEVICE.into())
     }
 
@@ -47,7 +47,7 @@ extern "C" fn cuDeviceGet(device: Out<c_int>, ordinal: c_int) -> Code {
 ///
 /// # Safety
 /// `out` must have room for `capacity` bytes.
-unsafe fn put_text(out: *mut c_char, capacity: c_int, text: String) -> Outcome {
+unsafe fn put_text(out: *mut c_char, capacity: c_int, text: String) -> DriverResult {
     Rule::InvalidCall.require(!out.is_null() && capacity > 0, "there is no room for the text")?;
     let bytes: Vec<_> = text.bytes().take(capacity as usize - 1).chain([0]).collect();
     // SAFETY: the text has been cut to the capacity that the caller vouches for.

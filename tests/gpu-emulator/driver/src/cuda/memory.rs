@@ -7,29 +7,30 @@ use std::ffi::{c_uchar, c_uint, c_ushort, c_void};
 
 use tg_gpu_emulator::GlobalMemory;
 
-use super::{Code, Context, Status, call};
-use crate::failure::{Outcome, Rule};
+use super::{Code, Status, call};
+use crate::failure::{DriverResult, Rule};
 use crate::handles::{Handle, Out, put};
-use crate::streams::Stream;
+use crate::state::command::StreamCommand;
+use crate::state::context::Context;
+use crate::state::stream::Stream;
 use crate::system::{Locked, System};
-use crate::work::Work;
 
 impl System {
     /// Checks that the bytes lie in one allocation on the device of `context`.
-    pub fn check_owned(&mut self, context: Handle<Context>, address: u64, bytes: usize) -> Outcome {
+    pub fn check_owned(&mut self, context: Handle<Context>, address: u64, bytes: usize) -> DriverResult {
         self.memory_at(address)?.check_bounds(address, bytes)?;
-        let (device, owner) =
-            (self.contexts.get(context)?.device, GlobalMemory::device_of(address).unwrap_or_default());
+        let device = self.contexts.get(context)?.device;
+        let owner = GlobalMemory::device_of(address).unwrap_or_default();
         Rule::WrongContext.require(owner == device, format_args!("{address:#x} is on GPU {owner}, not on GPU {device}"))
     }
 
-    fn free_bytes(&self) -> Outcome<usize> {
+    fn free_bytes(&self) -> DriverResult<usize> {
         Ok(self.settings.memory_bytes - self.devices[self.current_device()?].memory.allocated_bytes())
     }
 
     /// Checks the device's side of a transfer in `stream`, and says whether there is anything to transfer.
-    fn prepare(&mut self, stream: Handle<Stream>, address: u64, bytes: usize) -> Outcome<bool> {
-        let (_, context) = self.stream(stream)?;
+    fn prepare(&mut self, stream: Handle<Stream>, address: u64, bytes: usize) -> DriverResult<bool> {
+        let context = self.stream_context(stream)?;
         if bytes > 0 {
             self.check_owned(context, address, bytes)?;
         }
@@ -49,7 +50,8 @@ extern "C" fn cuMemAlloc_v2(pointer: Out<u64>, bytes: usize) -> Code {
         if !(1..=system.free_bytes()?).contains(&bytes) {
             return Err(if bytes == 0 { Status::INVALID_VALUE } else { Status::OUT_OF_MEMORY }.into());
         }
-        let (context, device) = (system.current_context()?, system.current_device()?);
+        let context = system.current_context()?;
+        let device = system.current_device()?;
         let address = system.devices[device].memory.allocate(bytes);
         system.contexts.get_mut(context)?.allocations.push(address);
         put(pointer, address)
@@ -82,14 +84,14 @@ unsafe fn upload(
     from: *const c_void,
     bytes: usize,
     stream: Option<Handle<Stream>>,
-) -> Outcome {
+) -> DriverResult {
     let (queue, _) = system.stream(stream.unwrap_or(Handle::NULL))?;
     if !system.prepare(queue, to, bytes)? {
         return Ok(());
     }
     if system.pinned.contains(from as usize) {
         system.pinned.check(from as usize, bytes)?;
-        system.enqueue(queue, Work::Upload { to, from_pinned: from as usize, bytes })?;
+        system.enqueue(queue, StreamCommand::Upload { to, from_pinned: from as usize, bytes })?;
         return if stream.is_some() { Ok(()) } else { system.synchronise_stream(queue) };
     }
     Rule::InvalidCall.require(!from.is_null(), "the source is null")?;
@@ -99,7 +101,7 @@ unsafe fn upload(
     }
     // SAFETY: the caller vouches for the bytes.
     let staged = unsafe { std::slice::from_raw_parts(from.cast::<u8>(), bytes) }.to_vec();
-    system.enqueue(queue, Work::Fill { to, pattern: staged, count: 1 }).map(drop)
+    system.enqueue(queue, StreamCommand::Fill { to, pattern: staged, count: 1 }).map(drop)
 }
 
 /// Copies from the device. Only a copy to pinned memory in a `stream` is asynchronous.
@@ -112,7 +114,7 @@ unsafe fn download(
     from: u64,
     bytes: usize,
     stream: Option<Handle<Stream>>,
-) -> Outcome {
+) -> DriverResult {
     let queue = stream.unwrap_or(Handle::NULL);
     if !system.prepare(queue, from, bytes)? {
         return Ok(());
@@ -120,7 +122,7 @@ unsafe fn download(
     if system.pinned.contains(to as usize) {
         system.pinned.check(to as usize, bytes)?;
         if stream.is_some() {
-            return system.enqueue(queue, Work::Download { to_pinned: to as usize, from, bytes }).map(drop);
+            return system.enqueue(queue, StreamCommand::Download { to_pinned: to as usize, from, bytes }).map(drop);
         }
     }
     Rule::InvalidCall.require(!to.is_null(), "the destination is null")?;
@@ -128,7 +130,7 @@ unsafe fn download(
     let source = system.memory_at(from)?.read(from, bytes)?;
     // SAFETY: the caller vouches for the destination, which cannot overlap the emulator's own memory.
     unsafe { to.cast::<u8>().copy_from_nonoverlapping(source.as_ptr(), bytes) };
-    system.settle_all(None, "a copy to the host")
+    system.check_races(None, "a copy to the host")
 }
 
 /// # Safety
@@ -164,25 +166,45 @@ unsafe extern "C" fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, bytes: usi
 }
 
 /// A device address, with the context that is said to own it.
-type Owned = (u64, Handle<Context>);
+#[derive(Clone, Copy)]
+struct OwnedAddress {
+    address: u64,
+    context: Handle<Context>,
+}
 
-fn copy_between(system: &mut System, to: Owned, from: Owned, bytes: usize, stream: Handle<Stream>) -> Outcome {
+fn copy_between(
+    system: &mut System,
+    to: OwnedAddress,
+    from: OwnedAddress,
+    bytes: usize,
+    stream: Handle<Stream>,
+) -> DriverResult {
     if bytes == 0 {
         return Ok(());
     }
-    [to, from].into_iter().try_for_each(|(address, context)| system.check_owned(context, address, bytes))?;
-    Rule::InvalidCall.require(to.0.abs_diff(from.0) >= bytes as u64, "the source and the destination overlap")?;
-    system.enqueue(stream, Work::Copy { to: to.0, from: from.0, bytes }).map(drop)
+    system.check_owned(to.context, to.address, bytes)?;
+    system.check_owned(from.context, from.address, bytes)?;
+    let disjoint = to.address.abs_diff(from.address) >= bytes as u64;
+    Rule::InvalidCall.require(disjoint, "the source and the destination overlap")?;
+    system.enqueue(stream, StreamCommand::Copy { to: to.address, from: from.address, bytes }).map(drop)
+}
+
+/// Attributes `address` to the peer of `context` that is on its device, or else to `context` itself.
+fn find_owner(system: &System, context: Handle<Context>, address: u64) -> DriverResult<OwnedAddress> {
+    let device = GlobalMemory::device_of(address);
+    for &peer in &system.contexts.get(context)?.peers {
+        if system.contexts.get(peer).is_ok_and(|peer| Some(peer.device) == device) {
+            return Ok(OwnedAddress { address, context: peer });
+        }
+    }
+    Ok(OwnedAddress { address, context })
 }
 
 /// A copy whose ends are on the stream's device, or on peers to which its context has been given access.
-fn copy_within_reach(system: &mut System, to: u64, from: u64, bytes: usize, stream: Handle<Stream>) -> Outcome {
-    let (_, own) = system.stream(stream)?;
-    let peers = &system.contexts.get(own)?.peers;
-    let [to, from] = [to, from].map(|address| {
-        let holds = |peer: &Context| Some(peer.device) == GlobalMemory::device_of(address);
-        (address, peers.iter().copied().find(|&peer| system.contexts.get(peer).is_ok_and(holds)).unwrap_or(own))
-    });
+fn copy_within_reach(system: &mut System, to: u64, from: u64, bytes: usize, stream: Handle<Stream>) -> DriverResult {
+    let context = system.stream_context(stream)?;
+    let to = find_owner(system, context, to)?;
+    let from = find_owner(system, context, from)?;
     copy_between(system, to, from, bytes, stream)
 }
 
@@ -204,7 +226,11 @@ extern "C" fn cuMemcpyPeer(
     from_context: Handle<Context>,
     bytes: usize,
 ) -> Code {
-    call("cuMemcpyPeer", |system| copy_between(system, (to, to_context), (from, from_context), bytes, Handle::NULL))
+    call("cuMemcpyPeer", |system| {
+        let to = OwnedAddress { address: to, context: to_context };
+        let from = OwnedAddress { address: from, context: from_context };
+        copy_between(system, to, from, bytes, Handle::NULL)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -218,16 +244,18 @@ extern "C" fn cuMemcpyPeerAsync(
 ) -> Code {
     call("cuMemcpyPeerAsync", |system| {
         // The driver refuses to capture this call. A graph must use cuMemcpyDtoDAsync, with peer access enabled.
-        let capturing = system.streams.get(system.stream(stream)?.0)?.capturing.is_some();
+        let capturing = system.is_capturing(stream)?;
         Rule::InvalidCapture.require(!capturing, "cuMemcpyPeerAsync cannot be captured; cuMemcpyDtoDAsync can")?;
-        copy_between(system, (to, to_context), (from, from_context), bytes, stream)
+        let to = OwnedAddress { address: to, context: to_context };
+        let from = OwnedAddress { address: from, context: from_context };
+        copy_between(system, to, from, bytes, stream)
     })
 }
 
-fn fill(system: &mut System, to: u64, pattern: &[u8], count: usize, stream: Handle<Stream>) -> Outcome {
+fn fill(system: &mut System, to: u64, pattern: &[u8], count: usize, stream: Handle<Stream>) -> DriverResult {
     Rule::InvalidCall.require(to.is_multiple_of(pattern.len() as u64), "the destination is misaligned")?;
     if system.prepare(stream, to, count.saturating_mul(pattern.len()))? {
-        system.enqueue(stream, Work::Fill { to, pattern: pattern.into(), count })?;
+        system.enqueue(stream, StreamCommand::Fill { to, pattern: pattern.into(), count })?;
     }
     Ok(())
 }

@@ -11,19 +11,15 @@ mod status;
 mod stream;
 mod tensor_map;
 
-pub use context::Context;
-pub use graph::{Capture, Executable, Graph};
-pub use module::{Function, LoadedModule};
-pub use pinned::PinnedMemory;
 use status::Status;
 
-use crate::failure::Outcome;
+use crate::failure::DriverResult;
 use crate::system::{Locked, enter};
 
 /// A `CUresult`.
 type Code = std::ffi::c_int;
 
 /// Runs the body of a function that needs `cuInit` to have succeeded.
-fn call(name: &str, body: impl FnOnce(&mut Locked) -> Outcome) -> Code {
+fn call(name: &str, body: impl FnOnce(&mut Locked) -> DriverResult) -> Code {
     enter(name, |system| if system.initialised { body(system) } else { Err(Status::NOT_INITIALIZED.into()) })
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use tg_gpu_emulator::{Architecture, Kernel, Launch, Module};
 
-use super::{Code, Context, Status, call};
-use crate::failure::{Outcome, Rule};
+use super::{Code, Status, call};
+use crate::failure::{DriverResult, Rule};
 use crate::handles::{Handle, Out, put};
-use crate::streams::Stream;
+use crate::state::command::StreamCommand;
+use crate::state::module::{Function, LoadedModule};
+use crate::state::stream::Stream;
 use crate::system::System;
-use crate::work::Work;
 
 // Values of `CUfunction_attribute`.
 const MAX_THREADS_PER_BLOCK: c_int = 0;
@@ -22,32 +23,22 @@ const PREFERRED_SHARED_MEMORY_CARVEOUT: c_int = 9;
 /// How a cubin and a fat binary begin.
 const BINARY_MAGIC: [&[u8]; 2] = [b"\x7fELF", b"\x50\xed\x55\xba"];
 
-pub struct LoadedModule {
-    pub context: Handle<Context>,
-    module: Module,
-}
-
-pub struct Function {
-    module: Handle<LoadedModule>,
-    kernel: Arc<Kernel>,
-    shared_opt_in: Option<usize>,
-}
-
 /// The newest PTX that a driver compiles. Its major number is four below CUDA's; the minor one lags from CUDA 12.6.
 fn newest_ptx(driver_version: u32) -> (u32, u32) {
-    let (major, minor) = (driver_version / 1000, driver_version % 1000 / 10);
+    let major = driver_version / 1000;
+    let minor = driver_version % 1000 / 10;
     (major.saturating_sub(4), minor - u32::from(major == 12 && minor >= 6))
 }
 
 /// # Safety
 /// `text` must be null or lead to a zero byte.
-unsafe fn c_string<'a>(text: *const c_char) -> Outcome<&'a [u8]> {
+unsafe fn c_string<'a>(text: *const c_char) -> DriverResult<&'a [u8]> {
     Rule::InvalidCall.require(!text.is_null(), "a string is null")?;
     // SAFETY: the caller vouches for the terminator.
     Ok(unsafe { CStr::from_ptr(text) }.to_bytes())
 }
 
-fn load(system: &mut System, out: Out<Handle<LoadedModule>>, image: &[u8]) -> Outcome {
+fn load(system: &mut System, out: Out<Handle<LoadedModule>>, image: &[u8]) -> DriverResult {
     let context = system.current_context()?;
     if BINARY_MAGIC.iter().any(|magic| image.starts_with(magic)) {
         return Err(Status::NO_BINARY_FOR_GPU.into());
@@ -114,7 +105,7 @@ pub(super) unsafe extern "C" fn cuModuleGetFunction(
     })
 }
 
-fn unknown_attribute(attribute: c_int) -> Outcome {
+fn unknown_attribute(attribute: c_int) -> DriverResult {
     Err(Rule::NotEmulated.broken(format_args!("function attribute {attribute}")))
 }
 
@@ -154,15 +145,16 @@ extern "C" fn cuFuncSetAttribute(function: Handle<Function>, attribute: c_int, v
 
 /// # Safety
 /// `arguments` must hold a pointer to the value of each parameter of `kernel`.
-unsafe fn copy_arguments(kernel: &Kernel, arguments: *const *const u8) -> Outcome<Vec<Vec<u8>>> {
-    let copy = |(index, size)| {
+unsafe fn copy_arguments(kernel: &Kernel, arguments: *const *const u8) -> DriverResult<Vec<Vec<u8>>> {
+    let mut values = Vec::new();
+    for (index, size) in kernel.param_sizes().enumerate() {
         // SAFETY: the caller vouches for one pointer for each parameter.
-        let value = (!arguments.is_null()).then(|| unsafe { *arguments.add(index) }).filter(|value| !value.is_null());
-        let value = value.ok_or_else(|| Rule::InvalidCall.broken(format_args!("argument {index} is missing")))?;
+        let value = if arguments.is_null() { std::ptr::null() } else { unsafe { *arguments.add(index) } };
+        Rule::InvalidCall.require(!value.is_null(), format_args!("argument {index} is missing"))?;
         // SAFETY: the caller vouches that it leads to a value of the parameter's size.
-        Ok(unsafe { std::slice::from_raw_parts(value, size) }.to_vec())
-    };
-    kernel.param_sizes().enumerate().map(copy).collect()
+        values.push(unsafe { std::slice::from_raw_parts(value, size) }.to_vec());
+    }
+    Ok(values)
 }
 
 /// # Safety
@@ -186,7 +178,7 @@ pub(super) unsafe extern "C" fn cuLaunchKernel(
         let &Function { module, ref kernel, shared_opt_in } = system.functions.get(function)?;
         let owner = ("the function", system.modules.get(module)?.context);
         system.same_context(owner, ("the calling thread", system.current_context()?))?;
-        system.same_context(owner, ("the stream", system.stream(stream)?.1))?;
+        system.same_context(owner, ("the stream", system.stream_context(stream)?))?;
         let launch = Launch {
             dynamic_shared_bytes: dynamic_shared_bytes as usize,
             shared_opt_in,
@@ -196,7 +188,7 @@ pub(super) unsafe extern "C" fn cuLaunchKernel(
         kernel.check_limits(&launch)?;
         // SAFETY: the contract is the same.
         let params = unsafe { copy_arguments(kernel, arguments.cast()) }?;
-        let work = Work::Launch { module, kernel: Arc::clone(kernel), launch, params };
-        system.enqueue(stream, work).map(drop)
+        let command = StreamCommand::Launch { module, kernel: Arc::clone(kernel), launch, params };
+        system.enqueue(stream, command).map(drop)
     })
 }

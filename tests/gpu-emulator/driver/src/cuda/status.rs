@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 
 use super::Code;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{DriverResult, Failure};
 use crate::handles::{Out, put};
 use crate::system::enter;
 
@@ -50,7 +50,7 @@ impl From<Status> for Failure {
     }
 }
 
-fn describe(code: Code, out: Out<*const c_char>, text: fn(&Status) -> *const c_char) -> Outcome {
+fn describe(code: Code, out: Out<*const c_char>, text: fn(&Status) -> *const c_char) -> DriverResult {
     let status = Status::ALL.iter().find(|status| status.code == code);
     put(out, status.map_or(std::ptr::null(), text))?;
     status.map(drop).ok_or(Status::INVALID_VALUE.into())

@@ -3,31 +3,34 @@
 use std::ffi::{c_int, c_uint};
 
 use super::{Code, Status, call};
-use crate::failure::{Outcome, Rule};
+use crate::failure::{DriverResult, Rule};
 use crate::handles::{Handle, Out, put};
-use crate::streams::{Event, Kind, Stream};
+use crate::state::command::StreamCommand;
+use crate::state::stream::{Event, Stream, StreamKind};
+use crate::state::task_id::TaskId;
 use crate::system::{Locked, System};
-use crate::tasks::TaskId;
-use crate::work::Work;
 
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_BLOCKING_SYNC: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
+/// The range of stream priorities, in which a lower number is more urgent.
+const LEAST_PRIORITY: c_int = 0;
+const GREATEST_PRIORITY: c_int = -5;
 /// What every interval between two events measures. The emulator is never a source of timings.
 const ELAPSED_MILLISECONDS: f32 = 1.0;
 
 impl Locked {
-    pub(super) fn synchronise_stream(&mut self, stream: Handle<Stream>) -> Outcome {
+    pub(super) fn synchronise_stream(&mut self, stream: Handle<Stream>) -> DriverResult {
         let end = self.end_of(stream)?;
         self.finish(&[end])
     }
 
     /// Answers a query about `task`. The first finds nothing done; later ones run what can be run without blocking.
-    fn query(&mut self, task: Option<TaskId>) -> Outcome {
+    fn query(&mut self, task: Option<TaskId>) -> DriverResult {
         let Some(task) = task else { return Ok(()) };
         let repeated = self.tasks.note_query(task);
         while repeated && self.tasks.is_pending(task) {
-            self.collect_from_abroad()?;
+            self.complete_remote_calls()?;
             if !self.tasks.any_ready() {
                 break;
             }
@@ -37,13 +40,13 @@ impl Locked {
     }
 }
 
-fn recorded_task(system: &System, event: Handle<Event>) -> Outcome<Option<TaskId>> {
-    system.events.get(event)?.recorded.map(|mark| system.awaitable(mark)).transpose()
+fn recorded_task(system: &System, event: Handle<Event>) -> DriverResult<Option<TaskId>> {
+    system.events.get(event)?.recorded.map(|position| system.awaitable(position)).transpose()
 }
 
-fn create(system: &mut System, out: Out<Handle<Stream>>, flags: c_uint) -> Outcome {
+fn create(system: &mut System, out: Out<Handle<Stream>>, flags: c_uint) -> DriverResult {
     Rule::InvalidCall.require(flags <= STREAM_NON_BLOCKING, "unknown flags")?;
-    let kind = if flags == STREAM_NON_BLOCKING { Kind::NonBlocking } else { Kind::Blocking };
+    let kind = if flags == STREAM_NON_BLOCKING { StreamKind::NonBlocking } else { StreamKind::Blocking };
     put(out, system.streams.insert(Stream::new(system.current_context()?, kind)))
 }
 
@@ -62,10 +65,13 @@ extern "C" fn cuStreamCreateWithPriority(stream: Out<Handle<Stream>>, flags: c_u
 extern "C" fn cuCtxGetStreamPriorityRange(least: Out<c_int>, greatest: Out<c_int>) -> Code {
     call("cuCtxGetStreamPriorityRange", |system| {
         system.current_context()?;
-        [(least, 0), (greatest, -5)]
-            .into_iter()
-            .filter(|(out, _)| out.is_some())
-            .try_for_each(|(out, value)| put(out, value))
+        if least.is_some() {
+            put(least, LEAST_PRIORITY)?;
+        }
+        if greatest.is_some() {
+            put(greatest, GREATEST_PRIORITY)?;
+        }
+        Ok(())
     })
 }
 
@@ -85,7 +91,8 @@ extern "C" fn cuStreamSynchronize(stream: Handle<Stream>) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamQuery(stream: Handle<Stream>) -> Code {
     call("cuStreamQuery", |system| {
-        let &Stream { last, capturing, .. } = system.streams.get(system.stream(stream)?.0)?;
+        let (stream, _) = system.stream(stream)?;
+        let &Stream { last, capturing, .. } = system.streams.get(stream)?;
         Rule::InvalidCapture.require(capturing.is_none(), "a capturing stream is queried")?;
         system.query(last)
     })
@@ -97,7 +104,7 @@ extern "C" fn cuStreamWaitEvent(stream: Handle<Stream>, event: Handle<Event>, fl
         Rule::NotEmulated.require(flags == 0, "an external event wait")?;
         // As on hardware, an event that has not been recorded yet holds nothing back.
         let recorded = system.events.get(event)?.recorded;
-        system.enqueue_after(stream, Work::Nothing, recorded).map(drop)
+        system.enqueue_after(stream, StreamCommand::Marker, recorded).map(drop)
     })
 }
 
@@ -119,9 +126,11 @@ extern "C" fn cuEventDestroy_v2(event: Handle<Event>) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: Handle<Event>, stream: Handle<Stream>) -> Code {
     call("cuEventRecord", |system| {
-        system
-            .same_context(("the event", system.events.get(event)?.context), ("the stream", system.stream(stream)?.1))?;
-        system.events.get_mut(event)?.recorded = Some(system.enqueue(stream, Work::Nothing)?);
+        system.same_context(
+            ("the event", system.events.get(event)?.context),
+            ("the stream", system.stream_context(stream)?),
+        )?;
+        system.events.get_mut(event)?.recorded = Some(system.enqueue(stream, StreamCommand::Marker)?);
         Ok(())
     })
 }
@@ -141,11 +150,10 @@ extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle<Event>, e
     call("cuEventElapsedTime", |system| {
         for event in [start, end] {
             let timed = system.events.get(event)?.timed;
-            let task = recorded_task(system, event)?.filter(|_| timed);
-            if system
-                .tasks
-                .is_pending(task.ok_or_else(|| Rule::InvalidCall.broken("an event is untimed or unrecorded"))?)
-            {
+            let Some(task) = recorded_task(system, event)?.filter(|_| timed) else {
+                return Err(Rule::InvalidCall.broken("an event is untimed or unrecorded"));
+            };
+            if system.tasks.is_pending(task) {
                 return Err(Status::NOT_READY.into());
             }
         }

@@ -1,58 +1,16 @@
-//! Sends, receives and collectives, as one rank asks for them.
+//! The exported sends, receives and collectives, and the checks on their arguments.
 
 use std::ffi::c_int;
-use std::fmt;
 
-use super::communicators::{Communicator, Link, Member};
-use super::elements::{Element, Reduction};
 use super::{Code, groups};
-use crate::failure::{Outcome, Rule};
+use crate::failure::{DriverResult, Rule};
 use crate::handles::Handle;
-use crate::streams::Stream;
-use crate::system::enter;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Operation {
-    Send { to: usize },
-    Receive { from: usize },
-    AllReduce(Reduction),
-    AllGather,
-    ReduceScatter(Reduction),
-}
-
-#[derive(Clone)]
-pub struct Call {
-    pub member: Handle<Member>,
-    pub(super) communicator: Handle<Communicator>,
-    pub(super) rank: usize,
-    pub(super) operation: Operation,
-    pub(super) element: Element,
-    /// The elements in one rank's share.
-    pub(super) count: usize,
-    pub(super) source: u64,
-    pub(super) destination: u64,
-}
-
-impl Call {
-    pub(super) fn link(&self) -> Link {
-        match self.operation {
-            Operation::Send { to } => Link::Pair { from: self.rank, to },
-            Operation::Receive { from } => Link::Pair { from, to: self.rank },
-            _ => Link::AllRanks,
-        }
-    }
-
-    pub(super) fn share_bytes(&self) -> usize {
-        self.count.saturating_mul(self.element.bytes())
-    }
-}
-
-impl fmt::Display for Call {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Call { rank, communicator, operation, count, element, .. } = self;
-        write!(f, "rank {rank} of communicator {:#x} calls {operation:?} on {count} × {element:?}", communicator.0)
-    }
-}
+use crate::state::context::Context;
+use crate::state::nccl::call::{NcclCall, Operation};
+use crate::state::nccl::communicator::Member;
+use crate::state::nccl::elements::{Element, Reduction};
+use crate::state::stream::Stream;
+use crate::system::{System, enter};
 
 /// The arguments that every call has.
 struct Arguments {
@@ -65,42 +23,65 @@ struct Arguments {
 }
 
 impl Arguments {
-    fn submit(self, name: &str, operation: Outcome<Operation>) -> Code {
+    fn submit(self, name: &str, operation: DriverResult<Operation>) -> Code {
         let Arguments { source, destination, count, datatype, member, stream } = self;
         enter(name, |system| {
-            let (operation, element) = (operation?, Element::numbered(datatype)?);
-            let ((rank, ranks), (stream, context)) = (system.position(member)?, system.stream(stream)?);
-            let owner = system.network.members.get(member)?;
-            system.same_context(("the communicator", owner.context), ("the stream", context))?;
-            let call =
-                Call { member, communicator: owner.communicator, rank, operation, element, count, source, destination };
-
-            let share = call.share_bytes();
-            let (whole, own) = (share.saturating_mul(ranks), share.saturating_mul(rank) as u64);
-            // The size of each buffer, and how far the source lies above the destination if the call is in place.
-            let (read, written, in_place) = match operation {
-                Operation::Send { to: peer } | Operation::Receive { from: peer } if peer >= ranks => {
-                    return Err(Rule::InvalidCall.broken(format_args!("{call}, but there are {ranks} ranks")));
-                }
-                Operation::Send { .. } => (share, 0, 0),
-                Operation::Receive { .. } => (0, share, 0),
-                Operation::AllReduce(_) => (share, share, 0),
-                Operation::AllGather => (share, whole, own),
-                Operation::ReduceScatter(_) => (whole, share, own.wrapping_neg()),
-            };
-            for (address, bytes) in [(source, read), (destination, written)].into_iter().filter(|&(_, bytes)| bytes > 0)
-            {
-                system.check_owned(context, address, bytes)?;
-                Rule::InvalidCall.require(address.is_multiple_of(element.bytes() as u64), "a buffer is misaligned")?;
+            let operation = operation?;
+            let element = Element::numbered(datatype)?;
+            let &Member { communicator, rank, context: member_context, .. } = system.network.members.get(member)?;
+            let ranks = system.network.communicators.get(communicator)?.ranks();
+            let (stream, context) = system.stream(stream)?;
+            system.same_context(("the communicator", member_context), ("the stream", context))?;
+            let call = NcclCall { member, communicator, rank, operation, element, count, source, destination };
+            if let Operation::Send { to: peer } | Operation::Receive { from: peer } = operation {
+                Rule::InvalidCall.require(peer < ranks, format_args!("{call}, but there are {ranks} ranks"))?;
             }
-            let overlap =
-                read.min(written) > 0 && source < destination + written as u64 && destination < source + read as u64;
-            let allowed = !overlap || source.wrapping_sub(destination) == in_place;
-            Rule::InvalidCall
-                .require(allowed, format_args!("{call} with buffers that overlap but are not in place"))?;
+            check_buffers(system, context, &call, ranks)?;
             groups::add(system, stream, call)
         })
     }
+}
+
+struct BufferLayout {
+    source_bytes: usize,
+    destination_bytes: usize,
+    /// How far the source lies above the destination if the call is in place. It wraps if the source lies below.
+    in_place_offset: u64,
+}
+
+impl BufferLayout {
+    fn of(call: &NcclCall, ranks: usize) -> BufferLayout {
+        let share = call.share_bytes();
+        let all_shares = share.saturating_mul(ranks);
+        let share_offset = share.saturating_mul(call.rank) as u64;
+        let (source_bytes, destination_bytes, in_place_offset) = match call.operation {
+            Operation::Send { .. } => (share, 0, 0),
+            Operation::Receive { .. } => (0, share, 0),
+            Operation::AllReduce(_) => (share, share, 0),
+            Operation::AllGather => (share, all_shares, share_offset),
+            Operation::ReduceScatter(_) => (all_shares, share, share_offset.wrapping_neg()),
+        };
+        BufferLayout { source_bytes, destination_bytes, in_place_offset }
+    }
+}
+
+/// Checks that the buffers are aligned, lie on the device of `context`, and overlap only as an in-place call's do.
+fn check_buffers(system: &mut System, context: Handle<Context>, call: &NcclCall, ranks: usize) -> DriverResult {
+    let &NcclCall { source, destination, element, .. } = call;
+    let BufferLayout { source_bytes, destination_bytes, in_place_offset } = BufferLayout::of(call, ranks);
+    for (address, bytes) in [(source, source_bytes), (destination, destination_bytes)] {
+        if bytes > 0 {
+            system.check_owned(context, address, bytes)?;
+            Rule::InvalidCall.require(address.is_multiple_of(element.bytes() as u64), "a buffer is misaligned")?;
+        }
+    }
+    let overlap = source_bytes > 0
+        && destination_bytes > 0
+        && source < destination + destination_bytes as u64
+        && destination < source + source_bytes as u64;
+    let in_place = source.wrapping_sub(destination) == in_place_offset;
+    Rule::InvalidCall
+        .require(!overlap || in_place, format_args!("{call} with buffers that overlap but are not in place"))
 }
 
 #[unsafe(no_mangle)]

@@ -1,96 +1,25 @@
 //! Communicators: creating, splitting and destroying them.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
 
-use super::abroad::Post;
+use super::Code;
 use super::groups::{self, Rendezvous};
-use super::matching::Posted;
-use super::{Code, INVALID_USAGE};
-use crate::cuda::Context;
-use crate::failure::{Failure, Outcome, Rule};
-use crate::handles::{Handle, Out, Table, put};
+use crate::failure::{DriverResult, Failure, Rule};
+use crate::handles::{Handle, Out, put};
+use crate::state::nccl::INVALID_USAGE;
+use crate::state::nccl::communicator::{Communicator, Member, SplitRequest, UniqueId};
+use crate::state::nccl::file_transport::FileTransport;
 use crate::system::{Locked, System, enter};
-use crate::tasks::TaskId;
 
 /// `NCCL_SPLIT_NOCOLOR`
 const NO_COLOR: c_int = -1;
 
-/// An `ncclUniqueId`. The stand-in keeps a serial number and the process in its first bytes.
-#[repr(C)]
-#[derive(Clone, Copy, PartialEq)]
-pub struct UniqueId([u8; 128]);
-
-/// An `ncclComm_t`: one rank of a communicator.
-pub struct Member {
-    pub(super) context: Handle<Context>,
-    /// Null until every rank of the parent has asked for the split that makes this member.
-    pub(super) communicator: Handle<Communicator>,
-    pub(super) rank: usize,
-    /// Whether the member holds its device's primary context.
-    retains_context: bool,
-    splits: usize,
-    /// The last task that uses this member.
-    pub last: Option<TaskId>,
-}
-
-/// A connection, which is made when it is first used.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Link {
-    AllRanks,
-    Pair { from: usize, to: usize },
-}
-
-/// One rank's part in a split.
-struct SplitRequest {
-    color: c_int,
-    key: c_int,
-    rank: usize,
-    child: Option<Handle<Member>>,
-}
-
-pub struct Communicator {
-    id: Option<UniqueId>,
-    /// Present if its ranks may be in several processes.
-    pub(super) post: Option<Post>,
-    /// The device of each rank that has joined.
-    pub(super) devices: Vec<Option<usize>>,
-    /// The ranks that have opened their end of each link.
-    pub(super) links: BTreeMap<Link, BTreeSet<usize>>,
-    /// The requests for the first split, the second, and so on.
-    splits: Vec<Vec<SplitRequest>>,
-}
-
-impl Communicator {
-    fn new(id: Option<UniqueId>, ranks: usize) -> Communicator {
-        Communicator { id, post: None, devices: vec![None; ranks], links: BTreeMap::new(), splits: Vec::new() }
-    }
-
-    pub(super) fn has_split(&self, index: usize) -> bool {
-        self.splits[index].len() == self.devices.len()
-    }
-}
-
-#[derive(Default)]
-pub struct Network {
-    pub members: Table<Member>,
-    pub(super) communicators: Table<Communicator>,
-    /// The calls whose streams have reached them, and which wait for other ranks.
-    pub(super) posted: Vec<Posted>,
-    ids_issued: u64,
-}
-
-impl Member {
-    fn new(context: Handle<Context>) -> Member {
-        Member { context, communicator: Handle::NULL, rank: 0, retains_context: false, splits: 0, last: None }
-    }
-}
-
 impl System {
     /// Makes `member` a rank of `communicator`.
-    fn join(&mut self, member: Handle<Member>, communicator: Handle<Communicator>, rank: usize) -> Outcome {
+    fn join(&mut self, member: Handle<Member>, communicator: Handle<Communicator>, rank: usize) -> DriverResult {
         let member = self.network.members.get_mut(member)?;
-        (member.communicator, member.rank) = (communicator, rank);
+        member.communicator = communicator;
+        member.rank = rank;
         let device = Some(self.contexts.get(member.context)?.device);
         let devices = &mut self.network.communicators.get_mut(communicator)?.devices;
         Rule::MismatchedCollective
@@ -102,63 +31,65 @@ impl System {
         Ok(())
     }
 
-    /// The rank of a member, and the number of ranks in its communicator.
-    pub(super) fn position(&self, member: Handle<Member>) -> Outcome<(usize, usize)> {
-        let member = self.network.members.get(member)?;
-        Ok((member.rank, self.network.communicators.get(member.communicator)?.devices.len()))
+    /// Fails if `member` is dead, or comes from a split that is not yet complete.
+    fn communicator_of(&self, member: Handle<Member>) -> DriverResult<&Communicator> {
+        self.network.communicators.get(self.network.members.get(member)?.communicator)
     }
 
     /// Makes the communicators of a split for which every rank has asked.
-    fn complete_split(&mut self, parent: Handle<Communicator>, index: usize) -> Outcome {
+    fn complete_split(&mut self, parent: Handle<Communicator>, index: usize) -> DriverResult {
         let requests = &mut self.network.communicators.get_mut(parent)?.splits[index];
         requests.sort_by_key(|request| (request.color, request.key, request.rank));
-        let children: Vec<_> = requests.iter().filter_map(|request| Some((request.color, request.child?))).collect();
-        for group in children.chunk_by(|a, b| a.0 == b.0) {
-            let communicator = self.network.communicators.insert(Communicator::new(None, group.len()));
-            group.iter().enumerate().try_for_each(|(rank, &(_, child))| self.join(child, communicator, rank))?;
+        let mut children_by_color: Vec<Vec<Handle<Member>>> = Vec::new();
+        for same_color in requests.chunk_by(|a, b| a.color == b.color) {
+            if same_color[0].color != NO_COLOR {
+                children_by_color.push(same_color.iter().filter_map(|request| request.child).collect());
+            }
+        }
+        for children in children_by_color {
+            let communicator = self.network.communicators.insert(Communicator::new(None, children.len()));
+            for (rank, child) in children.into_iter().enumerate() {
+                self.join(child, communicator, rank)?;
+            }
         }
         Ok(())
     }
 }
 
-fn rank_count(count: c_int) -> Outcome<usize> {
-    usize::try_from(count)
-        .ok()
-        .filter(|&count| count > 0)
-        .ok_or_else(|| Rule::InvalidCall.broken("there must be a rank"))
+fn rank_count(count: c_int) -> DriverResult<usize> {
+    Rule::InvalidCall.require(count > 0, "there must be a rank")?;
+    Ok(count as usize)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(out: Out<UniqueId>) -> Code {
     enter("ncclGetUniqueId", |system| {
         system.network.ids_issued += 1;
-        let mut id = UniqueId([0; _]);
-        id.0[..8].copy_from_slice(&system.network.ids_issued.to_le_bytes());
-        id.0[8..12].copy_from_slice(&std::process::id().to_le_bytes());
-        put(out, id)
+        put(out, UniqueId::new(system.network.ids_issued, std::process::id()))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommInitRank(out: Out<Handle<Member>>, ranks: c_int, id: UniqueId, rank: c_int) -> Code {
     enter("ncclCommInitRank", |system| {
-        let (ranks, context) = (rank_count(ranks)?, system.current_context()?);
+        let ranks = rank_count(ranks)?;
+        let context = system.current_context()?;
         let communicators = &mut system.network.communicators;
         let known = communicators.iter().find(|(_, known)| known.id == Some(id)).map(|(handle, _)| handle);
         let communicator = known.unwrap_or_else(|| communicators.insert(Communicator::new(Some(id), ranks)));
-        let agreed = communicators.get(communicator)?.devices.len();
+        let agreed = communicators.get(communicator)?.ranks();
         Rule::MismatchedCollective
             .require(agreed == ranks, format_args!("ranks count both {agreed} and {ranks} of themselves"))?;
         let member = system.network.members.insert(Member::new(context));
         system.join(member, communicator, rank as usize)?;
-        if let Some(place) = system.settings.meeting_place.clone() {
-            let (name, device): (String, _) =
-                (id.0[..12].iter().map(|byte| format!("{byte:02x}")).collect(), system.contexts.get(context)?.device);
-            let post = &mut system.network.communicators.get_mut(communicator)?.post;
-            post.get_or_insert_with(|| Post::new(place.join(name), ranks)).join(rank as usize, device)?;
+        if let Some(meeting_place) = &system.settings.meeting_place {
+            let folder = meeting_place.join(id.folder_name());
+            let device = system.contexts.get(context)?.device;
+            let transport = &mut system.network.communicators.get_mut(communicator)?.transport;
+            transport.get_or_insert_with(|| FileTransport::new(folder, ranks)).join(rank as usize, device)?;
         }
         put(out, member)?;
-        groups::meet(system, communicator, Rendezvous::Creation)
+        groups::await_ranks(system, communicator, Rendezvous::Creation)
     })
 }
 
@@ -176,7 +107,7 @@ unsafe extern "C" fn ncclCommInitAll(out: *mut Handle<Member>, count: c_int, dev
             let device = system
                 .device(ordinal)
                 .map_err(|_| Rule::InvalidCall.broken(format_args!("there is no GPU {ordinal}")))?;
-            let context = system.retain_primary(device)?;
+            let context = system.retain_primary(device);
             let member = system.network.members.insert(Member { retains_context: true, ..Member::new(context) });
             system.join(member, communicator, rank)?;
             // SAFETY: the caller vouches for room for `count` handles.
@@ -210,19 +141,19 @@ extern "C" fn ncclCommSplit(
             system.complete_split(handle, index)?;
         }
         put(out, child.unwrap_or(Handle::NULL))?;
-        groups::meet(system, handle, Rendezvous::Split(index))
+        groups::await_ranks(system, handle, Rendezvous::Split(index))
     })
 }
 
-fn flush(system: &mut Locked, member: Handle<Member>) -> Outcome {
+fn flush(system: &mut Locked, member: Handle<Member>) -> DriverResult {
     let last = system.network.members.get(member)?.last;
     system.finish(last.as_slice())
 }
 
 /// Frees a member. Its calls that have not been matched, now or later, do nothing.
-fn release(system: &mut Locked, handle: Handle<Member>) -> Outcome {
+fn release(system: &mut Locked, handle: Handle<Member>) -> DriverResult {
     let member = system.network.members.remove(handle)?;
-    system.retire(|posted| posted.call.member == handle);
+    system.retire_calls(|pending| pending.call.member == handle);
     let device = system.contexts.get(member.context)?.device;
     if member.retains_context { system.release_primary(device) } else { Ok(()) }
 }
@@ -234,9 +165,12 @@ extern "C" fn ncclCommFinalize(member: Handle<Member>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(member: Handle<Member>) -> Code {
-    enter("ncclCommDestroy", |system| match member == Handle::NULL {
-        true => Ok(()),
-        false => flush(system, member).and_then(|()| release(system, member)),
+    enter("ncclCommDestroy", |system| {
+        if member == Handle::NULL {
+            return Ok(());
+        }
+        flush(system, member)?;
+        release(system, member)
     })
 }
 
@@ -247,15 +181,19 @@ extern "C" fn ncclCommAbort(member: Handle<Member>) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(member: Handle<Member>, error: Out<Code>) -> Code {
-    enter("ncclCommGetAsyncError", |system| system.position(member).and_then(|_| put(error, 0)))
+    enter("ncclCommGetAsyncError", |system| system.communicator_of(member).and_then(|_| put(error, 0)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommCount(member: Handle<Member>, count: Out<c_int>) -> Code {
-    enter("ncclCommCount", |system| put(count, system.position(member)?.1 as c_int))
+    enter("ncclCommCount", |system| put(count, system.communicator_of(member)?.ranks() as c_int))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommUserRank(member: Handle<Member>, rank: Out<c_int>) -> Code {
-    enter("ncclCommUserRank", |system| put(rank, system.position(member)?.0 as c_int))
+    enter("ncclCommUserRank", |system| {
+        // A member has no rank until it has a communicator.
+        system.communicator_of(member)?;
+        put(rank, system.network.members.get(member)?.rank as c_int)
+    })
 }

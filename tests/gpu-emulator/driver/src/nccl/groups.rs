@@ -2,14 +2,15 @@
 
 use std::cell::RefCell;
 
-use super::abroad::Post;
-use super::communicators::{Communicator, Link};
-use super::{Call, Code};
-use crate::failure::{Outcome, Rule};
+use super::Code;
+use crate::failure::{DriverResult, Rule};
 use crate::handles::Handle;
-use crate::streams::Stream;
-use crate::system::{Locked, System, enter};
-use crate::work::Work;
+use crate::state::command::StreamCommand;
+use crate::state::nccl::call::NcclCall;
+use crate::state::nccl::communicator::Communicator;
+use crate::state::nccl::connection::NcclConnection;
+use crate::state::stream::Stream;
+use crate::system::{Locked, enter};
 
 /// Something that blocks the host until other ranks have done it too.
 #[derive(Debug, Clone, Copy)]
@@ -17,7 +18,7 @@ pub enum Rendezvous {
     Creation,
     /// A communicator's first split is number 0.
     Split(usize),
-    Connection(Link),
+    Connection(NcclConnection),
 }
 
 impl Rendezvous {
@@ -25,74 +26,96 @@ impl Rendezvous {
         match self {
             Rendezvous::Creation => !communicator.devices.contains(&None),
             Rendezvous::Split(index) => communicator.has_split(index),
-            Rendezvous::Connection(link) => {
-                let ends = match link {
-                    Link::AllRanks => communicator.devices.len(),
-                    Link::Pair { from, to } => 1 + usize::from(from != to),
+            Rendezvous::Connection(connection) => {
+                let ranks_needed = match connection {
+                    NcclConnection::AllRanks => communicator.ranks(),
+                    NcclConnection::Pair { from, to } if from == to => 1,
+                    NcclConnection::Pair { .. } => 2,
                 };
-                communicator.links.get(&link).is_some_and(|open| open.len() == ends)
+                communicator.connections.get(&connection).is_some_and(|opened| opened.len() == ranks_needed)
             }
         }
     }
 }
 
+/// The calls that a group makes on one stream.
+struct StreamCalls {
+    stream: Handle<Stream>,
+    calls: Vec<NcclCall>,
+}
+
 #[derive(Default)]
 struct Group {
     depth: usize,
-    meetings: Vec<(Handle<Communicator>, Rendezvous)>,
-    /// The calls for each stream.
-    calls: Vec<(Handle<Stream>, Vec<Call>)>,
+    rendezvous: Vec<(Handle<Communicator>, Rendezvous)>,
+    streams: Vec<StreamCalls>,
 }
 
 thread_local! {
     static GROUP: RefCell<Group> = RefCell::default();
 }
 
-pub fn meet(system: &mut Locked, communicator: Handle<Communicator>, rendezvous: Rendezvous) -> Outcome {
-    GROUP.with_borrow_mut(|group| group.meetings.push((communicator, rendezvous)));
+/// Waits for the other ranks of `communicator` when the current group ends.
+pub fn await_ranks(system: &mut Locked, communicator: Handle<Communicator>, rendezvous: Rendezvous) -> DriverResult {
+    GROUP.with_borrow_mut(|group| group.rendezvous.push((communicator, rendezvous)));
     run_unless_grouped(system)
 }
 
-pub fn add(system: &mut Locked, stream: Handle<Stream>, call: Call) -> Outcome {
-    GROUP.with_borrow_mut(|group| match group.calls.iter_mut().find(|(known, _)| *known == stream) {
-        Some((_, calls)) => calls.push(call),
-        None => group.calls.push((stream, vec![call])),
+/// Queues `call` in `stream` when the current group ends.
+pub fn add(system: &mut Locked, stream: Handle<Stream>, call: NcclCall) -> DriverResult {
+    GROUP.with_borrow_mut(|group| match group.streams.iter_mut().find(|known| known.stream == stream) {
+        Some(known) => known.calls.push(call),
+        None => group.streams.push(StreamCalls { stream, calls: vec![call] }),
     });
     run_unless_grouped(system)
 }
 
-fn run_unless_grouped(system: &mut Locked) -> Outcome {
+fn run_unless_grouped(system: &mut Locked) -> DriverResult {
     if GROUP.with_borrow(|group| group.depth > 0) {
         return Ok(());
     }
-    let Group { mut meetings, calls, .. } = GROUP.take();
-    for (index, (_, own)) in calls.iter().enumerate() {
-        for call in own {
-            let elsewhere = calls[..index].iter().flat_map(|(_, calls)| calls).any(|other| other.member == call.member);
-            Rule::NotEmulated.require(!elsewhere, "one rank using several streams in one group")?;
-            let links = &mut system.network.communicators.get_mut(call.communicator)?.links;
-            links.entry(call.link()).or_default().insert(call.rank);
-            meetings.push((call.communicator, Rendezvous::Connection(call.link())));
+    let mut group = GROUP.take();
+    // All ends are opened before any is waited for, which is what lets one thread drive several ranks.
+    for (index, StreamCalls { calls, .. }) in group.streams.iter().enumerate() {
+        for call in calls {
+            let mut earlier_calls = group.streams[..index].iter().flat_map(|earlier| &earlier.calls);
+            let uses_another_stream = earlier_calls.any(|other| other.member == call.member);
+            Rule::NotEmulated.require(!uses_another_stream, "one rank using several streams in one group")?;
+            let connections = &mut system.network.communicators.get_mut(call.communicator)?.connections;
+            connections.entry(call.connection()).or_default().insert(call.rank);
+            group.rendezvous.push((call.communicator, Rendezvous::Connection(call.connection())));
         }
     }
-    for (communicator, rendezvous) in meetings {
-        if system.network.communicators.get(communicator)?.post.is_some() {
-            let joined = |system: &mut System| {
-                system.network.communicators.get(communicator)?.post.as_ref().map_or(Ok(true), Post::have_all_joined)
-            };
-            Rule::Deadlock.require(system.poll_until(joined)?, "the ranks of the other processes never join")?;
-            continue;
+    for (communicator, rendezvous) in group.rendezvous {
+        if system.network.communicators.get(communicator)?.transport.is_some() {
+            wait_for_processes(system, communicator)?;
+        } else {
+            wait_for_threads(system, communicator, rendezvous)?;
         }
-        let met =
-            |system: &System| system.network.communicators.get(communicator).is_ok_and(|it| rendezvous.is_complete(it));
-        Rule::Deadlock.require(
-            system.wait_until(met),
-            format_args!(
-                "the other ranks never join in {rendezvous:?}; a thread that drives several must group its calls"
-            ),
-        )?;
     }
-    calls.into_iter().try_for_each(|(stream, calls)| system.enqueue(stream, Work::Communicate(calls)).map(drop))
+    for StreamCalls { stream, calls } in group.streams {
+        system.enqueue(stream, StreamCommand::Communicate(calls))?;
+    }
+    Ok(())
+}
+
+/// Across processes only the creation of a communicator blocks, so this serves for every rendezvous.
+fn wait_for_processes(system: &mut Locked, communicator: Handle<Communicator>) -> DriverResult {
+    let joined = system.poll_until(|system| match &system.network.communicators.get(communicator)?.transport {
+        Some(transport) => transport.have_all_joined(),
+        None => Ok(true),
+    })?;
+    Rule::Deadlock.require(joined, "the ranks of the other processes never join")
+}
+
+fn wait_for_threads(system: &mut Locked, handle: Handle<Communicator>, rendezvous: Rendezvous) -> DriverResult {
+    let complete = system.wait_until(|system| {
+        system.network.communicators.get(handle).is_ok_and(|communicator| rendezvous.is_complete(communicator))
+    });
+    Rule::Deadlock.require(
+        complete,
+        format_args!("the other ranks never join in {rendezvous:?}; a thread that drives several must group its calls"),
+    )
 }
 
 #[unsafe(no_mangle)]

@@ -4,25 +4,20 @@
 //! use of each connection, block the host until the other ranks do the same, so one thread that drives several ranks
 //! must use a group.
 
-mod abroad;
 mod calls;
 mod communicators;
-mod elements;
 mod groups;
-mod matching;
 
 use std::ffi::{c_char, c_int};
 
-pub use calls::Call;
-pub use communicators::Network;
-
 use crate::handles::{Handle, Out, put};
+use crate::state::nccl::INVALID_USAGE;
+use crate::state::nccl::communicator::Member;
 use crate::system::enter;
 
 /// An `ncclResult_t`.
 type Code = c_int;
 
-const INVALID_USAGE: Code = 5;
 /// NCCL 2.27.0.
 const VERSION: c_int = 22_700;
 
@@ -43,6 +38,6 @@ extern "C" fn ncclGetErrorString(code: Code) -> *const c_char {
 
 /// The only error that the stand-in returns has one cause.
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetLastError(_member: Handle<communicators::Member>) -> *const c_char {
+extern "C" fn ncclGetLastError(_member: Handle<Member>) -> *const c_char {
     c"two ranks of a communicator are on the same GPU".as_ptr()
 }

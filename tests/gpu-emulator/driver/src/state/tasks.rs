@@ -9,36 +9,30 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use tg_gpu_emulator::Footprint;
 
-use crate::cuda::Context;
-use crate::failure::Outcome;
+use super::command::StreamCommand;
+use super::context::Context;
+use super::stream::{QueuedCommand, Stream};
+use super::task_id::TaskId;
+use crate::failure::DriverResult;
 use crate::handles::Handle;
 use crate::races::{Clock, History};
-use crate::streams::Stream;
-use crate::work::Work;
 
 /// The mean number of tasks between two draws of the streams' ranks.
 const TASKS_PER_DRAW: u32 = 24;
 
-/// Tasks are numbered in the order in which they were queued.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct TaskId(u64);
-
-/// Work, and where it was queued.
-#[derive(Clone)]
-pub struct Job {
-    pub context: Handle<Context>,
-    pub stream: Handle<Stream>,
-    pub work: Work,
-}
-
 struct Task {
-    job: Job,
+    queued: QueuedCommand,
     unfinished_dependencies: usize,
     dependents: Vec<TaskId>,
     /// What is known to come before the task.
     clock: Clock,
     finished: bool,
     queried: bool,
+}
+
+struct ReadyTask {
+    id: TaskId,
+    stream: Handle<Stream>,
 }
 
 #[derive(Clone, Copy)]
@@ -66,9 +60,9 @@ impl Ranking {
 pub struct Tasks {
     /// A task stays here until the host knows all that it does.
     live: BTreeMap<TaskId, Task>,
-    /// The tasks that wait for nothing and have not started, each with its stream.
-    ready: Vec<(TaskId, Handle<Stream>)>,
-    queued: u64,
+    /// The tasks that wait for nothing and have not started.
+    ready: Vec<ReadyTask>,
+    last_id: u64,
     ranking: Ranking,
     pub random: fastrand::Rng,
     /// What the host, in any of its threads, has waited for.
@@ -81,7 +75,7 @@ impl Tasks {
         Tasks {
             live: BTreeMap::new(),
             ready: Vec::new(),
-            queued: 0,
+            last_id: 0,
             ranking: match seed {
                 0 => Ranking::NewestStream,
                 1 => Ranking::OldestStream,
@@ -93,12 +87,12 @@ impl Tasks {
         }
     }
 
-    pub fn add(&mut self, job: Job, dependencies: &[TaskId]) -> TaskId {
-        self.queued += 1;
-        let id = TaskId(self.queued);
+    pub fn add(&mut self, queued: QueuedCommand, dependencies: &[TaskId]) -> TaskId {
+        self.last_id += 1;
+        let id = TaskId(self.last_id);
         let clock = self.host.clone();
         let mut task =
-            Task { job, unfinished_dependencies: 0, dependents: Vec::new(), clock, finished: false, queried: false };
+            Task { queued, unfinished_dependencies: 0, dependents: Vec::new(), clock, finished: false, queried: false };
         for dependency in dependencies {
             match self.live.get_mut(dependency) {
                 Some(earlier) if earlier.finished => task.clock.merge(&earlier.clock),
@@ -110,7 +104,7 @@ impl Tasks {
             }
         }
         if task.unfinished_dependencies == 0 {
-            self.ready.push((id, task.job.stream));
+            self.ready.push(ReadyTask { id, stream: task.queued.stream });
         }
         self.live.insert(id, task);
         id
@@ -131,21 +125,23 @@ impl Tasks {
 
     /// The tasks of `context` that the host has yet to wait for.
     pub fn outstanding_in(&self, context: Handle<Context>) -> Vec<TaskId> {
-        self.live.iter().filter(|(_, task)| task.job.context == context).map(|(&id, _)| id).collect()
+        self.live.iter().filter(|(_, task)| task.queued.context == context).map(|(&id, _)| id).collect()
     }
 
-    /// Hands out the job to do next. Its task stays pending until [`Tasks::complete`].
-    pub fn start_next(&mut self) -> Option<(TaskId, Job)> {
+    /// Hands out the command to run next. Its task stays pending until [`Tasks::complete`].
+    pub fn start_next(&mut self) -> Option<(TaskId, QueuedCommand)> {
         if let Ranking::Drawn(key) = &mut self.ranking
             && self.random.u32(..TASKS_PER_DRAW) == 0
         {
             *key = self.random.u64(..);
         }
-        let (index, _) =
-            self.ready.iter().enumerate().max_by_key(|&(_, &(id, stream))| (self.ranking.of(stream), id))?;
-        let (id, _) = self.ready.swap_remove(index);
-        let job = &mut self.live.get_mut(&id)?.job;
-        Some((id, Job { work: std::mem::replace(&mut job.work, Work::Nothing), ..*job }))
+        let candidates = self.ready.iter().enumerate();
+        let (index, _) = candidates.max_by_key(|(_, ready)| (self.ranking.of(ready.stream), ready.id))?;
+        let id = self.ready.swap_remove(index).id;
+        // The task keeps its context and stream, which later waits and race reports need.
+        let queued = &mut self.live.get_mut(&id)?.queued;
+        let command = std::mem::replace(&mut queued.command, StreamCommand::Marker);
+        Some((id, QueuedCommand { command, ..*queued }))
     }
 
     pub fn complete(&mut self, id: TaskId) {
@@ -157,26 +153,29 @@ impl Tasks {
                 task.clock.merge(&clock);
                 task.unfinished_dependencies -= 1;
                 if task.unfinished_dependencies == 0 {
-                    self.ready.push((dependent, task.job.stream));
+                    self.ready.push(ReadyTask { id: dependent, stream: task.queued.stream });
                 }
             }
         }
     }
 
     /// Tasks that exchange data have all started, so each follows whatever came before any of them.
-    pub fn meet(&mut self, ids: &[TaskId]) {
+    pub fn merge_clocks(&mut self, ids: &[TaskId]) {
         let mut joint = Clock::default();
-        ids.iter().filter_map(|id| self.live.get(id)).for_each(|task| joint.merge(&task.clock));
+        for task in ids.iter().filter_map(|id| self.live.get(id)) {
+            joint.merge(&task.clock);
+        }
         for id in ids {
             self.live.entry(*id).and_modify(|task| task.clock = joint.clone());
         }
     }
 
     /// Checks for races with what a task, or else the host, has just touched.
-    pub fn record(&mut self, id: Option<TaskId>, what: &str, footprint: Footprint) -> Outcome {
+    pub fn record(&mut self, id: Option<TaskId>, what: &str, footprint: Footprint) -> DriverResult {
         match id.and_then(|id| self.live.get_mut(&id)) {
             Some(task) => {
-                self.history.record(&mut task.clock, format!("{what} in stream {:#x}", task.job.stream.0), footprint)
+                let description = format!("{what} in stream {:#x}", task.queued.stream.0);
+                self.history.record(&mut task.clock, description, footprint)
             }
             None => self.history.record(&mut self.host, what.into(), footprint),
         }
@@ -184,7 +183,9 @@ impl Tasks {
 
     /// The host has seen these tasks finish.
     pub fn observe(&mut self, ids: &[TaskId]) {
-        ids.iter().filter_map(|id| self.live.get(id)).for_each(|task| self.host.merge(&task.clock));
+        for task in ids.iter().filter_map(|id| self.live.get(id)) {
+            self.host.merge(&task.clock);
+        }
         self.live.retain(|_, task| !task.finished || !self.host.covers(&task.clock));
         let pending = self.live.values().filter(|task| !task.finished).map(|task| &task.clock);
         self.history.forget(pending.chain([&self.host]));

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use tg_gpu_emulator::{Format, Rounding};
 
-use crate::failure::{Outcome, Rule};
+use crate::failure::{DriverResult, Rule};
 
 /// An `ncclDataType_t`. Integers are given by their size in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,12 +23,12 @@ pub enum Reduction {
     Min,
 }
 
-fn numbered<T: Copy>(what: &str, number: c_int, known: &[T]) -> Outcome<T> {
+fn numbered<T: Copy>(what: &str, number: c_int, known: &[T]) -> DriverResult<T> {
     known.get(number as usize).copied().ok_or_else(|| Rule::NotEmulated.broken(format_args!("{what} {number}")))
 }
 
 impl Reduction {
-    pub fn numbered(number: c_int) -> Outcome<Reduction> {
+    pub fn numbered(number: c_int) -> DriverResult<Reduction> {
         numbered("reduction", number, &[Reduction::Sum, Reduction::Product, Reduction::Max, Reduction::Min])
     }
 
@@ -53,7 +53,7 @@ impl Reduction {
 }
 
 impl Element {
-    pub fn numbered(number: c_int) -> Outcome<Element> {
+    pub fn numbered(number: c_int) -> DriverResult<Element> {
         let integers = [1, 4, 8].map(|bytes| [Element::Signed(bytes), Element::Unsigned(bytes)]);
         let floats = [Format::F16, Format::F32, Format::F64, Format::Bf16].map(Element::Float);
         numbered("data type", number, &[integers.as_flattened(), &floats].concat())
