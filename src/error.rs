@@ -24,7 +24,7 @@ pub enum Error {
     Invalid(#[from] tg_ir::verify::VerifyError),
     #[error(transparent)]
     #[diagnostic(transparent)]
-    Topology(#[from] crate::topo::Error),
+    Topology(#[from] tg_topology::LoadError),
     #[error(transparent)]
     Partition(#[from] tg_passes::partition::PartitionError),
     #[error(

@@ -8,8 +8,8 @@ use tg_ir::encoding;
 use tg_ir::plan::Plan;
 use tg_ir::units::Bytes;
 
-/// The size of text IR, a lock or a profile.
-const MOST_BYTES: u64 = 256 << 20;
+/// The greatest size of text IR, a lock or a profile.
+const MAX_BYTES: u64 = 256 << 20;
 
 /// The text of a `.tg` file.
 pub fn read_source(path: &Path, wanted: &'static str) -> Result<String, Error> {
@@ -18,29 +18,32 @@ pub fn read_source(path: &Path, wanted: &'static str) -> Result<String, Error> {
 
 /// The text of a file that tg wrote, which should be `wanted`.
 pub fn read_text(path: &Path, wanted: &'static str) -> Result<String, Error> {
-    read(path, MOST_BYTES, wanted)
+    read(path, MAX_BYTES, wanted)
 }
 
-fn read(path: &Path, most: u64, wanted: &'static str) -> Result<String, Error> {
-    let unreadable = |cause| Error::Read { path: path.into(), cause };
+fn read(path: &Path, max_bytes: u64, wanted: &'static str) -> Result<String, Error> {
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes)).map_err(unreadable)?;
-    let wrong = |found| Error::WrongFile { path: path.into(), found, wanted };
+    File::open(path)
+        .and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes))
+        .map_err(|cause| Error::Read { path: path.into(), cause })?;
+    // A file of the wrong kind is named as such, even if it is too large as well.
     if Plan::has_magic(&bytes) {
-        return Err(wrong("a compiled plan"));
+        return Err(wrong_file(path, "a compiled plan", wanted));
     }
     if onnx::is_onnx(path) {
-        return Err(wrong("an ONNX model"));
+        return Err(wrong_file(path, "an ONNX model", wanted));
     }
-    if bytes.len() as u64 > most {
-        return Err(unreadable(io::Error::other(format!(
-            "it is larger than the limit of {} for {wanted}",
-            Bytes(most)
-        ))));
+    if bytes.len() as u64 > max_bytes {
+        let cause = format!("it is larger than the limit of {} for {wanted}", Bytes(max_bytes));
+        return Err(Error::Read { path: path.into(), cause: io::Error::other(cause) });
     }
     let decoded = encoding::decode(&bytes);
     if decoded.is_malformed {
-        return Err(wrong("not UTF-8 text"));
+        return Err(wrong_file(path, "not UTF-8 text", wanted));
     }
     Ok(decoded.text.into_owned())
+}
+
+fn wrong_file(path: &Path, found: &'static str, wanted: &'static str) -> Error {
+    Error::WrongFile { path: path.into(), found, wanted }
 }

@@ -26,16 +26,15 @@ pub mod cli;
 mod error;
 mod files;
 mod locked;
+mod measurements;
 mod model;
 mod onnx;
 mod profiled;
 #[doc(hidden)]
 pub mod rebalance;
 mod report;
-#[doc(hidden)]
-pub mod topo;
-#[doc(hidden)]
-pub mod tune;
+mod speed_fit;
+mod tune;
 #[doc(hidden)]
 pub mod verify;
 
@@ -54,5 +53,5 @@ pub use tg_topology::{InstructionSet, Topology};
 /// # Ok::<(), tg::Error>(())
 /// ```
 pub fn open_topology(name: &str, gpu: Option<&str>) -> Result<Topology, Error> {
-    Ok(topo::load(name, gpu)?)
+    Ok(tg_topology::load(name, gpu)?)
 }

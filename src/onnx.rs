@@ -11,24 +11,27 @@ use tg_ir::module::Module;
 use tg_ir::plan::Embedded;
 use tg_runtime::{Contents, Port, TensorSource, TensorView};
 
-type Loaded<T> = Result<T, tg_runtime::Error>;
+type RuntimeResult<T> = Result<T, tg_runtime::Error>;
 
 pub fn is_onnx(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
 }
 
-struct Shared(Arc<Contents>);
+/// Lets the importer hold slices of the mapped model, with no copy.
+struct MappedModel(Arc<Contents>);
 
-impl AsRef<[u8]> for Shared {
+impl AsRef<[u8]> for MappedModel {
     fn as_ref(&self) -> &[u8] {
         &self.0
     }
 }
 
+/// The initializers of an ONNX model, in its own file or in external ones.
 pub struct Weights {
     path: PathBuf,
     model: Arc<Contents>,
     tensors: BTreeMap<String, Weight>,
+    /// The external files by their locations, each opened when it is first read.
     external: BTreeMap<PathBuf, OnceLock<Contents>>,
     /// As in a plan.
     pub embedded: Vec<Embedded>,
@@ -40,9 +43,18 @@ impl Weights {
         self.external.keys().map(|location| self.path.with_file_name(location))
     }
 
+    fn external_contents(&self, location: &Path) -> RuntimeResult<&Contents> {
+        let file = &self.external[location];
+        if let Some(contents) = file.get() {
+            return Ok(contents);
+        }
+        let opened = open_external(&self.path, location)?;
+        Ok(file.get_or_init(|| opened))
+    }
+
     /// Whether any param's value is not among the embedded ones.
     pub fn has_others(&self) -> bool {
-        self.tensors.keys().any(|name| self.embedded.iter().all(|each| each.name != *name))
+        self.tensors.keys().any(|name| self.embedded.iter().all(|embedded| embedded.name != *name))
     }
 }
 
@@ -54,11 +66,10 @@ impl fmt::Debug for Weights {
 
 pub fn open(path: &Path, options: &Options) -> Result<(Module, Weights), Error> {
     let model = Arc::new(Contents::open(path)?);
-    let read = |location: &Path, offset, length| -> Loaded<Vec<u8>> {
-        Ok(part(&open_external(path, location)?, &path.with_file_name(location), offset, length)?.into())
+    let read = |location: &Path, offset, length| {
+        read_external(path, location, offset, length).map_err(|error| error.to_string())
     };
-    let read = |location: &Path, offset, length| read(location, offset, length).map_err(|error| error.to_string());
-    let bytes = Bytes::from_owner(Shared(Arc::clone(&model)));
+    let bytes = Bytes::from_owner(MappedModel(Arc::clone(&model)));
     let Imported { module, weights, external, embedded, optional_inputs } =
         import(&path.to_string_lossy(), bytes, options, &read)
             .map_err(|cause| Error::Onnx { path: path.into(), cause: cause.into() })?;
@@ -67,12 +78,18 @@ pub fn open(path: &Path, options: &Options) -> Result<(Module, Weights), Error> 
     Ok((module, Weights { path: path.into(), model, tensors, external, embedded, optional_inputs }))
 }
 
+/// A copy of some bytes of a file of external data, for the importer to fold.
+fn read_external(model: &Path, location: &Path, offset: u64, length: u64) -> RuntimeResult<Vec<u8>> {
+    let contents = open_external(model, location)?;
+    Ok(byte_range(&contents, &model.with_file_name(location), offset, length)?.into())
+}
+
 fn unreadable(path: &Path, cause: impl fmt::Display) -> tg_runtime::Error {
     tg_runtime::Error::Read { path: path.into(), cause: cause.to_string() }
 }
 
-/// A link may lead into the folder of the model's name or, as in a download cache, into that of the file it links to.
-fn open_external(model: &Path, location: &Path) -> Loaded<Contents> {
+/// Opens a file of external data. A link may lead into the folder of the model's name or, as in a download cache, into that of the file it links to.
+fn open_external(model: &Path, location: &Path) -> RuntimeResult<Contents> {
     let path = model.with_file_name(location);
     let target =
         path.canonicalize().map_err(|cause| unreadable(&path, format!("the model's weights are there: {cause}")))?;
@@ -86,11 +103,14 @@ fn open_external(model: &Path, location: &Path) -> Loaded<Contents> {
     Contents::open(&path)
 }
 
-fn part<'a>(contents: &'a Contents, path: &Path, offset: u64, length: u64) -> Loaded<&'a [u8]> {
+fn byte_range<'a>(contents: &'a Contents, path: &Path, offset: u64, length: u64) -> RuntimeResult<&'a [u8]> {
     let end = offset.saturating_add(length);
-    let truncated =
-        || unreadable(path, format!("it is truncated: it has {} bytes and needs at least {end}", contents.len()));
-    contents.get(offset as usize..end as usize).ok_or_else(truncated)
+    match contents.get(offset as usize..end as usize) {
+        Some(bytes) => Ok(bytes),
+        None => {
+            Err(unreadable(path, format!("it is truncated: it has {} bytes and needs at least {end}", contents.len())))
+        }
+    }
 }
 
 impl TensorSource for Weights {
@@ -98,17 +118,13 @@ impl TensorSource for Weights {
         self.tensors.keys().map(String::as_str).collect()
     }
 
-    fn find(&self, port: &Port) -> Loaded<Option<TensorView<'_>>> {
+    fn find(&self, port: &Port) -> RuntimeResult<Option<TensorView<'_>>> {
         let Some(Weight { ty, data, .. }) = self.tensors.get(&port.name) else { return Ok(None) };
         let (contents, bytes): (&Contents, &[u8]) = match data {
             Data::Inline(bytes) => (&self.model, bytes),
             Data::External { location, offset } => {
-                let file = &self.external[location];
-                let contents = match file.get() {
-                    Some(contents) => contents,
-                    None => open_external(&self.path, location).map(|opened| file.get_or_init(|| opened))?,
-                };
-                (contents, part(contents, &self.path.with_file_name(location), *offset, ty.bytes().0)?)
+                let contents = self.external_contents(location)?;
+                (contents, byte_range(contents, &self.path.with_file_name(location), *offset, ty.bytes().0)?)
             }
         };
         Ok(Some(TensorView::within(contents, ty, bytes)))

@@ -21,10 +21,16 @@ use tg_runtime::{Role, Session, TensorSource};
 /// The interpreter, with the params and state of one model.
 pub struct Reference<'a> {
     module: &'a Module,
-    /// The tensors that the plan stores, in its order, each with the size of what it was computed from.
-    stored: Vec<(StorageId, f64)>,
+    /// The tensors that the plan stores, in its order.
+    compared: Vec<ComparedStorage>,
     storage: BTreeMap<StorageId, Tensor>,
     tolerance: f64,
+}
+
+struct ComparedStorage {
+    id: StorageId,
+    /// The size of the numbers that it has been computed from.
+    scale: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -42,8 +48,16 @@ pub struct Comparison {
     pub expected: Expected,
     /// The greatest error: infinite if NaNs or infinities differ.
     pub error: f64,
-    /// How many elements are wrong, and the position and value of the worst.
-    pub wrong: Option<(usize, usize, Scalar)>,
+    pub mismatch: Option<Mismatch>,
+}
+
+/// The elements whose error is more than is allowed.
+#[derive(Clone, Copy, Debug)]
+pub struct Mismatch {
+    count: usize,
+    /// The row-major position of the worst, and the value that it has.
+    worst_position: usize,
+    worst_value: Scalar,
 }
 
 /// The tolerance for a model whose narrowest float is `dtype`.
@@ -57,38 +71,78 @@ pub fn tolerance(dtype: DType) -> f64 {
 }
 
 /// The type that has as many digits as a kernel keeps of f32, if it multiplies in tf32.
-pub fn rounding(kernel: &Kernel) -> Option<DType> {
-    let is_own = matches!(kernel.config, KernelConfig::Cuda { schedule: CudaSchedule::MultistageGemm(own), .. } if own.element_bytes == 4);
-    (is_own || kernel.library.is_some_and(|gemm| gemm.is_tf32)).then_some(DType::F16)
+pub(crate) fn tf32_precision(kernel: &Kernel) -> Option<DType> {
+    let has_f32_on_tensor_cores = match kernel.config {
+        KernelConfig::Cuda { schedule: CudaSchedule::MultistageGemm(gemm), .. } => gemm.element_bytes == 4,
+        _ => false,
+    };
+    (has_f32_on_tensor_cores || kernel.library.is_some_and(|gemm| gemm.is_tf32)).then_some(DType::F16)
+}
+
+fn absolute_error(expected: Scalar, got: Scalar) -> f64 {
+    match (expected, got) {
+        (Scalar::Float(a), Scalar::Float(b)) if a == b || (a.is_nan() && b.is_nan()) => 0.0,
+        (Scalar::Float(a), Scalar::Float(b)) if a.is_finite() && b.is_finite() => (a - b).abs(),
+        (Scalar::Int(a), Scalar::Int(b)) => a.abs_diff(b) as f64,
+        _ => f64::INFINITY,
+    }
 }
 
 impl Expected {
     pub fn compare(self, got: &Tensor) -> Comparison {
-        let distance = |(expected, got): (Scalar, Scalar)| match (expected, got) {
-            (Scalar::Float(a), Scalar::Float(b)) if a == b || a.is_nan() && b.is_nan() => 0.0,
-            (Scalar::Float(a), Scalar::Float(b)) if a.is_finite() && b.is_finite() => (a - b).abs(),
-            (Scalar::Int(a), Scalar::Int(b)) => a.abs_diff(b) as f64,
-            _ => f64::INFINITY,
+        let mut greatest_error = 0.0;
+        let mut worst_position = 0;
+        let mut count = 0;
+        for (position, (expected, value)) in self.tensor.scalars().zip(got.scalars()).enumerate() {
+            let error = absolute_error(expected, value);
+            if error > greatest_error {
+                greatest_error = error;
+                worst_position = position;
+            }
+            if error > self.allowed {
+                count += 1;
+            }
+        }
+        let mismatch = match got.scalars().nth(worst_position) {
+            Some(worst_value) if count > 0 => Some(Mismatch { count, worst_position, worst_value }),
+            _ => None,
         };
-        let errors = || self.tensor.scalars().zip(got.scalars()).map(distance);
-        let (at, error) =
-            errors().enumerate().fold((0, 0.0), |worst, each| if each.1 > worst.1 { each } else { worst });
-        let count = errors().filter(|&error| error > self.allowed).count();
-        let wrong = got.scalars().nth(at).filter(|_| count > 0).map(|value| (count, at, value));
-        Comparison { expected: self, error, wrong }
+        Comparison { expected: self, error: greatest_error, mismatch }
     }
 }
 
 impl Comparison {
     /// Whether a wrong plan would have given the same: the expected tensor has a NaN, and nothing finite.
     pub fn is_empty(&self) -> bool {
-        let elements = || self.expected.tensor.scalars().map(Scalar::as_f64);
-        !elements().any(f64::is_finite) && elements().any(f64::is_nan)
+        let tensor = &self.expected.tensor;
+        !tensor.scalars().any(|value| value.as_f64().is_finite())
+            && tensor.scalars().any(|value| value.as_f64().is_nan())
     }
 
     pub fn is_ok(&self) -> bool {
-        self.wrong.is_none() && !self.is_empty()
+        self.mismatch.is_none() && !self.is_empty()
     }
+}
+
+/// The params and state that any entry reads or writes.
+fn used_storage(module: &Module) -> BTreeSet<StorageId> {
+    let mut used = BTreeSet::new();
+    for entry in &module.entries {
+        for (_, node) in entry.graph.nodes() {
+            if let Op::Read(id) = node.op {
+                used.insert(id);
+            }
+        }
+        used.extend(entry.writes.iter().map(|&(id, _)| id));
+    }
+    used
+}
+
+/// The tolerance of the narrowest float that the module or the plan's kernels compute in.
+fn default_tolerance(module: &Module, plan: &Plan) -> f64 {
+    let nodes = module.entries.iter().flat_map(|entry| entry.graph.nodes());
+    let dtypes = nodes.map(|(_, node)| node.ty.dtype).chain(plan.kernels.iter().filter_map(tf32_precision));
+    dtypes.map(tolerance).fold(0.0, f64::max)
 }
 
 impl<'a> Reference<'a> {
@@ -100,64 +154,69 @@ impl<'a> Reference<'a> {
         tolerance: Option<f64>,
     ) -> Result<Self, Error> {
         let module = &model.module;
-        let nodes = || module.entries.iter().flat_map(|entry| entry.graph.nodes()).map(|(_, node)| node);
-        let read = nodes().filter_map(|node| if let Op::Read(id) = node.op { Some(id) } else { None });
-        let written = module.entries.iter().flat_map(|entry| &entry.writes).map(|write| write.0);
-        let (mut stored, mut storage) = (Vec::new(), BTreeMap::new());
-        let mut listed = BTreeSet::new();
         let embedded = tg_runtime::embedded::resolve(&plan.embedded, weights, Role::Weights)?;
-        let given = BTreeSet::from_iter(weights.names().into_iter().filter(|name| !name.starts_with("__")));
-        for id in read.chain(written).collect::<BTreeSet<_>>() {
+        let given: BTreeSet<&str> = weights.names().into_iter().filter(|name| !name.starts_with("__")).collect();
+        let mut storage = BTreeMap::new();
+        let mut compared = Vec::new();
+        let mut compared_names = BTreeSet::new();
+        for id in used_storage(module) {
             let declared = &module.storage[id.index()];
+            let in_plan = plan.storage.iter().find(|stored| {
+                stored.kind == declared.kind && stored.port.name == declared.name && stored.port.ty == declared.ty
+            });
             // What the plan does not store does not affect the results.
-            let own = plan
-                .storage
-                .iter()
-                .find(|own| (own.kind, &own.port.name, &own.port.ty) == (declared.kind, &declared.name, &declared.ty));
-            stored.extend(own.filter(|_| listed.insert(&declared.name)).map(|_| (id, 0.0)));
-            let tensor = match own {
-                Some(_) if embedded.contains_key(&declared.name) => embedded[&declared.name].clone(),
-                Some(own) if own.kind == StorageKind::Param || given.contains(declared.name.as_str()) => {
-                    weights.tensor(Role::Weights, &own.port)?
-                }
-                _ => Tensor::zeros(declared.ty.clone()),
+            let Some(stored) = in_plan else {
+                storage.insert(id, Tensor::zeros(declared.ty.clone()));
+                continue;
+            };
+            if compared_names.insert(&declared.name) {
+                compared.push(ComparedStorage { id, scale: 0.0 });
+            }
+            let tensor = if let Some(tensor) = embedded.get(&declared.name) {
+                tensor.clone()
+            } else if stored.kind == StorageKind::Param || given.contains(declared.name.as_str()) {
+                weights.tensor(Role::Weights, &stored.port)?
+            } else {
+                // State starts at zero unless it is given.
+                Tensor::zeros(declared.ty.clone())
             };
             storage.insert(id, tensor);
         }
-        let dtypes = nodes().map(|node| node.ty.dtype).chain(plan.kernels.iter().filter_map(rounding));
-        let tolerance = tolerance.unwrap_or_else(|| dtypes.map(self::tolerance).fold(0.0, f64::max));
-        Ok(Self { module, stored, storage, tolerance })
+        let tolerance = tolerance.unwrap_or_else(|| default_tolerance(module, plan));
+        Ok(Self { module, compared, storage, tolerance })
     }
 
     /// What a call of the entry with this number gives: its outputs, and then every tensor that the plan stores.
     pub fn call(&mut self, entry: usize, inputs: &[Tensor]) -> Result<Vec<Expected>, OutOfRange> {
         let entry = &self.module.entries[entry];
-        let outcome = interpret::call(entry, inputs, &mut self.storage);
-        if let Some((check, value)) = outcome.failed_check {
+        let result = interpret::call(entry, inputs, &mut self.storage);
+        if let Some((check, value)) = result.failed_check {
             return Err(entry.checks[check].rule.broken_by(value, &self.module.files));
         }
-        for (write, scale) in entry.writes.iter().zip(&outcome.scales[entry.outputs.len()..]) {
-            self.stored
-                .iter_mut()
-                .filter(|stored| stored.0 == write.0)
-                .for_each(|stored| stored.1 = stored.1.max(*scale));
-        }
-        let expect = |role: String, name: &str, tensor: Tensor, scale: f64| {
-            let size = largest(&tensor.scalars().collect::<Vec<_>>()).max(scale.min(1.0));
-            Expected {
-                role,
-                name: name.into(),
-                allowed: if tensor.ty.dtype.is_float() { self.tolerance * size } else { 0.0 },
-                tensor,
+        let (output_scales, write_scales) = result.scales.split_at(entry.outputs.len());
+        // The rounding errors of a write stay in the tensor through later calls, so its scale only grows.
+        for (&(id, _), &scale) in entry.writes.iter().zip(write_scales) {
+            if let Some(stored) = self.compared.iter_mut().find(|stored| stored.id == id) {
+                stored.scale = stored.scale.max(scale);
             }
-        };
-        let outputs = entry.outputs.iter().zip(outcome.outputs).zip(&outcome.scales);
-        let stored = self.stored.iter().map(|(id, scale)| {
-            let declaration = &self.module.storage[id.index()];
-            expect(declaration.kind.to_string(), &declaration.name, self.storage[id].clone(), *scale)
-        });
-        let outputs = outputs.map(|((output, tensor), &scale)| expect("output".into(), &output.0, tensor, scale));
-        Ok(outputs.chain(stored).collect())
+        }
+
+        let mut expected = Vec::new();
+        for (((name, _), tensor), &scale) in entry.outputs.iter().zip(result.outputs).zip(output_scales) {
+            expected.push(self.expect("output".into(), name, tensor, scale));
+        }
+        for &ComparedStorage { id, scale } in &self.compared {
+            let declared = &self.module.storage[id.index()];
+            expected.push(self.expect(declared.kind.to_string(), &declared.name, self.storage[&id].clone(), scale));
+        }
+        Ok(expected)
+    }
+
+    /// `scale` is the size of the numbers that `tensor` was computed from.
+    fn expect(&self, role: String, name: &str, tensor: Tensor, scale: f64) -> Expected {
+        let magnitude = largest(&tensor.scalars().collect::<Vec<_>>()).max(scale.min(1.0));
+        let allowed = if tensor.ty.dtype.is_float() { self.tolerance * magnitude } else { 0.0 };
+        Expected { role, name: name.into(), tensor, allowed }
     }
 
     /// Calls an entry here and in `session`, and compares the outputs and all that is stored.
@@ -169,15 +228,24 @@ impl<'a> Reference<'a> {
     ) -> Result<Vec<Comparison>, Error> {
         let signature = session.plan().entries[entry].clone();
         let mut outputs = session.call(&signature.name, inputs)?.into_iter();
-        let tensors: Result<Vec<Tensor>, _> =
-            signature.inputs.iter().map(|port| inputs.tensor(Role::Inputs, port)).collect();
-        let compare = |expected: Expected| match outputs.next() {
-            Some((_, output)) => Ok(expected.compare(&output)),
-            None => session.stored(&expected.name).map(|stored| expected.compare(&stored)),
-        };
-        let unnoticed =
-            |error| Error::Internal { pass: "simplify", fault: format!("the plan did not notice that {error}") };
-        Ok(self.call(entry, &tensors?).map_err(unnoticed)?.into_iter().map(compare).collect::<Result<_, _>>()?)
+        let mut input_tensors = Vec::new();
+        for port in &signature.inputs {
+            input_tensors.push(inputs.tensor(Role::Inputs, port)?);
+        }
+        // The session's call succeeded, so a range check that fails here was lost on the way to the plan.
+        let all_expected = self.call(entry, &input_tensors).map_err(|error| Error::Internal {
+            pass: "simplify",
+            fault: format!("the plan did not notice that {error}"),
+        })?;
+        let mut comparisons = Vec::new();
+        for expected in all_expected {
+            let got = match outputs.next() {
+                Some((_, output)) => output,
+                None => session.stored(&expected.name)?,
+            };
+            comparisons.push(expected.compare(&got));
+        }
+        Ok(comparisons)
     }
 }
 
@@ -185,14 +253,12 @@ impl std::fmt::Display for Comparison {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Expected { role, name, tensor, allowed } = &self.expected;
         write!(f, "{role} {name:?}: {}, greatest error {:.1e} of {allowed:.1e} allowed", tensor.ty, self.error)?;
-        let Some(((count, at, got), expected)) =
-            self.wrong.and_then(|wrong| Some((wrong, tensor.scalars().nth(wrong.1)?)))
-        else {
-            return Ok(());
-        };
+        let Some(Mismatch { count, worst_position, worst_value }) = self.mismatch else { return Ok(()) };
+        let Some(expected) = tensor.scalars().nth(worst_position) else { return Ok(()) };
         let shape = &tensor.ty.shape;
+        let strides = tg_ir::types::strides(shape);
         let index: Vec<u64> =
-            tg_ir::types::strides(shape).iter().zip(shape).map(|(stride, size)| at as u64 / stride % size).collect();
-        write!(f, "; {count} wrong, the worst at {index:?}: {got} instead of {expected}")
+            strides.iter().zip(shape).map(|(stride, size)| worst_position as u64 / stride % size).collect();
+        write!(f, "; {count} wrong, the worst at {index:?}: {worst_value} instead of {expected}")
     }
 }

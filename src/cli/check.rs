@@ -1,25 +1,59 @@
 //! `tg check`.
 
-use super::flags::ModelFlags;
-use super::{Outcome, Source, answer};
-use std::path::PathBuf;
+use super::flags::{ConstantInputs, ModelFlags};
+use super::output::answer;
+use super::{ModelArgs, Outcome};
+use serde_json::{Value, json};
+use tg_ir::module::Entry;
+use tg_ir::spelling::printable;
+use tg_ir::types::TensorType;
 
-pub fn run(source: &Source, flags: &ModelFlags, inputs: &[PathBuf], json: bool) -> Outcome {
-    let module = flags.open(&source.model, &source.entries, inputs)?.module;
-    let (mut lines, mut entries) = (String::new(), Vec::new());
-    for entry in &module.entries {
-        let inputs: Vec<_> = entry.inputs.iter().map(|input| (&input.name, &input.ty)).collect();
-        let outputs: Vec<_> = entry.outputs.iter().map(|(name, value)| (name, &entry.graph[*value].ty)).collect();
-        let [takes, gives] = [&inputs, &outputs]
-            .map(|list| list.iter().map(|(name, ty)| format!("{name}: {ty}")).collect::<Vec<_>>().join(", "));
-        lines += &(tg_ir::spelling::printable(&format!("entry {}({takes}) -> ({gives})", entry.name)) + "\n");
-        let [inputs, outputs] = [inputs, outputs].map(|list| {
-            let tensors = list.iter().map(
-                |(name, ty)| serde_json::json!({ "name": name, "dtype": ty.dtype.to_string(), "shape": ty.shape }),
-            );
-            tensors.collect::<Vec<_>>()
-        });
-        entries.push(serde_json::json!({ "name": entry.name, "inputs": inputs, "outputs": outputs }));
+#[derive(clap::Args)]
+pub struct CheckCommand {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    flags: ModelFlags,
+    #[command(flatten)]
+    constants: ConstantInputs,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl CheckCommand {
+    pub fn run(&self) -> Outcome {
+        let model = self.flags.open(&self.model.path, &self.model.entries, &self.constants.inputs)?;
+        let entries = &model.module.entries;
+        answer(
+            self.json,
+            || json!({ "entries": entries.iter().map(entry_json).collect::<Value>() }),
+            || entries.iter().map(entry_line).collect(),
+        )
     }
-    answer(json, || serde_json::json!({ "entries": entries }), || lines)
+}
+
+fn inputs(entry: &Entry) -> impl Iterator<Item = (&String, &TensorType)> {
+    entry.inputs.iter().map(|input| (&input.name, &input.ty))
+}
+
+fn outputs(entry: &Entry) -> impl Iterator<Item = (&String, &TensorType)> {
+    entry.outputs.iter().map(|(name, value)| (name, &entry.graph[*value].ty))
+}
+
+fn entry_line(entry: &Entry) -> String {
+    let declaration = |(name, ty)| format!("{name}: {ty}");
+    let inputs: Vec<String> = inputs(entry).map(declaration).collect();
+    let outputs: Vec<String> = outputs(entry).map(declaration).collect();
+    printable(&format!("entry {}({}) -> ({})", entry.name, inputs.join(", "), outputs.join(", "))) + "\n"
+}
+
+fn entry_json(entry: &Entry) -> Value {
+    let inputs: Value = inputs(entry).map(tensor_json).collect();
+    let outputs: Value = outputs(entry).map(tensor_json).collect();
+    json!({ "name": entry.name, "inputs": inputs, "outputs": outputs })
+}
+
+fn tensor_json((name, ty): (&String, &TensorType)) -> Value {
+    json!({ "name": name, "dtype": ty.dtype.to_string(), "shape": ty.shape })
 }

@@ -1,31 +1,33 @@
 //! `tg doctor` and `--version`: what this build is, and what it finds on this machine.
 
-use super::{Outcome, answer};
-use crate::Topology;
-use serde_json::json;
+use super::Outcome;
+use super::output::answer;
+use serde_json::{Value, json};
 use tg_ir::spelling::printable;
 use tg_runtime::doctor::{self, Finding};
+use tg_topology::{HostCpu, Processor};
 
 pub fn version() -> String {
-    let formats = format!(
-        "{}, topology {}, lock {}",
-        tg_runtime::cli::formats(),
-        crate::topo::VERSION,
-        tg_ir::text::lock::VERSION
-    );
-    let (tuning, text) = (crate::tune::VERSION, tg_ir::text::VERSION);
-    format!(
-        "{}\nLLVM {}\nformats: {formats}, tuning {tuning}, text IR {text}",
-        env!("CARGO_PKG_VERSION"),
-        tg_backends::llvm_version()
-    )
+    let formats = [
+        tg_runtime::cli::formats().to_string(),
+        format!("topology {}", tg_topology::FORMAT_VERSION),
+        format!("lock {}", tg_ir::text::lock::VERSION),
+        format!("tuning {}", crate::tune::VERSION),
+        format!("text IR {}", tg_ir::text::VERSION),
+    ];
+    format!("{}\nLLVM {}\nformats: {}", env!("CARGO_PKG_VERSION"), tg_backends::llvm_version(), formats.join(", "))
 }
 
-fn cpu() -> Finding {
-    let topology = Topology::preset("cpu:1").map_err(|error| error.to_string())?;
-    let tg_topology::Processor::Cpu { threads, vector_bytes, .. } = topology.device(crate::DeviceId(0)).processor
-    else {
-        unreachable!("the preset is a CPU")
+/// Something that tg can use if the machine has it.
+struct OptionalComponent {
+    name: &'static str,
+    finding: Finding,
+    if_missing: &'static str,
+}
+
+fn find_cpu() -> Finding {
+    let Processor::Cpu { threads, vector_bytes, .. } = HostCpu::detect().device(1).processor else {
+        unreachable!("the host is a CPU")
     };
     let features = tg_backends::Cpu::of(vector_bytes).features();
     match features.iter().find(|feature| !doctor::has_feature(feature)) {
@@ -36,22 +38,35 @@ fn cpu() -> Finding {
 
 /// All of it is optional for planning, so nothing that is missing is a failure.
 pub fn run(is_json: bool) -> Outcome {
-    let findings = [
-        ("cpu", cpu(), "plans can be made here, and not run"),
-        ("driver", doctor::driver(), "plans for GPUs can be made here, and not run"),
-        ("nccl", doctor::nccl(), "GPUs of one machine exchange by copies instead"),
-        ("cublas", doctor::cublas(), "tuned plans use tg's own matmuls instead"),
-        ("mpi", doctor::mpi(), "it is needed only to run on several hosts"),
-        ("ptxas", tg_backends::ptxas_version(), "the driver compiles a plan's PTX when it is loaded"),
+    let component = |name, finding, if_missing| OptionalComponent { name, finding, if_missing };
+    let components = [
+        component("cpu", find_cpu(), "plans can be made here, and not run"),
+        component("driver", doctor::driver(), "plans for GPUs can be made here, and not run"),
+        component("nccl", doctor::nccl(), "GPUs of one machine exchange by copies instead"),
+        component("cublas", doctor::cublas(), "tuned plans use tg's own matmuls instead"),
+        component("mpi", doctor::mpi(), "it is needed only to run on several hosts"),
+        component("ptxas", tg_backends::ptxas_version(), "the driver compiles a plan's PTX when it is loaded"),
     ];
-    let field = |(name, finding, _): &(&str, Finding, _)| {
+    answer(is_json, || json_report(&components), || text_report(&components))
+}
+
+fn text_report(components: &[OptionalComponent]) -> String {
+    let mut text = format!("tg {}\n\n", version());
+    for OptionalComponent { name, finding, if_missing } in components {
+        text += &match finding {
+            Ok(detail) => format!("{name:8}found    {}\n", printable(detail)),
+            Err(cause) => format!("{name:8}missing  {}\n{:17}{if_missing}\n", printable(cause), ""),
+        };
+    }
+    text
+}
+
+fn json_report(components: &[OptionalComponent]) -> Value {
+    let mut object = json!({});
+    for OptionalComponent { name, finding, .. } in components {
         let (Ok(detail) | Err(detail)) = finding;
-        (name.to_string(), json!({ "found": finding.is_ok(), "detail": detail }))
-    };
-    let line = |(name, finding, otherwise): &(&str, Finding, &str)| match finding {
-        Ok(detail) => format!("{name:8}found    {}\n", printable(detail)),
-        Err(cause) => format!("{name:8}missing  {}\n{:17}{otherwise}\n", printable(cause), ""),
-    };
-    let text = || format!("tg {}\n\n{}", version(), findings.iter().map(line).collect::<String>());
-    answer(is_json, || findings.iter().map(field).chain([("version".into(), version().into())]).collect(), text)
+        object[name] = json!({ "found": finding.is_ok(), "detail": detail });
+    }
+    object["version"] = version().into();
+    object
 }

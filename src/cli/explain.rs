@@ -1,17 +1,19 @@
 //! `tg explain` and `tg diff`.
 
-use super::flags::{CompileFlags, ConstantInputs, MeasuredSpeeds, with_progress};
-use super::{Failure, Outcome, Source, answer, write};
-use crate::report;
-use crate::report::difference::Difference;
-use crate::report::explain::{Explainer, Explanation, Solver};
+use super::flags::{CompileFlags, ConstantInputs, ProfileFlags};
+use super::output::{answer, write};
+use super::progress::with_progress;
+use super::{CommandError, ModelArgs, Outcome};
+use crate::report::diff::PlanDiff;
+use crate::report::explain::{AlternativeSearch, Explainer, Explanation};
+use crate::report::model_text::ModelText;
 use std::path::PathBuf;
 use tg_ir::text;
 
 #[derive(clap::Args)]
-pub struct Explain {
+pub struct ExplainCommand {
     #[command(flatten)]
-    source: Source,
+    model: ModelArgs,
     /// A tensor's name, FILE:LINE, or a collective's id such as c3 [default: what costs most]
     subject: Option<String>,
     #[command(flatten)]
@@ -19,7 +21,7 @@ pub struct Explain {
     #[command(flatten)]
     constants: ConstantInputs,
     #[command(flatten)]
-    speeds: MeasuredSpeeds,
+    profiles: ProfileFlags,
     /// For a collective: write the decisions of the best plan without it, for --locked
     #[arg(long, value_name = "FILE", requires = "subject")]
     write_lock: Option<PathBuf>,
@@ -28,31 +30,35 @@ pub struct Explain {
     json: bool,
 }
 
-impl Explain {
+impl ExplainCommand {
     pub fn run(mut self) -> Outcome {
-        self.flags.search.measured = self.speeds.profile.clone();
-        let path = &self.source.model;
-        let model = self.flags.model.open(path, &self.source.entries, &self.constants.inputs)?;
+        self.flags.search.profiles = self.profiles.profile.clone();
+        let path = &self.model.path;
+        let model = self.flags.model.open(path, &self.model.entries, &self.constants.inputs)?;
         let mut guard = self.flags.guard(path, &model, &self.constants.inputs)?;
-        self.write_lock.iter().try_for_each(|file| guard.writes("--write-lock", file))?;
+        if let Some(file) = &self.write_lock {
+            guard.writes("--write-lock", file)?;
+        }
         let planned = self.flags.search.plan(&model)?;
-        let explainer = Explainer { model: &model, planned: &planned, source: &report::source::Source::read(path) };
+        let explainer = Explainer { model: &model, planned: &planned, model_text: &ModelText::read(path) };
         let Explanation { text, json, alternative } = with_progress("solving again", |progress| {
-            explainer.explain(self.subject.as_deref(), &mut Solver { options: self.flags.search.options(), progress })
+            let mut search = AlternativeSearch { options: self.flags.search.options(), progress };
+            explainer.explain(self.subject.as_deref(), &mut search)
         })?;
         answer(self.json, || json, || text)?;
-        match (&self.write_lock, alternative) {
-            (None, _) => Ok(()),
-            (Some(file), Some(lock)) => write(file, text::lock::print(&lock).as_bytes()),
-            (Some(_), None) => Err(Failure::Check(
-                "no lock was written: that needs a collective, and a plan without it that keeps the pins and that a lock can bring back".into(),
-            )),
-        }
+
+        let Some(file) = &self.write_lock else { return Ok(()) };
+        let Some(lock) = alternative else {
+            let message = "no lock was written: that needs a collective, and a plan without it that keeps the pins and \
+                           that a lock can bring back";
+            return Err(CommandError::Failed(message.into()));
+        };
+        write(file, text::lock::print(&lock).as_bytes())
     }
 }
 
 #[derive(clap::Args)]
-pub struct Diff {
+pub struct DiffCommand {
     /// A plan that `tg compile` wrote
     before: PathBuf,
     /// Another
@@ -62,10 +68,11 @@ pub struct Diff {
     json: bool,
 }
 
-impl Diff {
+impl DiffCommand {
     pub fn run(&self) -> Outcome {
-        let (before, after) = (tg_runtime::read_plan(&self.before)?, tg_runtime::read_plan(&self.after)?);
-        let difference = Difference::new(&before, &after);
-        answer(self.json, || difference.json(), || difference.to_string())
+        let before = tg_runtime::read_plan(&self.before)?;
+        let after = tg_runtime::read_plan(&self.after)?;
+        let diff = PlanDiff::new(&before, &after);
+        answer(self.json, || diff.json(), || diff.to_string())
     }
 }

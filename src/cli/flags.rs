@@ -1,28 +1,22 @@
 //! The flags that several commands share.
 
-use crate::profiled::{Measured, profiled};
-use crate::tune;
-use crate::{Compression, DeviceId, Error, Model, ModelOptions, Planned, SearchOptions, Strategy, Topology, topo};
+use super::progress::with_progress;
+use super::{parsers, topo};
+use crate::measurements::Measurements;
+use crate::{Compression, DeviceId, Error, Model, ModelOptions, Planned, SearchOptions, Strategy, Topology};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use std::io::{IsTerminal, Write};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
-use tg_ir::layout::MeshAxis;
 use tg_ir::plan::CollectiveAlgorithm;
 use tg_ir::spelling::printable;
 use tg_ir::units::Bytes;
 use tg_runtime::cli::{CliError, DataArgs, Guard};
 use tg_runtime::profile::Profile;
 use tg_runtime::{Role, TensorFiles};
-use tg_topology::{ComponentKind, InstructionSet};
+use tg_topology::{ComponentKind, InstructionSet, LoadError, Machine};
 
-/// A search that has taken this long starts to say what it is doing.
-const PATIENCE: Duration = Duration::from_secs(2);
-
-fn define(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("expected NAME=VALUE")
-}
+const DEFAULT_TOPOLOGY: &str = "cpu:1";
 
 fn algorithms() -> impl TypedValueParser<Value = CollectiveAlgorithm> {
     PossibleValuesParser::new(CollectiveAlgorithm::ALL.iter().map(<&str>::from)).try_map(|name| name.parse())
@@ -32,16 +26,11 @@ fn instruction_sets() -> impl TypedValueParser<Value = InstructionSet> {
     PossibleValuesParser::new(InstructionSet::ALL.iter().map(<&str>::from)).try_map(|name| name.parse())
 }
 
-fn calls(text: &str) -> Result<(String, u64), &'static str> {
-    let count = |(name, count): (&str, &str)| Some((name.into(), count.parse().ok().filter(|&count| count > 0)?));
-    text.split_once('=').and_then(count).ok_or("expected an entry's name, `=` and a positive whole number")
-}
-
 #[derive(Args, Clone, Debug, Default, PartialEq)]
 #[group(id = "model_flags")]
 pub struct ModelFlags {
     /// Set a constant of the model, or the size of a symbolic dimension of ONNX
-    #[arg(short = 'D', value_name = "NAME=VALUE", value_parser = define)]
+    #[arg(short = 'D', value_name = "NAME=VALUE", value_parser = parsers::definition)]
     defines: Vec<(String, String)>,
     /// Declare a mesh for --pin, such as data=2,model=4
     #[arg(long, value_name = "AXES")]
@@ -64,11 +53,14 @@ pub struct ConstantInputs {
 
 impl ModelFlags {
     fn options(&self, entries: &[String], inputs: &[PathBuf]) -> Result<ModelOptions, Error> {
-        let Self { defines, mesh, pins, constants } = self.clone();
-        let files = if constants.is_empty() { TensorFiles::default() } else { TensorFiles::open(inputs)? };
-        let constants =
-            constants.into_iter().map(|name| files.as_stored(Role::Inputs, &name).map(|value| (name, value)));
-        let constants = constants.collect::<Result<_, _>>()?;
+        let mut constants = BTreeMap::new();
+        if !self.constants.is_empty() {
+            let files = TensorFiles::open(inputs)?;
+            for name in &self.constants {
+                constants.insert(name.clone(), files.as_stored(Role::Inputs, name)?);
+            }
+        }
+        let Self { defines, mesh, pins, .. } = self.clone();
         Ok(ModelOptions { defines, entries: entries.into(), mesh, pins, constants })
     }
 
@@ -110,13 +102,13 @@ pub struct SearchFlags {
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     devices: Option<Vec<u32>>,
     /// Use at most this much memory on each device, such as 40GiB
-    #[arg(long, value_name = "BYTES", value_parser = topo::size)]
+    #[arg(long, value_name = "BYTES", value_parser = parsers::byte_size)]
     memory_limit: Option<Bytes>,
     /// Do not reassociate or factor sums of products, nor round a part of a sum to 16 bits
     #[arg(long)]
     exact_math: bool,
     /// Weigh an entry as if it were called N times for each call of the others
-    #[arg(long, value_name = "ENTRY=N", value_delimiter = ',', value_parser = calls)]
+    #[arg(long, value_name = "ENTRY=N", value_delimiter = ',', value_parser = parsers::call_count)]
     calls: Vec<(String, u64)>,
     /// Fix any part of the strategy, such as dp=8,tp=8,pp=4,micro_batch=2,schedule=1f1b,recompute=full,zero=1
     #[arg(long, value_name = "KEY=VALUE,...")]
@@ -132,7 +124,7 @@ pub struct SearchFlags {
     pub compress: Option<Compression>,
     /// `--profile`, of the commands that read one. Those that run write one.
     #[arg(skip)]
-    pub measured: Vec<PathBuf>,
+    pub profiles: Vec<PathBuf>,
     /// For tests: pick a random legal plan
     #[arg(long, hide = true, value_name = "SEED")]
     scramble: Option<u64>,
@@ -141,31 +133,47 @@ pub struct SearchFlags {
 impl SearchFlags {
     /// Tells `guard` of the files that these flags name.
     pub fn guard(&self, guard: &mut Guard) -> Result<(), CliError> {
-        self.topology.iter().try_for_each(|spec| topo::guard_topology(guard, spec))?;
-        self.locked.iter().try_for_each(|path| guard.reads("the lock", path))?;
-        self.measured.iter().try_for_each(|path| guard.reads("the profile", path))
+        if let Some(spec) = &self.topology {
+            topo::guard_topology(guard, spec)?;
+        }
+        if let Some(path) = &self.locked {
+            guard.reads("the lock", path)?;
+        }
+        for path in &self.profiles {
+            guard.reads("the profile", path)?;
+        }
+        Ok(())
+    }
+
+    fn topology_spec(&self) -> &str {
+        self.topology.as_deref().unwrap_or(DEFAULT_TOPOLOGY)
     }
 
     pub fn topology(&self) -> Result<Topology, Error> {
-        let mut topology = self.adapted(topo::load(self.topology.as_deref().unwrap_or("cpu:1"), self.gpu.as_deref())?);
-        for path in &self.measured {
-            topology = match Measured::read(path)? {
-                Measured::Run(profile) => profiled(&topology, &profile)?,
-                Measured::Kernels(tuning) => tune::tuned(topology, &tuning)?,
-            };
+        let mut topology = self.with_device_flags(tg_topology::load(self.topology_spec(), self.gpu.as_deref())?);
+        for path in &self.profiles {
+            topology = Measurements::read(path)?.apply(topology)?;
         }
         Ok(topology)
     }
 
-    fn adapted(&self, topology: Topology) -> Topology {
-        let topology = self.cpu.into_iter().fold(topology, Topology::with_instruction_set);
+    /// Applies `--cpu` and `--tf32`.
+    fn with_device_flags(&self, mut topology: Topology) -> Topology {
+        if let Some(set) = self.cpu {
+            topology = topology.with_instruction_set(set);
+        }
         if self.tf32 { topology.with_tf32() } else { topology }
     }
 
-    /// The last profile of a run.
-    pub fn profile(&self) -> Result<Option<Profile>, Error> {
-        let all = self.measured.iter().map(|path| Measured::read(path)).collect::<Result<Vec<_>, _>>()?;
-        Ok(all.into_iter().rev().find_map(|own| if let Measured::Run(profile) = own { Some(profile) } else { None }))
+    /// The last of the profiles that is of a run.
+    pub fn last_run_profile(&self) -> Result<Option<Profile>, Error> {
+        let mut last = None;
+        for path in &self.profiles {
+            if let Measurements::Run(profile) = Measurements::read(path)? {
+                last = Some(profile);
+            }
+        }
+        Ok(last)
     }
 
     pub fn options(&self) -> SearchOptions {
@@ -186,57 +194,40 @@ impl SearchFlags {
     }
 
     /// The topology with `count` devices: a preset grown to that, or a file's machines cut short or repeated.
-    pub fn topology_of(&self, count: usize) -> Result<Topology, Error> {
-        let spec = self.topology.as_deref().unwrap_or("cpu:1");
-        let whole = self.topology()?;
-        let machines = match &whole.designs().collect::<Vec<_>>()[..] {
-            _ if Topology::preset(spec).is_ok() => {
-                return Ok(
-                    self.adapted(topo::load(&format!("{}:{count}", spec.split(':').next().unwrap_or(spec)), None)?)
-                );
-            }
-            [(machine, _)] if machine.parts().any(|(_, part)| part.kind == ComponentKind::Network) => {
-                vec![((*machine).clone(), count.div_ceil(machine.devices().len()))]
-            }
-            designs => designs.iter().map(|&(machine, copies)| (machine.clone(), copies)).collect(),
-        };
-        Ok(Topology::new(whole.name(), machines).and_then(|all| all.first(count)).map_err(topo::Error::from)?)
+    pub fn resized_topology(&self, count: usize) -> Result<Topology, Error> {
+        let spec = self.topology_spec();
+        let original = self.topology()?;
+        if Topology::preset(spec).is_ok() {
+            let name = spec.split_once(':').map_or(spec, |(name, _)| name);
+            return Ok(self.with_device_flags(tg_topology::load(&format!("{name}:{count}"), None)?));
+        }
+        let mut machines: Vec<(Machine, usize)> =
+            original.designs().map(|(machine, copies)| (machine.clone(), copies)).collect();
+        // A file can grow only if it has one type of machine, and that has a network.
+        if let [(machine, copies)] = &mut machines[..]
+            && machine.components().any(|(_, component)| component.kind == ComponentKind::Network)
+        {
+            *copies = count.div_ceil(machine.devices().len());
+        }
+        let whole_machines = Topology::new(original.name(), machines).map_err(LoadError::from)?;
+        Ok(whole_machines.first(count).map_err(LoadError::from)?)
     }
 
     pub fn plan(&self, model: &Model) -> Result<Planned, Error> {
-        let (topology, options) = (self.topology()?, self.options());
+        let topology = self.topology()?;
+        let options = self.options();
         let Some(path) = &self.locked else {
             return with_progress("searching", |progress| model.plan_with_progress(&topology, &options, progress));
         };
         let file = printable(&path.to_string_lossy());
         let lock = tg_ir::text::lock::parse(&file, &crate::files::read_text(path, "a lock")?)?;
-        with_progress("searching", |progress| model.plan_locked((lock, &file), &topology, &options, progress))
+        with_progress("searching", |progress| model.plan_locked(lock, &file, &topology, &options, progress))
     }
-}
-
-/// Runs searches, and says on standard error what they are `doing` once they have taken a while.
-pub fn with_progress<T>(doing: &str, search: impl FnOnce(&mut dyn FnMut(&[MeshAxis])) -> T) -> T {
-    let (start, is_terminal) = (Instant::now(), std::io::stderr().is_terminal());
-    // On a terminal each line takes the place of the last.
-    let say = |line: String| {
-        _ = write!(std::io::stderr(), "{}", if is_terminal { format!("\r\x1b[K{line}") } else { line + "\n" })
-    };
-    let mut tried = 0;
-    let result = search(&mut |axes| {
-        tried += 1;
-        if start.elapsed() > PATIENCE {
-            say(format!("{doing}: mesh {tried}, {}", MeshAxis::describe(axes)));
-        }
-    });
-    if is_terminal && start.elapsed() > PATIENCE {
-        say(String::new());
-    }
-    result
 }
 
 /// `--profile`, for the commands that plan and do not run.
 #[derive(Args, Clone, Debug)]
-pub struct MeasuredSpeeds {
+pub struct ProfileFlags {
     /// Plan from what `tg run --profile` or `tg tune` measured; may be repeated
     #[arg(long, value_name = "FILE.json")]
     pub profile: Vec<PathBuf>,
@@ -256,7 +247,9 @@ impl CompileFlags {
     pub fn guard(&self, path: &Path, model: &Model, inputs: &[PathBuf]) -> Result<Guard, CliError> {
         let mut guard = Guard::default();
         guard.reads("the model", path)?;
-        model.external_data().try_for_each(|file| guard.reads("the model's external data", &file))?;
+        for file in model.external_data() {
+            guard.reads("the model's external data", &file)?;
+        }
         guard.reads_tensors("the inputs", inputs)?;
         self.search.guard(&mut guard)?;
         Ok(guard)

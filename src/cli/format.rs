@@ -1,13 +1,14 @@
 //! `tg fmt`.
 
-use super::{Failure, Outcome, print, remark};
+use super::output::{print, remark};
+use super::{CommandError, Outcome};
 use crate::Error;
 use crate::files::read_source;
 use std::path::{Path, PathBuf};
 use tg_ir::spelling::printable;
 
 #[derive(clap::Args)]
-pub struct Format {
+pub struct FormatCommand {
     /// The .tg files to rewrite, or - to go from standard input to standard output
     #[arg(required = true)]
     files: Vec<PathBuf>,
@@ -16,33 +17,45 @@ pub struct Format {
     check: bool,
 }
 
-impl Format {
+impl FormatCommand {
     /// Whether the file is formatted now.
     fn format(&self, path: &Path) -> Outcome<bool> {
-        let (is_piped, name) = (path == "-", path.to_string_lossy());
+        let is_piped = path == "-";
+        let name = path.to_string_lossy();
         let text = read_source(if is_piped { "/dev/stdin".as_ref() } else { path }, "a .tg file")?;
         let formatted = tg_frontend::format(&name, &text)?;
-        match (self.check, formatted == text) {
-            (true, false) => return print(&(printable(&name) + "\n")).map(|()| false),
-            (false, _) if is_piped => print(&formatted)?,
-            (false, false) => tg_runtime::write_atomically(path, |file| file.write_all(formatted.as_bytes()))?,
-            (_, true) => {}
+        let is_changed = formatted != text;
+        if self.check {
+            if is_changed {
+                print(&(printable(&name) + "\n"))?;
+            }
+            return Ok(!is_changed);
+        }
+        if is_piped {
+            print(&formatted)?;
+        } else if is_changed {
+            tg_runtime::write_atomically(path, |file| file.write_all(formatted.as_bytes()))?;
         }
         Ok(true)
     }
 
     /// A file that does not parse is left as it is, and does not hold up the others.
     pub fn run(self) -> Outcome {
-        let mut left = 0;
+        let mut unformatted = 0;
         for path in &self.files {
             match self.format(path) {
-                Err(Failure::Compiler(Error::Source(diagnostics))) => {
+                Ok(true) => {}
+                Ok(false) => unformatted += 1,
+                Err(CommandError::Compiler(Error::Source(diagnostics))) => {
                     remark(diagnostics.render().trim_end());
-                    left += 1;
+                    unformatted += 1;
                 }
-                outcome => left += usize::from(!outcome?),
+                Err(error) => return Err(error),
             }
         }
-        if left == 0 { Ok(()) } else { Err(Failure::Check(format!("not formatted: {left} of {}", self.files.len()))) }
+        if unformatted > 0 {
+            return Err(CommandError::Failed(format!("not formatted: {unformatted} of {}", self.files.len())));
+        }
+        Ok(())
     }
 }

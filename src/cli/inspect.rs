@@ -1,15 +1,19 @@
 //! `tg inspect`.
 
 use super::flags::{CompileFlags, ConstantInputs};
-use super::stages::{self, Pass, View};
-use super::{Failure, Outcome, compiled, print, usage, write};
+use super::listing_diff::unified_hunks;
+use super::output::{print, write};
+use super::passes::{ListingOptions, Pass, listing_in};
+use super::run::compiled;
+use super::{CommandError, Outcome, usage};
 use crate::report::explain::Explainer;
-use crate::report::source::Source;
-use crate::report::table::Table;
+use crate::report::model_text::ModelText;
+use crate::report::phrases::device_list;
+use crate::report::terminal::{Left, ReportTable, Right};
 use crate::{Model, Planned, Topology};
 use clap::ValueEnum;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use tg_backends::Listing;
 use tg_ir::ids::KernelId;
@@ -19,6 +23,8 @@ use tg_ir::plan::{Launch, Plan};
 use tg_ir::text;
 use tg_ir::units::{Bytes, Seconds};
 use tg_runtime::cli::{Guard, guard_plan};
+
+const MAX_LISTED_DEVICES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Emit {
@@ -37,7 +43,7 @@ enum Emit {
 }
 
 #[derive(clap::Args)]
-pub struct Inspect {
+pub struct InspectCommand {
     /// A .tg or .onnx model, or a .tgp plan
     file: PathBuf,
     /// The pass to stop after [default: partition, or allocate with --device]
@@ -70,170 +76,241 @@ pub struct Inspect {
     constants: ConstantInputs,
 }
 
-/// The name and text of each file.
-type Files = Vec<(String, String)>;
-
-fn code(plan: &Plan, emit: Emit, rank: Option<usize>) -> Outcome<Files> {
-    let mut files = Files::new();
-    for number in plan.kernels_of(rank) {
-        let kernel = &plan.kernels[number];
-        let (listing, extension) = match (emit, kernel.launch) {
-            (Emit::Llvm, _) => (Listing::Llvm, "ll"),
-            (_, Launch::Cuda { .. }) => (Listing::Assembly, "ptx"),
-            (Emit::Ptx, Launch::Cpu { .. }) => {
-                return usage("only GPUs have PTX: name some with -t, or use --emit asm");
-            }
-            (_, Launch::Cpu { .. }) => (Listing::Assembly, "s"),
-        };
-        files.push((
-            format!("{}.{extension}", kernel.name),
-            tg_backends::listing(plan, KernelId::new(number), listing)?,
-        ));
-    }
-    Ok(files)
+/// Something to show, and the name of its file if it goes into a folder.
+struct Dump {
+    file_name: String,
+    text: String,
 }
 
-/// A model after the passes that were needed, with the time that each of those took.
-struct Stages {
+/// What the command shows, and the table that `--all` prints about it.
+#[derive(Default)]
+struct Inspection {
+    dumps: Vec<Dump>,
+    summary: String,
+}
+
+impl Inspection {
+    fn add(&mut self, file_name: impl Into<String>, text: String) {
+        self.dumps.push(Dump { file_name: file_name.into(), text });
+    }
+
+    /// Adds the code of the kernels that `rank` runs, or of all.
+    fn add_kernels(&mut self, plan: &Plan, emit: Emit, rank: Option<usize>) -> Outcome {
+        for index in plan.kernels_of(rank) {
+            let kernel = &plan.kernels[index];
+            let (listing, extension) = match (emit, kernel.launch) {
+                (Emit::Llvm, _) => (Listing::Llvm, "ll"),
+                (_, Launch::Cuda { .. }) => (Listing::Assembly, "ptx"),
+                (Emit::Ptx, Launch::Cpu { .. }) => {
+                    return usage("only GPUs have PTX: name some with -t, or use --emit asm");
+                }
+                (_, Launch::Cpu { .. }) => (Listing::Assembly, "s"),
+            };
+            let code = tg_backends::listing(plan, KernelId::new(index), listing)?;
+            self.add(format!("{}.{extension}", kernel.name), code);
+        }
+        Ok(())
+    }
+
+    fn write_into(self, folder: &Path, guard: &mut Guard) -> Outcome {
+        // A kind that is asked for twice is one file.
+        let files: BTreeMap<PathBuf, String> =
+            self.dumps.into_iter().map(|dump| (folder.join(dump.file_name), dump.text)).collect();
+        // The names of the files come of the work, so the guard can be told them only now.
+        for path in files.keys() {
+            guard.writes_with_folder("-o", path)?;
+        }
+        std::fs::create_dir_all(folder)
+            .map_err(|cause| CommandError::Failed(format!("cannot make the folder {folder:?}: {cause}")))?;
+        for (path, text) in &files {
+            write(path, text.as_bytes())?;
+        }
+        print(&self.summary)
+    }
+}
+
+/// A model after the passes that were needed.
+struct PassResults {
     model: Model,
     simplified: Module,
     planned: Option<Planned>,
     topology: Topology,
+    /// The time that each pass took, in their order.
     times: Vec<Duration>,
 }
 
-impl Stages {
-    fn module(&self, after: Pass) -> &Module {
-        match (after, &self.planned) {
+impl PassResults {
+    fn module_after(&self, pass: Pass) -> &Module {
+        match (pass, &self.planned) {
             (Pass::Parse, _) => &self.model.module,
             (Pass::Simplify, _) | (_, None) => &self.simplified,
             (_, Some(planned)) => &planned.found.best.module,
         }
     }
+
+    /// What `pass` changed in the listing after `previous`.
+    fn diff(&self, previous: Pass, pass: Pass, options: ListingOptions<'_>) -> String {
+        let before = previous.listing(self.module_after(previous), options);
+        let after = pass.listing(self.module_after(pass), options);
+        let hunks = unified_hunks(&before, &after);
+        if hunks.is_empty() {
+            return format!("{pass} changes nothing.\n");
+        }
+        format!("--- after {previous}\n+++ after {pass}\n{hunks}")
+    }
 }
 
 fn timed<T>(times: &mut Vec<Duration>, pass: impl FnOnce() -> T) -> T {
-    let (start, result) = (Instant::now(), pass());
+    let start = Instant::now();
+    let result = pass();
     times.push(start.elapsed());
     result
 }
 
-impl Inspect {
+impl InspectCommand {
     pub fn run(&self) -> Outcome {
-        if self.value.is_some() && !self.emit.contains(&Emit::Egraph) {
+        if self.value.is_some() && !self.emits(Emit::Egraph) {
             return usage("--value goes with --emit egraph");
         }
         let mut guard = Guard::default();
-        let (files, summary) = match compiled(&self.file, &self.flags)? {
+        let inspection = match compiled(&self.file, &self.flags)? {
             Some(plan) => {
                 guard_plan(&mut guard, &self.file)?;
-                (self.of_plan(&plan)?, String::new())
+                self.inspect_plan(&plan)?
             }
-            None => self.of_model(&mut guard)?,
+            None => {
+                let passes = self.shown_passes()?;
+                let results = self.run_passes(passes[passes.len() - 1])?;
+                guard = self.flags.guard(&self.file, &results.model, &self.constants.inputs)?;
+                self.inspect_model(&results, &passes)?
+            }
         };
-        let Some(folder) = &self.output else { return files.iter().try_for_each(|(_, text)| print(text)) };
-        // The names of the files come of the work, so they are known only now. A kind that is asked for twice is one file.
-        let files: BTreeMap<PathBuf, String> =
-            files.into_iter().map(|(name, text)| (folder.join(name), text)).collect();
-        files.keys().try_for_each(|path| guard.writes_with_folder("-o", path))?;
-        std::fs::create_dir_all(folder)
-            .map_err(|cause| Failure::Check(format!("cannot make the folder {folder:?}: {cause}")))?;
-        files.iter().try_for_each(|(path, text)| write(path, text.as_bytes()))?;
-        print(&summary)
+        match &self.output {
+            Some(folder) => inspection.write_into(folder, &mut guard),
+            None => inspection.dumps.iter().try_for_each(|dump| print(&dump.text)),
+        }
     }
 
-    /// The rank of the device that was asked for.
+    fn emits(&self, kind: Emit) -> bool {
+        self.emit.contains(&kind)
+    }
+
+    /// The rank of the device that was asked for, if one was.
     fn rank(&self, mesh: &Mesh) -> Outcome<Option<usize>> {
-        let rank = |number: u32| {
-            let used = crate::report::some_of(mesh.devices.iter().map(|device| device.0), 16);
-            let rank = mesh.devices.iter().position(|device| device.0 == number);
-            rank.ok_or_else(|| Failure::Check(format!("the plan does not use device {number}; it uses {used}")))
+        let Some(number) = self.device else { return Ok(None) };
+        let Some(rank) = mesh.devices.iter().position(|device| device.0 == number) else {
+            let used = device_list(mesh, MAX_LISTED_DEVICES);
+            return Err(CommandError::Failed(format!("the plan does not use device {number}; it uses {used}")));
         };
-        self.device.map(rank).transpose()
+        Ok(Some(rank))
     }
 
-    fn of_plan(&self, plan: &Plan) -> Outcome<Files> {
-        let needs_graph =
-            self.all || self.diff || self.emit.iter().any(|emit| matches!(emit, Emit::Dot | Emit::Egraph));
+    fn inspect_plan(&self, plan: &Plan) -> Outcome<Inspection> {
+        let needs_graph = self.all || self.diff || self.emits(Emit::Dot) || self.emits(Emit::Egraph);
         if needs_graph || !self.entries.is_empty() || self.after.is_some_and(|pass| pass != Pass::Allocate) {
             return usage("a plan holds only the result of the last pass: inspect its model for anything earlier");
         }
         let rank = self.rank(&plan.mesh)?;
-        let files = |&emit| {
-            if emit == Emit::Ir { Ok(vec![("plan.txt".into(), plan.listing(rank))]) } else { code(plan, emit, rank) }
-        };
-        Ok(self.emit.iter().map(files).collect::<Outcome<Vec<Files>>>()?.concat())
+        let mut inspection = Inspection::default();
+        for &emit in &self.emit {
+            match emit {
+                Emit::Ir => inspection.add("plan.txt", plan.listing(rank)),
+                _ => inspection.add_kernels(plan, emit, rank)?,
+            }
+        }
+        Ok(inspection)
     }
 
     /// The passes to show the program after.
-    fn passes(&self) -> Outcome<Vec<Pass>> {
-        let after = self.after.unwrap_or(if self.device.is_some() { Pass::Allocate } else { Pass::Partition });
-        match after {
-            _ if self.all => Ok(Pass::value_variants().into()),
-            Pass::Parse if self.diff => usage("no pass comes before `parse`, so it has no --diff"),
-            _ if after > Pass::Partition && self.emit.contains(&Emit::Dot) => {
-                usage("there is a graph to draw only after `parse`, `simplify` and `partition`")
-            }
-            _ if after <= Pass::Partition && self.device.is_some() => {
-                usage("devices have programs of their own only from `communicate` on")
-            }
-            _ => Ok(vec![after]),
+    fn shown_passes(&self) -> Outcome<Vec<Pass>> {
+        if self.all {
+            return Ok(Pass::value_variants().into());
         }
+        let pass = self.after.unwrap_or(if self.device.is_some() { Pass::Allocate } else { Pass::Partition });
+        if pass == Pass::Parse && self.diff {
+            return usage("no pass comes before `parse`, so it has no --diff");
+        }
+        if pass > Pass::Partition && self.emits(Emit::Dot) {
+            return usage("there is a graph to draw only after `parse`, `simplify` and `partition`");
+        }
+        if pass <= Pass::Partition && self.device.is_some() {
+            return usage("devices have programs of their own only from `communicate` on");
+        }
+        Ok(vec![pass])
     }
 
-    fn stages(&self, last: Pass) -> Outcome<Stages> {
-        let (mut times, topology) = (Vec::new(), self.flags.search.topology()?);
+    fn run_passes(&self, last: Pass) -> Outcome<PassResults> {
+        let topology = self.flags.search.topology()?;
+        let mut times = Vec::new();
         let model = timed(&mut times, || self.flags.model.open(&self.file, &self.entries, &self.constants.inputs))?;
         let simplified = timed(&mut times, || model.simplified())?;
         let needs_plan = last >= Pass::Partition || self.emit.iter().any(|emit| !matches!(emit, Emit::Ir | Emit::Dot));
-        let planned = timed(&mut times, || needs_plan.then(|| self.flags.search.plan(&model)).transpose())?;
-        if let Some(planned) = planned.as_ref().filter(|_| self.all) {
-            times.extend(tg_passes::dump::times(&planned.found.best.module, &topology, planned.found.best.tactics));
+        if !needs_plan {
+            return Ok(PassResults { model, simplified, planned: None, topology, times });
         }
-        Ok(Stages { model, simplified, planned, topology, times })
+        let planned = timed(&mut times, || self.flags.search.plan(&model))?;
+        if self.all {
+            let best = &planned.found.best;
+            times.extend(tg_passes::dump::times(&best.module, &topology, best.tactics));
+        }
+        Ok(PassResults { model, simplified, planned: Some(planned), topology, times })
     }
 
-    /// The files, and with --all a table of them.
-    fn of_model(&self, guard: &mut Guard) -> Outcome<(Files, String)> {
-        let passes = self.passes()?;
-        let stages = self.stages(passes[passes.len() - 1])?;
-        *guard = self.flags.guard(&self.file, &stages.model, &self.constants.inputs)?;
-        let rank = stages.planned.as_ref().map_or(Ok(None), |planned| self.rank(&planned.outline().mesh))?;
-        let tactics = stages.planned.as_ref().map(|planned| planned.found.best.tactics).unwrap_or_default();
-        let view = View { topology: &stages.topology, tactics, rank };
-        let (mut files, mut table) = (Files::new(), Table::new("<>>><", &["pass", "time", "lines", "size", "file"]));
-        for pass in passes {
-            let (name, module) =
-                (if self.all { format!("{}-{pass}", pass as usize) } else { pass.to_string() }, stages.module(pass));
-            if self.emit.contains(&Emit::Ir) && (self.all || !self.diff) {
-                let text = pass.text(module, view);
+    fn inspect_model(&self, results: &PassResults, passes: &[Pass]) -> Outcome<Inspection> {
+        let mut options = ListingOptions { topology: &results.topology, tactics: Default::default(), rank: None };
+        if let Some(planned) = &results.planned {
+            options.rank = self.rank(&planned.outline().mesh)?;
+            options.tactics = planned.found.best.tactics;
+        }
+        let mut inspection = self.dump_passes(results, passes, options);
+        let Some(planned) = &results.planned else { return Ok(inspection) };
+        for &emit in &self.emit {
+            match emit {
+                Emit::Ir | Emit::Dot => {}
+                Emit::Egraph => inspection.add("egraph.txt", self.egraph(&results.model, planned)?),
+                Emit::Llvm | Emit::Ptx | Emit::Asm => inspection.add_kernels(planned.outline(), emit, options.rank)?,
+            }
+        }
+        Ok(inspection)
+    }
+
+    /// The text, the diff and the graph after each of `passes`, as far as they were asked for.
+    fn dump_passes(&self, results: &PassResults, passes: &[Pass], options: ListingOptions<'_>) -> Inspection {
+        let mut inspection = Inspection::default();
+        let mut table =
+            ReportTable::new(&[("pass", Left), ("time", Right), ("lines", Right), ("size", Right), ("file", Left)]);
+        for &pass in passes {
+            let stem = if self.all { format!("{}-{pass}", pass as usize) } else { pass.to_string() };
+            let module = results.module_after(pass);
+            if self.emits(Emit::Ir) && (self.all || !self.diff) {
+                let file_name = format!("{stem}.ir");
+                let text = pass.text(module, options);
                 if self.all {
-                    let (own, time) = (stages::listing_in(&text), Seconds(stages.times[pass as usize].as_secs_f64()));
-                    table.row(&[&pass, &time, &own.lines().count(), &Bytes(own.len() as u64), &format!("{name}.ir")]);
+                    let listing = listing_in(&text);
+                    let time = Seconds(results.times[pass as usize].as_secs_f64());
+                    table.row(&[&pass, &time, &listing.lines().count(), &Bytes(listing.len() as u64), &file_name]);
                 }
-                files.push((format!("{name}.ir"), text));
+                inspection.add(file_name, text);
             }
-            if let Some(&earlier) = Pass::value_variants().iter().rfind(|&&other| other < pass).filter(|_| self.diff) {
-                let [before, after] = [earlier, pass].map(|pass| pass.listing(stages.module(pass), view));
-                files.push((format!("{name}.diff"), stages::diff([earlier, pass], [&before, &after])));
+            if self.diff
+                && let Some(previous) = pass.previous()
+            {
+                inspection.add(format!("{stem}.diff"), results.diff(previous, pass, options));
             }
-            if self.emit.contains(&Emit::Dot) && pass <= Pass::Partition {
-                files.push((format!("{name}.dot"), text::dot(module)));
+            if self.emits(Emit::Dot) && pass <= Pass::Partition {
+                inspection.add(format!("{stem}.dot"), text::dot(module));
             }
         }
+        if table.row_count() > 0 {
+            let note = "Times are measured. That of partition is the whole search, which runs the later passes on each finalist.";
+            inspection.summary = format!("{}\n{note}\n", table.to_string().trim_start_matches('\n'));
+        }
+        inspection
+    }
+
+    fn egraph(&self, model: &Model, planned: &Planned) -> Outcome<String> {
         let options = self.flags.search.options();
-        for (&emit, planned) in self.emit.iter().flat_map(|emit| Some(emit).zip(stages.planned.as_ref())) {
-            let explainer = Explainer { model: &stages.model, planned, source: &Source::default() };
-            files.extend(match (emit, &self.value) {
-                (Emit::Ir | Emit::Dot, _) => vec![],
-                (Emit::Egraph, Some(value)) => vec![("egraph.txt".into(), explainer.egraph(value, &options)?)],
-                (Emit::Egraph, None) => {
-                    vec![("egraph.txt".into(), planned.found.best.egraphs(&stages.topology, &options))]
-                }
-                _ => code(planned.outline(), emit, rank)?,
-            });
-        }
-        let note = "\nTimes are measured. That of partition is the whole search, which runs the later passes on each finalist.\n";
-        Ok((files, if table.row_count() > 0 { table.to_string()[1..].to_string() + note } else { String::new() }))
+        let Some(subject) = &self.value else { return Ok(planned.found.best.egraphs(&planned.topology, &options)) };
+        Ok(Explainer { model, planned, model_text: &ModelText::default() }.egraph(subject, &options)?)
     }
 }

@@ -6,23 +6,27 @@ mod explain;
 mod flags;
 mod format;
 mod inspect;
+mod listing_diff;
 mod log;
 mod opt;
 mod output;
+mod parsers;
+mod passes;
 mod plan;
+mod progress;
 mod run;
-mod stages;
+mod topo;
 mod tune;
 mod verify;
 
-use crate::{Error, topo};
+use crate::Error;
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use flags::{ConstantInputs, ModelFlags};
-use output::{answer, print, remark, stage, write};
-use run::{Running, compiled};
+use output::{print, remark};
+use run::Running;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use tg_runtime::cli::{CliError, Guard};
+use topo::{TopoCommand, TopoError};
 
 /// Compiles a tensor program for one device into a plan for many
 #[derive(Parser)]
@@ -36,25 +40,15 @@ struct Cli {
 enum Command {
     /// Parses a model and checks its types
     #[command(after_help = "Example:\n  tg check examples/gpt2.tg -D LAYERS=12")]
-    Check {
-        #[command(flatten)]
-        source: Source,
-        #[command(flatten)]
-        flags: ModelFlags,
-        #[command(flatten)]
-        constants: ConstantInputs,
-        /// Print one JSON object
-        #[arg(long)]
-        json: bool,
-    },
+    Check(check::CheckCommand),
     /// Searches for the best partitioning and reports it; writes no code
     #[command(after_help = "Examples:\n  tg plan examples/mlp.tg -t dgx-h100 -D B=4096 -D D=4096 --html mlp.html\n  \
                             tg plan examples/mlp.tg -t dgx-h100 -D B=4096 -D D=4096 --sweep 1,8,32\n  \
                             tg plan examples/mlp.tg -t cpu:2 --spread --deny all_gather --write-lock mlp.lock")]
-    Plan(plan::Report),
+    Plan(plan::PlanCommand),
     /// Writes a plan that `tg run` and `tg-run` execute
     #[command(after_help = "Example:\n  tg compile examples/mlp.tg -t cpu:2 -o mlp.tgp")]
-    Compile(plan::Compile),
+    Compile(plan::CompileCommand),
     /// Runs a plan, or compiles a model and runs it
     #[command(after_help = "Example:\n  tg run mlp.tgp --weights mlp.safetensors --inputs x.npy -o y.npy")]
     Run {
@@ -66,7 +60,7 @@ enum Command {
     },
     /// Compares a partitioned run with the reference interpreter: every output, every replica and all state
     #[command(after_help = "Example:\n  tg verify examples/mlp.tg -t cpu:3 --spread")]
-    Verify(verify::Verify),
+    Verify(verify::VerifyCommand),
     /// Times calls after a warm-up, with the passing of inputs and outputs
     #[command(after_help = "Example:\n  tg bench examples/mlp.tg --random")]
     Bench(Running),
@@ -74,30 +68,30 @@ enum Command {
     #[command(
         after_help = "Example:\n  tg tune examples/gpt2.tg --entry forward -D T=bf16 -t dgx-h100:1 -o tuned.json"
     )]
-    Tune(tune::Tune),
+    Tune(tune::TuneCommand),
     /// Shows a model after any pass, or a plan, or the code of its kernels
     #[command(after_help = "Examples:\n  tg inspect examples/mlp.tg -t cpu:2 --spread --after partition\n  \
                             tg inspect examples/mlp.tg -t cpu:2 --spread --all -o dumps\n  \
                             tg inspect examples/pinned.tg -t dgx-h100 --emit egraph --value hidden\n  \
                             tg inspect examples/mlp.tg -t dgx-h100 --emit ptx,dot -o dumps")]
-    Inspect(inspect::Inspect),
+    Inspect(inspect::InspectCommand),
     /// Says why a plan is as it is, and what it would cost to do without a collective
     #[command(after_help = "Examples:\n  tg explain examples/pinned.tg -t dgx-h100\n  \
                             tg explain examples/pinned.tg -t dgx-h100 hidden\n  \
                             tg explain examples/pinned.tg -t dgx-h100 c0")]
-    Explain(explain::Explain),
+    Explain(explain::ExplainCommand),
     /// Shows what differs between two plans: layouts, collectives, time and memory
     #[command(after_help = "Example:\n  tg diff old.tgp new.tgp")]
-    Diff(explain::Diff),
+    Diff(explain::DiffCommand),
     /// Runs named passes on a file of text IR
     #[command(after_help = "Example:\n  tg opt mlp.ir --passes simplify,partition -t cpu:2 --spread")]
-    Opt(opt::Opt),
+    Opt(opt::OptCommand),
     /// Lists, shows and detects topologies, and predicts the time of collectives
     #[command(subcommand, after_help = "Example:\n  tg topo show -t dgx-h100:16")]
-    Topo(topo::Command),
+    Topo(TopoCommand),
     /// Sets the indentation and spacing of .tg files
     #[command(after_help = "Examples:\n  tg fmt model.tg\n  tg fmt --check examples/mlp.tg")]
-    Fmt(format::Format),
+    Fmt(format::FormatCommand),
     /// Says what this machine has of the NVIDIA driver, NCCL, cuBLAS, MPI and ptxas
     #[command(after_help = "Example:\n  tg doctor")]
     Doctor {
@@ -113,51 +107,54 @@ enum Command {
     },
 }
 
+// The model that a command works on. Clap would take a doc comment here for the help of those commands.
 #[derive(Args)]
-struct Source {
+struct ModelArgs {
     /// A .tg or .onnx file
-    model: PathBuf,
+    #[arg(id = "model", value_name = "MODEL")]
+    path: PathBuf,
     /// Keep only this entry; may be repeated [default: all]
     #[arg(long = "entry", value_name = "NAME", value_delimiter = ',')]
     entries: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
-enum Failure {
+enum CommandError {
     #[error(transparent)]
     #[diagnostic(transparent)]
     Compiler(Error),
     #[error(transparent)]
     Runtime(#[from] CliError),
+    #[error(transparent)]
+    #[diagnostic(transparent)]
+    Topo(TopoError),
+    /// The command's own verdict, such as a broken gate or a wrong result.
     #[error("{0}")]
-    Check(String),
+    Failed(String),
 }
 
-impl<E: Into<Error>> From<E> for Failure {
+impl<E: Into<Error>> From<E> for CommandError {
     fn from(error: E) -> Self {
         Self::Compiler(error.into())
     }
 }
 
-type Outcome<T = ()> = Result<T, Failure>;
+type Outcome<T = ()> = Result<T, CommandError>;
 
 fn usage<T>(message: impl Into<String>) -> Outcome<T> {
     Err(CliError::Usage(message.into()).into())
 }
 
-fn topology(command: &topo::Command) -> Outcome {
-    command.guard(&mut Guard::default())?;
-    Ok(command.run()?)
-}
-
 fn run(command: Command) -> Outcome {
     log::start()?;
     match command {
-        Command::Check { source, flags, constants, json } => check::run(&source, &flags, &constants.inputs, json),
+        Command::Check(command) => command.run(),
         Command::Plan(command) => command.run(),
         Command::Compile(command) => command.run(),
         Command::Run { running, rebalance: true } => running.rebalance(),
-        Command::Run { running, .. } => running.call(|plan, own, args| tg_runtime::cli::run(plan, own, args, None)),
+        Command::Run { running, .. } => {
+            running.call(|plan, weights, args| tg_runtime::cli::run(plan, weights, args, None))
+        }
         Command::Bench(running) => running.call(tg_runtime::cli::bench),
         Command::Verify(command) => command.run(),
         Command::Tune(command) => command.run(),
@@ -172,21 +169,25 @@ fn run(command: Command) -> Outcome {
             clap_complete::generate(shell, &mut Cli::command(), "tg", &mut script);
             print(&String::from_utf8_lossy(&script))
         }
-        Command::Topo(command) => topology(&command),
+        Command::Topo(command) => {
+            command.guard(&mut Guard::default())?;
+            command.run().map_err(CommandError::Topo)
+        }
     }
 }
 
 /// The whole of `tg`.
 pub fn main() -> ExitCode {
-    let Err(failure) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
-    let status = if let Failure::Runtime(error) = &failure { error.exit_status() } else { 1 };
-    match failure {
-        Failure::Compiler(Error::Source(diagnostics)) => remark(diagnostics.render().trim_end()),
-        Failure::Compiler(error @ (Error::Topology(_) | Error::Internal { .. })) => {
+    let Err(error) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
+    let status = if let CommandError::Runtime(error) = &error { error.exit_status() } else { 1 };
+    match error {
+        CommandError::Compiler(Error::Source(diagnostics)) => remark(diagnostics.render().trim_end()),
+        // These have a suggestion, a cause or a place in a file, which miette shows.
+        CommandError::Compiler(Error::Topology(_) | Error::Internal { .. }) | CommandError::Topo(_) => {
             _ = miette::set_hook(Box::new(|_| Box::new(miette::MietteHandlerOpts::new().wrap_lines(false).build())));
             remark(format_args!("{:?}", miette::Report::new(error)));
         }
-        plain => remark(format_args!("error: {plain}")),
+        _ => remark(format_args!("error: {error}")),
     }
     ExitCode::from(status)
 }

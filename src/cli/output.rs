@@ -20,9 +20,16 @@ pub fn answer(is_json: bool, json: impl FnOnce() -> serde_json::Value, text: imp
     if !is_json {
         return print(&text());
     }
-    // JSON lets these controls stand in a string, but a terminal would obey them.
-    let escaped = |c: char| if c.is_control() && c > '~' { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    print(&format!("{:#}\n", json()).chars().map(escaped).collect::<String>())
+    let mut escaped = String::new();
+    for character in format!("{:#}\n", json()).chars() {
+        // JSON lets these controls stand in a string, but a terminal would obey them.
+        if character.is_control() && character > '~' {
+            escaped += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            escaped.push(character);
+        }
+    }
+    print(&escaped)
 }
 
 /// Says something on standard error, where a failure has nowhere to be reported.
@@ -32,9 +39,10 @@ pub fn remark(text: impl std::fmt::Display) {
 
 /// Writes a whole file or none. The command's [`Guard`](tg_runtime::cli::Guard) must know of it.
 pub fn write(path: &Path, bytes: &[u8]) -> Outcome {
-    Ok(stage(path, bytes)?.commit()?)
+    Ok(prepare_write(path, bytes)?.commit()?)
 }
 
-pub fn stage(path: &Path, bytes: &[u8]) -> Outcome<Staged> {
+/// Writes a temporary file, which takes the place of `path` when it is committed.
+pub fn prepare_write(path: &Path, bytes: &[u8]) -> Outcome<Staged> {
     Ok(Staged::new(path, |file| file.write_all(bytes))?)
 }

@@ -1,27 +1,33 @@
 //! `tg plan` and `tg compile`.
 
-use super::flags::{CompileFlags, ConstantInputs, MeasuredSpeeds, with_progress};
-use super::{Failure, Outcome, Source, answer, stage};
+use super::flags::{CompileFlags, ConstantInputs, ProfileFlags};
+use super::output::{answer, prepare_write};
+use super::progress::with_progress;
+use super::{CommandError, ModelArgs, Outcome, parsers};
 use crate::report::gates::Gates;
-use crate::report::sweep::Sweep;
-use crate::{Model, Planned, report};
+use crate::report::model_text::ModelText;
+use crate::report::page;
+use crate::report::scaling::ScalingStudy;
+use crate::{Model, Planned};
 use clap::Args;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use tg_ir::plan::Plan;
+use tg_ir::plan::{CollectiveKind, Plan};
 use tg_ir::text;
+use tg_ir::units::{Bytes, Seconds};
 use tg_runtime::cli::{Guard, params_to_read};
 use tg_runtime::{Staged, sidecar, weights_beside};
 
 #[derive(Args)]
-struct Planning {
+struct PlanningArgs {
     #[command(flatten)]
-    source: Source,
+    model: ModelArgs,
     #[command(flatten)]
     flags: CompileFlags,
     #[command(flatten)]
     constants: ConstantInputs,
     #[command(flatten)]
-    speeds: MeasuredSpeeds,
+    profiles: ProfileFlags,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -32,54 +38,103 @@ struct Planning {
     #[arg(long, value_name = "FILE")]
     write_lock: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Gates")]
-    gates: Gates,
+    gates: GateFlags,
 }
 
 #[derive(Args)]
-pub struct Report {
+#[group(id = "gates")]
+struct GateFlags {
+    /// Fail if the plan has a collective of this kind, such as all_gather; may be repeated
+    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = collective_kind)]
+    deny: Vec<CollectiveKind>,
+    /// Fail if a device sends more than this in one call of an entry, such as 2GiB
+    #[arg(long, value_name = "BYTES", value_parser = parsers::byte_size)]
+    max_sent: Option<Bytes>,
+    /// Fail if one call of an entry is predicted to take longer than this, such as 15ms
+    #[arg(long, value_name = "TIME", value_parser = parsers::duration)]
+    max_time: Option<Seconds>,
+}
+
+fn collective_kind(name: &str) -> Result<CollectiveKind, &'static str> {
+    let kind = name.replace('-', "_").parse();
+    kind.map_err(|_| "it may be all_reduce, all_gather, reduce_scatter, all_to_all or permute")
+}
+
+#[derive(Args)]
+pub struct PlanCommand {
     /// Plan for each of these counts of devices, such as 8,16,32, and compare them
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
     #[arg(conflicts_with_all = ["gates", "html", "write_lock", "locked", "devices", "profile"])]
     sweep: Vec<u32>,
     #[command(flatten)]
-    planning: Planning,
+    planning: PlanningArgs,
 }
 
 #[derive(Args)]
-pub struct Compile {
+pub struct CompileCommand {
     /// The plan to write; the weights of an ONNX model go into FILE.tgp.weights
     #[arg(short, long, value_name = "FILE.tgp")]
     output: PathBuf,
     #[command(flatten)]
-    planning: Planning,
+    planning: PlanningArgs,
 }
 
 /// Tells `guard` of a plan and its weights, and refuses to put those in the place of a file that tg did not write.
-fn guard_plan(guard: &mut Guard, path: &Path, model: &Model) -> Outcome {
+fn guard_plan_output(guard: &mut Guard, path: &Path, model: &Model) -> Outcome {
     guard.writes("-o", path)?;
-    let beside = weights_beside(path);
-    let is_ours = sidecar::is_replaceable(path, model.weights().as_deref());
-    if sidecar::is_possible(path) && (is_ours || model.has_weights_to_copy()) {
-        guard.writes("-o", &beside)?;
-        if beside.symlink_metadata().is_ok() && !is_ours {
-            let advice = "move it, or give the plan another name";
-            return Err(Failure::Check(format!(
-                "the plan's weights would replace {beside:?}, which tg did not write or cannot tell that it did; {advice}"
-            )));
-        }
+    let weights_path = weights_beside(path);
+    let is_replaceable = sidecar::is_replaceable(path, model.weights().as_deref());
+    if !sidecar::is_possible(path) || !(is_replaceable || model.has_weights_to_copy()) {
+        return Ok(());
+    }
+    guard.writes("-o", &weights_path)?;
+    if weights_path.symlink_metadata().is_ok() && !is_replaceable {
+        return Err(CommandError::Failed(format!(
+            "the plan's weights would replace {weights_path:?}, which tg did not write or cannot tell that it did; \
+             move it, or give the plan another name"
+        )));
     }
     Ok(())
 }
 
-/// Stages a plan and, beside it, the weights that came with its model. If there are none, it gives the path of any that an
-/// earlier plan left there.
-fn stage_plan(files: &mut Vec<Staged>, path: &Path, mut plan: Plan, model: &Model) -> Outcome<Option<PathBuf>> {
-    let weights = model.weights().filter(|_| sidecar::is_possible(path) && !params_to_read(&plan).is_empty());
-    if let Some(weights) = &weights {
-        files.push(sidecar::stage(path, &mut plan, &**weights)?);
+/// The changes to files that a command has prepared. No file is replaced before all are ready.
+#[derive(Default)]
+struct PendingFiles {
+    writes: Vec<Staged>,
+    /// Weights that an earlier plan left beside the new one, which has none.
+    stale_weights: Option<PathBuf>,
+}
+
+impl PendingFiles {
+    fn add(&mut self, path: &Path, bytes: &[u8]) -> Outcome {
+        self.writes.push(prepare_write(path, bytes)?);
+        Ok(())
     }
-    files.push(stage(path, &plan.to_bytes())?);
-    Ok((weights.is_none() && sidecar::is_replaceable(path, None)).then(|| weights_beside(path)))
+
+    /// Adds a plan and, beside it, the weights that came with its model.
+    fn add_plan(&mut self, path: &Path, mut plan: Plan, model: &Model) -> Outcome {
+        let weights = model.weights().filter(|_| sidecar::is_possible(path) && !params_to_read(&plan).is_empty());
+        // The weights come first, since writing them records in the plan which file they are.
+        if let Some(weights) = &weights {
+            self.writes.push(sidecar::stage(path, &mut plan, &**weights)?);
+        }
+        self.add(path, &plan.to_bytes())?;
+        if weights.is_none() && sidecar::is_replaceable(path, None) {
+            self.stale_weights = Some(weights_beside(path));
+        }
+        Ok(())
+    }
+
+    fn commit(self) -> Outcome {
+        for write in self.writes {
+            write.commit()?;
+        }
+        if let Some(stale) = self.stale_weights {
+            std::fs::remove_file(&stale)
+                .map_err(|cause| CommandError::Failed(format!("cannot remove the old weights {stale:?}: {cause}")))?;
+        }
+        Ok(())
+    }
 }
 
 /// The summary, fitted to the terminal if it goes to one, with a line left for the prompt.
@@ -90,71 +145,92 @@ fn summary(planned: &Planned) -> String {
     }
 }
 
-impl Planning {
-    fn open(&self) -> Outcome<Model> {
-        Ok(self.flags.model.open(&self.source.model, &self.source.entries, &self.constants.inputs)?)
+impl PlanningArgs {
+    fn open_model(&self) -> Outcome<Model> {
+        Ok(self.flags.model.open(&self.model.path, &self.model.entries, &self.constants.inputs)?)
     }
 
-    /// A plan that breaks a gate is reported, but neither it nor its lock is written. No file is replaced before all are ready.
-    fn run(&self, output: Option<&Path>) -> Outcome {
-        let (path, model) = (&self.source.model, self.open()?);
-        let mut guard = self.flags.guard(path, &model, &self.constants.inputs)?;
-        output.iter().try_for_each(|output| guard_plan(&mut guard, output, &model))?;
-        self.html.iter().try_for_each(|file| guard.writes("--html", file))?;
-        self.write_lock.iter().try_for_each(|file| guard.writes("--write-lock", file))?;
+    /// Refuses, before the search, any output that would replace an input or another output.
+    fn guard(&self, model: &Model, plan_path: Option<&Path>) -> Outcome {
+        let mut guard = self.flags.guard(&self.model.path, model, &self.constants.inputs)?;
+        if let Some(path) = plan_path {
+            guard_plan_output(&mut guard, path, model)?;
+        }
+        if let Some(path) = &self.html {
+            guard.writes("--html", path)?;
+        }
+        if let Some(path) = &self.write_lock {
+            guard.writes("--write-lock", path)?;
+        }
+        Ok(())
+    }
 
-        let (planned, source) = (self.flags.search.plan(&model)?, report::source::Source::read(path));
-        let mut files = Vec::new();
-        if let Some(file) = &self.html {
-            let page = report::page::html(&model, &planned, &source, self.flags.search.profile()?.as_ref())?;
-            files.push(stage(file, page.as_bytes())?);
+    /// Plans and reports, and with `plan_path` compiles too.
+    fn run(mut self, plan_path: Option<&Path>) -> Outcome {
+        self.flags.search.profiles = self.profiles.profile.clone();
+        let model = self.open_model()?;
+        self.guard(&model, plan_path)?;
+        let planned = self.flags.search.plan(&model)?;
+        let model_text = ModelText::read(&self.model.path);
+
+        let mut files = PendingFiles::default();
+        if let Some(path) = &self.html {
+            let profile = self.flags.search.last_run_profile()?;
+            files.add(path, page::html(&model, &planned, &model_text, profile.as_ref())?.as_bytes())?;
         }
-        let broken = self.gates.broken(&planned, &source);
-        if let Some(lock) = self.write_lock.as_ref().filter(|_| broken.is_empty()) {
-            files.push(stage(lock, text::lock::print(&planned.lock()).as_bytes())?);
+        let gates = Gates { denied: &self.gates.deny, max_sent: self.gates.max_sent, max_time: self.gates.max_time };
+        let violations = gates.violations(&planned, &model_text);
+        // A plan that breaks a gate is reported, but neither it nor its lock is written.
+        if violations.is_empty() {
+            if let Some(path) = &self.write_lock {
+                files.add(path, text::lock::print(&planned.lock()).as_bytes())?;
+            }
+            if let Some(path) = plan_path {
+                files.add_plan(path, planned.compile()?, &model)?;
+            }
         }
-        let stale = match output.filter(|_| broken.is_empty()) {
-            Some(output) => stage_plan(&mut files, output, planned.compile()?, &model)?,
-            None => None,
-        };
-        files.into_iter().try_for_each(Staged::commit)?;
-        if let Some(stale) = stale {
-            std::fs::remove_file(&stale)
-                .map_err(|cause| Failure::Check(format!("cannot remove the old weights {stale:?}: {cause}")))?;
-        }
+        files.commit()?;
+
         answer(self.json, || planned.json(), || summary(&planned))?;
-        if broken.is_empty() { Ok(()) } else { Err(Failure::Check(broken.join("error: ").trim_end().into())) }
+        if !violations.is_empty() {
+            // `main` puts the same word before the first.
+            return Err(CommandError::Failed(violations.join("error: ").trim_end().into()));
+        }
+        Ok(())
     }
 }
 
-impl Compile {
-    pub fn run(mut self) -> Outcome {
-        self.planning.flags.search.measured = self.planning.speeds.profile.clone();
+impl CompileCommand {
+    pub fn run(self) -> Outcome {
         self.planning.run(Some(&self.output))
     }
 }
 
-impl Report {
-    pub fn run(mut self) -> Outcome {
-        self.planning.flags.search.measured = self.planning.speeds.profile.clone();
-        if self.sweep.is_empty() {
-            return self.planning.run(None);
+impl PlanCommand {
+    pub fn run(self) -> Outcome {
+        if self.sweep.is_empty() { self.planning.run(None) } else { self.run_sweep() }
+    }
+
+    fn run_sweep(&self) -> Outcome {
+        let model = self.planning.open_model()?;
+        let search = &self.planning.flags.search;
+        // All topologies are made first, so that a bad count is refused before any search.
+        let mut topologies = Vec::new();
+        for &count in BTreeSet::from_iter(&self.sweep) {
+            topologies.push(search.resized_topology(count as usize)?);
         }
-        let (model, search, mut sweep) = (self.planning.open()?, &self.planning.flags.search, Sweep::default());
-        let counts: std::collections::BTreeSet<usize> = self.sweep.iter().map(|&count| count as usize).collect();
-        let topologies = counts.into_iter().map(|count| search.topology_of(count)).collect::<Result<Vec<_>, _>>()?;
+        let mut study = ScalingStudy::default();
         for topology in topologies {
-            let (count, options) = (topology.device_count(), search.options());
+            let count = topology.device_count();
             let planned = with_progress(&format!("{count} devices"), |progress| {
-                model.plan_with_progress(&topology, &options, progress)
+                model.plan_with_progress(&topology, &search.options(), progress)
             });
-            sweep.add(count, planned)?;
+            study.add(count, planned)?;
         }
-        answer(self.planning.json, || sweep.json(), || sweep.to_string())?;
-        if sweep.has_fit() {
-            Ok(())
-        } else {
-            Err(Failure::Check("the model fits on none of these counts of devices".into()))
+        answer(self.planning.json, || study.json(), || study.to_string())?;
+        if !study.has_fitting_plan() {
+            return Err(CommandError::Failed("the model fits on none of these counts of devices".into()));
         }
+        Ok(())
     }
 }

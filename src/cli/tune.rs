@@ -1,14 +1,15 @@
 //! `tg tune`.
 
 use super::flags::{CompileFlags, ConstantInputs};
-use super::{Outcome, Source, answer, remark, write};
-use crate::tune::{Tuned, tune};
+use super::output::{answer, remark, write};
+use super::{ModelArgs, Outcome};
+use crate::tune::{TunedKernel, TuningProfile, tune};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
-pub struct Tune {
+pub struct TuneCommand {
     #[command(flatten)]
-    source: Source,
+    model: ModelArgs,
     #[command(flatten)]
     flags: CompileFlags,
     #[command(flatten)]
@@ -21,26 +22,29 @@ pub struct Tune {
     json: bool,
 }
 
-fn line(tuned: &Tuned) -> String {
-    let (first, best) = (&tuned.candidates[0], tuned.best().expect("a kernel has a candidate"));
+fn kernel_line(kernel: &TunedKernel) -> String {
+    let best = kernel.best().expect("a kernel has a candidate");
     let winner = if best.uses_library { "cuBLAS".into() } else { best.config.to_string() };
-    let library = tuned.cublas_s.map(|time| format!(", cuBLAS {time}")).unwrap_or_default();
-    format!(
-        "{}: {} with {winner} ({} tried; untuned {}{library})\n",
-        tuned.name,
-        best.time,
-        tuned.candidates.len(),
-        first.time_s
-    )
+    let mut notes = format!("{} tried; untuned {}", kernel.candidates.len(), kernel.candidates[0].time_s);
+    if let Some(time) = kernel.cublas_s {
+        notes += &format!(", cuBLAS {time}");
+    }
+    format!("{}: {} with {winner} ({notes})\n", kernel.name, best.time)
 }
 
-impl Tune {
+fn text_report(tuning: &TuningProfile) -> String {
+    let lines: String = tuning.tuned.iter().map(kernel_line).collect();
+    format!("measured on {}\n{lines}", tuning.hardware)
+}
+
+impl TuneCommand {
     pub fn run(self) -> Outcome {
-        let Source { model: path, entries } = &self.source;
+        let ModelArgs { path, entries } = &self.model;
         let model = self.flags.model.open(path, entries, &self.constants.inputs)?;
         self.flags.guard(path, &model, &self.constants.inputs)?.writes("-o", &self.output)?;
         let planned = self.flags.search.plan(&model)?;
-        let (mut done, count) = (0, planned.outline().kernels.len());
+        let count = planned.outline().kernels.len();
+        let mut done = 0;
         let tuning = tune(&planned, &mut |tuned| {
             done += 1;
             remark(format_args!("timed {}, {done} of {count}", tuned.name));
@@ -50,10 +54,6 @@ impl Tune {
         }
         let json = serde_json::to_value(&tuning).expect("a profile is plain data");
         write(&self.output, json.to_string().as_bytes())?;
-        answer(
-            self.json,
-            || json,
-            || format!("measured on {}\n{}", tuning.hardware, tuning.tuned.iter().map(line).collect::<String>()),
-        )
+        answer(self.json, || json, || text_report(&tuning))
     }
 }

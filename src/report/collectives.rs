@@ -1,16 +1,21 @@
-//! The collectives of a plan, gathered so that those of repeated blocks count as one, and what each costs.
+//! The collectives of a plan, grouped so that those of repeated layers count as one, and what each costs.
 
-use super::course::Course;
-use super::{abridged, alike, some_of};
+use super::group_by;
+use super::phrases::{abridged, plural, short_list};
+use super::timeline::CallTimeline;
 use std::collections::BTreeMap;
+use tg_ir::graph::Origin;
 use tg_ir::ids::CollectiveId;
 use tg_ir::plan::{Collective, Plan};
 use tg_ir::spelling::stem;
-use tg_ir::units::Seconds;
+use tg_ir::units::{Bytes, Seconds};
 use tg_topology::Topology;
 
-/// Collectives that differ only in the numbers in their tensors' names.
-pub struct Group<'a> {
+/// The most kinds of link that are named for one collective.
+const MAX_LINK_KINDS: usize = 4;
+
+/// Collectives that differ only in the numbers in their tensors' names. There is at least one.
+pub struct RepeatedCollective<'a> {
     pub ids: Vec<CollectiveId>,
     pub first: &'a Collective,
 }
@@ -19,23 +24,51 @@ pub fn of_entry(plan: &Plan, entry: usize) -> impl Iterator<Item = CollectiveId>
     (0..plan.collectives.len()).filter(move |&id| plan.collectives[id].entry == entry).map(CollectiveId::new)
 }
 
-pub fn groups(plan: &Plan) -> Vec<Group<'_>> {
-    let key = |id: &CollectiveId| {
-        let each = &plan.collectives[id.index()];
-        // Each layer of an ONNX model has nodes of its own.
-        let cause = match each.origin.node(&plan.files) {
-            Some(node) => (None, format!("{node}{}", each.reason).replace(char::is_numeric, "")),
-            None => (Some(each.origin), stem(&each.reason)),
-        };
-        (each.entry, each.kind, each.bytes, &each.axes, cause)
-    };
-    let groups = alike((0..plan.collectives.len()).map(CollectiveId::new), key);
-    groups.into_iter().map(|ids| Group { first: &plan.collectives[ids[0].index()], ids }).collect()
+/// Why a collective is there, without what tells one layer from the next.
+#[derive(PartialEq, Eq, Hash)]
+enum CollectiveCause {
+    SourceLine {
+        origin: Origin,
+        reason: String,
+    },
+    /// Each layer of an ONNX model has nodes of its own, so this is the node's name and the reason, less their digits.
+    OnnxNode(String),
 }
 
-impl Group<'_> {
+impl CollectiveCause {
+    fn of(plan: &Plan, collective: &Collective) -> Self {
+        match collective.origin.node(&plan.files) {
+            Some(node) => Self::OnnxNode(format!("{node}{}", collective.reason).replace(char::is_numeric, "")),
+            None => Self::SourceLine { origin: collective.origin, reason: stem(&collective.reason) },
+        }
+    }
+}
+
+/// Every collective of the plan, with its repeats.
+pub fn grouped(plan: &Plan) -> Vec<RepeatedCollective<'_>> {
+    let groups = group_by((0..plan.collectives.len()).map(CollectiveId::new), |id| {
+        let collective = &plan.collectives[id.index()];
+        let Collective { entry, kind, bytes, axes, .. } = collective;
+        (entry, kind, bytes, axes, CollectiveCause::of(plan, collective))
+    });
+    groups.into_iter().map(|ids| RepeatedCollective::new(plan, ids)).collect()
+}
+
+impl<'a> RepeatedCollective<'a> {
+    pub fn new(plan: &'a Plan, ids: Vec<CollectiveId>) -> Self {
+        Self { first: &plan.collectives[ids[0].index()], ids }
+    }
+
+    pub fn first_id(&self) -> CollectiveId {
+        self.ids[0]
+    }
+
+    pub fn total_bytes(&self) -> Bytes {
+        self.first.bytes * self.ids.len() as u64
+    }
+
     pub fn reason(&self) -> String {
-        abridged(&if self.ids.len() > 1 { stem(&self.first.reason) } else { self.first.reason.clone() })
+        if self.ids.len() > 1 { abridged(&stem(&self.first.reason)) } else { abridged(&self.first.reason) }
     }
 
     /// Such as `12 × all_reduce of 4.00 MiB over a`.
@@ -48,57 +81,70 @@ impl Group<'_> {
 
 /// What a collective costs in one call.
 #[derive(Clone, Copy, Default)]
-pub struct Timing {
+pub struct CollectiveTime {
     /// In its exchanges, on the device where that is longest.
-    pub time: Seconds,
-    /// On the critical path.
+    pub total: Seconds,
+    /// On the critical path, and so not overlapped with compute.
     pub exposed: Seconds,
 }
 
-/// One for each of a plan's collectives; those of other entries than the course's are zero.
-pub struct Timings(Vec<Timing>);
+/// One for each of a plan's collectives; those of other entries than the timeline's are zero.
+pub struct CollectiveTimes(Vec<CollectiveTime>);
 
-impl Timings {
-    pub fn new(plan: &Plan, course: &Course<'_>) -> Self {
-        let mut all = vec![Timing::default(); plan.collectives.len()];
-        for rank in course.ranks() {
-            let mut own = vec![Seconds(0.0); all.len()];
-            for span in course.in_detail(rank) {
-                span.collective().into_iter().for_each(|id| own[id.index()] += span.time());
+impl CollectiveTimes {
+    pub fn new(plan: &Plan, timeline: &CallTimeline<'_>) -> Self {
+        let mut times = vec![CollectiveTime::default(); plan.collectives.len()];
+        for rank in timeline.ranks() {
+            let mut on_rank = vec![Seconds(0.0); times.len()];
+            for timed in timeline.of_rank_inlined(rank) {
+                if let Some(id) = timed.collective() {
+                    on_rank[id.index()] += timed.duration();
+                }
             }
-            all.iter_mut().zip(own).for_each(|(timing, own)| timing.time = timing.time.max(own));
+            for (time, on_rank) in times.iter_mut().zip(on_rank) {
+                time.total = time.total.max(on_rank);
+            }
         }
-        for span in course.critical_in_detail() {
-            span.collective().into_iter().for_each(|id| all[id.index()].exposed += span.time());
+        for timed in timeline.critical_path_inlined() {
+            if let Some(id) = timed.collective() {
+                times[id.index()].exposed += timed.duration();
+            }
         }
-        Self(all)
+        Self(times)
     }
 
-    pub fn total(&self, ids: &[CollectiveId]) -> Timing {
-        let timings = || ids.iter().map(|id| self.0[id.index()]);
-        Timing { time: timings().map(|each| each.time).sum(), exposed: timings().map(|each| each.exposed).sum() }
+    pub fn sum(&self, ids: &[CollectiveId]) -> CollectiveTime {
+        let mut sum = CollectiveTime::default();
+        for id in ids {
+            sum.total += self.0[id.index()].total;
+            sum.exposed += self.0[id.index()].exposed;
+        }
+        sum
     }
 }
 
 /// The devices of the first group of a collective.
-pub fn members(plan: &Plan, collective: &Collective) -> Vec<u32> {
+pub fn group_devices(plan: &Plan, collective: &Collective) -> Vec<u32> {
     plan.mesh.group(0, &collective.axes).into_iter().map(|rank| plan.mesh.devices[rank].0).collect()
 }
 
 /// What limits the routes from the first device to the rest of its group, such as `nvswitch at 450 GB/s to 7 peers`.
-pub fn links(plan: &Plan, topology: &Topology, collective: &Collective) -> String {
-    let mut peers = BTreeMap::<String, usize>::new();
+pub fn describe_links(plan: &Plan, topology: &Topology, collective: &Collective) -> String {
+    let mut peers_by_link = BTreeMap::<String, usize>::new();
     for rank in plan.mesh.group(0, &collective.axes) {
         let path = topology.path(plan.mesh.devices[0], plan.mesh.devices[rank]);
         if let Some(kind) = path.bottleneck {
-            *peers.entry(format!("{kind} at {}", path.bandwidth)).or_default() += 1;
+            *peers_by_link.entry(format!("{kind} at {}", path.bandwidth)).or_default() += 1;
         }
     }
-    some_of(peers.iter().map(|(link, &count)| format!("{link} to {count} peer{}", if count > 1 { "s" } else { "" })), 4)
+    let phrases = peers_by_link.iter().map(|(link, &count)| format!("{link} to {}", plural(count, "peer")));
+    short_list(phrases, MAX_LINK_KINDS)
 }
 
 /// Such as `ring`, or `direct, in one exchange with c3`.
-pub fn algorithm(collective: &Collective) -> String {
-    let Collective { algorithm, bucket, .. } = collective;
-    bucket.map_or(algorithm.to_string(), |bucket| format!("{algorithm}, in one exchange with {bucket}"))
+pub fn describe_algorithm(collective: &Collective) -> String {
+    match collective.bucket {
+        Some(bucket) => format!("{}, in one exchange with {bucket}", collective.algorithm),
+        None => collective.algorithm.to_string(),
+    }
 }

@@ -1,98 +1,124 @@
 //! Limits that a user's CI puts on a plan. Each broken one is told with the lines that are most to blame.
 
-use super::Figures;
-use super::collectives::{self, Group, Timings};
-use super::course::Course;
-use super::source::Source;
+use super::bottlenecks::critical_costs;
+use super::collectives::{self, RepeatedCollective};
+use super::model_text::ModelText;
+use super::timeline::CallTimeline;
 use crate::Planned;
 use std::cmp::Reverse;
 use tg_ir::graph::Origin;
-use tg_ir::plan::{CollectiveKind, Plan};
+use tg_ir::plan::CollectiveKind;
 use tg_ir::quantity::Quantity;
 use tg_ir::units::{Bytes, Seconds};
 
 /// How many lines are blamed for a limit, and how many denied collectives are shown.
-const BLAMED: usize = 3;
-const MOST_DENIED: usize = 10;
+const MAX_BLAMED: usize = 3;
+const MAX_DENIED: usize = 10;
 
-fn kind(name: &str) -> Result<CollectiveKind, &'static str> {
-    name.replace('-', "_")
-        .parse()
-        .map_err(|_| "it may be all_reduce, all_gather, reduce_scatter, all_to_all or permute")
+pub struct Gates<'a> {
+    pub denied: &'a [CollectiveKind],
+    /// For one device, in one call.
+    pub max_sent: Option<Bytes>,
+    pub max_time: Option<Seconds>,
 }
 
-fn time(text: &str) -> Result<Seconds, String> {
-    Seconds::read(text).map_err(|error| format!("{error}; {}", error.help))
-}
-
-#[derive(clap::Args)]
-#[group(id = "gates")]
-pub struct Gates {
-    /// Fail if the plan has a collective of this kind, such as all_gather; may be repeated
-    #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = kind)]
-    deny: Vec<CollectiveKind>,
-    /// Fail if a device sends more than this in one call of an entry, such as 2GiB
-    #[arg(long, value_name = "BYTES", value_parser = crate::topo::size)]
-    max_sent: Option<Bytes>,
-    /// Fail if one call of an entry is predicted to take longer than this, such as 15ms
-    #[arg(long, value_name = "TIME", value_parser = time)]
-    max_time: Option<Seconds>,
-}
-
-/// An amount and its limit, in full if they would otherwise read the same.
-fn against<T: Quantity + ToString>(amount: T, limit: T) -> [String; 2] {
-    let is_close = amount.to_string() == limit.to_string();
-    [amount, limit].map(|each| if is_close { each.written() } else { each.to_string() })
-}
-
-fn named(plan: &Plan, group: &Group<'_>) -> String {
-    format!("{} ({})", group.title(plan), group.ids[0])
-}
-
-impl Gates {
+impl Gates<'_> {
     /// One message for each limit that is broken.
-    pub fn broken(&self, planned: &Planned, source: &Source) -> Vec<String> {
+    pub fn violations(&self, planned: &Planned, model_text: &ModelText) -> Vec<String> {
         let plan = planned.outline();
-        let point = |(origin, text): (Origin, String)| {
-            format!("{}: {text}\n{}", origin.locate(&plan.files), source.excerpt(origin))
-        };
-        let (groups, mut broken) = (collectives::groups(plan), Vec::new());
-        let denied: Vec<&Group<'_>> = groups.iter().filter(|group| self.deny.contains(&group.first.kind)).collect();
-        for group in denied.iter().take(MOST_DENIED) {
-            let text = format!("--deny forbids {}: {}", named(plan, group), group.reason());
-            broken.push(point((group.first.origin, text)));
-        }
-        if denied.len() > MOST_DENIED {
-            let more: usize = denied[MOST_DENIED..].iter().map(|group| group.ids.len()).sum();
-            broken.push(format!("--deny forbids {more} more collectives, which --json lists\n"));
-        }
-        for (number, entry) in plan.entries.iter().enumerate() {
-            let (sent, name) = (Figures::of(plan, number).sent, &entry.name);
-            let mut own: Vec<&Group<'_>> = groups.iter().filter(|group| group.first.entry == number).collect();
-            if let Some(limit) = self.max_sent.filter(|&limit| sent > limit) {
-                own.sort_by_key(|group| Reverse(group.first.bytes * group.ids.len() as u64));
-                let blamed = own.iter().take(BLAMED).map(|group| point((group.first.origin, named(plan, group))));
-                let ([sent, limit], blamed) = (against(sent, limit), blamed.collect::<String>());
-                broken.push(format!(
-                    "entry {name:?} sends {sent}, and --max-sent is {limit}. The largest are:\n{blamed}"
-                ));
+        let checker = GateChecker { planned, model_text, collectives: collectives::grouped(plan) };
+        let mut violations = checker.check_denied(self.denied);
+        for entry in 0..plan.entries.len() {
+            if let Some(limit) = self.max_sent {
+                violations.extend(checker.check_sent(entry, limit));
             }
-            if let Some(limit) = self.max_time.filter(|&limit| entry.predicted > limit) {
-                let course = Course::of(planned, number);
-                let timings = Timings::new(plan, &course);
-                let waits =
-                    own.iter().map(|group| (timings.total(&group.ids).exposed, group.first.origin, named(plan, group)));
-                let kernels = course.computing().into_iter().map(|(origin, time)| (time, origin, "kernels".into()));
-                let mut costs: Vec<(Seconds, Origin, String)> = waits.chain(kernels).collect();
-                costs.sort_by(|a, b| b.0.0.total_cmp(&a.0.0));
-                let blamed =
-                    costs.into_iter().take(BLAMED).map(|(time, at, what)| point((at, format!("{time} in {what}"))));
-                let ([time, limit], blamed) = (against(entry.predicted, limit), blamed.collect::<String>());
-                broken.push(format!(
-                    "entry {name:?} is predicted to take {time}, and --max-time is {limit}. The slowest are:\n{blamed}"
-                ));
+            if let Some(limit) = self.max_time {
+                violations.extend(checker.check_time(entry, limit));
             }
         }
-        broken
+        violations
+    }
+}
+
+/// `quantity` as text, in full if it would otherwise read the same as `other`.
+fn distinguishable<T: Quantity + ToString>(quantity: T, other: T) -> String {
+    if quantity.to_string() == other.to_string() { quantity.written() } else { quantity.to_string() }
+}
+
+struct GateChecker<'a> {
+    planned: &'a Planned,
+    model_text: &'a ModelText,
+    collectives: Vec<RepeatedCollective<'a>>,
+}
+
+impl<'a> GateChecker<'a> {
+    fn check_denied(&self, kinds: &[CollectiveKind]) -> Vec<String> {
+        let mut denied = self.collectives.iter().filter(|repeated| kinds.contains(&repeated.first.kind));
+        let mut violations = Vec::new();
+        for repeated in denied.by_ref().take(MAX_DENIED) {
+            let text = format!("--deny forbids {}: {}", self.title_and_id(repeated), repeated.reason());
+            violations.push(self.at_line(repeated.first.origin, &text));
+        }
+        let more: usize = denied.map(|repeated| repeated.ids.len()).sum();
+        if more > 0 {
+            violations.push(format!("--deny forbids {more} more collectives, which --json lists\n"));
+        }
+        violations
+    }
+
+    fn check_sent(&self, entry: usize, limit: Bytes) -> Option<String> {
+        let plan = self.planned.outline();
+        let sent = plan.most_sent(entry);
+        if sent <= limit {
+            return None;
+        }
+        let mut message = format!(
+            "entry {:?} sends {}, and --max-sent is {}. The largest are:\n",
+            plan.entries[entry].name,
+            distinguishable(sent, limit),
+            distinguishable(limit, sent)
+        );
+        let mut largest = self.collectives_of(entry);
+        largest.sort_by_key(|repeated| Reverse(repeated.total_bytes()));
+        for repeated in largest.into_iter().take(MAX_BLAMED) {
+            message += &self.at_line(repeated.first.origin, &self.title_and_id(repeated));
+        }
+        Some(message)
+    }
+
+    fn check_time(&self, entry: usize, limit: Seconds) -> Option<String> {
+        let plan = self.planned.outline();
+        let time = plan.entries[entry].predicted;
+        if time <= limit {
+            return None;
+        }
+        let mut message = format!(
+            "entry {:?} is predicted to take {}, and --max-time is {}. The slowest are:\n",
+            plan.entries[entry].name,
+            distinguishable(time, limit),
+            distinguishable(limit, time)
+        );
+        let timeline = CallTimeline::simulate(self.planned, entry);
+        for cost in critical_costs(plan, &timeline, self.collectives_of(entry)).into_iter().take(MAX_BLAMED) {
+            let what = match cost.collective {
+                Some(repeated) => self.title_and_id(repeated),
+                None => "kernels".into(),
+            };
+            message += &self.at_line(cost.origin, &format!("{} in {what}", cost.time));
+        }
+        Some(message)
+    }
+
+    fn collectives_of(&self, entry: usize) -> Vec<&RepeatedCollective<'a>> {
+        self.collectives.iter().filter(|repeated| repeated.first.entry == entry).collect()
+    }
+
+    fn title_and_id(&self, repeated: &RepeatedCollective<'_>) -> String {
+        format!("{} ({})", repeated.title(self.planned.outline()), repeated.first_id())
+    }
+
+    /// `text` after the place of `origin`, and then the line itself.
+    fn at_line(&self, origin: Origin, text: &str) -> String {
+        format!("{}: {text}\n{}", origin.locate(&self.planned.outline().files), self.model_text.excerpt(origin))
     }
 }

@@ -1,11 +1,20 @@
 //! The object that `tg plan --json` prints, and the parts of it that other commands print too.
 
-use super::{Figures, collectives, family_name, layout, ports};
+use super::figures::{EntryFigures, PlanTotals};
+use super::phrases::{family_name, port_layout};
+use super::{HostTensor, collectives, host_tensors};
 use crate::Planned;
 use serde_json::{Value, json};
 use tg_ir::ids::CollectiveId;
-use tg_ir::plan::{Collective, Plan, Port};
+use tg_ir::plan::{Collective, Plan};
 use tg_passes::partition::Candidate;
+
+/// Adds the fields of the object `fields` to `object`.
+pub fn merge(object: &mut Value, fields: &Value) {
+    for (key, value) in fields.as_object().into_iter().flatten() {
+        object[key] = value.clone();
+    }
+}
 
 pub fn mesh(plan: &Plan) -> Value {
     plan.mesh.axes.iter().map(|axis| json!({ "name": axis.name, "size": axis.size })).collect()
@@ -16,62 +25,71 @@ pub fn axes(plan: &Plan, collective: &Collective) -> Value {
 }
 
 pub fn collective(plan: &Plan, id: CollectiveId) -> Value {
-    let each = &plan.collectives[id.index()];
-
-    let (file, line) = match each.origin.node(&plan.files) {
+    let collective = &plan.collectives[id.index()];
+    // In an ONNX model, which is the first file, a node's name stands for the line.
+    let (file, line) = match collective.origin.node(&plan.files) {
         Some(node) => (0, json!(node)),
-        None => (each.origin.file.index(), json!(each.origin.line)),
+        None => (collective.origin.file.index(), json!(collective.origin.line)),
     };
     json!({
         "id": id.to_string(),
-        "kind": each.kind.to_string(),
-        "bytes": each.bytes,
+        "kind": collective.kind.to_string(),
+        "bytes": collective.bytes,
         "line": line,
         "file": plan.files[file],
-        "axes": axes(plan, each),
-        "reason": each.reason,
-    "algorithm": each.algorithm.to_string(),
+        "axes": axes(plan, collective),
+        "reason": collective.reason,
+        "algorithm": collective.algorithm.to_string(),
     })
 }
 
 /// The mesh, and the figures of one call of every entry.
 pub fn totals(plan: &Plan) -> Value {
-    let (time, peak, sent) = Figures::totals(plan);
-    json!({ "mesh": mesh(plan), "time_s": time, "peak_bytes": peak, "sent_bytes": sent })
+    let PlanTotals { time, peak_memory, sent } = PlanTotals::of(plan);
+    json!({ "mesh": mesh(plan), "time_s": time, "peak_bytes": peak_memory, "sent_bytes": sent })
+}
+
+fn entry(plan: &Plan, index: usize) -> Value {
+    let EntryFigures { time, flops, peak_memory, sent } = EntryFigures::of(plan, index);
+    let flops = if flops.0 < u64::MAX as f64 { json!(flops.0 as u64) } else { json!(flops.0) };
+    json!({
+        "name": plan.entries[index].name,
+        "time_s": time,
+        "flops": flops,
+        "peak_bytes": peak_memory,
+        "sent_bytes": sent,
+        "collectives": collectives::of_entry(plan, index).map(|id| collective(plan, id)).collect::<Value>(),
+    })
+}
+
+fn tensor(plan: &Plan, HostTensor { role, port }: HostTensor<'_>) -> Value {
+    json!({ "role": role, "name": port.name, "layout": port_layout(plan, port) })
+}
+
+fn alternative(candidate: &Candidate) -> Value {
+    let mut object = totals(&candidate.plan);
+    object["kind"] = family_name(candidate).into();
+    object["fits"] = candidate.fits.into();
+    object["strategy"] = candidate.strategy.to_string().into();
+    object
 }
 
 impl Planned {
     /// The object that `tg plan --json` prints.
     pub(crate) fn json(&self) -> Value {
         let plan = self.outline();
-        let entries = plan.entries.iter().enumerate().map(|(number, entry)| {
-            let Figures { flops, peak, sent } = Figures::of(plan, number);
-            json!({
-                "name": entry.name,
-                "time_s": entry.predicted,
-                "flops": if flops.0 < u64::MAX as f64 { json!(flops.0 as u64) } else { json!(flops.0) },
-                "peak_bytes": peak,
-                "sent_bytes": sent,
-                "collectives": collectives::of_entry(plan, number).map(|id| collective(plan, id)).collect::<Value>(),
-            })
-        });
-        let tensor =
-            |(role, port): (&str, &Port)| json!({ "role": role, "name": port.name, "layout": layout(plan, port) });
-        let alternative = |candidate: &Candidate| {
-            let mut object = totals(&candidate.plan);
-            (object["kind"], object["fits"]) = (family_name(candidate).into(), candidate.fits.into());
-            object["strategy"] = candidate.strategy.to_string().into();
-            object
-        };
+        let entries: Value = (0..plan.entries.len()).map(|index| entry(plan, index)).collect();
+        let tensors: Value = host_tensors(plan).into_iter().map(|host_tensor| tensor(plan, host_tensor)).collect();
+        let alternatives: Value = self.found.others.iter().map(alternative).collect();
         json!({
             "topology": plan.topology,
             "basis": plan.basis,
-        "strategy": self.found.best.strategy.to_string(),
+            "strategy": self.found.best.strategy.to_string(),
             "mesh": mesh(plan),
             "devices": plan.mesh.devices,
-            "entries": entries.collect::<Value>(),
-            "tensors": ports(plan).map(tensor).collect::<Value>(),
-            "alternatives": self.found.others.iter().map(alternative).collect::<Value>(),
+            "entries": entries,
+            "tensors": tensors,
+            "alternatives": alternatives,
         })
     }
 }

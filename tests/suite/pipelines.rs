@@ -98,7 +98,7 @@ fn skip_connections_cross_stages_and_experts_train_in_turns() {
 #[test]
 fn a_faster_device_gets_a_longer_stage() {
     let text = "version = 1\n[[machines]]\nwiring = \"pcie\"\ndevices = [{ kind = \"h100\" }, { kind = \"a100\" }]\n";
-    let topology = tg::topo::parse("pair.toml", text.as_bytes(), None).unwrap();
+    let topology = tg_topology::parse("pair.toml", text.as_bytes(), None).unwrap();
     let model = example_with("gpt2", "B=32 S=1024 LAYERS=16 D=2048 HEADS=16 VOCAB=1024 T=bf16", &["train"]);
     let plan = model.plan(&topology, &following("pp=2,interleave=1")).unwrap().outline().clone();
     let flops = |device| plan.flops(0, plan.mesh.devices.iter().position(|own| own.0 == device).unwrap()).0;

@@ -198,7 +198,7 @@ fn the_entry_that_is_called_most_decides_the_layout() {
 fn unlike_devices_share_by_whatever_binds_and_within_their_memory() {
     let share = |devices: &str, program: &str| {
         let text = format!("version = 1\n[[machines]]\ndevices = [{devices}]\n");
-        let topology = tg::topo::parse("pair.toml", text.as_bytes(), None).unwrap();
+        let topology = tg_topology::parse("pair.toml", text.as_bytes(), None).unwrap();
         let plan = source(program).plan(&topology, &Default::default()).unwrap().outline().clone();
         let flops =
             |device| plan.flops(0, plan.mesh.devices.iter().position(|&own| own == DeviceId(device)).unwrap()).0;

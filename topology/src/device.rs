@@ -18,9 +18,9 @@ pub struct Device {
     pub speeds: Speeds,
     pub fitted: FittedConstants,
     pub basis: Basis,
-    /// Whether it can reach the memory of its like over PCIe. GeForce cards cannot.
+    /// Whether it has peer access over PCIe to devices of its kind. GeForce cards cannot.
     pub pcie_peer_access: bool,
-    /// The kernels that `tg tune` has timed on its like, by [`Nest::timing_key`].
+    /// The kernels that `tg tune` has timed on a device of its kind, by [`Nest::timing_key`].
     pub timed: Arc<FxHashMap<Nest, KernelTiming>>,
 }
 
@@ -31,10 +31,10 @@ impl Device {
     }
 }
 
-/// The fastest way to run a nest.
+/// The fastest configuration that `tg tune` found for a nest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct KernelTiming {
-    /// The fastest of tg's own.
+    /// The fastest of tg's own kernels.
     pub config: KernelConfig,
     /// Whether cuBLAS was faster still.
     pub uses_library: bool,
@@ -77,9 +77,9 @@ pub enum Processor {
 /// Peak rates of a whole device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Speeds {
-    /// f32 multiply-adds on the plain cores.
+    /// f32 multiply-adds on the SIMT or vector units.
     pub f32: FlopRate,
-    /// Dense 16-bit products summed in f32 on the tensor cores, if there are any.
+    /// Dense 16-bit matmuls that accumulate in f32, on the tensor cores, if there are any.
     pub tensor: Option<FlopRate>,
     pub memory: Bandwidth,
     /// The size of the last level of cache.
@@ -105,7 +105,7 @@ pub struct FittedConstants {
     pub memory_efficiency: f64,
     /// The time to fill the pipeline of a 128×128 matmul tile on a GPU, and to drain it.
     pub tile_overhead: Seconds,
-    /// Of a matmul's arithmetic and its memory traffic, the share of the shorter that the longer fails to hide.
+    /// Of a matmul's arithmetic and its memory traffic, the share of the shorter that does not overlap the longer.
     pub unhidden: f64,
     /// The time to start and finish a collective or a grouped exchange.
     pub exchange_launch: Seconds,

@@ -1,7 +1,8 @@
 //! The table of known GPUs.
 //!
-//! Rates and multiprocessor counts are NVIDIA's datasheet figures; tensor rates are dense, with f32 accumulation. Memory is
-//! the total that CUDA reports, which ECC and the driver leave well below the datasheet's. `docs/topologies.md` lists where they were read.
+//! Rates and multiprocessor counts are NVIDIA's datasheet figures; tensor rates are dense, with f32 accumulation. Memory
+//! is the total that CUDA reports, which ECC and the driver leave well below the datasheet's. `docs/topologies.md` lists
+//! where they were read.
 
 use super::{Basis, Device, FittedConstants, Link, LinkKind, Processor, Speeds, TopologyError};
 use tg_ir::spelling::nearest;
@@ -96,38 +97,49 @@ impl GpuSpec {
         "rtx4090"        89         128  24   23.5   1008.0  82.6  165.2   0       4;
     };
 
+    /// The name of every row.
+    pub fn names() -> Vec<&'static str> {
+        Self::ALL.iter().map(|gpu| gpu.name).collect()
+    }
+
     /// The row for a name of the table, or for a product name as the driver gives it.
     ///
     /// ```
-    /// use tg_topology::Gpu;
+    /// use tg_topology::GpuSpec;
     ///
-    /// assert_eq!(Gpu::find("NVIDIA A100-SXM4-40GB")?.name, "a100-40gb");
-    /// assert_eq!(Gpu::find("GeForce RTX 4090")?.name, "rtx4090");
-    /// assert!(Gpu::find("a1000").is_err());
+    /// assert_eq!(GpuSpec::find("NVIDIA A100-SXM4-40GB")?.name, "a100-40gb");
+    /// assert_eq!(GpuSpec::find("GeForce RTX 4090")?.name, "rtx4090");
+    /// assert!(GpuSpec::find("a1000").is_err());
     /// # Ok::<(), tg_topology::TopologyError>(())
     /// ```
     pub fn find(name: &str) -> Result<Self, TopologyError> {
-        let spelt = name.to_lowercase().replace("rtx ", "rtx").replace("rtx-", "rtx").replace("rtx_", "rtx");
-        let words: Vec<&str> = spelt.split([' ', '-', '_']).filter(|word| !word.is_empty()).collect();
-        let fits = |gpu: &Self| {
-            let size = format!("{}gb", gpu.nominal_gb);
-            // A word such as `ti` or `nvl` names another product, so only those that add nothing may be left over.
-            let explained = |word: &&str| {
-                gpu.name.split('-').any(|own| own == *word)
-                    || *word == size
-                    || ["nvidia", "tesla", "geforce"].contains(word)
-                    || ["sxm", "hbm"].iter().any(|prefix| word.starts_with(prefix))
-            };
-            gpu.name.split('-').all(|own| words.contains(&own)) && words.iter().all(explained)
-        };
-        Self::ALL.into_iter().find(fits).ok_or_else(|| TopologyError::UnknownGpu {
-            name: name.into(),
-            nearest: nearest(name, Self::ALL.map(|gpu| gpu.name)),
-        })
+        // The table writes `RTX 4090` as one word.
+        let normalized = name.to_lowercase().replace("rtx ", "rtx").replace("rtx-", "rtx").replace("rtx_", "rtx");
+        let words: Vec<&str> = normalized.split([' ', '-', '_']).filter(|word| !word.is_empty()).collect();
+        match Self::ALL.into_iter().find(|gpu| gpu.is_named_by(&words)) {
+            Some(gpu) => Ok(gpu),
+            None => Err(TopologyError::UnknownGpu { name: name.into(), nearest: nearest(name, Self::names()) }),
+        }
+    }
+
+    fn is_named_by(&self, words: &[&str]) -> bool {
+        let has_whole_name = self.name.split('-').all(|word| words.contains(&word));
+        // A word such as `ti` or `nvl` names another product, so only those that add nothing may be left over.
+        has_whole_name && words.iter().all(|word| self.is_described_by(word))
+    }
+
+    /// Whether `word` is part of this GPU's name, or is its memory size, its brand or its packaging.
+    fn is_described_by(&self, word: &str) -> bool {
+        self.name.split('-').any(|in_name| in_name == word)
+            || word == format!("{}gb", self.nominal_gb)
+            || ["nvidia", "tesla", "geforce"].contains(&word)
+            || word.starts_with("sxm")
+            || word.starts_with("hbm")
     }
 
     /// The first row of the newest architecture that is no newer than `capability`, to stand for a GPU that has none.
-    pub fn like(capability: u32) -> Self {
+    pub fn most_similar(capability: u32) -> Self {
+        // `max_by_key` gives the last of equals, so the table is searched backwards.
         let older = Self::ALL.into_iter().rev().filter(|gpu| gpu.capability <= capability);
         older.max_by_key(|gpu| gpu.capability).unwrap_or(Self::ALL[0])
     }
@@ -171,12 +183,13 @@ impl GpuSpec {
 
     /// A bonded set of `count` of this GPU's NVLinks, to another GPU or to the switches, as `kind` says.
     pub fn nvlink(&self, kind: LinkKind, count: u32) -> Link {
-        let each = match self.capability {
+        let bytes_per_s_per_link = match self.capability {
             100.. => 50e9,
             86 => 14.0625e9,
             _ => 25e9,
         };
-        let link = Link::new(kind, Bandwidth(each * f64::from(count)));
+        let link = Link::new(kind, Bandwidth(bytes_per_s_per_link * f64::from(count)));
+        // NVSwitches can reduce from Hopper on (NVLink SHARP).
         let reduces = kind == LinkKind::NvSwitch && self.capability >= 90;
         // The constants of the kind are those of Hopper's generation. These are fitted to NCCL on A100 and B200.
         match self.capability {

@@ -9,8 +9,11 @@ use tg_ir::units::{Bandwidth, Bytes, FlopRate, Seconds};
 pub struct HostCpu {
     pub cores: u32,
     pub vector_bytes: u32,
-    /// The data caches of one core, then the one that all share.
-    pub caches: [Bytes; 3],
+    /// The data caches of one core.
+    pub l1_bytes: Bytes,
+    pub l2_bytes: Bytes,
+    /// The cache that all cores share.
+    pub l3_bytes: Bytes,
     pub memory: Bytes,
     /// The f32 peak of one core.
     pub core_f32: FlopRate,
@@ -23,7 +26,7 @@ pub struct HostCpu {
 }
 
 /// Fitted to tg's own kernels and runtime on an AMD EPYC (Zen 3).
-const TUNING: FittedConstants = FittedConstants {
+const FITTED: FittedConstants = FittedConstants {
     launch: Seconds(0.3e-6),
     matmul_efficiency: 0.95,
     attention_efficiency: 1.0,
@@ -36,30 +39,46 @@ const TUNING: FittedConstants = FittedConstants {
     message_overhead: Seconds(0.3e-6),
 };
 
+// What is taken as typical of a server, where nothing is measured.
+const TYPICAL_CLOCK_HERTZ: f64 = 3e9;
+const TYPICAL_FMA_UNITS: f64 = 2.0;
+const TYPICAL_CORE_CACHE_BANDWIDTH: Bandwidth = Bandwidth(50e9);
+const TYPICAL_CORE_MEMORY_BANDWIDTH: Bandwidth = Bandwidth(20e9);
+const CORES_THAT_SATURATE_MEMORY: u32 = 8;
+const TYPICAL_MEMORY: Bytes = Bytes(8 << 30);
+
+/// How many of a core's caches are looked for in sysfs.
+const MAX_CACHES: usize = 8;
+
 impl HostCpu {
-    /// A host with these cores, at speeds typical of a server: two multiply-add units at 3 GHz, and memory that eight
-    /// cores saturate.
+    /// A host with these cores, at speeds typical of a server.
     pub fn typical(cores: u32, vector_bytes: u32, memory: Bytes) -> Self {
-        let core_memory = Bandwidth(20e9);
+        let f32_lanes = f64::from(vector_bytes / 4);
         Self {
             cores,
             vector_bytes,
-            caches: [Bytes(32 << 10), Bytes(512 << 10), Bytes(16 << 20)],
+            l1_bytes: Bytes(32 << 10),
+            l2_bytes: Bytes(512 << 10),
+            l3_bytes: Bytes(16 << 20),
             memory,
-            core_f32: FlopRate(3e9 * 2.0 * 2.0 * f64::from(vector_bytes / 4)),
-            core_cache: Bandwidth(50e9),
-            core_memory,
-            total_memory: core_memory * f64::from(cores.min(8)),
+            // A multiply-add is two operations.
+            core_f32: FlopRate(TYPICAL_CLOCK_HERTZ * TYPICAL_FMA_UNITS * 2.0 * f32_lanes),
+            core_cache: TYPICAL_CORE_CACHE_BANDWIDTH,
+            core_memory: TYPICAL_CORE_MEMORY_BANDWIDTH,
+            total_memory: TYPICAL_CORE_MEMORY_BANDWIDTH * f64::from(cores.min(CORES_THAT_SATURATE_MEMORY)),
         }
     }
 
     /// The cores and memory that this process may use. What the system does not tell is taken as typical.
-    pub fn this() -> Self {
+    pub fn detect() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-        let mut host = Self::typical(cores, vector_bytes(), memory_limit().unwrap_or(Bytes(8 << 30)));
-        for (level, size) in (0..8).filter_map(data_cache) {
-            if let Some(cache) = host.caches.get_mut(level.wrapping_sub(1)) {
-                *cache = size;
+        let mut host = Self::typical(cores, vector_bytes(), memory_limit().unwrap_or(TYPICAL_MEMORY));
+        for cache in (0..MAX_CACHES).filter_map(data_cache) {
+            match cache.level {
+                1 => host.l1_bytes = cache.size,
+                2 => host.l2_bytes = cache.size,
+                3 => host.l3_bytes = cache.size,
+                _ => {}
             }
         }
         host
@@ -69,25 +88,24 @@ impl HostCpu {
     pub fn device(&self, count: usize) -> Device {
         let share = f64::from(self.cores) / count as f64;
         let cores = if share < 1.0 { share } else { share.floor() };
-        let [l1_bytes, l2_bytes, shared] = self.caches;
         Device {
             kind: "cpu".into(),
             memory: Bytes(self.memory.0 / count as u64),
             processor: Processor::Cpu {
                 threads: cores.max(1.0) as u32,
                 vector_bytes: self.vector_bytes,
-                l1_bytes,
-                l2_bytes,
+                l1_bytes: self.l1_bytes,
+                l2_bytes: self.l2_bytes,
             },
             weight: None,
             speeds: Speeds {
                 f32: self.core_f32 * cores,
                 tensor: None,
                 memory: Bandwidth((self.core_memory.0 * cores).min(self.total_memory.0 / count as f64)),
-                cache_bytes: Bytes(shared.0 / count as u64),
+                cache_bytes: Bytes(self.l3_bytes.0 / count as u64),
                 cache: self.core_cache * cores,
             },
-            fitted: TUNING,
+            fitted: FITTED,
             basis: Basis::Nominal,
             pcie_peer_access: false,
             timed: Default::default(),
@@ -103,7 +121,7 @@ impl HostCpu {
     /// This host as `count` equal devices.
     pub fn machine(&self, count: usize) -> Machine {
         let devices = vec![(self.device(count), self.link(count)); count];
-        Server { devices, interconnect: Interconnect::Direct(Vec::new()), nics: None }.build()
+        Server { devices, interconnect: Interconnect::PCIE_ONLY, nics: None }.build()
     }
 }
 
@@ -116,17 +134,34 @@ fn vector_bytes() -> u32 {
 
 /// The installed memory, or the limit of this process's container if that is less.
 fn memory_limit() -> Option<Bytes> {
-    let table = read_to_string("/proc/meminfo").ok()?;
-    let kib = table.lines().find_map(|line| line.strip_prefix("MemTotal:"))?.trim().strip_suffix(" kB")?;
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = limits.into_iter().filter_map(|path| read_to_string(path).ok()?.trim().parse().ok());
-    Some(Bytes(limits.fold(kib.parse::<u64>().ok()? << 10, u64::min)))
+    let meminfo = read_to_string("/proc/meminfo").ok()?;
+    let total = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
+    let installed_kib: u64 = total.trim().strip_suffix(" kB")?.parse().ok()?;
+    let mut bytes = installed_kib << 10;
+    // Versions 2 and 1 of cgroups keep the limit in different files.
+    for path in ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"] {
+        if let Ok(text) = read_to_string(path)
+            && let Ok(limit) = text.trim().parse()
+        {
+            bytes = bytes.min(limit);
+        }
+    }
+    Some(Bytes(bytes))
 }
 
-/// The level and size of the first core's cache with this index, unless it holds only instructions.
-fn data_cache(index: usize) -> Option<(usize, Bytes)> {
-    let field = |name| read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{name}")).ok();
+struct DataCache {
+    level: usize,
+    size: Bytes,
+}
+
+/// The first core's cache with this index, unless it holds only instructions.
+fn data_cache(index: usize) -> Option<DataCache> {
+    let folder = format!("/sys/devices/system/cpu/cpu0/cache/index{index}");
+    let field = |name| read_to_string(format!("{folder}/{name}")).ok();
     let kib: u64 = field("size")?.trim().strip_suffix('K')?.parse().ok()?;
-    (field("type")?.trim() != "Instruction" && kib > 0)
-        .then_some((field("level")?.trim().parse().ok()?, Bytes(kib << 10)))
+    if kib == 0 || field("type")?.trim() == "Instruction" {
+        return None;
+    }
+    let level = field("level")?.trim().parse().ok()?;
+    Some(DataCache { level, size: Bytes(kib << 10) })
 }

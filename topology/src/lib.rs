@@ -1,8 +1,11 @@
 //! The hardware that a plan runs on: devices, and the links between them.
 //!
-//! A topology is a list of machines joined by one non-blocking network. Each kind of machine is one graph, stored once
+//! A topology is a list of machines joined by one non-blocking network. Each type of machine is one graph, stored once
 //! however many copies there are, and routes are found on demand, so 16,384 devices cost no more than eight. Every
 //! device of a topology can reach every other.
+//!
+//! A topology comes from a [`Preset`], from a file ([`load`]) or from this machine ([`detect_machine`]).
+//! [`assignment`] then lays a mesh onto its devices.
 //!
 //! ```
 //! use tg_ir::ids::DeviceId;
@@ -15,27 +18,34 @@
 //! ```
 
 pub mod assignment;
+mod detect;
 mod device;
+mod formats;
 mod gpus;
 mod host;
 mod link;
+mod load_error;
 mod machine;
+mod matrix;
 mod presets;
 mod routes;
 mod server;
 #[cfg(test)]
 mod tests;
 
+pub use detect::{DetectedMachine, detect_machine};
 pub use device::{Basis, Device, FittedConstants, InstructionSet, KernelTiming, Processor, Speeds};
+pub use formats::{FORMAT_VERSION, load, parse, to_toml};
 pub use gpus::GpuSpec;
 pub use host::HostCpu;
 pub use link::{Link, LinkKind};
+pub use load_error::LoadError;
 pub use machine::{Component, ComponentId, ComponentKind, Machine};
 pub use presets::Preset;
 pub use routes::{Channel, Hop, Path};
 pub use server::{Interconnect, Server};
 
-use routes::Routes;
+use routes::RoutingTable;
 use std::sync::Arc;
 use tg_ir::ids::DeviceId;
 
@@ -46,13 +56,13 @@ pub enum TopologyError {
     UnknownPreset { name: String, nearest: Option<&'static str> },
     #[error("there is no kind of GPU named {name:?}")]
     UnknownGpu { name: String, nearest: Option<&'static str> },
-    #[error("{count:?} is not a number of devices from 1 to {most}")]
-    DeviceCount { count: String, most: usize },
-    /// `design` counts the kinds of machine, and `device` the devices of that machine, both from zero.
+    #[error("{count:?} is not a number of devices from 1 to {max}")]
+    DeviceCount { count: String, max: usize },
+    /// `machine_type` counts the types of machine, and `device` the devices of that machine, both from zero.
     #[error("device {device} of its machine is disconnected from the others")]
-    Disconnected { design: usize, device: usize },
+    Disconnected { machine_type: usize, device: usize },
     #[error("device {device} of its machine cannot reach the network")]
-    NoNetwork { design: usize, device: usize },
+    NoNetwork { machine_type: usize, device: usize },
 }
 
 impl TopologyError {
@@ -62,8 +72,8 @@ impl TopologyError {
             Self::UnknownPreset { nearest: Some(name), .. } | Self::UnknownGpu { nearest: Some(name), .. } => {
                 format!("did you mean `{name}`?")
             }
-            Self::UnknownPreset { .. } => format!("the presets are {}", Preset::ALL.map(|p| p.name).join(", ")),
-            Self::UnknownGpu { .. } => format!("the kinds are {}", GpuSpec::ALL.map(|gpu| gpu.name).join(", ")),
+            Self::UnknownPreset { .. } => format!("the presets are {}", Preset::names().join(", ")),
+            Self::UnknownGpu { .. } => format!("the kinds are {}", GpuSpec::names().join(", ")),
             Self::DeviceCount { .. } => "give a whole number in that range, as in `cpu:4` or `dgx-h100:64`".into(),
             Self::Disconnected { .. } => "add a link from it to a switch, a host bridge or another device".into(),
             Self::NoNetwork { .. } => "with several machines, each needs a NIC that its devices can reach".into(),
@@ -75,24 +85,24 @@ impl TopologyError {
 #[derive(Clone, Debug)]
 pub struct Topology {
     name: String,
-    designs: Arc<[Design]>,
+    machine_types: Arc<[MachineType]>,
     device_count: usize,
 }
 
 /// A run of identical machines.
 #[derive(Debug)]
-struct Design {
+struct MachineType {
     machine: Machine,
     copies: usize,
     first_machine: usize,
     first_device: usize,
-    routes: Routes,
+    routes: RoutingTable,
 }
 
 /// Where a device sits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeviceLocation {
-    /// Which kind of machine holds it. Machines of one design are wired alike.
+    /// Which type of machine holds it. Machines of one type are wired alike.
     pub design: usize,
     /// Which machine holds it, counted over the whole topology.
     pub machine: usize,
@@ -106,41 +116,43 @@ impl Topology {
 
     /// A cluster with so many copies of each machine. Devices are numbered machine by machine.
     pub fn new(name: impl Into<String>, machines: Vec<(Machine, usize)>) -> Result<Self, TopologyError> {
-        let networked = machines.len() > 1 || machines.iter().any(|(_, copies)| *copies > 1);
-        let (mut first_machine, mut first_device) = (0, 0);
-        let mut designs = Vec::new();
-        for (design, (machine, copies)) in machines.into_iter().enumerate() {
-            check_count(machine.devices().len(), Machine::MAX_DEVICES)?;
-            let devices = check_count(machine.devices().len().saturating_mul(copies), Self::MAX_DEVICES)?;
-            let routes = Routes::new(&machine);
+        let needs_network = machines.len() > 1 || machines.iter().any(|(_, copies)| *copies > 1);
+        let mut machine_types = Vec::new();
+        let mut first_machine = 0;
+        let mut first_device = 0;
+        for (machine_type, (machine, copies)) in machines.into_iter().enumerate() {
+            let per_machine = check_device_count(machine.devices().len(), Machine::MAX_DEVICES)?;
+            let in_all_copies = check_device_count(per_machine.saturating_mul(copies), Self::MAX_DEVICES)?;
+            let routes = RoutingTable::new(&machine);
             if let Some(device) = routes.first_disconnected(&machine) {
-                return Err(TopologyError::Disconnected { design, device });
+                return Err(TopologyError::Disconnected { machine_type, device });
             }
-            if let Some(device) = routes.first_without_exit().filter(|_| networked) {
-                return Err(TopologyError::NoNetwork { design, device });
+            if needs_network && let Some(device) = routes.first_without_network() {
+                return Err(TopologyError::NoNetwork { machine_type, device });
             }
-            designs.push(Design { machine, copies, first_machine, first_device, routes });
+            machine_types.push(MachineType { machine, copies, first_machine, first_device, routes });
             first_machine += copies;
-            first_device += devices;
+            first_device += in_all_copies;
         }
-        let device_count = check_count(first_device, Self::MAX_DEVICES)?;
-        Ok(Self { name: name.into(), designs: designs.into(), device_count })
+        let device_count = check_device_count(first_device, Self::MAX_DEVICES)?;
+        Ok(Self { name: name.into(), machine_types: machine_types.into(), device_count })
     }
 
     /// The first `count` devices alone. The last machine keeps all its switches and NICs.
     pub fn first(self, count: usize) -> Result<Self, TopologyError> {
-        Ok(Self { device_count: check_count(count, self.device_count)?, ..self })
+        Ok(Self { device_count: check_device_count(count, self.device_count)?, ..self })
     }
 
     /// The same topology, with `change` made to every device.
     #[doc(hidden)]
     pub fn with_devices(self, change: impl Fn(&mut Device)) -> Self {
-        let changed = |design: &Design| {
-            let mut machine = design.machine.clone();
+        let mut machine_types = Vec::new();
+        for original in self.machine_types.iter() {
+            let mut machine = original.machine.clone();
             machine.devices_mut().iter_mut().for_each(&change);
-            Design { routes: Routes::new(&machine), machine, ..*design }
-        };
-        Self { designs: self.designs.iter().map(changed).collect(), ..self }
+            machine_types.push(MachineType { routes: RoutingTable::new(&machine), machine, ..*original });
+        }
+        Self { machine_types: machine_types.into(), ..self }
     }
 
     /// The same topology, with CPUs that have another instruction set and as many multiply-add units.
@@ -175,15 +187,20 @@ impl Topology {
     }
 
     pub fn device(&self, id: DeviceId) -> &Device {
-        let at = self.locate(id);
-        &self.designs[at.design].machine.devices()[at.slot]
+        let location = self.locate(id);
+        &self.machine_types[location.design].machine.devices()[location.slot]
     }
 
     pub fn locate(&self, id: DeviceId) -> DeviceLocation {
-        let design = self.designs.partition_point(|design| design.first_device <= id.index()) - 1;
-        let run = &self.designs[design];
-        let (offset, size) = (id.index() - run.first_device, run.machine.devices().len());
-        DeviceLocation { design, machine: run.first_machine + offset / size, slot: offset % size }
+        let type_index = self.machine_types.partition_point(|machine_type| machine_type.first_device <= id.index()) - 1;
+        let machine_type = &self.machine_types[type_index];
+        let offset = id.index() - machine_type.first_device;
+        let per_machine = machine_type.machine.devices().len();
+        DeviceLocation {
+            design: type_index,
+            machine: machine_type.first_machine + offset / per_machine,
+            slot: offset % per_machine,
+        }
     }
 
     /// How many machines hold a device.
@@ -191,21 +208,22 @@ impl Topology {
         self.locate(DeviceId::new(self.device_count - 1)).machine + 1
     }
 
-    /// Each kind of machine, with its number of copies.
+    /// Each type of machine, with its number of copies.
     pub fn designs(&self) -> impl ExactSizeIterator<Item = (&Machine, usize)> {
-        self.designs.iter().map(|design| (&design.machine, design.copies))
+        self.machine_types.iter().map(|machine_type| (&machine_type.machine, machine_type.copies))
     }
 
     /// The wiring of the machine with this number.
     pub fn machine(&self, machine: usize) -> &Machine {
-        &self.designs[self.designs.partition_point(|design| design.first_machine <= machine) - 1].machine
+        let type_index = self.machine_types.partition_point(|machine_type| machine_type.first_machine <= machine) - 1;
+        &self.machine_types[type_index].machine
     }
 }
 
-fn check_count(count: usize, most: usize) -> Result<usize, TopologyError> {
-    if (1..=most).contains(&count) {
+fn check_device_count(count: usize, max: usize) -> Result<usize, TopologyError> {
+    if (1..=max).contains(&count) {
         Ok(count)
     } else {
-        Err(TopologyError::DeviceCount { count: count.to_string(), most })
+        Err(TopologyError::DeviceCount { count: count.to_string(), max })
     }
 }

@@ -1,5 +1,6 @@
 //! Links, and the constants of the cost model that belong to each kind.
 
+use std::cmp::Ordering;
 use tg_ir::units::{Bandwidth, Seconds};
 
 /// The technology of a link.
@@ -67,14 +68,15 @@ impl Link {
             LinkKind::Ethernet => (25.0, 0.9, 100.0),
             LinkKind::SharedMemory => (0.25, 1.0, 0.0),
         };
-        let (latency, ramp) = (Seconds(latency_us / 1e6), Seconds(ramp_us / 1e6));
+        let latency = Seconds(latency_us / 1e6);
+        let ramp = Seconds(ramp_us / 1e6);
         Self { kind, bandwidth, latency, efficiency, ramp, reduces: false }
     }
 
     /// A PCIe link. A lane of the third generation carries 8 Gb/s less its 128b/130b coding, and each one doubles that.
     pub fn pcie(generation: u32, lanes: u32) -> Self {
-        let lane = 1e9 * (128.0 / 130.0) * (f64::from(generation) - 3.0).exp2();
-        Self::new(LinkKind::Pcie, Bandwidth(lane * f64::from(lanes)))
+        let lane_bytes_per_s = 1e9 * (128.0 / 130.0) * (f64::from(generation) - 3.0).exp2();
+        Self::new(LinkKind::Pcie, Bandwidth(lane_bytes_per_s * f64::from(lanes)))
     }
 
     /// The link between two host bridges of a machine whose slots are like `slot`. No tool reports it; the
@@ -91,5 +93,10 @@ impl Link {
     /// The rate of a long transfer.
     pub fn sustained(&self) -> Bandwidth {
         self.bandwidth * self.efficiency
+    }
+
+    /// Orders links from the narrowest to the widest.
+    pub fn compare_bandwidth(&self, other: &Self) -> Ordering {
+        self.bandwidth.0.total_cmp(&other.bandwidth.0)
     }
 }

@@ -33,7 +33,7 @@ pub struct Component {
 pub struct Machine {
     pub(super) graph: UnGraph<Component, Link>,
     devices: Vec<Device>,
-    device_parts: Vec<ComponentId>,
+    device_components: Vec<ComponentId>,
     network: Option<ComponentId>,
 }
 
@@ -45,10 +45,10 @@ impl Machine {
     pub fn add_device(&mut self, device: Device) -> ComponentId {
         let prefix = if matches!(device.processor, Processor::Cpu { .. }) { "cpu" } else { "gpu" };
         let slot = self.devices.len();
-        let part = self.add(ComponentKind::Device(slot), format!("{prefix}{slot}"));
+        let id = self.add(ComponentKind::Device(slot), format!("{prefix}{slot}"));
         self.devices.push(device);
-        self.device_parts.push(part);
-        part
+        self.device_components.push(id);
+        id
     }
 
     pub fn add_switch(&mut self, name: impl Into<String>) -> ComponentId {
@@ -92,14 +92,14 @@ impl Machine {
 
     /// The vertex of the device with this number.
     pub fn device_part(&self, slot: usize) -> ComponentId {
-        self.device_parts[slot]
+        self.device_components[slot]
     }
 
-    pub fn part(&self, id: ComponentId) -> &Component {
+    pub fn component(&self, id: ComponentId) -> &Component {
         &self.graph[id]
     }
 
-    pub fn parts(&self) -> impl ExactSizeIterator<Item = (ComponentId, &Component)> {
+    pub fn components(&self) -> impl ExactSizeIterator<Item = (ComponentId, &Component)> {
         self.graph.node_indices().map(|id| (id, &self.graph[id]))
     }
 
@@ -108,14 +108,14 @@ impl Machine {
         self.graph.edge_references().map(|edge| (edge.source(), edge.target(), edge.weight()))
     }
 
-    /// The links of one part, each with its far end.
-    pub fn links_of(&self, part: ComponentId) -> impl Iterator<Item = (ComponentId, &Link)> {
-        self.graph.edges(part).map(|edge| (edge.target(), edge.weight()))
+    /// The links of one component, each with its far end.
+    pub fn links_of(&self, id: ComponentId) -> impl Iterator<Item = (ComponentId, &Link)> {
+        self.graph.edges(id).map(|edge| (edge.target(), edge.weight()))
     }
 
     /// The link from a NIC to the network.
     pub fn port(&self, nic: ComponentId) -> Option<&Link> {
-        self.links_of(nic).find(|(far, _)| Some(*far) == self.network).map(|(_, link)| link)
+        self.links_of(nic).find(|(neighbour, _)| Some(*neighbour) == self.network).map(|(_, link)| link)
     }
 
     pub(super) fn network(&self) -> Option<ComponentId> {

@@ -8,9 +8,19 @@ use tg_ir::units::Bandwidth;
 #[derive(Clone, Copy, Debug)]
 pub struct Preset {
     pub name: &'static str,
-    /// The kind of its eight GPUs, its count of InfiniBand NICs, and the Gb/s of each. None for the CPU.
-    dgx: Option<(&'static str, usize, f64)>,
+    /// None for the CPU.
+    dgx: Option<DgxSystem>,
 }
+
+/// A machine with eight GPUs and some InfiniBand NICs.
+#[derive(Clone, Copy, Debug)]
+struct DgxSystem {
+    gpu: &'static str,
+    nic_count: usize,
+    nic_gigabits_per_s: f64,
+}
+
+const DGX_GPUS: usize = 8;
 
 /// The hybrid cube mesh of a DGX-1 with V100s: pairs of GPUs, and how many NVLinks join them.
 #[rustfmt::skip]
@@ -20,30 +30,52 @@ const CUBE_MESH: [(usize, usize, u32); 16] = [
     (0, 4, 2), (1, 5, 2), (2, 6, 1), (3, 7, 1),
 ];
 
-const DGX_GPUS: usize = 8;
-
 impl Preset {
     pub const ALL: [Self; 7] = [
         Self { name: "cpu", dgx: None },
-        Self { name: "dgx1-v100", dgx: Some(("v100-32gb", 4, 100.0)) },
-        Self { name: "dgx-a100", dgx: Some(("a100", 8, 200.0)) },
-        Self { name: "dgx-a100-40gb", dgx: Some(("a100-40gb", 8, 200.0)) },
-        Self { name: "dgx-h100", dgx: Some(("h100", 8, 400.0)) },
-        Self { name: "dgx-h200", dgx: Some(("h200", 8, 400.0)) },
-        Self { name: "dgx-b200", dgx: Some(("b200", 8, 400.0)) },
+        Self::dgx("dgx1-v100", DgxSystem { gpu: "v100-32gb", nic_count: 4, nic_gigabits_per_s: 100.0 }),
+        Self::dgx("dgx-a100", DgxSystem { gpu: "a100", nic_count: 8, nic_gigabits_per_s: 200.0 }),
+        Self::dgx("dgx-a100-40gb", DgxSystem { gpu: "a100-40gb", nic_count: 8, nic_gigabits_per_s: 200.0 }),
+        Self::dgx("dgx-h100", DgxSystem { gpu: "h100", nic_count: 8, nic_gigabits_per_s: 400.0 }),
+        Self::dgx("dgx-h200", DgxSystem { gpu: "h200", nic_count: 8, nic_gigabits_per_s: 400.0 }),
+        Self::dgx("dgx-b200", DgxSystem { gpu: "b200", nic_count: 8, nic_gigabits_per_s: 400.0 }),
     ];
 
+    const fn dgx(name: &'static str, system: DgxSystem) -> Self {
+        Self { name, dgx: Some(system) }
+    }
+
+    pub fn names() -> Vec<&'static str> {
+        Self::ALL.iter().map(|preset| preset.name).collect()
+    }
+
     pub fn find(name: &str) -> Result<Self, TopologyError> {
-        Self::ALL.into_iter().find(|preset| preset.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            TopologyError::UnknownPreset { name: name.into(), nearest: nearest(name, Self::ALL.map(|p| p.name)) }
-        })
+        match Self::ALL.into_iter().find(|preset| preset.name.eq_ignore_ascii_case(name)) {
+            Some(preset) => Ok(preset),
+            None => Err(TopologyError::UnknownPreset { name: name.into(), nearest: nearest(name, Self::names()) }),
+        }
     }
 
     /// One line for a list of presets.
     pub fn summary(&self) -> String {
         match self.dgx {
-            Some((gpu, nics, rate)) => format!("{DGX_GPUS} × {gpu} and {nics} × {rate} Gb/s InfiniBand per machine"),
+            Some(DgxSystem { gpu, nic_count, nic_gigabits_per_s }) => {
+                format!("{DGX_GPUS} × {gpu} and {nic_count} × {nic_gigabits_per_s} Gb/s InfiniBand per machine")
+            }
             None => "this machine's cores and memory, shared among the devices".into(),
+        }
+    }
+
+    /// The count of devices that `text` gives, or with no text that of one machine.
+    fn device_count(&self, text: Option<&str>) -> Result<usize, TopologyError> {
+        let (default, max) = match self.dgx {
+            Some(_) => (DGX_GPUS, Topology::MAX_DEVICES),
+            None => (1, Machine::MAX_DEVICES),
+        };
+        let Some(text) = text else { return Ok(default) };
+        match text.parse() {
+            Ok(count) if (1..=max).contains(&count) => Ok(count),
+            _ => Err(TopologyError::DeviceCount { count: text.into(), max }),
         }
     }
 }
@@ -59,27 +91,32 @@ impl Interconnect {
     }
 }
 
-fn dgx(gpu: GpuSpec, nics: usize, gigabits: f64) -> Machine {
-    let interconnect = Interconnect::of_dgx(&gpu, DGX_GPUS);
-    let nics = Some((nics, Link::new(LinkKind::InfiniBand, Bandwidth(gigabits * 1e9 / 8.0))));
-    Server { devices: vec![(gpu.device(), gpu.pcie()); DGX_GPUS], interconnect, nics }.build()
+impl DgxSystem {
+    fn machine(&self) -> Result<Machine, TopologyError> {
+        let gpu = GpuSpec::find(self.gpu)?;
+        let port = Link::new(LinkKind::InfiniBand, Bandwidth(self.nic_gigabits_per_s * 1e9 / 8.0));
+        let server = Server {
+            devices: vec![(gpu.device(), gpu.pcie()); DGX_GPUS],
+            interconnect: Interconnect::of_dgx(&gpu, DGX_GPUS),
+            nics: Some((self.nic_count, port)),
+        };
+        Ok(server.build())
+    }
 }
 
 impl Topology {
     /// The topology `NAME` or `NAME:DEVICES`, on as many machines as that takes.
     pub fn preset(spec: &str) -> Result<Self, TopologyError> {
-        let (name, count) = spec.split_once(':').map_or((spec, None), |(name, count)| (name, Some(count)));
-        let preset = Preset::find(name)?;
-        let (usual, most) =
-            if preset.dgx.is_some() { (DGX_GPUS, Self::MAX_DEVICES) } else { (1, Machine::MAX_DEVICES) };
-        let count = count.map_or(Ok(usual), |count| {
-            let parsed = count.parse().ok().filter(|count| (1..=most).contains(count));
-            parsed.ok_or_else(|| TopologyError::DeviceCount { count: count.into(), most })
-        })?;
-        let machines = match preset.dgx {
-            Some((gpu, nics, gigabits)) => (dgx(GpuSpec::find(gpu)?, nics, gigabits), count.div_ceil(DGX_GPUS)),
-            None => (HostCpu::this().machine(count), 1),
+        let (name, count) = match spec.split_once(':') {
+            Some((name, count)) => (name, Some(count)),
+            None => (spec, None),
         };
-        Self::new(format!("{}:{count}", preset.name), vec![machines])?.first(count)
+        let preset = Preset::find(name)?;
+        let count = preset.device_count(count)?;
+        let (machine, copies) = match preset.dgx {
+            Some(system) => (system.machine()?, count.div_ceil(DGX_GPUS)),
+            None => (HostCpu::detect().machine(count), 1),
+        };
+        Self::new(format!("{}:{count}", preset.name), vec![(machine, copies)])?.first(count)
     }
 }

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use tg_ir::ids::DeviceId;
 use tg_ir::units::{Bandwidth, Seconds};
 
-/// One direction of one link of a machine.
+/// One direction of one link of a machine: twice the number of the link, plus one if it runs backwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Hop(u32);
 
@@ -27,8 +27,13 @@ impl Hop {
         self.0 as usize
     }
 
+    /// The position of its link in [`Machine::links`].
+    pub fn link_index(self) -> usize {
+        self.index() / 2
+    }
+
     fn edge(self) -> EdgeIndex {
-        EdgeIndex::new(self.index() / 2)
+        EdgeIndex::new(self.link_index())
     }
 }
 
@@ -56,14 +61,20 @@ pub struct Path {
 impl Path {
     /// The path along these links.
     pub fn over<'a>(links: impl IntoIterator<Item = &'a Link>) -> Self {
-        let (unlimited, instant) = (Bandwidth(f64::INFINITY), Seconds(0.0));
-        let mut path =
-            Self { bandwidth: unlimited, sustained: unlimited, latency: instant, bottleneck: None, ramp: instant };
+        let mut path = Self {
+            bandwidth: Bandwidth(f64::INFINITY),
+            sustained: Bandwidth(f64::INFINITY),
+            latency: Seconds(0.0),
+            bottleneck: None,
+            ramp: Seconds(0.0),
+        };
         for link in links {
             path.latency += link.latency;
             path.bandwidth = Bandwidth(path.bandwidth.0.min(link.bandwidth.0));
             if link.sustained() < path.sustained {
-                (path.sustained, path.bottleneck, path.ramp) = (link.sustained(), Some(link.kind), link.ramp);
+                path.sustained = link.sustained();
+                path.bottleneck = Some(link.kind);
+                path.ramp = link.ramp;
             }
         }
         path
@@ -81,123 +92,179 @@ impl Machine {
         if hop.0 & 1 == 0 { (edge.source(), edge.target()) } else { (edge.target(), edge.source()) }
     }
 
-    /// The hops that leave `part`, each with its far end.
-    fn hops_from(&self, part: ComponentId) -> impl Iterator<Item = (Hop, ComponentId)> {
-        self.graph.edges(part).map(move |edge| {
+    fn start_of(&self, hop: Hop) -> ComponentId {
+        let (start, _) = self.ends(hop);
+        start
+    }
+
+    fn is_device(&self, id: ComponentId) -> bool {
+        matches!(self.component(id).kind, ComponentKind::Device(_))
+    }
+
+    /// The hops that leave a component, each with its far end.
+    fn hops_from(&self, id: ComponentId) -> impl Iterator<Item = (Hop, ComponentId)> {
+        self.graph.edges(id).map(move |edge| {
             let forward = Hop(2 * edge.id().index() as u32);
-            (if self.ends(forward).0 == part { forward } else { forward.reversed() }, edge.target())
+            let hop = if self.start_of(forward) == id { forward } else { forward.reversed() };
+            (hop, edge.target())
         })
     }
 }
 
-/// How many devices relay a route, then the picoseconds that its links take, one after another, to pass a kilobyte.
-type Distance = (u32, u64);
+/// The length of a route. The fields are compared in order, so any route with fewer relays is shorter.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct RouteLength {
+    /// How many devices pass the data on.
+    relays: u32,
+    /// What its links take, one after another, to pass a kilobyte.
+    picoseconds: u64,
+}
 
-/// The best routes from one device: for each part that it reaches, the distance and the last hop.
-struct Tree(Vec<Option<(Distance, Option<Hop>)>>);
+/// A route to one component, by its last hop. The fields are in the order in which ties are broken.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct RouteEnd {
+    length: RouteLength,
+    component: ComponentId,
+    /// None at the route's start.
+    last_hop: Option<Hop>,
+}
 
-impl Tree {
+/// The best routes from one device, to each component that it reaches.
+struct ShortestPathTree(Vec<Option<RouteEnd>>);
+
+impl ShortestPathTree {
     /// Dijkstra's algorithm, which never passes through the network.
-    fn grow(machine: &Machine, slot: usize) -> Self {
+    fn new(machine: &Machine, slot: usize) -> Self {
         let root = machine.device_part(slot);
-        let mut best = vec![None; machine.parts().len()];
-        let mut frontier = BinaryHeap::from([Reverse(((0, 0), root, None))]);
-        while let Some(Reverse((distance, part, last))) = frontier.pop() {
-            if best[part.index()].is_some() {
+        let mut best = vec![None; machine.components().len()];
+        let start = RouteEnd { length: RouteLength::default(), component: root, last_hop: None };
+        let mut frontier = BinaryHeap::from([Reverse(start)]);
+        while let Some(Reverse(end)) = frontier.pop() {
+            if best[end.component.index()].is_some() {
                 continue;
             }
-            best[part.index()] = Some((distance, last));
-            let relays = u32::from(part != root && matches!(machine.part(part).kind, ComponentKind::Device(_)));
-            for (hop, next) in machine.hops_from(part).filter(|(_, next)| Some(*next) != machine.network()) {
-                let time = (1e15 / machine.link(hop).sustained().0).ceil() as u64;
-                frontier.push(Reverse(((distance.0 + relays, time.saturating_add(distance.1)), next, Some(hop))));
+            best[end.component.index()] = Some(end);
+            let is_relay = end.component != root && machine.is_device(end.component);
+            for (hop, next) in machine.hops_from(end.component) {
+                if Some(next) == machine.network() {
+                    continue;
+                }
+                // A kilobyte is 1e3 bytes, and a second 1e12 picoseconds.
+                let time = 1e15 / machine.link(hop).sustained().0;
+                let length = RouteLength {
+                    relays: end.length.relays + u32::from(is_relay),
+                    picoseconds: end.length.picoseconds.saturating_add(time.ceil() as u64),
+                };
+                frontier.push(Reverse(RouteEnd { length, component: next, last_hop: Some(hop) }));
             }
         }
         Self(best)
     }
 
-    fn distance(&self, part: ComponentId) -> Option<Distance> {
-        self.0[part.index()].map(|(distance, _)| distance)
+    fn length_to(&self, component: ComponentId) -> Option<RouteLength> {
+        self.0[component.index()].map(|end| end.length)
     }
 
-    fn route(&self, machine: &Machine, mut part: ComponentId) -> Vec<Hop> {
+    /// Empty for the root, and for what cannot be reached.
+    fn route_to(&self, machine: &Machine, mut component: ComponentId) -> Vec<Hop> {
         let mut hops = Vec::new();
-        while let Some((_, Some(hop))) = self.0[part.index()] {
+        while let Some(RouteEnd { last_hop: Some(hop), .. }) = self.0[component.index()] {
             hops.push(hop);
-            part = machine.ends(hop).0;
+            component = machine.start_of(hop);
         }
         hops.reverse();
         hops
     }
 }
 
-/// The routes of one kind of machine.
+/// The routes of one type of machine.
 #[derive(Debug)]
-pub(super) struct Routes {
+pub(super) struct RoutingTable {
     /// By sender and then receiver, found when first asked for.
-    inside: Vec<OnceLock<Vec<Vec<Hop>>>>,
-    /// From each device to the network; empty where there is no way.
-    exits: Vec<Vec<Hop>>,
+    between_devices: Vec<OnceLock<Vec<Vec<Hop>>>>,
+    /// From each device; empty where there is no route.
+    to_network: Vec<Vec<Hop>>,
 }
 
-impl Routes {
+impl RoutingTable {
     pub fn new(machine: &Machine) -> Self {
-        let slots = 0..machine.devices().len();
-        let mut ports: Vec<_> = machine.network().into_iter().flat_map(|network| machine.hops_from(network)).collect();
-        ports.sort();
-        let mut users = vec![0; ports.len()];
-        let exit = |slot| {
-            let tree = (!ports.is_empty()).then(|| Tree::grow(machine, slot))?;
-            let choices = ports.iter().enumerate().filter_map(|(i, port)| Some((tree.distance(port.1)?, users[i], i)));
-            let (_, _, chosen) = choices.min()?;
-            users[chosen] += 1;
-            let (inward, nic) = ports[chosen];
-            Some([tree.route(machine, nic), vec![inward.reversed()]].concat())
-        };
-        let exits = slots.clone().map(exit).map(Option::unwrap_or_default).collect();
-        Self { inside: slots.map(|_| OnceLock::new()).collect(), exits }
+        Self { between_devices: vec![OnceLock::new(); machine.devices().len()], to_network: routes_to_network(machine) }
     }
 
     pub fn first_disconnected(&self, machine: &Machine) -> Option<usize> {
-        let cut_off = (1..self.inside.len()).find(|&slot| self.between(machine, 0, slot).is_empty())?;
+        let unreachable = (1..machine.devices().len()).find(|&slot| self.between(machine, 0, slot).is_empty())?;
         // If the first device has no links at all, it is the one to blame.
-        Some(if machine.links_of(machine.device_part(0)).next().is_none() { 0 } else { cut_off })
+        let is_first_isolated = machine.links_of(machine.device_part(0)).next().is_none();
+        Some(if is_first_isolated { 0 } else { unreachable })
     }
 
-    pub fn first_without_exit(&self) -> Option<usize> {
-        self.exits.iter().position(Vec::is_empty)
+    pub fn first_without_network(&self) -> Option<usize> {
+        self.to_network.iter().position(Vec::is_empty)
     }
 
     fn between(&self, machine: &Machine, from: usize, to: usize) -> &[Hop] {
-        &self.inside[from].get_or_init(|| {
-            let tree = Tree::grow(machine, from);
-            (0..self.inside.len()).map(|slot| tree.route(machine, machine.device_part(slot))).collect()
-        })[to]
+        let routes = self.between_devices[from].get_or_init(|| {
+            let tree = ShortestPathTree::new(machine, from);
+            let slots = 0..machine.devices().len();
+            slots.map(|slot| tree.route_to(machine, machine.device_part(slot))).collect()
+        });
+        &routes[to]
     }
+}
+
+/// For each device, the route through its nearest NIC. Of equally near ones, it takes that which fewest have so far.
+fn routes_to_network(machine: &Machine) -> Vec<Vec<Hop>> {
+    struct NicPort {
+        nic: ComponentId,
+        outward: Hop,
+        users: usize,
+    }
+
+    let mut routes = vec![Vec::new(); machine.devices().len()];
+    let Some(network) = machine.network() else { return routes };
+    let mut ports = Vec::new();
+    for (inward, nic) in machine.hops_from(network) {
+        ports.push(NicPort { nic, outward: inward.reversed(), users: 0 });
+    }
+    ports.sort_by_key(|port| port.outward);
+
+    for (slot, route) in routes.iter_mut().enumerate() {
+        let tree = ShortestPathTree::new(machine, slot);
+        let reachable = ports.iter_mut().filter(|port| tree.length_to(port.nic).is_some());
+        if let Some(port) = reachable.min_by_key(|port| (tree.length_to(port.nic), port.users)) {
+            port.users += 1;
+            *route = tree.route_to(machine, port.nic);
+            route.push(port.outward);
+        }
+    }
+    routes
 }
 
 impl Topology {
     /// The hops from a device to the one in slot `to` of the same machine.
     pub fn hops_inside(&self, from: DeviceLocation, to: usize) -> &[Hop] {
-        let design = &self.designs[from.design];
-        design.routes.between(&design.machine, from.slot, to)
+        let machine_type = &self.machine_types[from.design];
+        machine_type.routes.between(&machine_type.machine, from.slot, to)
     }
 
     /// The hops from a device to the network.
     pub fn hops_out(&self, from: DeviceLocation) -> &[Hop] {
-        &self.designs[from.design].routes.exits[from.slot]
+        &self.machine_types[from.design].routes.to_network[from.slot]
     }
 
     /// The channels that a transfer crosses, in order.
     pub fn route(&self, from: DeviceId, to: DeviceId) -> impl Iterator<Item = Channel> {
-        let (from, to) = (self.locate(from), self.locate(to));
-        let (near, far) = if from.machine == to.machine {
+        let from = self.locate(from);
+        let to = self.locate(to);
+        let (sender_hops, receiver_hops) = if from.machine == to.machine {
             (self.hops_inside(from, to.slot), &[][..])
         } else {
             (self.hops_out(from), self.hops_out(to))
         };
-        let near = near.iter().map(move |&hop| Channel { machine: from.machine, hop });
-        near.chain(far.iter().rev().map(move |hop| Channel { machine: to.machine, hop: hop.reversed() }))
+        let outward = sender_hops.iter().map(move |&hop| Channel { machine: from.machine, hop });
+        // The way in to the receiver is its own way out, backwards.
+        let inward = receiver_hops.iter().rev().map(move |hop| Channel { machine: to.machine, hop: hop.reversed() });
+        outward.chain(inward)
     }
 
     pub fn link(&self, channel: Channel) -> &Link {
@@ -211,17 +278,21 @@ impl Topology {
 
     /// Whether one device can address the other's memory, with no copy through the host or the network.
     pub fn peer_access(&self, from: DeviceId, to: DeviceId) -> bool {
-        let (a, b) = (self.device(from), self.device(to));
-        let over_pcie = a.pcie_peer_access && b.pcie_peer_access && a.kind == b.kind;
-        self.route(from, to).enumerate().all(|(index, channel)| {
+        let sender = self.device(from);
+        let receiver = self.device(to);
+        let works_over_pcie = sender.pcie_peer_access && receiver.pcie_peer_access && sender.kind == receiver.kind;
+        for (index, channel) in self.route(from, to).enumerate() {
             let machine = self.machine(channel.machine);
-            let relayed =
-                index > 0 && matches!(machine.part(machine.ends(channel.hop).0).kind, ComponentKind::Device(_));
-            match machine.link(channel.hop).kind {
-                LinkKind::NvLink | LinkKind::NvSwitch | LinkKind::SharedMemory => !relayed,
-                LinkKind::Pcie => over_pcie && !relayed,
+            let is_relayed = index > 0 && machine.is_device(machine.start_of(channel.hop));
+            let link_allows_it = match machine.link(channel.hop).kind {
+                LinkKind::NvLink | LinkKind::NvSwitch | LinkKind::SharedMemory => true,
+                LinkKind::Pcie => works_over_pcie,
                 LinkKind::Socket | LinkKind::InfiniBand | LinkKind::Roce | LinkKind::Ethernet => false,
+            };
+            if is_relayed || !link_allows_it {
+                return false;
             }
-        })
+        }
+        true
     }
 }

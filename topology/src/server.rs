@@ -1,6 +1,6 @@
 //! The usual wiring of a server, for presets and for files that do not spell out every link.
 
-use super::{Device, Link, LinkKind, Machine};
+use super::{ComponentId, ComponentKind, Device, Link, LinkKind, Machine};
 
 /// What joins a server's devices besides PCIe.
 #[derive(Clone, Debug, PartialEq)]
@@ -9,6 +9,10 @@ pub enum Interconnect {
     Switched(Link),
     /// These pairs of devices have a link of their own. With no pairs, PCIe carries everything.
     Direct(Vec<(usize, usize, Link)>),
+}
+
+impl Interconnect {
+    pub const PCIE_ONLY: Self = Self::Direct(Vec::new());
 }
 
 /// A machine in which devices hang evenly from the sockets, through PCIe switches if they share them with NICs.
@@ -27,51 +31,60 @@ impl Server {
 
     pub fn build(self) -> Machine {
         let mut machine = Machine::default();
-        let count = self.devices.len();
         let slots: Vec<Link> = self.devices.iter().map(|(_, slot)| *slot).collect();
-        let Some(&widest) = slots.iter().max_by(|a, b| a.bandwidth.0.total_cmp(&b.bandwidth.0)) else { return machine };
-        let on_pcie = slots.iter().all(|slot| slot.kind == LinkKind::Pcie);
+        let Some(widest_slot) = slots.iter().copied().max_by(Link::compare_bandwidth) else { return machine };
+        let is_on_pcie = slots.iter().all(|slot| slot.kind == LinkKind::Pcie);
         let devices: Vec<_> = self.devices.into_iter().map(|(device, _)| machine.add_device(device)).collect();
+        let device_count = devices.len();
 
-        let socket_count = if on_pcie && count > Self::GPUS_PER_SOCKET { 2 } else { 1 };
-        let sockets: Vec<_> = (0..socket_count).map(|i| machine.add_host_bridge(format!("host{i}"))).collect();
+        let socket_count = if is_on_pcie && device_count > Self::GPUS_PER_SOCKET { 2 } else { 1 };
+        let sockets: Vec<_> = (0..socket_count).map(|index| machine.add_host_bridge(format!("host{index}"))).collect();
         if let [a, b] = sockets[..] {
-            machine.connect(a, b, Link::between_sockets(&widest));
+            machine.connect(a, b, Link::between_sockets(&widest_slot));
         }
+        // What each device hangs from.
+        let mut parents: Vec<_> = (0..device_count).map(|slot| sockets[slot * socket_count / device_count]).collect();
 
         // With a NIC for every GPU or two, each pair of GPUs shares a PCIe switch with its NICs, as in a DGX.
-        let nic_count = self.nics.map_or(0, |(nics, _)| nics.min(count));
-        let mut parents: Vec<_> = (0..count).map(|i| sockets[i * socket_count / count]).collect();
-        if on_pcie && count > 2 && 2 * nic_count >= count {
-            for (i, pair) in parents.chunks_mut(2).enumerate() {
-                let switch = machine.add_switch(format!("pcie{i}"));
-                machine.connect(switch, pair[0], widest.at_host());
+        let nic_count = self.nics.map_or(0, |(port_count, _)| port_count.min(device_count));
+        if is_on_pcie && device_count > 2 && 2 * nic_count >= device_count {
+            for (index, pair) in parents.chunks_mut(2).enumerate() {
+                let switch = machine.add_switch(format!("pcie{index}"));
+                plug_in(&mut machine, switch, pair[0], widest_slot);
                 pair.fill(switch);
             }
         }
-        let plugged = |parent, slot: Link| if sockets.contains(&parent) { slot.at_host() } else { slot };
-        for ((&device, &parent), &slot) in devices.iter().zip(&parents).zip(&slots) {
-            machine.connect(device, parent, plugged(parent, slot));
+        for index in 0..device_count {
+            plug_in(&mut machine, devices[index], parents[index], slots[index]);
         }
-        if let Some((nics, port)) = self.nics {
+        if let Some((port_count, port)) = self.nics {
             // A device sends through one NIC, so ports beyond one for each device are bonded.
-            let port = Link { bandwidth: port.bandwidth * (nics as f64 / nic_count as f64), ..port };
-            for i in 0..nic_count {
-                let nic = machine.add_nic(format!("nic{i}"), Some(port));
-                let parent = parents[i * count / nic_count];
-                machine.connect(nic, parent, plugged(parent, widest));
+            let bonded = Link { bandwidth: port.bandwidth * (port_count as f64 / nic_count as f64), ..port };
+            for index in 0..nic_count {
+                let nic = machine.add_nic(format!("nic{index}"), Some(bonded));
+                plug_in(&mut machine, nic, parents[index * device_count / nic_count], widest_slot);
             }
         }
 
         match self.interconnect {
             Interconnect::Switched(link) => {
                 let switch = machine.add_switch("nvswitch");
-                devices.iter().for_each(|&device| machine.connect(device, switch, link));
+                for device in devices {
+                    machine.connect(device, switch, link);
+                }
             }
             Interconnect::Direct(pairs) => {
-                pairs.into_iter().for_each(|(a, b, link)| machine.connect(devices[a], devices[b], link));
+                for (a, b, link) in pairs {
+                    machine.connect(devices[a], devices[b], link);
+                }
             }
         }
         machine
     }
+}
+
+/// Connects `child` to a switch or a host bridge by the link of its slot.
+fn plug_in(machine: &mut Machine, child: ComponentId, parent: ComponentId, slot: Link) {
+    let is_at_host = machine.component(parent).kind == ComponentKind::HostBridge;
+    machine.connect(child, parent, if is_at_host { slot.at_host() } else { slot });
 }

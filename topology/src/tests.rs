@@ -1,10 +1,10 @@
 use super::*;
 use tg_ir::units::{Bandwidth, Bytes};
 
-fn parts_on_route(topology: &Topology, from: u32, to: u32) -> Vec<&str> {
+fn components_on_route(topology: &Topology, from: u32, to: u32) -> Vec<&str> {
     let far_end = |channel: Channel| {
         let machine = topology.machine(channel.machine);
-        machine.part(machine.ends(channel.hop).1).name.as_str()
+        machine.component(machine.ends(channel.hop).1).name.as_str()
     };
     topology.route(DeviceId(from), DeviceId(to)).map(far_end).collect()
 }
@@ -35,10 +35,10 @@ fn bad_presets_are_refused_with_a_suggestion() {
 #[test]
 fn routes_cross_the_links_that_a_copy_would() {
     let cluster = Topology::preset("dgx1-v100:16").unwrap();
-    assert_eq!(parts_on_route(&cluster, 0, 0), [""; 0]);
-    assert_eq!(parts_on_route(&cluster, 0, 4), ["gpu4"]);
-    assert_eq!(parts_on_route(&cluster, 0, 7), ["pcie0", "host0", "host1", "pcie3", "gpu7"]);
-    assert_eq!(parts_on_route(&cluster, 3, 14), ["pcie1", "nic1", "network", "nic3", "pcie3", "gpu6"]);
+    assert_eq!(components_on_route(&cluster, 0, 0), [""; 0]);
+    assert_eq!(components_on_route(&cluster, 0, 4), ["gpu4"]);
+    assert_eq!(components_on_route(&cluster, 0, 7), ["pcie0", "host0", "host1", "pcie3", "gpu7"]);
+    assert_eq!(components_on_route(&cluster, 3, 14), ["pcie1", "nic1", "network", "nic3", "pcie3", "gpu6"]);
     assert_eq!([4, 7, 8].map(|to| cluster.peer_access(DeviceId(0), DeviceId(to))), [true, false, false]);
 }
 
@@ -46,7 +46,7 @@ fn routes_cross_the_links_that_a_copy_would() {
 fn gpus_under_one_switch_share_out_its_nics() {
     let cluster = Topology::preset("dgx-h100:16").unwrap();
     for gpu in 0..8 {
-        assert_eq!(parts_on_route(&cluster, gpu, 8)[1], format!("nic{gpu}"));
+        assert_eq!(components_on_route(&cluster, gpu, 8)[1], format!("nic{gpu}"));
     }
 }
 
@@ -57,11 +57,11 @@ fn a_device_relays_when_there_is_no_other_way() {
     let [a, b, c] = [(); 3].map(|()| machine.add_device(gpu.device()));
     machine.connect(a, b, gpu.nvlink(LinkKind::NvLink, 2));
     let error = Topology::new("chain", vec![(machine.clone(), 1)]).unwrap_err();
-    assert_eq!(error, TopologyError::Disconnected { design: 0, device: 2 });
+    assert_eq!(error, TopologyError::Disconnected { machine_type: 0, device: 2 });
 
     machine.connect(b, c, gpu.nvlink(LinkKind::NvLink, 1));
     let chain = Topology::new("chain", vec![(machine.clone(), 1)]).unwrap();
-    assert_eq!(parts_on_route(&chain, 2, 0), ["gpu1", "gpu0"]);
+    assert_eq!(components_on_route(&chain, 2, 0), ["gpu1", "gpu0"]);
     assert_eq!(chain.path(DeviceId(2), DeviceId(0)).bandwidth, Bandwidth(25e9));
     assert!(!chain.peer_access(DeviceId(2), DeviceId(0)));
     assert!(matches!(Topology::new("two", vec![(machine, 2)]), Err(TopologyError::NoNetwork { .. })));

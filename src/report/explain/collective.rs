@@ -1,117 +1,176 @@
 //! One collective: what it is, what it costs, why it is there and what it would cost to do without.
 
-use super::alternatives::{Alternative, Solver};
+use super::alternatives::{AlternativePlan, AlternativeSearch};
 use super::{Explainer, Explanation};
 use crate::Error;
-use crate::report::collectives::{self, Timings};
-use crate::report::conflict::{Demand, Tracer};
-use crate::report::course::Course;
-use crate::report::difference::{Difference, change};
-use crate::report::table::Table;
-use crate::report::{Figures, abridged, json, local_shape, percent, some_of};
+use crate::report::collectives::{self, CollectiveTimes};
+use crate::report::conflict::LayoutConflict;
+use crate::report::diff::PlanDiff;
+use crate::report::figures::EntryFigures;
+use crate::report::json;
+use crate::report::phrases::{abridged, local_shape, percent, relative_change, short_list};
+use crate::report::pins::{PinTracer, SourcePin};
+use crate::report::terminal::{Left, ReportTable};
+use crate::report::timeline::CallTimeline;
 use serde_json::{Value, json};
+use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::CollectiveId;
+use tg_ir::layout::Mesh;
 use tg_ir::module::ModuleMesh;
+use tg_ir::units::{Bytes, Seconds};
 
 /// The most changes of each kind that are shown of an alternative.
-const MOST_CHANGES: usize = 6;
+const MAX_CHANGES: usize = 6;
+const MAX_LISTED_DEVICES: usize = 8;
+const MAX_LISTED_REPEATS: usize = 4;
+
+/// The facts about a collective, as the rows of a table and as JSON.
+struct CollectiveFacts {
+    table: ReportTable,
+    json: Value,
+}
+
+impl CollectiveFacts {
+    fn add_conflict(&mut self, conflict: &LayoutConflict, graph: &Graph, mesh: &Mesh) {
+        let result = &graph[conflict.value];
+        let operand = &graph[result.operands[0]];
+        let before = shard_shape(operand, mesh);
+        let after = shard_shape(result, mesh);
+        self.table.row(&[&"tensor", &format!("{}; a device has {before} before and {after} after", operand.ty)]);
+        for (label, demand) in [("made", &conflict.producer), ("needed", &conflict.consumer)] {
+            self.table.row(&[&label, &demand.text]);
+            for pin in &demand.pins {
+                self.table.row(&[&"", &format!("near {}", pin.text)]);
+            }
+            self.json[label] = json!({ "demand": demand.text, "pins": pin_texts(&demand.pins) });
+        }
+    }
+}
+
+fn shard_shape(node: &Node, mesh: &Mesh) -> String {
+    node.layout.as_ref().map_or(String::new(), |layout| local_shape(&node.ty, layout, mesh))
+}
+
+fn pin_texts(pins: &[SourcePin]) -> Vec<&str> {
+    pins.iter().map(|pin| pin.text.as_str()).collect()
+}
+
+/// Such as `12.0 µs (3%)`.
+fn time_and_share(time: Seconds, call_time: Seconds) -> String {
+    format!("{time} ({})", percent(time.0, call_time.0))
+}
+
+/// Such as `4.00 MiB (+12.0%)`.
+fn bytes_and_change(before: Bytes, after: Bytes) -> String {
+    format!("{after} ({})", relative_change(before.0 as f64, after.0 as f64))
+}
 
 impl Explainer<'_> {
     pub(super) fn collective(
         &self,
         id: CollectiveId,
-        tracer: &Tracer<'_>,
-        solver: &mut Solver<'_>,
+        tracer: &PinTracer<'_>,
+        search: &mut AlternativeSearch<'_>,
     ) -> Result<Explanation, Error> {
         let plan = self.planned.outline();
-        let own = &plan.collectives[id.index()];
-        let timings = Timings::new(plan, &Course::of(self.planned, own.entry));
-        let (timing, members) = (timings.total(&[id]), collectives::members(plan, own));
-        let (links, algorithm) = (collectives::links(plan, &self.planned.topology, own), collectives::algorithm(own));
-        let mut facts = Table::new("<<", &[]);
-        let groups = match plan.ranks.len() / members.len() {
-            1 => String::new(),
-            count => format!(", and {} more groups like it", count - 1),
-        };
-        facts.row(&[&"group", &format!("devices {}{groups}", some_of(&members, 8))]);
-        facts.row(&[&"links", &links]);
-        facts.row(&[&"algorithm", &algorithm]);
-        let waited = |exposed: tg_ir::units::Seconds| {
-            format!("{exposed} ({})", percent(exposed.0, plan.entries[own.entry].predicted.0))
-        };
-        facts.row(&[&"time", &format!("{}, of which the call waits for {}", timing.time, waited(timing.exposed))]);
-        if let Some(group) =
-            collectives::groups(plan).iter().find(|group| group.ids.len() > 1 && group.ids.contains(&id))
-        {
-            let (ids, all) = (some_of(&group.ids, 4), waited(timings.total(&group.ids).exposed));
-            facts.row(&[&"repeats", &format!("as {ids}; the call waits for {all} in all")]);
-        }
-        let mut object = json::collective(plan, id);
-        (object["time_s"], object["exposed_s"]) = (json!(timing.time), json!(timing.exposed));
-        (object["group"], object["links"], object["algorithm"]) = (json!(members), json!(links), json!(algorithm));
+        let collective = &plan.collectives[id.index()];
+        let mut facts = self.cost_facts(id);
         let mut alternatives = Vec::new();
-        if let Some(conflict) = tracer.conflict(own) {
-            let graph = &tracer.partitioned.entries[own.entry].graph;
-            let [from, to] = [graph[conflict.value].operands[0], conflict.value].map(|value| {
-                let node = &graph[value];
-                node.layout.as_ref().map_or(String::new(), |layout| local_shape(&node.ty, layout, &plan.mesh))
-            });
-            let ty = &graph[graph[conflict.value].operands[0]].ty;
-            facts.row(&[&"tensor", &format!("{ty}; a device has {from} before and {to} after")]);
-            for (side, demand) in [("made", &conflict.made), ("needed", &conflict.needed)] {
-                let Demand { text, pins } = demand;
-                facts.row(&[&side, text]);
-                pins.iter().for_each(|pin| facts.row(&[&"", &format!("near {}", pin.text)]));
-                object[side] =
-                    json!({ "demand": text, "pins": pins.iter().map(|pin| pin.text.as_str()).collect::<Value>() });
-            }
-            alternatives = solver.alternatives(self.model, self.planned, own.entry, &conflict)?;
+        if let Some(conflict) = LayoutConflict::find(tracer, collective) {
+            facts.add_conflict(&conflict, &tracer.partitioned.entries[collective.entry].graph, &plan.mesh);
+            alternatives = search.alternatives(self.model, self.planned, collective.entry, &conflict)?;
         } else {
-            facts.row(&[&"why", &abridged(&own.reason)]);
+            facts.table.row(&[&"why", &abridged(&collective.reason)]);
         }
-        let (over, at) = (plan.mesh.names(&own.axes), own.origin.locate(&plan.files));
-        let mut text = format!("{id}: {} of {} over {over}, at {at}\n", own.kind, own.bytes);
-        text += &format!("{}\n{facts:2}", self.source.excerpt(own.origin));
-        alternatives.iter().for_each(|each| text += &self.alternative(each, own.entry));
-        object["alternatives"] = alternatives.iter().filter_map(|each| self.alternative_json(each)).collect();
-        let alternative = alternatives.into_iter().find_map(|each| each.lock);
-        Ok(Explanation { text, json: json!({ "collective": object }), alternative })
+
+        let axes = plan.mesh.names(&collective.axes);
+        let location = collective.origin.locate(&plan.files);
+        let mut text = format!("{id}: {} of {} over {axes}, at {location}\n", collective.kind, collective.bytes);
+        text += &format!("{}\n{:2}", self.model_text.excerpt(collective.origin), facts.table);
+        for alternative in &alternatives {
+            text += &self.alternative_text(alternative, collective.entry);
+        }
+        facts.json["alternatives"] =
+            alternatives.iter().filter_map(|alternative| self.alternative_json(alternative)).collect();
+        let lock = alternatives.into_iter().find_map(|alternative| alternative.lock);
+        Ok(Explanation { text, json: json!({ "collective": facts.json }), alternative: lock })
     }
 
-    fn alternative(&self, Alternative { without, planned, .. }: &Alternative, entry: usize) -> String {
-        let pins: Vec<&str> = without.iter().map(|pin| pin.text.as_str()).collect();
-        let heading = match &self.model.module.mesh {
-            _ if !pins.is_empty() => format!("\nSolved again without it, and without {}", pins.join(" and ")),
-            Some(ModuleMesh::Declared { .. }) => "\nSolved again without it, keeping all pins".into(),
-            _ => "\nSolved again without it".to_string(),
-        };
-        let Some(planned) = planned else {
-            return format!("{heading}:\n  no plan was found that lacks it and fits.\n");
-        };
-        let plans = [self.planned.outline(), planned.outline()];
-        let ([before, after], times) =
-            (plans.map(|plan| Figures::of(plan, entry)), plans.map(|plan| plan.entries[entry].predicted));
-        let mesh = if plans[0].mesh.axes == plans[1].mesh.axes {
-            String::new()
-        } else {
-            format!("  mesh {}\n", plans[1].mesh)
-        };
-        let bytes = |before: tg_ir::units::Bytes, after: tg_ir::units::Bytes| {
-            format!("{after} ({})", change(before.0 as f64, after.0 as f64))
-        };
-        let (memory, sent) = (bytes(before.peak, after.peak), bytes(before.sent, after.sent));
-        let figures = format!("time {} ({}), memory {memory}, sent {sent}", times[1], change(times[0].0, times[1].0));
-        let difference = Difference::new(plans[0], plans[1]);
-        let [layouts, collectives] = [difference.layouts(), difference.collectives()]
-            .map(|table| table.shortened(MOST_CHANGES, ", which --json lists"));
-        format!("{heading}:\n{mesh}  {figures}\n{layouts:2}{collectives:2}")
+    /// The collective's group, links, algorithm and time.
+    fn cost_facts(&self, id: CollectiveId) -> CollectiveFacts {
+        let plan = self.planned.outline();
+        let collective = &plan.collectives[id.index()];
+        let call_time = plan.entries[collective.entry].predicted;
+        let times = CollectiveTimes::new(plan, &CallTimeline::simulate(self.planned, collective.entry));
+        let time = times.sum(&[id]);
+        let devices = collectives::group_devices(plan, collective);
+        let links = collectives::describe_links(plan, &self.planned.topology, collective);
+        let algorithm = collectives::describe_algorithm(collective);
+
+        let mut group = format!("devices {}", short_list(&devices, MAX_LISTED_DEVICES));
+        let group_count = plan.ranks.len() / devices.len();
+        if group_count > 1 {
+            group += &format!(", and {} more groups like it", group_count - 1);
+        }
+        let mut table = ReportTable::new(&[("", Left), ("", Left)]);
+        table.row(&[&"group", &group]);
+        table.row(&[&"links", &links]);
+        table.row(&[&"algorithm", &algorithm]);
+        let exposed = time_and_share(time.exposed, call_time);
+        table.row(&[&"time", &format!("{}, of which the call waits for {exposed}", time.total)]);
+        if let Some(repeated) = collectives::grouped(plan).iter().find(|repeated| repeated.ids.contains(&id))
+            && repeated.ids.len() > 1
+        {
+            let ids = short_list(&repeated.ids, MAX_LISTED_REPEATS);
+            let exposed = time_and_share(times.sum(&repeated.ids).exposed, call_time);
+            table.row(&[&"repeats", &format!("as {ids}; the call waits for {exposed} in all")]);
+        }
+
+        let mut json = json::collective(plan, id);
+        json["time_s"] = json!(time.total);
+        json["exposed_s"] = json!(time.exposed);
+        json["group"] = json!(devices);
+        json["links"] = json!(links);
+        json["algorithm"] = json!(algorithm);
+        CollectiveFacts { table, json }
     }
 
-    fn alternative_json(&self, Alternative { without, planned, .. }: &Alternative) -> Option<Value> {
-        let plan = planned.as_ref()?.outline();
+    fn alternative_text(&self, alternative: &AlternativePlan, entry: usize) -> String {
+        let mut text = String::from("\nSolved again without it");
+        if !alternative.removed_pins.is_empty() {
+            text += &format!(", and without {}", pin_texts(&alternative.removed_pins).join(" and "));
+        } else if matches!(self.model.module.mesh, Some(ModuleMesh::Declared { .. })) {
+            text += ", keeping all pins";
+        }
+        text += ":\n";
+        let Some(planned) = &alternative.planned else {
+            return text + "  no plan was found that lacks it and fits.\n";
+        };
+
+        let original = self.planned.outline();
+        let plan = planned.outline();
+        if plan.mesh.axes != original.mesh.axes {
+            text += &format!("  mesh {}\n", plan.mesh);
+        }
+        let before = EntryFigures::of(original, entry);
+        let after = EntryFigures::of(plan, entry);
+        let time_change = relative_change(before.time.0, after.time.0);
+        let memory = bytes_and_change(before.peak_memory, after.peak_memory);
+        let sent = bytes_and_change(before.sent, after.sent);
+        text += &format!("  time {} ({time_change}), memory {memory}, sent {sent}\n", after.time);
+
+        let diff = PlanDiff::new(original, plan);
+        for table in [diff.layout_table(), diff.collective_table()] {
+            text += &format!("{:2}", table.truncated(MAX_CHANGES, "--json lists"));
+        }
+        text
+    }
+
+    fn alternative_json(&self, alternative: &AlternativePlan) -> Option<Value> {
+        let plan = alternative.planned.as_ref()?.outline();
         let mut object = json::totals(plan);
-        object["without"] = without.iter().map(|pin| pin.text.as_str()).collect();
-        object["changes"] = Difference::new(self.planned.outline(), plan).json();
+        object["without"] = pin_texts(&alternative.removed_pins).into();
+        object["changes"] = PlanDiff::new(self.planned.outline(), plan).json();
         Some(object)
     }
 }

@@ -1,58 +1,79 @@
-//! The e-graph around one value, with what each way to get it would cost.
+//! The e-graph around one value, with what each op strategy for it would cost.
 
 use super::Explainer;
-use super::values::{is_at, is_called};
-use crate::report::abridged;
-use crate::report::table::Table;
+use super::subject::ExplainSubject;
+use crate::report::phrases::abridged;
+use crate::report::terminal::{Left, ReportTable, Right};
 use crate::{Error, SearchOptions};
+use tg_ir::ids::ValueId;
+use tg_ir::module::Module;
 use tg_ir::op::Op;
 use tg_ir::units::Seconds;
 
-/// The chosen way is listed even if it is not among this many cheapest.
-const MOST_WAYS: usize = 24;
+/// The chosen op strategy is listed even if it is not among this many cheapest.
+const MAX_STRATEGIES: usize = 24;
+
+/// The entry and the first value that `subject` names. For a line, that is its first matmul or else its first value.
+fn find_value(module: &Module, subject: ExplainSubject<'_>) -> Option<(usize, ValueId)> {
+    let mut first_of_line = None;
+    for (index, entry) in module.entries.iter().enumerate() {
+        for (value, node) in entry.graph.nodes() {
+            let is_computed = !matches!(node.op, Op::Constant(_) | Op::Reshard);
+            if is_computed && subject.locates(node.origin, &module.files) {
+                if matches!(node.op, Op::Contract(_)) {
+                    return Some((index, value));
+                }
+                first_of_line = first_of_line.or(Some((index, value)));
+            } else if node.name.as_ref().is_some_and(|name| subject.names(name))
+                || entry.outputs.iter().any(|(name, output)| *output == value && subject.names(name))
+            {
+                return Some((index, value));
+            }
+        }
+    }
+    first_of_line
+}
+
+fn time_or_dash(time: Option<Seconds>) -> String {
+    time.map_or("-".into(), |time| time.to_string())
+}
 
 impl Explainer<'_> {
-    /// For the first value that is called `subject`, or the first matmul or else the first value of that line.
+    /// What `tg inspect --emit egraph --value SUBJECT` prints.
     pub fn egraph(&self, subject: &str, options: &SearchOptions) -> Result<String, Error> {
         let best = &self.planned.found.best;
-        let all = best.module.entries.iter().enumerate().flat_map(|(number, entry)| {
-            let is_output =
-                |value| entry.outputs.iter().any(|output| output.1 == value && is_called(&output.0, subject));
-            entry.graph.nodes().filter_map(move |(value, node)| {
-                let is_named = node.name.as_ref().is_some_and(|name| is_called(name, subject)) || is_output(value);
-                let is_here = is_at(node.origin, &best.module.files, subject)
-                    && !matches!(node.op, Op::Constant(_) | Op::Reshard);
-                (is_named || is_here).then_some((is_here && !matches!(node.op, Op::Contract(_)), number, value))
-            })
-        });
-        let (_, entry, value) = all.min().ok_or_else(|| Error::Unknown(self.unknown(subject, false)))?;
-        let around = best.neighbourhood(&self.planned.topology, options, entry, value);
-        let around = around
-            .ok_or_else(|| Error::Unknown(format!("{subject:?} is a constant, so it has no layouts to choose from")))?;
-        let mut table = Table::new("<<>>>>", &["", "way", "op", "operands", "result", "total"]);
-        let listed =
-            around.alternatives.iter().enumerate().filter(|(place, each)| *place < MOST_WAYS || each.is_chosen);
-        for (_, each) in listed {
-            let [operands, total] =
-                [each.operands, each.total()].map(|time| time.as_ref().map_or("-".into(), Seconds::to_string));
-            table.row(&[
-                &if each.is_chosen { "*" } else { "" },
-                &abridged(&each.text),
-                &each.op,
-                &operands,
-                &each.result,
-                &total,
-            ]);
+        let Some((entry, value)) = find_value(&best.module, ExplainSubject(subject)) else {
+            return Err(Error::Unknown(self.why_not_found(ExplainSubject(subject), false)));
+        };
+        let Some(neighbourhood) = best.neighbourhood(&self.planned.topology, options, entry, value) else {
+            return Err(Error::Unknown(format!("{subject:?} is a constant, so it has no layouts to choose from")));
+        };
+        let mut table = ReportTable::new(&[
+            ("", Left),
+            ("way", Left),
+            ("op", Right),
+            ("operands", Right),
+            ("result", Right),
+            ("total", Right),
+        ]);
+        for (index, strategy) in neighbourhood.alternatives.iter().enumerate() {
+            if index < MAX_STRATEGIES || strategy.is_chosen {
+                let mark = if strategy.is_chosen { "*" } else { "" };
+                let operands = time_or_dash(strategy.operands);
+                let total = time_or_dash(strategy.total());
+                table.row(&[&mark, &abridged(&strategy.text), &strategy.op, &operands, &strategy.result, &total]);
+            }
         }
-        let (node, count) = (&best.module.entries[entry].graph[value], around.alternatives.len());
+        let node = &best.module.entries[entry].graph[value];
+        let ty = &node.ty;
+        let location = best.module.locate(node.origin);
+        let classes = &neighbourhood.classes;
+        let count = neighbourhood.alternatives.len();
+        let mesh = &best.plan.mesh;
         Ok(format!(
-            "{}\n{subject:?}: {} at {} can be had in {count} ways on mesh {}\n{table}\n\
+            "{classes}\n{subject:?}: {ty} at {location} can be had in {count} ways on mesh {mesh}\n{table}\n\
              * is the chosen way. Times are the search's estimates for one run of the op, and for changing the layouts of its\n\
-             operands and result if all else stays as it is. A way with other operands has no total.\n",
-            around.classes,
-            node.ty,
-            best.module.locate(node.origin),
-            best.plan.mesh
+             operands and result if all else stays as it is. A way with other operands has no total.\n"
         ))
     }
 }

@@ -1,27 +1,29 @@
-//! Lays out one graph with dagre, after folding its repeated blocks.
+//! Lays out one graph with dagre (Sugiyama's layered method), after collapsing its repeated layers.
 
-use super::repeats::stand_ins;
-use crate::report::table::clipped;
+use super::repeats::{kept_positions, representatives};
+use crate::report::terminal::clipped;
+use dagre::graph::GraphOptions;
 use dagre::{EdgeLabel, LayoutOptions, NodeLabel, Ranker};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use tg_ir::spelling::printable;
 use unicode_width::UnicodeWidthStr;
 
-/// No more nodes are drawn than this, after folding.
-const MOST_NODES: usize = 1200;
-/// An edge across more nodes of the listing than this is left out of the layout, where it would take a column of its
+/// No more boxes are drawn than this, after collapsing.
+const MAX_BOXES: usize = 1200;
+/// An edge across more boxes of the listing than this is left out of the layout, where it would take a column of its
 /// own all the way, and is drawn only when one of its ends is selected.
-const LONGEST_EDGE: usize = 48;
-const MOST_CHARACTERS: usize = 46;
-/// In pixels. The page sets the text in a monospaced font to match.
-const CHARACTER: f64 = 6.7;
-const PADDING: f64 = 20.0;
-const HEIGHT: f64 = 38.0;
+const MAX_EDGE_SPAN: usize = 48;
+const MAX_CAPTION_WIDTH: usize = 46;
 
-/// A node before folding. Those with equal labels may be instances of one.
-pub struct Item {
-    pub label: u64,
+// In pixels. The page sets the text in a monospaced font to match.
+const CHARACTER_WIDTH: f64 = 6.7;
+const BOX_PADDING: f64 = 20.0;
+const BOX_HEIGHT: f64 = 38.0;
+
+/// A node of the graph to draw. Those with equal signatures may be instances of one.
+pub struct DrawableNode {
+    pub signature: u64,
     pub operands: Vec<usize>,
 }
 
@@ -35,68 +37,156 @@ pub struct Caption {
     pub site: usize,
 }
 
-/// The numbers of the items, with each that has no operands put just before its first use.
-fn order(items: &[Option<Item>]) -> Vec<usize> {
-    let (mut order, mut is_placed) = (Vec::new(), vec![false; items.len()]);
-    let present = || items.iter().enumerate().filter_map(|(number, item)| Some((number, item.as_ref()?)));
-    let used: BTreeSet<usize> = present().flat_map(|(_, item)| item.operands.iter().copied()).collect();
-    for (number, item) in present().filter(|(number, item)| !item.operands.is_empty() || !used.contains(number)) {
-        let own = item.operands.iter().copied().filter(|&operand| items[operand].is_some()).chain([number]);
-        order.extend(own.filter(|&each| !std::mem::replace(&mut is_placed[each], true)));
+impl Caption {
+    /// With its texts escaped, and cut to fit a box.
+    fn fitted(mut self) -> Self {
+        for text in self.details.iter_mut().chain([&mut self.title]) {
+            *text = clipped(&printable(text), MAX_CAPTION_WIDTH);
+        }
+        self
     }
-    order
+
+    fn box_width(&self) -> f64 {
+        let characters = self.details.iter().chain([&self.title]).map(|text| text.width()).max().unwrap_or(0);
+        (characters as f64 * CHARACTER_WIDTH + BOX_PADDING).round()
+    }
 }
 
-/// The drawing of the items that are present, each of which comes after its operands.
-pub fn draw(items: &[Option<Item>], caption: impl Fn(usize) -> Caption) -> Value {
-    let order = order(items);
-    let item = |at: usize| items[order[at]].as_ref().expect("only items that are present are ordered");
-    let stand_in = stand_ins(&(0..order.len()).map(|at| item(at).label).collect::<Vec<_>>());
-    let kept: Vec<usize> = (0..order.len()).filter(|&at| stand_in[at] == at).collect();
-    let drawn = &kept[..kept.len().min(MOST_NODES)];
-    let (mut node_of, mut counts) = (vec![None; items.len()], vec![0; drawn.len()]);
-    for (at, &number) in order.iter().enumerate() {
-        node_of[number] = drawn.binary_search(&stand_in[at]).ok().inspect(|&node| counts[node] += 1);
+/// The nodes that are present, with their indices. Each that has no operands is moved to just before its first use, so
+/// that a layer's weights are inside the stretch that repeats.
+fn listing(nodes: &[Option<DrawableNode>]) -> Vec<(usize, &DrawableNode)> {
+    let used: BTreeSet<usize> = nodes.iter().flatten().flat_map(|node| node.operands.iter().copied()).collect();
+    let mut listing = Vec::new();
+    let mut is_listed = vec![false; nodes.len()];
+    for (index, node) in nodes.iter().enumerate() {
+        let Some(node) = node else { continue };
+        if node.operands.is_empty() && used.contains(&index) {
+            continue;
+        }
+        for &next in node.operands.iter().chain([&index]) {
+            if let Some(next_node) = &nodes[next]
+                && !is_listed[next]
+            {
+                is_listed[next] = true;
+                listing.push((next, next_node));
+            }
+        }
     }
-    let uses = (0..order.len()).flat_map(|at| item(at).operands.iter().map(move |&operand| (operand, at)));
-    let edges: BTreeSet<(usize, usize)> =
-        uses.filter_map(|(operand, at)| node_of[operand].zip(node_of[order[at]])).collect();
-    let (near, far): (Vec<_>, Vec<_>) =
-        edges.into_iter().partition(|&(from, to)| from < to && to - from <= LONGEST_EDGE);
+    listing
+}
 
-    let fitted = |text: &String| clipped(&printable(text), MOST_CHARACTERS);
-    let captions: Vec<Caption> = drawn.iter().map(|&at| caption(order[at])).collect();
-    let mut graph = dagre::graph::Graph::with_options(dagre::graph::GraphOptions {
-        directed: true,
-        multigraph: true,
-        compound: true,
-    });
-    for (node, Caption { title, details, .. }) in captions.iter().enumerate() {
-        let characters = details.iter().chain([title]).map(|text| fitted(text).width()).max().unwrap_or(0);
-        let width = (characters as f64 * CHARACTER + PADDING).round();
-        graph.set_node(node.to_string(), Some(NodeLabel { width, height: HEIGHT, ..NodeLabel::default() }));
+/// A box of the drawing, which stands for all instances of a node.
+struct CollapsedNode {
+    /// The index of the first instance.
+    node: usize,
+    instances: usize,
+}
+
+struct CollapsedGraph {
+    boxes: Vec<CollapsedNode>,
+    /// From one box to another.
+    edges: BTreeSet<(usize, usize)>,
+    node_count: usize,
+    /// How many boxes there was no room for.
+    omitted: usize,
+}
+
+impl CollapsedGraph {
+    fn new(nodes: &[Option<DrawableNode>]) -> Self {
+        let listing = listing(nodes);
+        let signatures: Vec<u64> = listing.iter().map(|(_, node)| node.signature).collect();
+        let representatives = representatives(&signatures);
+        let mut drawn = kept_positions(&representatives);
+        let omitted = drawn.len().saturating_sub(MAX_BOXES);
+        drawn.truncate(MAX_BOXES);
+
+        let mut boxes = Vec::new();
+        for &position in &drawn {
+            let (node, _) = listing[position];
+            boxes.push(CollapsedNode { node, instances: 0 });
+        }
+        let mut box_of_node = vec![None; nodes.len()];
+        for (&(index, _), representative) in listing.iter().zip(&representatives) {
+            if let Ok(box_index) = drawn.binary_search(representative) {
+                box_of_node[index] = Some(box_index);
+                boxes[box_index].instances += 1;
+            }
+        }
+        let mut edges = BTreeSet::new();
+        for &(index, node) in &listing {
+            for &operand in &node.operands {
+                if let (Some(from), Some(to)) = (box_of_node[operand], box_of_node[index]) {
+                    edges.insert((from, to));
+                }
+            }
+        }
+        Self { boxes, edges, node_count: listing.len(), omitted }
     }
-    for (from, to) in &near {
+}
+
+type DagreGraph = dagre::graph::Graph<NodeLabel, EdgeLabel>;
+
+/// Boxes are named by their indices.
+fn lay_out(captions: &[Caption], edges: &[(usize, usize)]) -> DagreGraph {
+    let mut graph = DagreGraph::with_options(GraphOptions { directed: true, multigraph: true, compound: true });
+    for (index, caption) in captions.iter().enumerate() {
+        let label = NodeLabel { width: caption.box_width(), height: BOX_HEIGHT, ..NodeLabel::default() };
+        graph.set_node(index.to_string(), Some(label));
+    }
+    for (from, to) in edges {
         graph.set_edge(from.to_string(), to.to_string(), Some(EdgeLabel::default()), None);
     }
-    if !drawn.is_empty() {
-        let spacing = LayoutOptions { nodesep: 36.0, edgesep: 10.0, ranksep: 22.0, ..LayoutOptions::default() };
-        dagre::layout(&mut graph, Some(LayoutOptions { ranker: Ranker::NetworkSimplex, ..spacing }));
+    if !captions.is_empty() {
+        let options = LayoutOptions {
+            nodesep: 36.0,
+            edgesep: 10.0,
+            ranksep: 22.0,
+            ranker: Ranker::NetworkSimplex,
+            ..LayoutOptions::default()
+        };
+        dagre::layout(&mut graph, Some(options));
     }
-    let whole = |pixels: Option<f64>| pixels.unwrap_or(0.0).round() as i64;
-    let nodes = captions.iter().enumerate().filter_map(|(node, Caption { title, details, kind, site })| {
-        let NodeLabel { x, y, width, .. } = graph.node(&node.to_string())?;
-        Some(json!({
-            "x": whole(*x), "y": whole(*y), "width": whole(Some(*width)), "kind": kind, "site": site, "count": counts[node],
-            "title": fitted(title), "details": details.iter().map(fitted).collect::<Value>(),
-        }))
-    });
-    let edge = |(from, to): &(usize, usize)| {
+    graph
+}
+
+fn whole_pixels(pixels: f64) -> i64 {
+    pixels.round() as i64
+}
+
+/// The drawing of the nodes that are present, each of which comes after its operands. `caption` takes a node's index.
+pub fn draw(nodes: &[Option<DrawableNode>], caption: impl Fn(usize) -> Caption) -> Value {
+    let CollapsedGraph { boxes, edges, node_count, omitted } = CollapsedGraph::new(nodes);
+    // An edge from one instance of a layer to the next runs backwards, and is treated as a long one.
+    let (near_edges, far_edges): (Vec<_>, Vec<_>) =
+        edges.into_iter().partition(|&(from, to)| from < to && to - from <= MAX_EDGE_SPAN);
+    let captions: Vec<Caption> = boxes.iter().map(|collapsed| caption(collapsed.node).fitted()).collect();
+    let graph = lay_out(&captions, &near_edges);
+
+    let mut boxes_json = Vec::new();
+    for (index, caption) in captions.iter().enumerate() {
+        let Some(placed) = graph.node(&index.to_string()) else { continue };
+        boxes_json.push(json!({
+            "x": placed.x.map_or(0, whole_pixels),
+            "y": placed.y.map_or(0, whole_pixels),
+            "width": whole_pixels(placed.width),
+            "kind": caption.kind,
+            "site": caption.site,
+            "count": boxes[index].instances,
+            "title": caption.title,
+            "details": caption.details,
+        }));
+    }
+    let mut polylines: Vec<Vec<i64>> = Vec::new();
+    for (from, to) in near_edges {
         let points = graph.edge(&from.to_string(), &to.to_string(), None).into_iter().flat_map(|edge| &edge.points);
-        points.flat_map(|point| [point.x, point.y]).map(|pixels| whole(Some(pixels))).collect::<Value>()
-    };
+        polylines.push(points.flat_map(|point| [point.x, point.y]).map(whole_pixels).collect());
+    }
     json!({
-        "nodes": nodes.collect::<Value>(), "height": HEIGHT, "edges": near.iter().map(edge).collect::<Value>(), "far": far,
-        "total": order.len(), "omitted": kept.len() - drawn.len(),
+        "nodes": boxes_json,
+        "height": BOX_HEIGHT,
+        "edges": polylines,
+        "far": far_edges,
+        "total": node_count,
+        "omitted": omitted,
     })
 }

@@ -1,189 +1,214 @@
 //! `--html`: the report as one page that needs no network.
 //!
 //! This folder works out the page's data, whose shape `web/src/types.js` describes; the code in `web/src/` draws it. What
-//! grows with the model or the cluster is folded or merged here, so the page stays small. Users' text reaches the page
-//! only as JSON strings, which the code only ever sets as text.
+//! grows with the model or the cluster is deduplicated or merged here, so the page stays small. Users' text reaches the
+//! page only as JSON strings, which the code only ever sets as text.
 
 mod graph;
 mod lanes;
 mod machines;
+mod memory;
+mod passes;
 mod repeats;
-mod stages;
+mod template;
 mod tensors;
 
-use super::collectives::{self, Group, Timings};
-use super::conflict::Tracer;
-use super::course::Course;
-use super::explain::costliest;
-use super::memory::Usage;
-use super::source::Source;
-use super::{Figures, alike, family_name, json};
+use super::bottlenecks::bottlenecks;
+use super::collectives::{self, CollectiveTimes, RepeatedCollective};
+use super::conflict::LayoutConflict;
+use super::figures::{EntryFigures, PlanTotals};
+use super::memory::MemoryUsage;
+use super::model_text::ModelText;
+use super::phrases::{family_name, strategy};
+use super::pins::PinTracer;
+use super::timeline::{CallTimeline, TimedInstruction};
+use super::{OrderedSet, group_by, json};
 use crate::{Error, Model, Planned};
 use serde_json::{Value, json};
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
 use tg_ir::graph::Origin;
-use tg_ir::module::StorageKind;
-use tg_ir::units::{Bytes, Seconds};
+use tg_ir::plan::InstructionKind;
 use tg_passes::partition::Candidate;
 use tg_runtime::profile::Profile;
 
-macro_rules! modules {
-    ($($name:literal)*) => { [$(($name, include_str!(concat!("../../../web/src/", $name, ".js")))),*] };
-}
-
-const MODULES: &[(&str, &str)] = &modules!(
-    "details" "devices" "dom" "graph" "main" "memory" "selection" "shards" "source" "summary" "timeline" "topology" "units"
-);
-const STYLE: &str = include_str!("../../../web/src/style.css");
-const FRAME: &str = include_str!("../../../web/src/page.html");
-
-/// A curve of memory has at most this many steps, and its peak this many parts.
-const MOST_LEVELS: f64 = 600.0;
-const MOST_HOLDINGS: usize = 40;
+/// The most devices whose timeline and memory are shown.
+const MAX_DEVICES: usize = 32;
 
 /// What every part of the page's data draws on.
-struct Page<'a> {
+struct PageBuilder<'a> {
     model: &'a Model,
     planned: &'a Planned,
     profile: Option<&'a Profile>,
-    tracer: Tracer<'a>,
-    groups: Vec<Group<'a>>,
-    /// For each collective, the number of its group.
-    group_of: Vec<usize>,
-    /// The lines, or nodes of an ONNX model, that the data mention, each with its number. A selection is one of these.
-    sites: RefCell<BTreeMap<Origin, usize>>,
+    tracer: PinTracer<'a>,
+    collectives: Vec<RepeatedCollective<'a>>,
+    /// For each collective of the plan, its index in `collectives`.
+    collective_indices: Vec<usize>,
+    /// The lines, or nodes of an ONNX model, that the data mention. The page calls them sites, and refers to them by
+    /// their indices here. A selection is one of these.
+    sites: RefCell<OrderedSet<Origin>>,
 }
 
 /// The whole page.
-pub fn html(model: &Model, planned: &Planned, source: &Source, profile: Option<&Profile>) -> Result<String, Error> {
-    let (simplified, groups) = (model.simplified()?, collectives::groups(planned.outline()));
-    let mut group_of = vec![0; planned.outline().collectives.len()];
-    for (number, group) in groups.iter().enumerate() {
-        group.ids.iter().for_each(|id| group_of[id.index()] = number);
+pub fn html(
+    model: &Model,
+    planned: &Planned,
+    model_text: &ModelText,
+    profile: Option<&Profile>,
+) -> Result<String, Error> {
+    let simplified = model.simplified()?;
+    let tracer = PinTracer::new(&simplified, &planned.found.best.module);
+    let collectives = collectives::grouped(planned.outline());
+    let mut collective_indices = vec![0; planned.outline().collectives.len()];
+    for (index, repeated) in collectives.iter().enumerate() {
+        for id in &repeated.ids {
+            collective_indices[id.index()] = index;
+        }
     }
-    let tracer = Tracer::new(&simplified, &planned.found.best.module);
-    let data = Page { model, planned, profile, tracer, groups, group_of, sites: RefCell::default() }.data(source);
-    // A module in a data URL has no folder for its imports to be relative to, so the import map names them all.
-    let module = |&(name, code): &(&str, &str)| {
-        let code = code.replace("from \"./", "from \"").replace('%', "%25").replace('#', "%23").replace('\n', "%0A");
-        (format!("{name}.js"), json!(format!("data:text/javascript;charset=utf-8,{code}")))
-    };
-    let imports = json!({ "imports": Value::Object(MODULES.iter().map(module).collect()) });
-    let frame = FRAME.replacen("/* style */", STYLE, 1).replacen("\"modules\"", &in_script(&imports), 1);
-    let (before, after) = frame.rsplit_once("\"data\"").expect("the frame has a place for the data");
-    Ok([before, &in_script(&data), after].concat())
+    let builder =
+        PageBuilder { model, planned, profile, tracer, collectives, collective_indices, sites: RefCell::default() };
+    Ok(template::fill(&builder.data(model_text)))
 }
 
-/// JSON in which nothing can end the script element that holds it.
-fn in_script(value: &Value) -> String {
-    value.to_string().replace('<', "\\u003c")
+fn candidate_json(candidate: &Candidate) -> Value {
+    let PlanTotals { time, peak_memory, sent } = PlanTotals::of(&candidate.plan);
+    json!({
+        "kind": family_name(candidate),
+        "strategy": strategy(candidate),
+        "time": time,
+        "peak": peak_memory,
+        "sent": sent,
+        "fits": candidate.fits,
+    })
 }
 
-impl Page<'_> {
+impl PageBuilder<'_> {
+    /// The index of `origin` among the sites, to which it is added if it is new.
     fn site(&self, origin: Origin) -> usize {
-        let mut sites = self.sites.borrow_mut();
-        let unused = sites.len();
-        *sites.entry(origin).or_insert(unused)
+        let (index, _) = self.sites.borrow_mut().insert_full(origin);
+        index
     }
 
-    fn data(&self, source: &Source) -> Value {
-        let (plan, found) = (self.planned.outline(), &self.planned.found);
-        let courses: Vec<Course<'_>> = (0..plan.entries.len()).map(|entry| Course::of(self.planned, entry)).collect();
-        let timings: Vec<Timings> = courses.iter().map(|course| Timings::new(plan, course)).collect();
+    /// What an instruction does, in a few words.
+    fn instruction_title(&self, entry: usize, timed: &TimedInstruction<'_>) -> String {
+        let plan = self.planned.outline();
+        if let Some(id) = timed.collective() {
+            let collective = &plan.collectives[id.index()];
+            return format!("{} of {}", collective.kind, collective.bytes);
+        }
+        match &timed.instruction.kind {
+            InstructionKind::Launch { kernel, .. } => plan.kernels[kernel.index()].name.clone(),
+            InstructionKind::Call { routine, .. } => {
+                plan.program(timed.rank).procedures[entry].purposes[routine.index()].clone()
+            }
+            _ => "copy".into(),
+        }
+    }
+
+    fn data(&self, model_text: &ModelText) -> Value {
+        let plan = self.planned.outline();
+        let timelines: Vec<_> =
+            (0..plan.entries.len()).map(|entry| CallTimeline::simulate(self.planned, entry)).collect();
+        let times: Vec<_> = timelines.iter().map(|timeline| CollectiveTimes::new(plan, timeline)).collect();
         let collectives: Value =
-            self.groups.iter().map(|group| self.collective(group, &timings[group.first.entry])).collect();
-        let (entries, tensors): (Value, _) =
-            (courses.iter().map(|course| self.entry(course)).collect(), self.tensors());
-        let candidate = |candidate: &Candidate| {
-            let (time, peak, sent) = Figures::totals(&candidate.plan);
-            let (kind, strategy) = (family_name(candidate), super::strategy(candidate));
-            json!({ "kind": kind, "strategy": strategy, "time": time, "peak": peak, "sent": sent, "fits": candidate.fits })
-        };
-        let mut sites: Vec<(Origin, usize)> = self.sites.take().into_iter().collect();
-        sites.sort_by_key(|site| site.1);
-        let site = |&(origin, _): &(Origin, usize)| {
-            let line = (origin.file.index() == 0 && (1..=source.lines.len()).contains(&(origin.line as usize)))
-                .then_some(origin.line);
-            let is_plain = origin.file.index() == 0 || origin.node(&plan.files).is_some();
-            json!({ "name": if is_plain { origin.brief(&plan.files) } else { origin.locate(&plan.files) }, "line": line })
-        };
-        let machines = plan.mesh.devices.iter().map(|&device| self.planned.topology.locate(device).machine);
+            self.collectives.iter().map(|repeated| self.collective(repeated, &times[repeated.first.entry])).collect();
+        let entries: Value = timelines.iter().map(|timeline| self.entry(timeline)).collect();
+        let tensor_data = self.tensors();
+        // The sites are listed last, since all of the above add to them.
+        let sites: Value = self.sites.borrow().iter().map(|&origin| self.site_json(origin, model_text)).collect();
+
+        let found = &self.planned.found;
+        let candidates: Value = std::iter::once(&found.best).chain(&found.others).map(candidate_json).collect();
+        let machines: Value =
+            plan.mesh.devices.iter().map(|&device| self.planned.topology.locate(device).machine).collect();
         json!({
             "model": plan.files.first().map(|file| tg_ir::spelling::printable(file)),
             "headline": self.planned.headline(),
             "basis": plan.basis,
             "mesh": json::mesh(plan),
             "devices": plan.mesh.devices,
-            "machines": machines.collect::<Value>(),
-            "source": source.lines,
-            "sites": sites.iter().map(site).collect::<Value>(),
-            "candidates": std::iter::once(&found.best).chain(&found.others).map(candidate).collect::<Value>(),
+            "machines": machines,
+            "source": model_text.lines,
+            "sites": sites,
+            "candidates": candidates,
             "collectives": collectives,
-            "tensors": tensors.0,
-            "cuts": tensors.1,
+            "tensors": tensor_data.tensors,
+            "cuts": tensor_data.sharded_dims,
             "entries": entries,
         })
     }
 
-    fn collective(&self, group: &Group<'_>, timings: &Timings) -> Value {
-        let (plan, own, timing) = (self.planned.outline(), group.first, timings.total(&group.ids));
-        let demands = self
-            .tracer
-            .conflict(own)
-            .into_iter()
-            .flat_map(|each| [each.made, each.needed])
-            .map(|demand| demand.pins.iter().fold(demand.text, |text, pin| format!("{text}, near {}", pin.text)));
+    fn site_json(&self, origin: Origin, model_text: &ModelText) -> Value {
+        let files = &self.planned.outline().files;
+        let is_in_model = origin.file.index() == 0 || origin.node(files).is_some();
+        let name = if is_in_model { origin.brief(files) } else { origin.locate(files) };
+        let shown_line = model_text.line(origin).map(|_| origin.line);
+        json!({ "name": name, "line": shown_line })
+    }
+
+    fn collective(&self, repeated: &RepeatedCollective<'_>, times: &CollectiveTimes) -> Value {
+        let plan = self.planned.outline();
+        let first = repeated.first;
+        let time = times.sum(&repeated.ids);
+        let mut demands = Vec::new();
+        if let Some(conflict) = LayoutConflict::find(&self.tracer, first) {
+            for demand in [conflict.producer, conflict.consumer] {
+                let pins: String = demand.pins.iter().map(|pin| format!(", near {}", pin.text)).collect();
+                demands.push(demand.text + &pins);
+            }
+        }
         json!({
-            "id": group.ids[0].to_string(), "entry": own.entry, "site": self.site(own.origin), "title": group.title(plan),
-            "axes": own.axes, "time": timing.time, "exposed": timing.exposed, "reason": group.reason(),
-            "demands": demands.collect::<Value>(), "algorithm": collectives::algorithm(own),
-            "links": collectives::links(plan, &self.planned.topology, own),
+            "id": repeated.first_id().to_string(),
+            "entry": first.entry,
+            "site": self.site(first.origin),
+            "title": repeated.title(plan),
+            "axes": first.axes,
+            "time": time.total,
+            "exposed": time.exposed,
+            "reason": repeated.reason(),
+            "demands": demands,
+            "algorithm": collectives::describe_algorithm(first),
+            "links": collectives::describe_links(plan, &self.planned.topology, first),
         })
     }
 
-    fn entry(&self, course: &Course<'_>) -> Value {
-        let (plan, entry) = (self.planned.outline(), course.entry);
-        let Figures { flops, peak, sent } = Figures::of(plan, entry);
-        let decisions = costliest(self.planned, &self.tracer, course).into_iter().map(|each| {
-            let collective = each.collective.map(|id| self.group_of[id.index()]);
-            json!({ "site": self.site(each.origin), "collective": collective, "time": each.time, "sentences": each.sentences })
-        });
-        let computing = course.computing().into_iter().map(|(origin, time)| json!([self.site(origin), time]));
-        let mut ranks: Vec<usize> =
-            alike(course.ranks(), |&rank| plan.ranks[rank].program).iter().map(|same| same[0]).collect();
-        ranks.sort_by_key(|&rank| std::cmp::Reverse(plan.program(rank).arena));
-        let usages: Vec<Usage<'_>> =
-            ranks.iter().take(lanes::MOST_DEVICES).map(|&rank| Usage::of(plan, course, rank)).collect();
+    fn entry(&self, timeline: &CallTimeline<'_>) -> Value {
+        let plan = self.planned.outline();
+        let EntryFigures { time, flops, peak_memory, sent } = EntryFigures::of(plan, timeline.entry);
+        let mut decisions = Vec::new();
+        for bottleneck in bottlenecks(plan, &self.tracer, timeline) {
+            decisions.push(json!({
+                "site": self.site(bottleneck.origin),
+                "collective": bottleneck.collective.map(|id| self.collective_indices[id.index()]),
+                "time": bottleneck.time,
+                "sentences": bottleneck.sentences,
+            }));
+        }
+        let lines = timeline.critical_compute_by_line();
+        let computing: Value = lines.iter().map(|line| json!([self.site(line.origin), line.time])).collect();
+        let usages = self.memory_usages(timeline);
         json!({
-            "name": plan.entries[entry].name, "time": plan.entries[entry].predicted, "flops": flops, "peak": peak, "sent": sent,
-            "waiting": course.simulation.exposed_communication,
-            "decisions": decisions.collect::<Value>(),
-            "computing": computing.collect::<Value>(),
-            "timeline": self.timeline(course),
-            "memory": usages.iter().map(|usage| self.memory(course, usage)).collect::<Value>(),
-            "graphs": self.graphs(course, &usages[0]),
-            "machines": self.machines(course),
+            "name": plan.entries[timeline.entry].name,
+            "time": time,
+            "flops": flops,
+            "peak": peak_memory,
+            "sent": sent,
+            "waiting": timeline.simulation.exposed_communication,
+            "decisions": decisions,
+            "computing": computing,
+            "timeline": self.timeline(timeline),
+            "memory": usages.iter().map(|usage| self.memory(timeline, usage)).collect::<Value>(),
+            "graphs": self.graphs(timeline.entry, &usages[0]),
+            "machines": self.machines(timeline),
         })
     }
 
-    fn memory(&self, course: &Course<'_>, usage: &Usage<'_>) -> Value {
-        let slot = |level: &(Seconds, Bytes)| (level.0.0 / course.simulation.time.0 * MOST_LEVELS) as u64;
-        // Of the levels within one slot the highest is kept, and then the last, which lasts until the next slot that has any.
-        let all = usage.levels();
-        let levels = all.chunk_by(|a, b| slot(a) == slot(b)).flat_map(|near| {
-            let (highest, last) = (near.iter().map(|level| level.1).max().unwrap_or_default(), near[near.len() - 1]);
-            std::iter::once((near[0].0, highest)).chain((last.1 != highest).then_some(last))
-        });
-        let peak = usage.peak();
-        let holdings = usage.holdings(peak).into_iter().take(MOST_HOLDINGS).map(|each| {
-            json!({ "what": self.planned.describe(course.entry, &each), "site": each.origin.map(|at| self.site(at)), "bytes": each.bytes })
-        });
-        json!({
-            "rank": usage.rank, "arena": usage.arena(), "limit": self.planned.limit(usage.rank), "peak": peak,
-            "params": usage.stored(StorageKind::Param), "state": usage.stored(StorageKind::State),
-            "levels": levels.map(|(time, bytes)| json!([time, bytes])).collect::<Value>(),
-            "holdings": holdings.collect::<Value>(),
-        })
+    /// That of one rank for each program, the largest arena first.
+    fn memory_usages<'t>(&'t self, timeline: &'t CallTimeline<'t>) -> Vec<MemoryUsage<'t>> {
+        let plan = self.planned.outline();
+        let by_program = group_by(timeline.ranks(), |&rank| plan.ranks[rank].program);
+        let mut ranks: Vec<usize> = by_program.iter().map(|ranks| ranks[0]).collect();
+        ranks.sort_by_key(|&rank| Reverse(plan.program(rank).arena));
+        ranks.into_iter().take(MAX_DEVICES).map(|rank| MemoryUsage::of_rank(plan, timeline, rank)).collect()
     }
 }

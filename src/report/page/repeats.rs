@@ -1,55 +1,94 @@
-//! Finds the repeated blocks of a program, as stretches of its listing that follow one another and read the same.
+//! Finds the repeated layers of a program, as tandem repeats in its listing: stretches that follow one another and read
+//! the same.
 
 use rustc_hash::FxHashMap;
 
-/// How many later occurrences of a label are tried as the start of the next block.
+/// How many later occurrences of a signature are tried as the start of the next instance.
 const PERIODS_TRIED: usize = 48;
-/// A repeat is folded only if that saves this many nodes, so that the two halves of a small expression stay apart.
-const LEAST_SAVING: usize = 6;
+/// A repeat is collapsed only if that saves this many nodes, so that the two halves of a small expression stay apart.
+const MIN_SAVING: usize = 6;
 
-/// For each position, the one in the first instance of its block that stands for it.
-fn fold_once(labels: &[u64]) -> Vec<usize> {
-    let (mut next, mut seen) = (vec![None; labels.len()], FxHashMap::default());
-    labels.iter().enumerate().rev().for_each(|(at, label)| next[at] = seen.insert(label, at));
-    let (mut stand_in, mut at): (Vec<usize>, _) = ((0..labels.len()).collect(), 0);
-    while at < labels.len() {
-        let mut best: Option<(usize, usize)> = None;
-        for again in std::iter::successors(next[at], |&later| next[later]).take(PERIODS_TRIED) {
-            let period = again - at;
-            // A multiple of a period that repeats can only save less.
-            if best.is_none_or(|best| period > best.1) {
-                let length = labels[at..].iter().zip(&labels[again..]).take_while(|(a, b)| a == b).count();
-                best = Some((period, length)).filter(|_| length >= period.max(LEAST_SAVING)).or(best);
-            }
-        }
-        let (period, length) = best.unwrap_or((1, 0));
-        (0..length).for_each(|step| stand_in[at + period + step] = at + step % period);
-        at += period + length;
-    }
-    stand_in
+/// A stretch of `period` positions, and the `saving` positions after it that repeat it.
+struct TandemRepeat {
+    period: usize,
+    saving: usize,
 }
 
-/// Like `fold_once`, but blocks within blocks are folded too.
-pub fn stand_ins(labels: &[u64]) -> Vec<usize> {
-    let mut stand_in = fold_once(labels);
-    let kept: Vec<usize> = (0..labels.len()).filter(|&at| stand_in[at] == at).collect();
-    if kept.len() < labels.len() {
-        let inner = stand_ins(&kept.iter().map(|&at| labels[at]).collect::<Vec<_>>());
-        stand_in.iter_mut().for_each(|at| *at = kept[inner[kept.partition_point(|other| other < at)]]);
+/// For each position, the next one with the same signature.
+fn next_occurrences(signatures: &[u64]) -> Vec<Option<usize>> {
+    let mut next = vec![None; signatures.len()];
+    let mut latest = FxHashMap::default();
+    for (position, signature) in signatures.iter().enumerate().rev() {
+        next[position] = latest.insert(signature, position);
     }
-    stand_in
+    next
+}
+
+/// The repeat that starts at `start` and saves most.
+fn best_repeat(signatures: &[u64], next: &[Option<usize>], start: usize) -> Option<TandemRepeat> {
+    let mut best: Option<TandemRepeat> = None;
+    for again in std::iter::successors(next[start], |&later| next[later]).take(PERIODS_TRIED) {
+        let period = again - start;
+        // A multiple of a period that repeats can only save less.
+        if best.as_ref().is_some_and(|best| period <= best.saving) {
+            continue;
+        }
+        let saving = signatures[start..].iter().zip(&signatures[again..]).take_while(|(a, b)| a == b).count();
+        if saving >= period.max(MIN_SAVING) {
+            best = Some(TandemRepeat { period, saving });
+        }
+    }
+    best
+}
+
+/// For each position, the one in the first instance of its repeat that stands for it.
+fn collapse_one_level(signatures: &[u64]) -> Vec<usize> {
+    let next = next_occurrences(signatures);
+    let mut representatives: Vec<usize> = (0..signatures.len()).collect();
+    let mut start = 0;
+    while start < signatures.len() {
+        let Some(TandemRepeat { period, saving }) = best_repeat(signatures, &next, start) else {
+            start += 1;
+            continue;
+        };
+        for offset in 0..saving {
+            representatives[start + period + offset] = start + offset % period;
+        }
+        start += period + saving;
+    }
+    representatives
+}
+
+/// The positions that stand for themselves, in order.
+pub fn kept_positions(representatives: &[usize]) -> Vec<usize> {
+    (0..representatives.len()).filter(|&position| representatives[position] == position).collect()
+}
+
+/// For each position, the one that stands for it once repeats, and repeats within those, are collapsed.
+pub fn representatives(signatures: &[u64]) -> Vec<usize> {
+    let mut outer = collapse_one_level(signatures);
+    let kept = kept_positions(&outer);
+    if kept.len() < signatures.len() {
+        let kept_signatures: Vec<u64> = kept.iter().map(|&position| signatures[position]).collect();
+        let inner = representatives(&kept_signatures);
+        for representative in &mut outer {
+            let index_among_kept = kept.partition_point(|position| position < representative);
+            *representative = kept[inner[index_among_kept]];
+        }
+    }
+    outer
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn blocks_and_blocks_within_them_fold() {
+    fn repeats_and_repeats_within_them_collapse() {
         let inner = "abc".repeat(3);
         let text = format!("<{}>", format!("[{inner}]").repeat(4));
-        let labels: Vec<u64> = text.bytes().map(u64::from).collect();
-        let stand_in = super::stand_ins(&labels);
-        let kept: String = text.char_indices().filter(|&(at, _)| stand_in[at] == at).map(|(_, c)| c).collect();
+        let signatures: Vec<u64> = text.bytes().map(u64::from).collect();
+        let representatives = super::representatives(&signatures);
+        let kept: String = text.char_indices().filter(|&(at, _)| representatives[at] == at).map(|(_, c)| c).collect();
         assert_eq!(kept, "<[abc]>");
-        assert!(stand_in.iter().enumerate().all(|(at, &other)| labels[at] == labels[other]));
+        assert!(representatives.iter().enumerate().all(|(at, &other)| signatures[at] == signatures[other]));
     }
 }

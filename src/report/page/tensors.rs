@@ -1,64 +1,115 @@
-//! The tensors that the page can show the shards of, and the cuts of their dimensions.
+//! The tensors that the page can show the shards of, and how each of their dimensions is sharded.
 
-use super::Page;
-use crate::report::{abridged, alike, family, local_shape};
+use super::PageBuilder;
+use crate::report::phrases::{abridged, local_shape, repeated_name};
+use crate::report::{OrderedSet, group_by};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 use tg_ir::graph::Node;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::{Mesh, Placement, ShardRanges, held_by};
+use tg_ir::module::{Entry, Module};
 use tg_ir::op::Op;
 use tg_ir::spelling::stem;
 
-/// The most runs of positions in the picture of one dimension. Each piece gets an equal share, and at least one.
-const MOST_RUNS: usize = 512;
+/// The most ranges of positions in the picture of one dimension. Each shard gets an equal share, and at least one.
+const MAX_RANGES: usize = 512;
 
-/// The positions that each member of a group has, along a dimension that the group's axes cut.
-fn pieces(mesh: &Mesh, size: u64, cuts: &[(AxisId, &ShardRanges)]) -> Value {
-    let axes: Vec<AxisId> = cuts.iter().map(|cut| cut.0).collect();
-    let ranks = mesh.group(0, &axes);
-    let piece = |&rank: &usize| {
-        let set = held_by(mesh, rank, size, cuts);
-        let runs: Value =
-            set.runs().take((MOST_RUNS / ranks.len()).max(1)).map(|run| json!([run.start, run.end])).collect();
-        json!({ "length": set.len(), "runs": runs })
-    };
-    json!({ "size": size, "axes": axes, "pieces": ranks.iter().map(piece).collect::<Value>() })
+pub(super) struct TensorData {
+    pub tensors: Vec<Value>,
+    /// The distinct dimensions of all tensors, which refer to them by index.
+    pub sharded_dims: Vec<Value>,
 }
 
-impl Page<'_> {
-    /// Every value that has a name, is a result or is the last of its line, with those of repeated blocks as one.
-    pub(super) fn tensors(&self) -> (Value, Value) {
-        let (module, mesh) = (self.tracer.partitioned, &self.planned.outline().mesh);
-        let (mut numbers, mut cuts, mut tensors) = (FxHashMap::default(), Vec::new(), Vec::new());
-        for (number, entry) in module.entries.iter().enumerate() {
-            let computed = || entry.graph.nodes().filter(|(_, node)| !matches!(node.op, Op::Constant(_)));
-            let last: FxHashMap<_, _> = computed().map(|(value, node)| (node.origin, value)).collect();
-            let named = computed().filter_map(|(value, node)| match (&node.op, &node.name) {
-                (Op::Read(storage), _) => Some((module.storage[storage.index()].name.clone(), node)),
-                (_, Some(name)) => Some((name.to_string(), node)),
-                (op, None) => (last[&node.origin] == value || matches!(op, Op::Contract(_))).then(|| (op.name(), node)),
+/// A dimension, and the mesh axes that shard it.
+#[derive(PartialEq, Eq, Hash)]
+struct ShardedDim<'a> {
+    size: u64,
+    splits: Vec<(AxisId, &'a ShardRanges)>,
+}
+
+impl ShardedDim<'_> {
+    /// The positions that each rank of one group along those axes holds.
+    fn json(&self, mesh: &Mesh) -> Value {
+        let axes: Vec<AxisId> = self.splits.iter().map(|&(axis, _)| axis).collect();
+        let ranks = mesh.group(0, &axes);
+        let ranges_per_shard = (MAX_RANGES / ranks.len()).max(1);
+        let mut shards = Vec::new();
+        for rank in ranks {
+            let positions = held_by(mesh, rank, self.size, &self.splits);
+            let ranges: Value =
+                positions.runs().take(ranges_per_shard).map(|run| json!([run.start, run.end])).collect();
+            shards.push(json!({ "length": positions.len(), "runs": ranges }));
+        }
+        json!({ "size": self.size, "axes": axes, "pieces": shards })
+    }
+}
+
+struct ShownTensor<'a> {
+    name: String,
+    node: &'a Node,
+}
+
+/// Every value of `entry` that has a name, is a matmul, is the last of its line or is an output.
+fn shown_tensors<'a>(module: &'a Module, entry: &'a Entry) -> Vec<ShownTensor<'a>> {
+    let computed: Vec<_> = entry.graph.nodes().filter(|(_, node)| !matches!(node.op, Op::Constant(_))).collect();
+    let last_of_line: FxHashMap<_, _> = computed.iter().map(|&(value, node)| (node.origin, value)).collect();
+    let mut shown = Vec::new();
+    for (value, node) in computed {
+        let name = match (&node.op, &node.name) {
+            (Op::Read(storage), _) => module.storage[storage.index()].name.clone(),
+            (_, Some(name)) => name.to_string(),
+            (op, None) if last_of_line[&node.origin] == value || matches!(op, Op::Contract(_)) => op.name(),
+            _ => continue,
+        };
+        shown.push(ShownTensor { name, node });
+    }
+    for (name, value) in &entry.outputs {
+        let node = &entry.graph[*value];
+        if node.name.as_deref() != Some(name) {
+            shown.push(ShownTensor { name: name.clone(), node });
+        }
+    }
+    shown
+}
+
+impl PageBuilder<'_> {
+    /// The tensors of repeated layers are listed once.
+    pub(super) fn tensors(&self) -> TensorData {
+        let module = self.tracer.partitioned;
+        let mesh = &self.planned.outline().mesh;
+        let mut sharded_dims = OrderedSet::default();
+        let mut tensors = Vec::new();
+        for (entry_index, entry) in module.entries.iter().enumerate() {
+            let groups = group_by(shown_tensors(module, entry), |&ShownTensor { ref name, node }| {
+                (stem(name), node.origin, &node.ty, &node.layout)
             });
-            let outputs = entry.outputs.iter().map(|(name, value)| (name.clone(), &entry.graph[*value]));
-            let outputs = outputs.filter(|(name, node)| node.name.as_deref() != Some(name));
-            for same in alike(named.chain(outputs), |(name, node)| (stem(name), node.origin, &node.ty, &node.layout)) {
-                let (name, node @ Node { ty, layout: Some(layout), .. }) = &same[0] else { continue };
-                let dims = ty.shape.iter().enumerate().map(|(dim, &size)| {
-                    *numbers.entry((size, layout.splits(dim))).or_insert_with_key(|(_, own)| {
-                        cuts.push(pieces(mesh, size, own));
-                        cuts.len() - 1
-                    })
-                });
-                let partial =
-                    layout.placements().filter(|(_, part)| matches!(part, Placement::Partial(_))).map(|(axis, _)| axis);
+            for repeats in groups {
+                let node = repeats[0].node;
+                let Node { ty, layout: Some(layout), .. } = node else { continue };
+                let mut dim_indices = Vec::new();
+                for (dim, &size) in ty.shape.iter().enumerate() {
+                    let (index, _) = sharded_dims.insert_full(ShardedDim { size, splits: layout.splits(dim) });
+                    dim_indices.push(index);
+                }
+                let partial = layout.placements().filter(|(_, placement)| matches!(placement, Placement::Partial(_)));
+                let partial_axes: Vec<AxisId> = partial.map(|(axis, _)| axis).collect();
                 tensors.push(json!({
-                    "name": family(name, same.len()), "isNamed": node.name.is_some(), "entry": number, "site": self.site(node.origin),
-                    "type": ty.to_string(), "element": ty.dtype.size(), "bytes": ty.bytes(), "layout": abridged(&self.tracer.layout(node)),
-                    "local": local_shape(ty, layout, mesh), "isPinned": self.tracer.pin(number, node).is_some(),
-                    "dims": dims.collect::<Vec<usize>>(), "partial": partial.collect::<Vec<AxisId>>(),
+                    "name": repeated_name(&repeats[0].name, repeats.len()),
+                    "isNamed": node.name.is_some(),
+                    "entry": entry_index,
+                    "site": self.site(node.origin),
+                    "type": ty.to_string(),
+                    "element": ty.dtype.size(),
+                    "bytes": ty.bytes(),
+                    "layout": abridged(&self.tracer.layout_text(node)),
+                    "local": local_shape(ty, layout, mesh),
+                    "isPinned": self.tracer.pin_of(entry_index, node).is_some(),
+                    "dims": dim_indices,
+                    "partial": partial_axes,
                 }));
             }
         }
-        (tensors.into(), cuts.into())
+        TensorData { tensors, sharded_dims: sharded_dims.iter().map(|dim| dim.json(mesh)).collect() }
     }
 }

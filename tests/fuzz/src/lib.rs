@@ -1,4 +1,4 @@
-//! What must hold of each reader, whatever its bytes: it refuses them, or gives something that the next stage can take.
+//! What must hold of each reader, whatever its bytes: it refuses them, or gives something that the next pass can take.
 //! `scripts/fuzz` runs these under libFuzzer.
 
 use sha2::{Digest, Sha256};
@@ -7,7 +7,7 @@ use tg_ir::module::Module;
 use tg_ir::plan::{FORMAT_VERSION, Plan};
 
 /// Only modules of this many values are planned, which keeps the fuzzer quick.
-const MOST_PLANNED: usize = 12;
+const MAX_PLANNED_VALUES: usize = 12;
 const HEADER_BYTES: usize = 52;
 
 fn check(module: &Module) {
@@ -20,13 +20,17 @@ fn check_and_plan(module: &Module) {
     check(module);
     let simplified = tg_passes::simplify::simplify(module);
     simplified.verify().expect("simplifying keeps it valid");
-    if simplified.entries.iter().map(|entry| entry.graph.len()).sum::<usize>() <= MOST_PLANNED {
-        let (topology, options) =
-            (Topology::preset("dgx-a100:2").unwrap(), SearchOptions { spread: true, ..Default::default() });
+    if simplified.entries.iter().map(|entry| entry.graph.len()).sum::<usize>() <= MAX_PLANNED_VALUES {
+        let topology = Topology::preset("dgx-a100:2").unwrap();
+        let options = SearchOptions { spread: true, ..Default::default() };
         if let Ok(found) = tg_passes::partition::partition(&simplified, &topology, &options, &mut |_| {}) {
             found.best.plan.verify().expect("the plan is valid");
         }
     }
+}
+
+fn without_whitespace(text: &str) -> String {
+    text.replace(|c: char| c.is_whitespace() || c == '\u{feff}', "")
 }
 
 pub fn source(bytes: &[u8]) {
@@ -34,8 +38,7 @@ pub fn source(bytes: &[u8]) {
     let compiled = tg_frontend::compile("a.tg", text, &Default::default());
     if let Ok(formatted) = tg_frontend::format("a.tg", text) {
         assert_eq!(tg_frontend::format("a.tg", &formatted).unwrap(), formatted);
-        let ink = |text: &str| text.replace(|c: char| c.is_whitespace() || c == '\u{feff}', "");
-        assert_eq!(ink(text), ink(&formatted));
+        assert_eq!(without_whitespace(text), without_whitespace(&formatted));
     }
     match compiled {
         Ok(module) => check_and_plan(&module),
@@ -55,8 +58,8 @@ pub fn text(bytes: &[u8]) {
 }
 
 pub fn topology(bytes: &[u8]) {
-    for topology in [None, Some("a100")].map(|gpu| tg::topo::parse("a.toml", bytes, gpu)).into_iter().flatten() {
-        let again = tg::topo::parse("a.toml", tg::topo::to_toml(&topology).as_bytes(), None).unwrap();
+    for topology in [None, Some("a100")].map(|gpu| tg_topology::parse("a.toml", bytes, gpu)).into_iter().flatten() {
+        let again = tg_topology::parse("a.toml", tg_topology::to_toml(&topology).as_bytes(), None).unwrap();
         assert_eq!(again.device_count(), topology.device_count());
         if topology.device_count() <= 4 {
             let model =
@@ -90,7 +93,7 @@ pub fn plan(body: &[u8]) {
     }
 }
 
-/// The bodies of some small plans with no code: for both targets, with exchanges, panels, attention and a pipeline. The last
+/// The bodies of some small plans with no code: for both targets, with exchanges, prepacked weights, attention and a pipeline. The last
 /// is of version 1.
 pub fn plans() -> Vec<Vec<u8>> {
     let layers = "param a: bf16[64, 96]; param b: bf16[96, 64];";
@@ -103,13 +106,15 @@ pub fn plans() -> Vec<Vec<u8>> {
         (forward, "dgx-h100:2", ""),
         (train, "dgx-a100:4", "dp=2,pp=2,micro_batch=2"),
     ];
-    let body = |(entry, topology, strategy): (&str, &str, &str)| {
+    let mut bodies = Vec::new();
+    for (entry, preset, strategy) in cases {
         let model = Model::parse("a.tg", &[layers, entry].concat(), &Default::default()).unwrap();
         let options = SearchOptions { spread: true, strategy: strategy.parse().unwrap(), ..Default::default() };
-        model.plan(&Topology::preset(topology).unwrap(), &options).unwrap().outline().to_bytes().split_off(HEADER_BYTES)
-    };
-    let old = include_bytes!("../../compat/x86_64.tgp")[HEADER_BYTES..].to_vec();
-    cases.map(body).into_iter().chain([old]).collect()
+        let planned = model.plan(&Topology::preset(preset).unwrap(), &options).unwrap();
+        bodies.push(planned.outline().to_bytes().split_off(HEADER_BYTES));
+    }
+    bodies.push(include_bytes!("../../compat/x86_64.tgp")[HEADER_BYTES..].to_vec());
+    bodies
 }
 
 #[cfg(test)]
@@ -119,7 +124,8 @@ mod tests {
     fn mangled_plans_are_refused_or_sound() {
         let mut random = fastrand::Rng::with_seed(0);
         for body in super::plans().iter().cycle().take(20_000) {
-            let (mut body, at) = (body.clone(), random.usize(..body.len()));
+            let mut body = body.clone();
+            let at = random.usize(..body.len());
             match random.u8(..3) {
                 0 => body[at] = random.u8(..8),
                 1 => body[at] ^= 1 << random.u8(..8),

@@ -14,7 +14,7 @@ fn detect() -> Command {
 
 fn topology(output: Output) -> Topology {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    tg::topo::parse("detected", &output.stdout, None).unwrap()
+    tg_topology::parse("detected", &output.stdout, None).unwrap()
 }
 
 fn build_stand_ins(folder: &Path) {
@@ -30,7 +30,8 @@ fn gpus_and_their_links_come_from_the_driver_and_nvml() {
     build_stand_ins(folder.path());
     let found = topology(detect().env("LD_LIBRARY_PATH", folder.path()).output().unwrap());
 
-    let (known, unknown) = (found.device(DeviceId(1)), found.device(DeviceId(2)));
+    let known = found.device(DeviceId(1));
+    let unknown = found.device(DeviceId(2));
     assert_eq!((known.kind.as_str(), known.memory, known.basis), ("a100-pcie", Bytes(79 << 30), Basis::Published));
     assert_eq!(unknown.kind, "NVIDIA \"Future\" 9000");
     assert!(matches!(unknown.processor, Processor::Cuda { capability: 120, multiprocessors: 100, .. }));
