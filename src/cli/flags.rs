@@ -104,7 +104,7 @@ pub struct SearchFlags {
     /// Use at most this much memory on each device, such as 40GiB
     #[arg(long, value_name = "BYTES", value_parser = parsers::byte_size)]
     memory_limit: Option<Bytes>,
-    /// Do not reassociate or factor sums of products, nor round a part of a sum to 16 bits
+    /// Do not reassociate or factor sums of products, nor round a partial sum to 16 bits
     #[arg(long)]
     exact_math: bool,
     /// Weigh an entry as if it were called N times for each call of the others

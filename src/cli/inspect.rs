@@ -58,7 +58,7 @@ pub struct InspectCommand {
     /// Show only the program and the kernels of this device
     #[arg(long, value_name = "N")]
     device: Option<u32>,
-    /// For --emit egraph: a name or FILE:LINE, whose ways are then priced
+    /// For --emit egraph: a name or FILE:LINE, whose op strategies are then priced
     #[arg(long, value_name = "NAME")]
     value: Option<String>,
     /// What to show
@@ -302,7 +302,8 @@ impl InspectCommand {
             }
         }
         if table.row_count() > 0 {
-            let note = "Times are measured. That of partition is the whole search, which runs the later passes on each finalist.";
+            let note = "Times are measured. That of partition is the whole search, \
+                        which runs the later passes on each of its best plans.";
             inspection.summary = format!("{}\n{note}\n", table.to_string().trim_start_matches('\n'));
         }
         inspection

@@ -64,7 +64,7 @@ enum Command {
     /// Times calls after a warm-up, with the passing of inputs and outputs
     #[command(after_help = "Example:\n  tg bench examples/mlp.tg --random")]
     Bench(Running),
-    /// Times the ways to run a model's kernels on this machine's GPU, and writes a profile for `tg compile --profile`
+    /// Times the configurations of a model's kernels on this machine's GPU, and writes a profile for `tg compile --profile`
     #[command(
         after_help = "Example:\n  tg tune examples/gpt2.tg --entry forward -D T=bf16 -t dgx-h100:1 -o tuned.json"
     )]

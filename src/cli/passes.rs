@@ -18,7 +18,7 @@ pub enum Pass {
     Parse,
     /// Constants folded, duplicates merged, views cancelled
     Simplify,
-    /// A layout on every value, and the changes between them
+    /// A layout on every value, and the reshards between them
     Partition,
     /// Each device's graph, with its exchanges
     Communicate,

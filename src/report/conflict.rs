@@ -134,7 +134,7 @@ impl ConflictFinder<'_> {
         match producer.op {
             Op::Read(_) => format!("{name} is stored as {layout}"),
             Op::Input(_) => format!("{name} is passed in as {layout}"),
-            Op::Reshard => format!("an earlier change of layout leaves it as {layout}"),
+            Op::Reshard => format!("an earlier reshard leaves it as {layout}"),
             _ => format!("{} makes {name} as {layout}", self.op_and_line(producer)),
         }
     }

@@ -50,7 +50,7 @@ impl Explainer<'_> {
         };
         let mut table = ReportTable::new(&[
             ("", Left),
-            ("way", Left),
+            ("op strategy", Left),
             ("op", Right),
             ("operands", Right),
             ("result", Right),
@@ -71,9 +71,9 @@ impl Explainer<'_> {
         let count = neighbourhood.alternatives.len();
         let mesh = &best.plan.mesh;
         Ok(format!(
-            "{classes}\n{subject:?}: {ty} at {location} can be had in {count} ways on mesh {mesh}\n{table}\n\
-             * is the chosen way. Times are the search's estimates for one run of the op, and for changing the layouts of its\n\
-             operands and result if all else stays as it is. A way with other operands has no total.\n"
+            "{classes}\n{subject:?}: {ty} at {location} has {count} op strategies on mesh {mesh}\n{table}\n\
+             * is the chosen op strategy. Times are the search's estimates for one run of the op, and for resharding its\n\
+             operands and result if all else stays as it is. An op strategy with other operands has no total.\n"
         ))
     }
 }
