@@ -72,17 +72,17 @@ pub struct Entry {
 impl Entry {
     /// What the host fetches after a call: the outputs, and then the computed values that it checks.
     pub fn fetched(&self) -> impl Iterator<Item = ValueId> + '_ {
-        self.outputs.iter().map(|output| output.1).chain(self.checks.iter().filter_map(RangeCheck::computed).copied())
+        self.outputs.iter().map(|&(_, value)| value).chain(self.checks.iter().filter_map(RangeCheck::computed).copied())
     }
 
     /// The values that a call must compute: those that are fetched, then the writes.
     pub fn results(&self) -> impl Iterator<Item = ValueId> + '_ {
-        self.fetched().chain(self.writes.iter().map(|write| write.1))
+        self.fetched().chain(self.writes.iter().map(|&(_, value)| value))
     }
 
     /// How often a node of this phase runs in one call.
     pub fn runs(&self, phase: Phase) -> u64 {
-        self.micro_batching.filter(|_| phase.is_per_micro_batch()).map_or(1, |turns| turns.count)
+        self.micro_batching.filter(|_| phase.is_per_micro_batch()).map_or(1, |batching| batching.count)
     }
 
     pub fn trains(&self) -> bool {

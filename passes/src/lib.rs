@@ -28,7 +28,6 @@ pub mod dump;
 pub mod fuse;
 mod intervals;
 pub mod lower;
-mod numbering;
 pub mod partition;
 pub mod pipeline;
 mod precision;
@@ -38,3 +37,6 @@ pub mod select;
 pub mod simplify;
 pub mod simulate;
 pub mod solve;
+
+/// Numbers distinct keys from 0, in the order in which they are first seen.
+type Interner<T> = indexmap::IndexSet<T, rustc_hash::FxBuildHasher>;

@@ -37,8 +37,6 @@ mod host_memory;
 mod hosts;
 mod options;
 #[doc(hidden)]
-pub mod probe;
-#[doc(hidden)]
 pub mod profile;
 mod range_checks;
 mod rendezvous;

@@ -69,7 +69,7 @@ pub fn bottlenecks(plan: &Plan, tracer: &PinTracer<'_>, timeline: &CallTimeline<
         if let Some(repeated) = collective {
             let id = repeated.first_id();
             sentences.push(format!("The call waits {cost} for {} at {line} ({id}).", repeated.title(plan)));
-            sentences.push(format!("It is there because {}.", repeated.reason()));
+            sentences.push(format!("Why: {}.", repeated.reason()));
             if let Some(conflict) = LayoutConflict::find(tracer, repeated.first) {
                 sentences.extend(pins_sentence(&conflict.pins()));
             }

@@ -9,6 +9,7 @@ use tg_ir::ids::ValueId;
 use tg_ir::layout::Placement;
 use tg_ir::op::Op;
 use tg_ir::plan::Collective;
+use tg_passes::communicate::reason_describes;
 
 /// One side of a conflict.
 pub struct LayoutDemand {
@@ -58,9 +59,13 @@ struct ConflictFinder<'a> {
 impl ConflictFinder<'_> {
     /// The node that the collective comes from. A plan keeps only its source line and its reason, so those are matched.
     fn communicating_value(&self) -> Option<ValueId> {
+        let mesh = self.tracer.partitioned.placed_mesh()?;
         let mut first_match = None;
         for (value, node) in self.graph.nodes() {
-            if node.origin != self.collective.origin || node.operands.is_empty() || !self.matches_reason(node) {
+            if node.origin != self.collective.origin
+                || node.operands.is_empty()
+                || !reason_describes(&self.collective.reason, self.graph, node, mesh)
+            {
                 continue;
             }
             // Values with no names may read alike, but the group's part of the right one has the collective's size.
@@ -70,23 +75,6 @@ impl ConflictFinder<'_> {
             first_match = first_match.or(Some(value));
         }
         first_match
-    }
-
-    /// Whether the collective's reason speaks of `node`, in the wording that the `communicate` pass gives it.
-    fn matches_reason(&self, node: &Node) -> bool {
-        let reason = &self.collective.reason;
-        let operand = &self.graph[node.operands[0]];
-        let subject = match &operand.name {
-            Some(name) => format!("{name:?}"),
-            None => operand.op.name(),
-        };
-        let names_consumer = match &node.op {
-            Op::Reshard => {
-                reason.contains(&subject) && reason.contains(&format!("needs {}", self.tracer.layout_text(node)))
-            }
-            op => reason.contains(&format!("so {} ", op.name())),
-        };
-        names_consumer && reason.contains(&format!("{subject} is {},", self.tracer.layout_text(operand)))
     }
 
     /// The size of what the collective's first group holds of the operand of `node`.

@@ -99,12 +99,16 @@ pub enum LoopRole {
     Inner,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// It displays as it is spelt in the names of kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum NestKind {
     /// Only `Parallel` loops.
+    #[strum(serialize = "map")]
     Map,
     /// `Parallel` loops, at least one `Reduced` loop, and any number of `Reduce`s or else one `Scan`. A store whose
     /// address does not depend on the reduced loops has a value that does not, and happens once for each row.
+    #[strum(serialize = "rows")]
     Rows,
     /// One `Dot`, whose operands are any expressions of loads, and at least one loop each of `Row`, `Column` and
     /// `Reduced`. What follows it is the epilogue; stores do not depend on the reduced loops.

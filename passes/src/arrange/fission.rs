@@ -1,7 +1,7 @@
 //! Kernel fission: replaces a launch by two, of which the first hands its results to the second in a workspace.
 
+use crate::Interner;
 use crate::fuse::{Home, Job, Region, Task, Work};
-use crate::numbering::Numbering;
 use rustc_hash::FxHashMap;
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{Address, Affine, Expr, ExprKind, KernelBuffer, Nest};
@@ -98,13 +98,13 @@ fn rank_among(live_exprs: &[ExprId], expr: ExprId) -> ExprId {
 /// Numbers buffers in the order of their first use.
 #[derive(Default)]
 struct LiveBuffers {
-    numbering: Numbering<usize>,
+    numbering: Interner<usize>,
     old_numbers: Vec<usize>,
 }
 
 impl LiveBuffers {
     fn renumber(&mut self, address: &mut Address) {
-        let (number, is_new) = self.numbering.number(address.buffer);
+        let (number, is_new) = self.numbering.insert_full(address.buffer);
         if is_new {
             self.old_numbers.push(address.buffer);
         }

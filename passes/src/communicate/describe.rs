@@ -83,8 +83,8 @@ impl CollectiveDescription {
         }
     }
 
-    /// Such as `FSDP all-gather of "up.weight" for the matmul at line 81, from [data, _] to [_, _]`. Reports find the
-    /// collective's node again by the operand's name and the layouts in it.
+    /// Such as `FSDP all-gather of "up.weight" for the matmul at line 81, from [data, _] to [_, _]`.
+    /// [`reason_describes`] and [`reason_names`] read it back.
     fn reason(&self, module: &Module, graph: &Graph, value: ValueId) -> String {
         let Self { layout_before, layout_after, .. } = self;
         let node = &graph[value];
@@ -129,6 +129,29 @@ impl CollectiveDescription {
             CollectiveKind::Permute => "permute",
         }
     }
+}
+
+/// Whether `reason` may be that of the collective of `node`, in a partitioned graph. A plan keeps no other link to it.
+pub fn reason_describes(reason: &str, graph: &Graph, node: &Node, mesh: &Mesh) -> bool {
+    let operand = &graph[node.operands[0]];
+    let before = text::layout(layout_of(operand), &operand.ty.shape, mesh);
+    let has_layouts = match node.op {
+        Op::Reshard => {
+            let after = text::layout(layout_of(node), &node.ty.shape, mesh);
+            reason.ends_with(&format!(", from {before} to {after}"))
+        }
+        Op::Scan { .. } | Op::TopK { .. } => {
+            reason.contains(&format!(" for the {} of ", op_in_prose(&node.op)))
+                && reason.ends_with(&format!(" in {before}"))
+        }
+        _ => false,
+    };
+    has_layouts && operand.name.as_ref().is_none_or(|name| reason_names(reason, name))
+}
+
+/// Whether `reason` is that of a collective that moves the value called `name`.
+pub fn reason_names(reason: &str, name: &str) -> bool {
+    reason.contains(&format!(" of {name:?} "))
 }
 
 fn op_in_prose(op: &Op) -> String {

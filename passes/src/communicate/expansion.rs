@@ -8,7 +8,7 @@ use super::fragment::FragmentBuilder;
 use super::local_graph::{LocalOp, Piece};
 use super::reshard_plan::ReshardPlan;
 use super::sharded_op::{ShardedOp, ShardedValue};
-use crate::numbering::Numbering;
+use crate::Interner;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use tg_ir::graph::Node;
@@ -61,7 +61,7 @@ impl OpExpansion {
 
         let mut expansion = Self { fragments: vec![], classes: vec![], class_of_rank: vec![], first_slot };
         let mut class_numbers = FxHashMap::<Vec<u64>, u32>::default();
-        let mut fragment_numbers = Numbering::new();
+        let mut fragment_numbers = Interner::default();
         // One buffer serves all ranks, of which there may be thousands.
         let mut key = Vec::new();
         for rank in 0..ranks_to_classify {
@@ -85,7 +85,7 @@ impl OpExpansion {
         sharded: &ShardedOp<'_>,
         plan: Option<&ReshardPlan>,
         mut builder: FragmentBuilder<'_>,
-        fragment_numbers: &mut Numbering<GraphFragment>,
+        fragment_numbers: &mut Interner<GraphFragment>,
     ) {
         let result = match plan {
             Some(plan) => {
@@ -98,7 +98,7 @@ impl OpExpansion {
         };
         let nodes = builder.builder.graph.nodes().map(|(_, node)| node.clone()).collect();
         let fragment = GraphFragment { nodes, result, table_length: builder.table.len() };
-        let (number, is_new) = fragment_numbers.number(fragment.clone());
+        let (number, is_new) = fragment_numbers.insert_full(fragment.clone());
         if is_new {
             self.fragments.push(fragment);
         }

@@ -26,12 +26,13 @@ mod reshard_plan;
 mod sharded_op;
 mod strided_copy;
 
+pub use describe::{reason_describes, reason_names};
 pub use local_graph::{LocalEntry, LocalOp, Manner, Piece};
 pub(crate) use reshard::{Role, Roles, reduces_in_pieces};
 pub use strided_copy::{Move, Shift, Strided};
 
+use crate::Interner;
 use crate::compress::Compression;
-use crate::numbering::Numbering;
 use algorithm_selection::is_on_gpus;
 use assemble::{ExpandedEntry, ExpandedValue, assemble};
 use describe::CollectiveDescription;
@@ -120,7 +121,7 @@ fn sharded_op<'a>(graph: &'a Graph, node: &'a Node) -> ShardedOp<'a> {
 struct ModuleExpander<'a> {
     module: &'a Module,
     mesh: &'a Mesh,
-    op_numbers: Numbering<ShardedOp<'a>>,
+    op_numbers: Interner<ShardedOp<'a>>,
     /// By the op's number.
     expansions: Vec<OpExpansion>,
     /// By the op's number. One that does not communicate has none.
@@ -136,7 +137,7 @@ impl<'a> ModuleExpander<'a> {
         Self {
             module,
             mesh,
-            op_numbers: Numbering::new(),
+            op_numbers: Interner::default(),
             expansions: Vec::new(),
             descriptions: Vec::new(),
             extent_cache: ShardExtentCache::default(),
@@ -174,7 +175,7 @@ impl<'a> ModuleExpander<'a> {
 
     /// The number of the op's expansion, which is made unless an equal op has one.
     fn expand_op(&mut self, sharded: &ShardedOp<'a>, plan: Option<&ReshardPlan>) -> usize {
-        let (number, is_new) = self.op_numbers.number(sharded.clone());
+        let (number, is_new) = self.op_numbers.insert_full(sharded.clone());
         if is_new {
             let expansion = OpExpansion::new(sharded, plan, self.mesh, &mut self.extent_cache, self.table_length);
             let algorithm = plan.map_or(CollectiveAlgorithm::Direct, |plan| plan.algorithm);
@@ -212,12 +213,12 @@ impl<'a> ModuleExpander<'a> {
         let varying: Vec<_> = expansions.iter().filter(|expansion| expansion.fragments.len() > 1).collect();
         let with_tables: Vec<_> = expansions.iter().filter(|expansion| expansion.table_length() > 0).collect();
 
-        let mut program_numbers = Numbering::new();
+        let mut program_numbers = Interner::default();
         let mut programs: Vec<Vec<LocalEntry>> = Vec::new();
         let mut ranks = Vec::with_capacity(mesh.devices.len());
         for (rank, &device) in mesh.devices.iter().enumerate() {
             let fragments: Vec<usize> = varying.iter().map(|expansion| expansion.class_of(rank).fragment).collect();
-            let (program, is_new) = program_numbers.number((topology.device(device).processor, fragments));
+            let (program, is_new) = program_numbers.insert_full((topology.device(device).processor, fragments));
             if is_new {
                 programs.push(entries.iter().map(|entry| assemble(entry, &expansions, mesh, rank)).collect());
             }

@@ -6,8 +6,8 @@ use super::draft::{DraftArgument, KernelDraft};
 use super::finish::finish;
 use super::inline::TABLE_OPERAND;
 use super::tasks::{Home, Job, Region, Task, Work};
+use crate::Interner;
 use crate::communicate::{LocalEntry, LocalOp, Move, Piece};
-use crate::numbering::Numbering;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::kernel::KernelBuffer;
@@ -147,12 +147,12 @@ impl<'a> Bufferizer<'a> {
             self.assign_buffer(result.value);
         }
         // Arguments that differ in the draft can be one here, since a reshape shares its operand's buffer.
-        let mut numbering = Numbering::new();
+        let mut numbering = Interner::default();
         let mut arguments = Vec::new();
         let mut buffers = Vec::new();
         let mut nest = finish(draft, |argument| {
             let bound = self.bind(argument);
-            let (number, is_new) = numbering.number(bound);
+            let (number, is_new) = numbering.insert_full(bound);
             if is_new {
                 arguments.push(bound.address);
                 buffers.push(bound.declared);

@@ -4,7 +4,7 @@
 //! So kernels that do the same thing have equal nests, and are compiled once.
 
 use super::draft::{DraftArgument, ExprState, KernelDraft};
-use crate::numbering::Numbering;
+use crate::Interner;
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{Address, Expr, ExprKind, Loop, LoopRole, Nest};
 use tg_ir::op::Elementwise;
@@ -21,7 +21,7 @@ pub fn finish(mut draft: KernelDraft, number_buffer: impl FnMut(DraftArgument) -
         draft: &draft,
         number_buffer,
         final_ids: vec![None; draft.exprs.len()],
-        numbering: Numbering::new(),
+        numbering: Interner::default(),
         exprs: Vec::new(),
     };
     for store in &mut stores {
@@ -83,7 +83,7 @@ struct ExprSorter<'a, F> {
     number_buffer: F,
     /// For each expression of the draft that has been listed, its number in `exprs`.
     final_ids: Vec<Option<ExprId>>,
-    numbering: Numbering<Expr>,
+    numbering: Interner<Expr>,
     exprs: Vec<Expr>,
 }
 
@@ -121,7 +121,7 @@ impl<F: FnMut(DraftArgument) -> usize> ExprSorter<'_, F> {
                 *operand = self.final_id(*operand);
             }
         }
-        let (number, is_new) = self.numbering.number(expr.clone());
+        let (number, is_new) = self.numbering.insert_full(expr.clone());
         if is_new {
             self.exprs.push(expr);
         }

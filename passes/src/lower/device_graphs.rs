@@ -1,11 +1,11 @@
 //! The graphs that the devices of a partitioned module run: one for each entry or, with micro-batches or stages, one
 //! for each segment.
 
+use crate::Interner;
 use crate::arrange::arrange;
 use crate::communicate::{Communicated, LocalEntry, Tactics, communicate};
 use crate::compress::compress;
 use crate::fuse::{Work, fuse};
-use crate::numbering::Numbering;
 use crate::pipeline::segmentation::{needs_segmentation, split_into_segments};
 use crate::pipeline::segments::SegmentedModule;
 use std::borrow::Cow;
@@ -79,11 +79,11 @@ impl<'a> DeviceGraphs<'a> {
     /// The communicate pass gives every rank a graph of every segment. A rank runs only those of its own pipeline rank,
     /// so ranks share a program if they have the same graphs and the same pipeline rank.
     pub fn assign_programs(&self) -> ProgramAssignment {
-        let mut numbering = Numbering::new();
+        let mut numbering = Interner::default();
         let mut ranks = Vec::with_capacity(self.communicated.members.len());
         let mut first_ranks = Vec::new();
         for (number, rank) in self.communicated.members.iter().enumerate() {
-            let (program, is_new) = numbering.number((rank.program, self.mesh().stage(number)));
+            let (program, is_new) = numbering.insert_full((rank.program, self.mesh().stage(number)));
             if is_new {
                 first_ranks.push(number);
             }

@@ -1,10 +1,10 @@
 //! Turns one of a device's fused graphs into a list of instructions, by the schedule, allocate and select passes.
 
 use super::arena::TABLE_OFFSET;
+use crate::Interner;
 use crate::allocate::{Allocation, allocate};
 use crate::communicate::LocalEntry;
 use crate::fuse::{Home, Job, Region, Task, Work, fuse};
-use crate::numbering::Numbering;
 use crate::schedule::{Schedule, Step, schedule};
 use crate::select::kernel;
 use tg_ir::graph::{Graph, Node, Origin};
@@ -25,15 +25,15 @@ const FALLBACK_REDUCTION_BYTES: u64 = 4 << 20;
 /// The kernels of a plan. Equal nests for one processor are one kernel.
 #[derive(Default)]
 pub struct KernelTable {
-    numbering: Numbering<(Nest, Processor)>,
+    numbering: Interner<(Nest, Processor)>,
     kernels: Vec<Kernel>,
 }
 
 impl KernelTable {
     fn intern(&mut self, nest: &Nest, device: &Device) -> KernelId {
-        let (number, is_new) = self.numbering.number((nest.clone(), device.processor));
+        let (number, is_new) = self.numbering.insert_full((nest.clone(), device.processor));
         if is_new {
-            let name = format!("k{number}_{:?}", nest.kind()).to_lowercase();
+            let name = format!("k{number}_{}", nest.kind());
             self.kernels.push(kernel(name, nest, device));
         }
         KernelId::new(number)
@@ -106,6 +106,8 @@ pub struct InstructionEmitter<'a> {
 
 impl InstructionEmitter<'_> {
     pub fn instructions(&mut self, routine: &DeviceRoutine, addresses: &RoutineAddresses<'_>) -> Vec<Instruction> {
+        // Nearly all of the time here goes to configuring the kernels that are new.
+        let _span = tracing::info_span!("select").entered();
         let mut instructions = Vec::with_capacity(routine.schedule.steps.len());
         for &(stream, step, task) in &routine.schedule.steps {
             let task = &routine.tasks.tasks[task];

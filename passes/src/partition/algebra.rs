@@ -4,7 +4,7 @@
 //! together. Rules only look through a value that has one use, so the e-graph has no cycles and stays small.
 
 use super::choices::Form;
-use crate::numbering::Numbering;
+use crate::Interner;
 use egg::{
     Applier, EGraph, Id, Language, PatternAst, Rewrite, Runner, SearchMatches, Searcher, SimpleScheduler, Subst,
     Symbol, Var,
@@ -122,9 +122,9 @@ fn contractions(terms: &Terms, class: Id, user: &Term) -> Vec<(Subscripts, [Id; 
 fn contract(terms: &Terms, operands: [(Id, &[u8]); 2], result: &[u8], dtype: DType, when: (Phase, u32)) -> Term {
     let labelled = || operands.iter().flat_map(|(class, labels)| labels.iter().zip(&ty(terms, *class).shape));
     let sizes: BTreeMap<&u8, &u64> = labelled().collect();
-    let mut numbering = Numbering::new();
+    let mut numbering = Interner::default();
     let letters: Vec<u8> = (b'a'..=b'z').chain(b'A'..=b'Z').collect();
-    let mut rename = |labels: &[u8]| labels.iter().map(|&label| letters[numbering.number(label).0]).collect();
+    let mut rename = |labels: &[u8]| labels.iter().map(|&label| letters[numbering.insert_full(label).0]).collect();
     Term {
         op: Op::Contract(Subscripts {
             operands: operands.iter().map(|operand| rename(operand.1)).collect(),

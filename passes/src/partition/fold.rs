@@ -5,7 +5,7 @@
 //! could cost speed, but never a wrong result.
 
 use super::choices::{Choices, Value};
-use crate::numbering::Numbering;
+use crate::Interner;
 use petgraph::unionfind::UnionFind;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -79,11 +79,11 @@ impl Folded {
 pub fn fold(choices: Choices, calls: &[f64]) -> Folded {
     let values = &choices.values;
     let ties = ties(&choices);
-    let (mut numbering, mut variables) = (Numbering::new(), Vec::<Variable>::new());
+    let (mut numbering, mut variables) = (Interner::default(), Vec::<Variable>::new());
     let mut variable_of = vec![None; values.len()];
     let mut uses: Vec<Vec<(Phase, u64, Use)>> = vec![vec![]; values.len()];
     for (number, value) in values.iter().enumerate().filter(|(_, value)| !value.is_constant()) {
-        let (variable, is_new) = numbering.number(ties.find(number));
+        let (variable, is_new) = numbering.insert_full(ties.find(number));
         if is_new {
             let shardings: Vec<ShardingRule> = match value.storage {
                 Some(_) => vec![ShardingRule::new(&Op::Reshard, [(&value.ty, &Op::Reshard)], &value.ty)],
@@ -105,14 +105,14 @@ pub fn fold(choices: Choices, calls: &[f64]) -> Folded {
             }
         }
     }
-    let (mut numbering, mut fans) = (Numbering::new(), Vec::new());
+    let (mut numbering, mut fans) = (Interner::default(), Vec::new());
     let fans_of = |((mut uses, variable), value): ((Vec<Sorted>, &Option<usize>), &Value)| {
         uses.sort();
         uses.dedup();
         let fan = |uses: &[Sorted]| {
             let ((phase, turns, _), producer) = (uses[0], (*variable)?);
             let uses: Vec<Use> = uses.iter().map(|each| each.2).collect();
-            let (number, is_new) = numbering.number((producer, uses.clone()));
+            let (number, is_new) = numbering.insert_full((producer, uses.clone()));
             fans.extend(is_new.then_some(Fan { producer, uses, runs: 0.0 }));
             fans[number].runs += calls[value.entry] * turns as f64;
             Some((phase, number))
@@ -125,7 +125,7 @@ pub fn fold(choices: Choices, calls: &[f64]) -> Folded {
 
 /// Numbers the values so that two have the same number if one choice would do for both.
 fn likenesses(choices: &Choices, values: &[&Value]) -> Vec<usize> {
-    let mut numbering = Numbering::new();
+    let mut numbering = Interner::default();
     let likeness = |value: &&Value| {
         let forms = value.forms.iter().map(|form| {
             let operand = |&operand: &usize| {
@@ -140,7 +140,14 @@ fn likenesses(choices: &Choices, values: &[&Value]) -> Vec<usize> {
         });
         let flags = [value.storage.is_some(), value.is_stored, value.is_required, value.has_exact_parts];
         numbering
-            .number((value.entry, value.phase, value.ty.clone(), value.pin.clone(), flags, forms.collect::<Vec<_>>()))
+            .insert_full((
+                value.entry,
+                value.phase,
+                value.ty.clone(),
+                value.pin.clone(),
+                flags,
+                forms.collect::<Vec<_>>(),
+            ))
             .0
     };
     values.iter().map(likeness).collect()

@@ -1,6 +1,6 @@
 //! Numbers for layouts along one axis. A cut may have thousands of sets, so it is hashed and examined only once.
 
-use crate::numbering::Numbering;
+use crate::Interner;
 use tg_ir::layout::{IndexSet, Placement};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,13 +22,13 @@ pub struct Known {
 
 #[derive(Clone, Debug)]
 pub struct PartTable {
-    numbering: Numbering<Placement>,
+    numbering: Interner<Placement>,
     known: Vec<Known>,
 }
 
 impl Default for PartTable {
     fn default() -> Self {
-        let mut table = Self { numbering: Numbering::new(), known: vec![] };
+        let mut table = Self { numbering: Interner::default(), known: vec![] };
         table.id(Placement::Replicated);
         table
     }
@@ -36,7 +36,7 @@ impl Default for PartTable {
 
 impl PartTable {
     pub fn id(&mut self, part: Placement) -> PartId {
-        let (number, is_new) = self.numbering.number(part.clone());
+        let (number, is_new) = self.numbering.insert_full(part.clone());
         if is_new {
             let (is_complete, overlaps, fraction) = match &part {
                 Placement::Split { cut, .. } => {

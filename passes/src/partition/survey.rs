@@ -3,9 +3,9 @@
 
 use super::prices::streaming;
 use super::strategies::{attention_time, flops_over, matmul};
+use crate::Interner;
 use crate::cost::{kernel_time, launch_time};
 use crate::fuse::stored_values;
-use crate::numbering::Numbering;
 use crate::pipeline::batch_dim::{BatchLocation, batch_size, trace_batch};
 use crate::pipeline::forward_chain::ForwardChain;
 use crate::pipeline::remat_policy::{needed_by_backward, saved_values};
@@ -56,7 +56,7 @@ impl Survey {
         let (graph, is_stored, is_weight) = (&entry.graph, stored_values(entry), weight_values(&entry.graph));
         let batches =
             if has_batch { trace_batch(entry, batch_size(entry)) } else { vec![BatchLocation::default(); graph.len()] };
-        let (mut numbering, mut used, mut seen) = (Numbering::new(), BTreeSet::new(), BTreeSet::new());
+        let (mut numbering, mut used, mut seen) = (Interner::default(), BTreeSet::new(), BTreeSet::new());
         let mut this = Self { kinds: vec![], kind_of: vec![], stored: vec![], exchanged: vec![] };
         let source = |mut value: ValueId, is_passed: &dyn Fn(&Op) -> bool| {
             while is_passed(&graph[value].op) {
@@ -75,7 +75,7 @@ impl Survey {
                 (node.operands.iter().position(|own| is_weight[own.index()]), batches[value.index()].factor);
             let op = if node.operands.is_empty() { &Op::Iota } else { &node.op };
             let (kind, is_new) =
-                numbering.number((op, graph.operand_types(node), &node.ty, batch, weight, moved as u64));
+                numbering.insert_full((op, graph.operand_types(node), &node.ty, batch, weight, moved as u64));
             if is_new {
                 let sharding = graph.sharding_rule(node);
                 let factors = &sharding.factors;

@@ -4,7 +4,7 @@
 
 use super::dataflow::{is_cheap_to_recompute, varying, weight_values};
 use super::forward_chain::ForwardChain;
-use crate::numbering::Numbering;
+use crate::Interner;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::microbatch::{Carry, Phase};
@@ -261,12 +261,12 @@ fn layer_boundaries(entry: &Entry) -> Vec<ValueId> {
 
 /// A number for each stretch from one bottleneck to the next. Stretches with the same matmuls get the same number.
 fn stretch_kinds(graph: &Graph, bottlenecks: &[ValueId]) -> Vec<usize> {
-    let mut numbering = Numbering::new();
+    let mut numbering = Interner::default();
     let mut kinds = Vec::new();
     for ends in bottlenecks.windows(2) {
         let nodes = (ends[0].index() + 1..=ends[1].index()).map(|index| &graph[ValueId::new(index)]);
         let matmuls: Vec<_> = nodes.filter(|node| node.op.is_matmul()).map(|node| (&node.op, &node.ty)).collect();
-        let (kind, _) = numbering.number(matmuls);
+        let (kind, _) = numbering.insert_full(matmuls);
         kinds.push(kind);
     }
     kinds

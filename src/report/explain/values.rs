@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use tg_ir::graph::Origin;
 use tg_ir::spelling::{printable, stem};
+use tg_passes::communicate::reason_names;
 
 const MAX_ROWS: usize = 24;
 const MAX_EXCERPTS: usize = 4;
@@ -106,7 +107,7 @@ impl Explainer<'_> {
         table
     }
 
-    /// The collectives at the line of `subject`, and those whose reason begins with one of the `values` that it names.
+    /// The collectives at the line of `subject`, and those that move one of the `values` that it names.
     fn collectives_that_move(
         &self,
         subject: ExplainSubject<'_>,
@@ -115,14 +116,14 @@ impl Explainer<'_> {
         let plan = self.planned.outline();
         let files = &self.planned.found.best.module.files;
         let names = values.iter().filter(|value| value.is_named_by(subject)).filter_map(|value| value.name);
-        let reason_prefixes: BTreeSet<String> = names.map(|name| format!("{name:?} is ")).collect();
+        let names: BTreeSet<&str> = names.collect();
 
         let mut matching = Vec::new();
         for RepeatedCollective { mut ids, .. } in collectives::grouped(plan) {
             ids.retain(|id| {
                 let collective = &plan.collectives[id.index()];
                 subject.locates(collective.origin, files)
-                    || reason_prefixes.iter().any(|prefix| collective.reason.starts_with(prefix))
+                    || names.iter().any(|name| reason_names(&collective.reason, name))
             });
             if !ids.is_empty() {
                 matching.push(RepeatedCollective::new(plan, ids));

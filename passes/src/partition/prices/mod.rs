@@ -7,8 +7,8 @@ mod change;
 pub use change::AxisSet;
 
 use super::parts::{PartId, PartTable};
+use crate::Interner;
 use crate::cost::{Work, kernel_time, launch_time};
-use crate::numbering::Numbering;
 use change::Changes;
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
@@ -68,9 +68,9 @@ pub struct Prices<'a> {
     samples: Vec<usize>,
     /// The device of each sample.
     pub devices: Vec<&'a Device>,
-    dim_numbers: Numbering<(u64, Vec<(AxisId, PartId)>)>,
+    dim_numbers: Interner<(u64, Vec<(AxisId, PartId)>)>,
     dims: Vec<Dim>,
-    layout_numbers: Numbering<(TensorType, Vec<PartId>)>,
+    layout_numbers: Interner<(TensorType, Vec<PartId>)>,
     layouts: Vec<Laid>,
     siblings: FxHashMap<TensorType, usize>,
     intervals: FxHashMap<DimId, bool>,
@@ -124,9 +124,9 @@ impl<'a> Prices<'a> {
             only_reduces,
             topology,
             samples,
-            dim_numbers: Numbering::new(),
+            dim_numbers: Interner::default(),
             dims: vec![],
-            layout_numbers: Numbering::new(),
+            layout_numbers: Interner::default(),
             layouts: vec![],
             siblings: FxHashMap::default(),
             intervals: FxHashMap::default(),
@@ -135,7 +135,7 @@ impl<'a> Prices<'a> {
     }
 
     pub fn dim(&mut self, table: &PartTable, size: u64, axes: &[(AxisId, PartId)]) -> DimId {
-        let (number, is_new) = self.dim_numbers.number((size, axes.into()));
+        let (number, is_new) = self.dim_numbers.insert_full((size, axes.into()));
         if is_new {
             let sets: Vec<IndexSet> =
                 self.samples.iter().map(|&rank| held_by(&self.mesh, rank, size, &cuts(table, axes))).collect();
@@ -155,7 +155,7 @@ impl<'a> Prices<'a> {
     }
 
     pub fn layout(&mut self, table: &PartTable, ty: &TensorType, parts: Vec<PartId>) -> LayoutId {
-        let (number, is_new) = self.layout_numbers.number((ty.clone(), parts.clone()));
+        let (number, is_new) = self.layout_numbers.insert_full((ty.clone(), parts.clone()));
         if is_new {
             let dims: Vec<DimId> =
                 (0..ty.rank()).map(|dim| self.dim(table, ty.shape[dim], &cutting(table, parts.clone(), dim))).collect();
