@@ -7,7 +7,7 @@ use tg_ir::layout::MeshAxis;
 use tg_ir::lock::{self, DecisionSource, Lock, LockSubject, LockedCollectives, LockedLayout};
 use tg_ir::module::Module;
 use tg_ir::spelling::printable;
-use tg_ir::text::lock::laid;
+use tg_ir::text::lock::layout_line;
 use tg_passes::partition::Steering;
 
 const MAX_DEPARTURES: usize = 10;
@@ -105,8 +105,9 @@ impl LockComparison<'_> {
 
     fn layout_departures(&self) -> Vec<String> {
         // Params and state belong to no entry.
-        let mut layouts_by_entry = vec![("", lock::stored(self.module))];
-        layouts_by_entry.extend(self.module.entries.iter().map(|entry| (entry.name.as_str(), lock::values(entry))));
+        let mut layouts_by_entry = vec![("", lock::storage_layouts(self.module))];
+        layouts_by_entry
+            .extend(self.module.entries.iter().map(|entry| (entry.name.as_str(), lock::value_layouts(entry))));
 
         let mut departures = Vec::new();
         let mut matched_decisions = FxHashSet::default();
@@ -119,7 +120,7 @@ impl LockComparison<'_> {
                 // The same departure in every layer is told once.
                 if reported.insert((actual.subject.stem(), actual.ty.clone(), actual.layout.clone())) {
                     let location = self.locate(actual.source);
-                    departures.push(format!("{location}: {}, {objection}", laid(self.actual, &actual)));
+                    departures.push(format!("{location}: {}, {objection}", layout_line(self.actual, &actual)));
                 }
             }
         }
@@ -140,7 +141,7 @@ impl LockComparison<'_> {
             return None;
         }
         match decisions.first() {
-            Some(first) => Some(format!("but {} has {}", self.locate(first.source), laid(self.lock, first))),
+            Some(first) => Some(format!("but {} has {}", self.locate(first.source), layout_line(self.lock, first))),
             // One element has no layout to decide.
             None if is_named_tensor(actual) && actual.ty.elements() > 1 => Some("which is not in the lock".into()),
             None => None,

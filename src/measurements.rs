@@ -38,7 +38,7 @@ impl Measurements {
     /// `topology` with its speeds fitted to these measurements.
     pub fn apply(&self, topology: Topology) -> Result<Topology, Error> {
         match self {
-            Self::Run(profile) => profiled::profiled(&topology, profile),
+            Self::Run(profile) => profiled::fit_to_profile(&topology, profile),
             Self::Kernels(tuning) => tuning.apply(topology),
         }
     }

@@ -32,7 +32,7 @@ pub struct ModelOptions {
 #[derive(Clone, Debug)]
 pub struct Model {
     pub(crate) module: Module,
-    weights: Option<Arc<onnx::Weights>>,
+    weights: Option<Arc<onnx::OnnxWeights>>,
 }
 
 /// A model that has been partitioned for a topology. It displays as the report of `tg plan`.
@@ -119,7 +119,7 @@ impl Model {
 
     /// Whether its plan needs a file of weights beside it.
     pub(crate) fn has_weights_to_copy(&self) -> bool {
-        self.weights.as_ref().is_some_and(|weights| weights.has_others())
+        self.weights.as_ref().is_some_and(|weights| weights.has_unembedded())
     }
 
     /// Searches for the best partitioning. It needs no weights and none of the devices.
@@ -142,7 +142,7 @@ impl Model {
         let mut found = partition(&self.simplified()?, topology, options, progress)?;
         after("partition", found.best.module.verify())?;
         let plan = &mut found.best.plan;
-        tg_passes::domains::annotate(plan, &self.module);
+        tg_passes::domains::annotate_domains(plan, &self.module);
         if let Some(weights) = &self.weights {
             plan.embedded.clone_from(&weights.embedded);
             plan.optional_inputs.clone_from(&weights.optional_inputs);

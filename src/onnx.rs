@@ -9,7 +9,7 @@ pub use tg_frontend::onnx::Options;
 use tg_frontend::onnx::{Bytes, Data, Imported, Weight, import};
 use tg_ir::module::Module;
 use tg_ir::plan::Embedded;
-use tg_runtime::{Contents, Port, TensorSource, TensorView};
+use tg_runtime::{FileContents, Port, TensorSource, TensorView};
 
 type RuntimeResult<T> = Result<T, tg_runtime::Error>;
 
@@ -18,7 +18,7 @@ pub fn is_onnx(path: &Path) -> bool {
 }
 
 /// Lets the importer hold slices of the mapped model, with no copy.
-struct MappedModel(Arc<Contents>);
+struct MappedModel(Arc<FileContents>);
 
 impl AsRef<[u8]> for MappedModel {
     fn as_ref(&self) -> &[u8] {
@@ -27,23 +27,23 @@ impl AsRef<[u8]> for MappedModel {
 }
 
 /// The initializers of an ONNX model, in its own file or in external ones.
-pub struct Weights {
+pub struct OnnxWeights {
     path: PathBuf,
-    model: Arc<Contents>,
+    model: Arc<FileContents>,
     tensors: BTreeMap<String, Weight>,
     /// The external files by their locations, each opened when it is first read.
-    external: BTreeMap<PathBuf, OnceLock<Contents>>,
+    external: BTreeMap<PathBuf, OnceLock<FileContents>>,
     /// As in a plan.
     pub embedded: Vec<Embedded>,
     pub optional_inputs: Vec<String>,
 }
 
-impl Weights {
+impl OnnxWeights {
     pub fn external_files(&self) -> impl Iterator<Item = PathBuf> {
         self.external.keys().map(|location| self.path.with_file_name(location))
     }
 
-    fn external_contents(&self, location: &Path) -> RuntimeResult<&Contents> {
+    fn external_contents(&self, location: &Path) -> RuntimeResult<&FileContents> {
         let file = &self.external[location];
         if let Some(contents) = file.get() {
             return Ok(contents);
@@ -53,19 +53,19 @@ impl Weights {
     }
 
     /// Whether any param's value is not among the embedded ones.
-    pub fn has_others(&self) -> bool {
+    pub fn has_unembedded(&self) -> bool {
         self.tensors.keys().any(|name| self.embedded.iter().all(|embedded| embedded.name != *name))
     }
 }
 
-impl fmt::Debug for Weights {
+impl fmt::Debug for OnnxWeights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} weights of {:?}", self.tensors.len(), self.path)
     }
 }
 
-pub fn open(path: &Path, options: &Options) -> Result<(Module, Weights), Error> {
-    let model = Arc::new(Contents::open(path)?);
+pub fn open(path: &Path, options: &Options) -> Result<(Module, OnnxWeights), Error> {
+    let model = Arc::new(FileContents::open(path)?);
     let read = |location: &Path, offset, length| {
         read_external(path, location, offset, length).map_err(|error| error.to_string())
     };
@@ -75,7 +75,7 @@ pub fn open(path: &Path, options: &Options) -> Result<(Module, Weights), Error> 
             .map_err(|cause| Error::Onnx { path: path.into(), cause: cause.into() })?;
     let external = external.into_iter().map(|location| (location, OnceLock::new())).collect();
     let tensors = weights.into_iter().map(|weight| (weight.name.clone(), weight)).collect();
-    Ok((module, Weights { path: path.into(), model, tensors, external, embedded, optional_inputs }))
+    Ok((module, OnnxWeights { path: path.into(), model, tensors, external, embedded, optional_inputs }))
 }
 
 /// A copy of some bytes of a file of external data, for the importer to fold.
@@ -89,7 +89,7 @@ fn unreadable(path: &Path, cause: impl fmt::Display) -> tg_runtime::Error {
 }
 
 /// Opens a file of external data. A link may lead into the folder of the model's name or, as in a download cache, into that of the file it links to.
-fn open_external(model: &Path, location: &Path) -> RuntimeResult<Contents> {
+fn open_external(model: &Path, location: &Path) -> RuntimeResult<FileContents> {
     let path = model.with_file_name(location);
     let target =
         path.canonicalize().map_err(|cause| unreadable(&path, format!("the model's weights are there: {cause}")))?;
@@ -100,10 +100,10 @@ fn open_external(model: &Path, location: &Path) -> RuntimeResult<Contents> {
     if !target.is_file() {
         return Err(unreadable(&path, "the model's weights are there, but it is not a file"));
     }
-    Contents::open(&path)
+    FileContents::open(&path)
 }
 
-fn byte_range<'a>(contents: &'a Contents, path: &Path, offset: u64, length: u64) -> RuntimeResult<&'a [u8]> {
+fn byte_range<'a>(contents: &'a FileContents, path: &Path, offset: u64, length: u64) -> RuntimeResult<&'a [u8]> {
     let end = offset.saturating_add(length);
     match contents.get(offset as usize..end as usize) {
         Some(bytes) => Ok(bytes),
@@ -113,14 +113,14 @@ fn byte_range<'a>(contents: &'a Contents, path: &Path, offset: u64, length: u64)
     }
 }
 
-impl TensorSource for Weights {
+impl TensorSource for OnnxWeights {
     fn names(&self) -> Vec<&str> {
         self.tensors.keys().map(String::as_str).collect()
     }
 
     fn find(&self, port: &Port) -> RuntimeResult<Option<TensorView<'_>>> {
         let Some(Weight { ty, data, .. }) = self.tensors.get(&port.name) else { return Ok(None) };
-        let (contents, bytes): (&Contents, &[u8]) = match data {
+        let (contents, bytes): (&FileContents, &[u8]) = match data {
             Data::Inline(bytes) => (&self.model, bytes),
             Data::External { location, offset } => {
                 let contents = self.external_contents(location)?;

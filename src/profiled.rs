@@ -9,7 +9,7 @@ use tg_ir::ids::DeviceId;
 use tg_ir::plan::{Kernel, Launch};
 use tg_ir::units::Bytes;
 use tg_passes::cost::Fabric;
-use tg_runtime::profile::{Activity, Profile};
+use tg_runtime::profile::{Profile, ProfiledActivity};
 use tg_topology::{LoadError, Machine, Processor};
 
 /// Devices of one kind within this ratio of their median are taken to be alike, so that noise does not make shards
@@ -19,7 +19,7 @@ const NOISE: f64 = 1.15;
 const MIN_EXCHANGE_BYTES: f64 = (256 << 10) as f64;
 
 /// `topology` with the speeds that `profile` shows. Devices that the profile lacks get the median of their kind.
-pub fn profiled(topology: &Topology, profile: &Profile) -> Result<Topology, Error> {
+pub fn fit_to_profile(topology: &Topology, profile: &Profile) -> Result<Topology, Error> {
     check_profile(topology, profile).map_err(|cause| Error::Profile { topology: profile.topology.clone(), cause })?;
     let devices = DeviceFactors::fit(topology, profile);
     let links = LinkFactors::fit(topology, profile);
@@ -156,7 +156,7 @@ impl LinkFactors {
 
 /// Each large collective, as the device on which it was fastest saw it. The device that comes last to a collective waits
 /// for no other, so its time is the collective's own.
-fn fastest_large_collectives(profile: &Profile) -> impl Iterator<Item = &Activity> {
+fn fastest_large_collectives(profile: &Profile) -> impl Iterator<Item = &ProfiledActivity> {
     let mut fastest = BTreeMap::new();
     for collective in profile.devices.iter().flat_map(|device| &device.collectives) {
         if collective.bytes >= MIN_EXCHANGE_BYTES * collective.runs {

@@ -1,6 +1,6 @@
 //! Plans again during a run, when the devices are not as fast for one another as the plan supposed.
 
-use crate::profiled::profiled;
+use crate::profiled::fit_to_profile;
 use crate::{Model, Planned, SearchOptions, Topology};
 use std::time::Instant;
 use tg_ir::ids::DeviceId;
@@ -93,7 +93,7 @@ impl<'a> Rebalancer<'a> {
 
 impl Replanner for Rebalancer<'_> {
     fn replan(&mut self, profile: &Profile, remaining_steps: u64, move_time: Seconds) -> Option<(Plan, String)> {
-        let measured = profiled(&self.topology, profile).ok()?;
+        let measured = fit_to_profile(&self.topology, profile).ok()?;
         let Straggler { device, slowdown } = self.persistent_straggler(&measured)?;
         let step_time = profile.time_s;
 

@@ -56,7 +56,7 @@ impl SpeedFactors {
         let mut factors = Self { matmul: 1.0, other: 1.0 };
         for _ in 0..ITERATIONS {
             // Times from `tg tune` would take the place of the predictions that are being fitted.
-            let scaled = Device { timed: Default::default(), ..factors.apply(device) };
+            let scaled = Device { kernel_timings: Default::default(), ..factors.apply(device) };
             let mut matmuls = TimeTotals::default();
             let mut others = TimeTotals::default();
             for &MeasuredKernel { kernel, runs, time } in kernels {
@@ -82,7 +82,7 @@ impl SpeedFactors {
         // Elementwise arithmetic is a share of the f32 rate, but it should follow the other kernels.
         scaled.fitted.elementwise_efficiency *= self.other / self.matmul;
         // Any throttling is already in the measured times.
-        scaled.fitted.sustained = 1.0;
+        scaled.fitted.throttled_share = 1.0;
         scaled
     }
 }

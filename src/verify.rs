@@ -9,7 +9,7 @@ use crate::{Error, Model};
 use std::collections::{BTreeMap, BTreeSet};
 use tg_ir::check::OutOfRange;
 use tg_ir::ids::StorageId;
-use tg_ir::interpret::{self, largest};
+use tg_ir::interpret::{self, max_finite_magnitude};
 use tg_ir::kernel::{CudaSchedule, KernelConfig};
 use tg_ir::module::{Module, StorageKind};
 use tg_ir::op::Op;
@@ -19,7 +19,7 @@ use tg_ir::types::{DType, Scalar};
 use tg_runtime::{Role, Session, TensorSource};
 
 /// The interpreter, with the params and state of one model.
-pub struct Reference<'a> {
+pub struct ReferenceInterpreter<'a> {
     module: &'a Module,
     /// The tensors that the plan stores, in its order.
     compared: Vec<ComparedStorage>,
@@ -34,7 +34,7 @@ struct ComparedStorage {
 }
 
 #[derive(Clone, Debug)]
-pub struct Expected {
+pub struct ExpectedTensor {
     /// `output`, `param` or `state`.
     pub role: String,
     pub name: String,
@@ -44,8 +44,8 @@ pub struct Expected {
 }
 
 #[derive(Clone, Debug)]
-pub struct Comparison {
-    pub expected: Expected,
+pub struct TensorComparison {
+    pub expected: ExpectedTensor,
     /// The greatest error: infinite if NaNs or infinities differ.
     pub error: f64,
     pub mismatch: Option<Mismatch>,
@@ -88,8 +88,8 @@ fn absolute_error(expected: Scalar, got: Scalar) -> f64 {
     }
 }
 
-impl Expected {
-    pub fn compare(self, got: &Tensor) -> Comparison {
+impl ExpectedTensor {
+    pub fn compare(self, got: &Tensor) -> TensorComparison {
         let mut greatest_error = 0.0;
         let mut worst_position = 0;
         let mut count = 0;
@@ -107,11 +107,11 @@ impl Expected {
             Some(worst_value) if count > 0 => Some(Mismatch { count, worst_position, worst_value }),
             _ => None,
         };
-        Comparison { expected: self, error: greatest_error, mismatch }
+        TensorComparison { expected: self, error: greatest_error, mismatch }
     }
 }
 
-impl Comparison {
+impl TensorComparison {
     /// Whether a wrong plan would have given the same: the expected tensor has a NaN, and nothing finite.
     pub fn is_empty(&self) -> bool {
         let tensor = &self.expected.tensor;
@@ -145,7 +145,7 @@ fn default_tolerance(module: &Module, plan: &Plan) -> f64 {
     dtypes.map(tolerance).fold(0.0, f64::max)
 }
 
-impl<'a> Reference<'a> {
+impl<'a> ReferenceInterpreter<'a> {
     /// Reads the params and state that `plan`, a plan of `model`, uses. The tolerance defaults to that of the narrowest float.
     pub fn new(
         model: &'a Model,
@@ -187,7 +187,7 @@ impl<'a> Reference<'a> {
     }
 
     /// What a call of the entry with this number gives: its outputs, and then every tensor that the plan stores.
-    pub fn call(&mut self, entry: usize, inputs: &[Tensor]) -> Result<Vec<Expected>, OutOfRange> {
+    pub fn call(&mut self, entry: usize, inputs: &[Tensor]) -> Result<Vec<ExpectedTensor>, OutOfRange> {
         let entry = &self.module.entries[entry];
         let result = interpret::call(entry, inputs, &mut self.storage);
         if let Some((check, value)) = result.failed_check {
@@ -213,10 +213,10 @@ impl<'a> Reference<'a> {
     }
 
     /// `scale` is the size of the numbers that `tensor` was computed from.
-    fn expect(&self, role: String, name: &str, tensor: Tensor, scale: f64) -> Expected {
-        let magnitude = largest(&tensor.scalars().collect::<Vec<_>>()).max(scale.min(1.0));
+    fn expect(&self, role: String, name: &str, tensor: Tensor, scale: f64) -> ExpectedTensor {
+        let magnitude = max_finite_magnitude(&tensor.scalars().collect::<Vec<_>>()).max(scale.min(1.0));
         let allowed = if tensor.ty.dtype.is_float() { self.tolerance * magnitude } else { 0.0 };
-        Expected { role, name: name.into(), tensor, allowed }
+        ExpectedTensor { role, name: name.into(), tensor, allowed }
     }
 
     /// Calls an entry here and in `session`, and compares the outputs and all that is stored.
@@ -225,7 +225,7 @@ impl<'a> Reference<'a> {
         session: &mut Session,
         entry: usize,
         inputs: &dyn TensorSource,
-    ) -> Result<Vec<Comparison>, Error> {
+    ) -> Result<Vec<TensorComparison>, Error> {
         let signature = session.plan().entries[entry].clone();
         let mut outputs = session.call(&signature.name, inputs)?.into_iter();
         let mut input_tensors = Vec::new();
@@ -249,9 +249,9 @@ impl<'a> Reference<'a> {
     }
 }
 
-impl std::fmt::Display for Comparison {
+impl std::fmt::Display for TensorComparison {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Expected { role, name, tensor, allowed } = &self.expected;
+        let ExpectedTensor { role, name, tensor, allowed } = &self.expected;
         write!(f, "{role} {name:?}: {}, greatest error {:.1e} of {allowed:.1e} allowed", tensor.ty, self.error)?;
         let Some(Mismatch { count, worst_position, worst_value }) = self.mismatch else { return Ok(()) };
         let Some(expected) = tensor.scalars().nth(worst_position) else { return Ok(()) };

@@ -1,13 +1,13 @@
 //! The gradient of one value, summed over the uses that have been met so far.
 
-use crate::builder::Tensor;
+use crate::builder::Tracer;
 use tg_ir::op::Op;
 use tg_ir::types::TensorType;
 
 pub struct Accumulator<'b, 'g> {
     /// The value whose gradient this is.
-    primal: Tensor<'b, 'g>,
-    sum: Option<Tensor<'b, 'g>>,
+    primal: Tracer<'b, 'g>,
+    sum: Option<Tracer<'b, 'g>>,
     /// These wait so that neighbours can be concatenated, which is less work than padding and adding each.
     slices: Vec<SliceGradient<'b, 'g>>,
 }
@@ -16,16 +16,16 @@ pub struct Accumulator<'b, 'g> {
 struct SliceGradient<'b, 'g> {
     axis: usize,
     start: u64,
-    gradient: Tensor<'b, 'g>,
+    gradient: Tracer<'b, 'g>,
 }
 
 impl<'b, 'g> Accumulator<'b, 'g> {
-    pub fn new(primal: Tensor<'b, 'g>) -> Self {
+    pub fn new(primal: Tracer<'b, 'g>) -> Self {
         Self { primal, sum: None, slices: Vec::new() }
     }
 
     /// Adds `term`, summed over the dimensions along which the value was broadcast.
-    pub fn add(&mut self, term: Tensor<'b, 'g>) {
+    pub fn add(&mut self, term: Tracer<'b, 'g>) {
         let shape = self.primal.shape();
         let leading = term.rank() - shape.len();
         let mut broadcast_axes = Vec::new();
@@ -42,17 +42,17 @@ impl<'b, 'g> Accumulator<'b, 'g> {
         });
     }
 
-    pub fn add_slice(&mut self, axis: usize, start: u64, gradient: Tensor<'b, 'g>) {
+    pub fn add_slice(&mut self, axis: usize, start: u64, gradient: Tracer<'b, 'g>) {
         self.slices.push(SliceGradient { axis, start, gradient });
     }
 
     /// Removes the sum so far, for a rule that can add onto it in one op.
-    pub fn take_sum(&mut self) -> Option<Tensor<'b, 'g>> {
+    pub fn take_sum(&mut self) -> Option<Tracer<'b, 'g>> {
         self.sum.take()
     }
 
     /// The gradient, once all uses have been met.
-    pub fn finish(mut self) -> Tensor<'b, 'g> {
+    pub fn finish(mut self) -> Tracer<'b, 'g> {
         let builder = self.primal.builder;
         let mut slices = std::mem::take(&mut self.slices);
         slices.sort_unstable_by_key(|slice| (slice.axis, slice.start, slice.gradient.id));

@@ -1,4 +1,4 @@
-//! Appends the backward pass to a graph. A [`Tensor`] has operators, so that a rule reads like its formula.
+//! Appends the backward pass to a graph. A [`Tracer`] has operators, so that a rule reads like its formula.
 //!
 //! Ops are appended in the order in which Rust evaluates the formula. An op that would change nothing is left out.
 
@@ -12,7 +12,7 @@ use tg_ir::microbatch::Phase;
 use tg_ir::op::{Elementwise, Op, Reduction, Stride, broadcast_shapes};
 use tg_ir::types::{DType, Scalar, TensorType};
 
-pub struct Builder<'g> {
+pub struct BackwardBuilder<'g> {
     graph: RefCell<&'g mut Graph>,
     custom: RefCell<&'g mut CustomGradients>,
     constants: RefCell<FxHashMap<(DType, Scalar), ValueId>>,
@@ -26,12 +26,12 @@ pub struct Builder<'g> {
 
 /// A value of the graph that is being built.
 #[derive(Clone, Copy)]
-pub struct Tensor<'b, 'g> {
-    pub builder: &'b Builder<'g>,
+pub struct Tracer<'b, 'g> {
+    pub builder: &'b BackwardBuilder<'g>,
     pub id: ValueId,
 }
 
-impl<'g> Builder<'g> {
+impl<'g> BackwardBuilder<'g> {
     pub fn new(graph: &'g mut Graph, custom: &'g mut CustomGradients, origin: Origin, most_added: usize) -> Self {
         Self {
             most_nodes: graph.len().saturating_add(most_added),
@@ -59,11 +59,11 @@ impl<'g> Builder<'g> {
         self.custom.borrow().get(&value).cloned()
     }
 
-    pub fn tensor(&self, id: ValueId) -> Tensor<'_, 'g> {
-        Tensor { builder: self, id }
+    pub fn tensor(&self, id: ValueId) -> Tracer<'_, 'g> {
+        Tracer { builder: self, id }
     }
 
-    pub fn add(&self, op: Op, operands: &[Tensor<'_, 'g>], ty: TensorType) -> Tensor<'_, 'g> {
+    pub fn add(&self, op: Op, operands: &[Tracer<'_, 'g>], ty: TensorType) -> Tracer<'_, 'g> {
         if !ty.is_within_limits() {
             self.oversized.borrow_mut().get_or_insert_with(|| ty.clone());
         }
@@ -73,25 +73,25 @@ impl<'g> Builder<'g> {
     }
 
     /// A scalar. One of a narrow float type keeps the precision of f32, as a literal of the language does.
-    pub fn constant(&self, value: Scalar, dtype: DType) -> Tensor<'_, 'g> {
+    pub fn constant(&self, value: Scalar, dtype: DType) -> Tracer<'_, 'g> {
         let value = value.cast(dtype.widened());
         let mut constants = self.constants.borrow_mut();
         let known = constants.entry((dtype, value));
         self.tensor(*known.or_insert_with(|| self.add(Op::Constant(value), &[], TensorType::new(dtype, [])).id))
     }
 
-    pub fn zeros(&self, ty: &TensorType) -> Tensor<'_, 'g> {
+    pub fn zeros(&self, ty: &TensorType) -> Tracer<'_, 'g> {
         self.constant(Scalar::Int(0), ty.dtype).broadcast(&ty.shape)
     }
 
     /// The vector 0, 1, 2, … of an integer type.
-    pub fn iota(&self, size: u64, dtype: DType) -> Tensor<'_, 'g> {
+    pub fn iota(&self, size: u64, dtype: DType) -> Tracer<'_, 'g> {
         let counter = if dtype == DType::I64 || size > i32::MAX as u64 { DType::I64 } else { DType::I32 };
         self.add(Op::Iota, &[], TensorType::new(counter, [size])).cast(dtype)
     }
 
     /// Applies a function to operands that suit it and broadcast together.
-    pub fn map(&self, function: Elementwise, operands: &[Tensor<'_, 'g>]) -> Tensor<'_, 'g> {
+    pub fn map(&self, function: Elementwise, operands: &[Tracer<'_, 'g>]) -> Tracer<'_, 'g> {
         let dtypes: Vec<DType> = operands.iter().map(|operand| operand.dtype()).collect();
         let dtype = function.result(&dtypes).expect("a rule's operands suit their function");
         let mut shape = Vec::new();
@@ -104,22 +104,22 @@ impl<'g> Builder<'g> {
 
 /// A tensor, or a number that takes the element type of the tensor that it meets.
 pub trait Operand<'b, 'g> {
-    fn beside(self, other: Tensor<'b, 'g>) -> Tensor<'b, 'g>;
+    fn beside(self, other: Tracer<'b, 'g>) -> Tracer<'b, 'g>;
 }
 
-impl<'b, 'g> Operand<'b, 'g> for Tensor<'b, 'g> {
+impl<'b, 'g> Operand<'b, 'g> for Tracer<'b, 'g> {
     fn beside(self, _: Self) -> Self {
         self
     }
 }
 
 impl<'b, 'g> Operand<'b, 'g> for f64 {
-    fn beside(self, other: Tensor<'b, 'g>) -> Tensor<'b, 'g> {
+    fn beside(self, other: Tracer<'b, 'g>) -> Tracer<'b, 'g> {
         other.builder.constant(Scalar::Float(self), other.dtype())
     }
 }
 
-impl<'b, 'g> Tensor<'b, 'g> {
+impl<'b, 'g> Tracer<'b, 'g> {
     pub fn node(self) -> Node {
         self.builder.graph()[self.id].clone()
     }
@@ -287,7 +287,7 @@ impl<'b, 'g> Tensor<'b, 'g> {
 
 macro_rules! operators {
     ($($trait:ident $method:ident),*) => {$(
-        impl<'b, 'g, O: Operand<'b, 'g>> std::ops::$trait<O> for Tensor<'b, 'g> {
+        impl<'b, 'g, O: Operand<'b, 'g>> std::ops::$trait<O> for Tracer<'b, 'g> {
             type Output = Self;
 
             fn $method(self, other: O) -> Self {
@@ -295,10 +295,10 @@ macro_rules! operators {
             }
         }
 
-        impl<'b, 'g> std::ops::$trait<Tensor<'b, 'g>> for f64 {
-            type Output = Tensor<'b, 'g>;
+        impl<'b, 'g> std::ops::$trait<Tracer<'b, 'g>> for f64 {
+            type Output = Tracer<'b, 'g>;
 
-            fn $method(self, other: Tensor<'b, 'g>) -> Self::Output {
+            fn $method(self, other: Tracer<'b, 'g>) -> Self::Output {
                 self.beside(other).binary(Elementwise::$trait, other)
             }
         }
@@ -307,7 +307,7 @@ macro_rules! operators {
 
 operators!(Add add, Sub sub, Mul mul, Div div);
 
-impl std::ops::Neg for Tensor<'_, '_> {
+impl std::ops::Neg for Tracer<'_, '_> {
     type Output = Self;
 
     fn neg(self) -> Self {

@@ -40,7 +40,7 @@ pub use custom::{Composite, CustomGradient, CustomGradients, original};
 pub use error::AutodiffError;
 pub use reverse::{Request, backward};
 
-use builder::Builder;
+use builder::BackwardBuilder;
 use rustc_hash::FxHashMap;
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::module::Module;
@@ -83,7 +83,7 @@ pub fn differentiate(
     let request = Request { loss, with_respect_to: &with_respect_to, origin, most_nodes: MOST_NODES };
     let gradients = backward(&mut graph, &mut custom, &request)?;
 
-    let builder = Builder::new(&mut graph, &mut custom, origin, MOST_NODES);
+    let builder = BackwardBuilder::new(&mut graph, &mut custom, origin, MOST_NODES);
     let mut outputs = entry.outputs.clone();
     for param in params {
         let stored = &module.storage[param.index()];

@@ -4,7 +4,7 @@
 //! line of its forward op.
 
 use crate::accumulator::Accumulator;
-use crate::builder::{Builder, Tensor};
+use crate::builder::{BackwardBuilder, Tracer};
 use crate::custom::{CustomGradient, CustomGradients};
 use crate::error::AutodiffError;
 use crate::vjp::{attention, composite, elementwise, linear};
@@ -46,7 +46,7 @@ pub fn backward(
         request.with_respect_to.iter().copied().filter(|&value| graph[value].ty.dtype.is_float()).collect();
     let active = active_values(graph, custom, &wanted, request.loss);
 
-    let builder = Builder::new(graph, custom, request.origin, request.most_nodes);
+    let builder = BackwardBuilder::new(graph, custom, request.origin, request.most_nodes);
     let mut walk = ReverseWalk { builder: &builder, active, pending: BTreeMap::new() };
     walk.contribute(request.loss, builder.constant(Scalar::Int(1), loss_type.dtype));
     let mut gradients = FxHashMap::default();
@@ -84,7 +84,7 @@ fn active_values(
 }
 
 struct ReverseWalk<'b, 'g> {
-    builder: &'b Builder<'g>,
+    builder: &'b BackwardBuilder<'g>,
     active: FxHashSet<ValueId>,
     /// The values that have been reached but not yet visited.
     pending: BTreeMap<ValueId, Accumulator<'b, 'g>>,
@@ -97,14 +97,14 @@ impl<'b, 'g> ReverseWalk<'b, 'g> {
         self.active.contains(&value).then(|| self.pending.entry(value).or_insert_with(|| Accumulator::new(primal)))
     }
 
-    fn contribute(&mut self, value: ValueId, term: Tensor<'b, 'g>) {
+    fn contribute(&mut self, value: ValueId, term: Tracer<'b, 'g>) {
         if let Some(accumulator) = self.accumulator(value) {
             accumulator.add(term);
         }
     }
 
     /// Finishes the gradient of `value`, all of whose uses have been visited, and hands it on.
-    fn visit(&mut self, value: ValueId, accumulator: Accumulator<'b, 'g>) -> Result<Tensor<'b, 'g>, AutodiffError> {
+    fn visit(&mut self, value: ValueId, accumulator: Accumulator<'b, 'g>) -> Result<Tracer<'b, 'g>, AutodiffError> {
         let y = self.builder.tensor(value);
         let node = y.node();
         // The line of a declaration computes nothing, so what is left to do for one keeps the last line met.
@@ -127,8 +127,8 @@ impl<'b, 'g> ReverseWalk<'b, 'g> {
     }
 
     /// Hands `g`, the gradient of `y`, on to the operands of its node.
-    fn through_op(&mut self, node: &Node, y: Tensor<'b, 'g>, g: Tensor<'b, 'g>) -> Result<(), AutodiffError> {
-        let operands: Vec<Tensor<'b, 'g>> = node.operands.iter().map(|&operand| self.builder.tensor(operand)).collect();
+    fn through_op(&mut self, node: &Node, y: Tracer<'b, 'g>, g: Tracer<'b, 'g>) -> Result<(), AutodiffError> {
+        let operands: Vec<Tracer<'b, 'g>> = node.operands.iter().map(|&operand| self.builder.tensor(operand)).collect();
         let terms = match &node.op {
             Op::Map(function) if !matches!(function, Elementwise::Broadcast | Elementwise::Cast) => {
                 elementwise::vjp(*function, g, y, &operands)

@@ -1,6 +1,6 @@
 //! Compiles a few kernels into one image for one kind of processor.
 
-use crate::llvm::{self, Cpu, GeneratedKernel, LlvmOutput, LlvmTarget, NvptxTarget};
+use crate::llvm::{self, CpuTarget, GeneratedKernel, LlvmOutput, LlvmTarget, NvptxTarget};
 use crate::{BackendError, Listing, generators};
 use object::{Object, ObjectSymbol};
 use tg_ir::kernel::{Cores, CudaSchedule, KernelConfig};
@@ -11,7 +11,7 @@ const AMPERE_CAPABILITY: u32 = 80;
 /// What code is generated for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CodegenTarget {
-    Cpu(Cpu),
+    Cpu(CpuTarget),
     Cuda(NvptxTarget),
 }
 
@@ -20,7 +20,7 @@ impl CodegenTarget {
     pub fn of(kernel: &Kernel, program_target: ProgramTarget) -> Result<Self, BackendError> {
         match (&kernel.config, program_target) {
             (KernelConfig::Cpu { vector_bytes, .. }, ProgramTarget::Cpu { .. }) => {
-                Ok(Self::Cpu(Cpu::of(*vector_bytes)))
+                Ok(Self::Cpu(CpuTarget::of(*vector_bytes)))
             }
             (KernelConfig::Cuda { schedule, .. }, ProgramTarget::Cuda { capability }) => {
                 Ok(Self::Cuda(NvptxTarget::new(capability, uses_wgmma(schedule))?))

@@ -12,7 +12,7 @@ mod maths;
 mod ptxas;
 
 pub use codegen_target::CodegenTarget;
-pub use llvm::{Cpu, NvptxTarget, llvm_version};
+pub use llvm::{CpuTarget, NvptxTarget, llvm_version};
 pub use ptxas::version as ptxas_version;
 
 use rayon::prelude::*;
@@ -106,7 +106,7 @@ fn compile_unit(plan: &Plan, unit: CodegenUnit, ptxas: Option<&Path>) -> Result<
 fn kernel_targets(plan: &Plan) -> Result<Vec<CodegenTarget>, BackendError> {
     let mut launching_targets = vec![None; plan.kernels.len()];
     for program in &plan.programs {
-        for (instruction, _) in program.procedures.iter().flat_map(|procedure| procedure.counted()) {
+        for (instruction, _) in program.procedures.iter().flat_map(|procedure| procedure.instruction_counts()) {
             if let Some(kernel) = instruction.kind.kernel() {
                 let slot = launching_targets.get_mut(kernel.index()).ok_or(BackendError::NoKernel(kernel))?;
                 *slot = Some(program.target);

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 use table::Row;
 use tg_ir::units::{Bytes, Seconds};
-use tg_passes::cost::{Collective, Fabric, Work, kernel_time};
+use tg_passes::cost::{Collective, Fabric, KernelWork, kernel_time};
 use tg_topology::GpuSpec;
 
 /// The search makes a great many small allocations.
@@ -130,7 +130,7 @@ fn gemm(row: &Row, _: Settings) -> Result<Comparison, String> {
         case: format!("{m} × {n} × {k}"),
 
         measured: row.time()?,
-        predicted: kernel_time(&gpu.device(), &Work::Matmul { dtype, batch: 1, m, n, k }),
+        predicted: kernel_time(&gpu.device(), &KernelWork::Matmul { dtype, batch: 1, m, n, k }),
         ..Comparison::default()
     })
 }

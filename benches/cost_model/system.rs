@@ -5,7 +5,7 @@
 use crate::table::Row;
 use tg_ir::quantity::Quantity;
 use tg_ir::units::{Bandwidth, Bytes};
-use tg_topology::{GpuSpec, Interconnect, Link, LinkKind, Machine, Server, Topology};
+use tg_topology::{GpuSpec, Interconnect, LinkKind, Machine, PhysicalLink, Server, Topology};
 
 /// A GPU of the table for each kind of link, to stand for those that are not in it.
 const STAND_INS: [(&str, &str); 6] = [
@@ -53,7 +53,7 @@ pub fn of(row: &Row) -> Result<(Topology, Vec<String>), String> {
 
     let mut slot = gpu.pcie();
     let mut interconnect = if let Some(generation) = link.strip_prefix("pcie") {
-        slot = generation.parse().map_or(slot, |generation| Link::pcie(generation, 16));
+        slot = generation.parse().map_or(slot, |generation| PhysicalLink::pcie(generation, 16));
         Interconnect::Direct(Vec::new())
     } else if gpu.nvlinks == 0 || !link.starts_with("nv") {
         return Err(format!("the model has no link {link:?} for a {}", gpu.name));
@@ -95,7 +95,7 @@ pub fn of_training(row: &Row, room: u64, assumed: &mut Vec<String>) -> Result<To
 }
 
 /// The count and the port of a node's NICs.
-fn nics(row: &Row, gpu: &GpuSpec, gpus: usize, assumed: &mut Vec<String>) -> Result<(usize, Link), String> {
+fn nics(row: &Row, gpu: &GpuSpec, gpus: usize, assumed: &mut Vec<String>) -> Result<(usize, PhysicalLink), String> {
     let network = row.text("network");
     let lower = network.to_lowercase();
     let mentions = |word: &str| lower.split(|c: char| !c.is_alphanumeric()).any(|own| own.starts_with(word));
@@ -120,7 +120,7 @@ fn nics(row: &Row, gpu: &GpuSpec, gpus: usize, assumed: &mut Vec<String>) -> Res
             Bandwidth(gigabits * 1e9 / 8.0)
         }
     };
-    Ok((count, Link::new(kind, port)))
+    Ok((count, PhysicalLink::new(kind, port)))
 }
 
 #[derive(Clone, Copy)]

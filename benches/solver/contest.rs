@@ -4,7 +4,7 @@ use std::io::Read;
 use std::sync::Arc;
 
 use serde::Deserialize;
-use tg_passes::solve::{Edge, Problem, Usage, Variable};
+use tg_passes::solve::{DecisionVariable, Edge, MemoryUsage, PairwiseProblem};
 
 use crate::Result;
 
@@ -43,20 +43,20 @@ impl Contest {
         Ok(serde_json::from_slice::<File>(&bytes)?.problem)
     }
 
-    pub fn to_problem(&self) -> Result<Problem> {
+    pub fn to_problem(&self) -> Result<PairwiseProblem> {
         let Self { nodes, edges, usage_limit } = self;
         let count = nodes.costs.len();
         if nodes.intervals.len() != count || nodes.usages.len() != count || edges.nodes.len() != edges.costs.len() {
             return Err("the lists of the nodes, or those of the edges, differ in length".into());
         }
-        let mut problem = Problem { limit: *usage_limit, ..Problem::default() };
+        let mut problem = PairwiseProblem { limit: *usage_limit, ..PairwiseProblem::default() };
         for (variable, costs) in nodes.costs.iter().enumerate() {
             let ([start, end], bytes) = (nodes.intervals[variable], nodes.usages[variable].clone());
             if bytes.len() != costs.len() {
                 return Err(format!("node {variable} has {} costs but {} usages", costs.len(), bytes.len()).into());
             }
-            problem.variables.push(Variable { costs: costs.clone() });
-            problem.usages.push(Usage { variable, interval: start..end, bytes });
+            problem.variables.push(DecisionVariable { costs: costs.clone() });
+            problem.usages.push(MemoryUsage { variable, interval: start..end, bytes });
         }
         for (index, (&[u, v], costs)) in edges.nodes.iter().zip(&edges.costs).enumerate() {
             if u.max(v) >= count || costs.len() != nodes.costs[u].len() * nodes.costs[v].len() {

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use tg_passes::solve::{Edge, Problem, Usage, Variable};
+use tg_passes::solve::{DecisionVariable, Edge, MemoryUsage, PairwiseProblem};
 
 /// One layer as (result, its dimensions, operands). An operand in capitals is a weight with those dimensions.
 const LAYER: [(&str, &str, &[&str]); 17] = [
@@ -100,12 +100,12 @@ fn transfer(dimensions: &str, made: &[char], read: &[char]) -> u64 {
 }
 
 /// The problem for a number of layers on a mesh of one to three axes, with no limit set.
-pub fn problem(layers: usize, axes: usize, training: bool) -> Problem {
+pub fn problem(layers: usize, axes: usize, training: bool) -> PairwiseProblem {
     let mut ops = forward(layers);
     if training {
         backward(&mut ops);
     }
-    let mut problem = Problem::default();
+    let mut problem = PairwiseProblem::default();
     let mut strategies: Vec<Vec<Vec<char>>> = Vec::new();
     for (index, op) in ops.iter().enumerate() {
         let read = op.operands.iter().flat_map(|&operand| ops[operand].dimensions.chars());
@@ -116,10 +116,10 @@ pub fn problem(layers: usize, axes: usize, training: bool) -> Problem {
         let own = (0..axes).fold(vec![Vec::new()], |partial, _| partial.iter().flat_map(extend).collect());
         let factors: String = factors[1..].iter().collect();
         let work = elements(&factors) / if factors.len() > 3 { 300 } else { 1 } * op.operands.len().min(2) as u64;
-        problem.variables.push(Variable { costs: own.iter().map(|s| work / pieces(s, &factors)).collect() });
+        problem.variables.push(DecisionVariable { costs: own.iter().map(|s| work / pieces(s, &factors)).collect() });
         let bytes = own.iter().map(|s| 2 * elements(&op.dimensions) / pieces(s, &op.dimensions)).collect();
         let interval = if op.operands.is_empty() { 0..ops.len() as u64 } else { index as u64..index as u64 + 1 };
-        problem.usages.push(Usage { variable: index, interval, bytes });
+        problem.usages.push(MemoryUsage { variable: index, interval, bytes });
         for &operand in &op.operands {
             let row = |made| own.iter().map(|read| transfer(&ops[operand].dimensions, made, read)).collect::<Vec<_>>();
             let costs = strategies[operand].iter().flat_map(|made| row(made)).collect();

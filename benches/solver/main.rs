@@ -13,12 +13,12 @@ use std::time::Instant;
 
 use contest::Contest;
 use cpu_time::ProcessTime;
-use tg_passes::solve::{Effort, Problem, lower_bound, solve};
+use tg_passes::solve::{Effort, PairwiseProblem, lower_bound, solve};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// A budget that grows with the problem, and stays well inside the contest's shortest time limit of a minute.
-fn default_effort(problem: &Problem) -> Effort {
+fn default_effort(problem: &PairwiseProblem) -> Effort {
     let entries: u64 = problem.edges.iter().map(|edge| 100 + edge.costs.len() as u64).sum();
     Effort((10_000 * entries).clamp(1_000_000_000, 12_000_000_000))
 }
@@ -49,7 +49,7 @@ fn run_contest(path: &str, steps: Option<&String>) -> Result<()> {
 }
 
 /// Prints the CPU time at each effort and the cost over the least seen, starred where it is proved optimal.
-fn compare_efforts(problem: &Problem) -> Result<()> {
+fn compare_efforts(problem: &PairwiseProblem) -> Result<()> {
     let mut runs = Vec::new();
     for steps in [10_000_000, 100_000_000, 1_000_000_000] {
         let start = ProcessTime::try_now()?;

@@ -106,7 +106,7 @@ impl RangeRule {
     }
 
     /// The first element of a tensor of integers that is out of range.
-    pub fn offender(&self, tensor: &Tensor) -> Option<i64> {
+    pub fn first_violation(&self, tensor: &Tensor) -> Option<i64> {
         // A batch may have millions of ids, so the usual types get loops of their own.
         match tensor.ty.dtype {
             DType::I32 if self.allows_every_i32(&tensor.bytes) => None,
@@ -195,7 +195,7 @@ mod tests {
                     let tensor =
                         Tensor::from_scalars(TensorType::new(dtype, [37]), std::iter::repeat(Scalar::Int(value)));
                     let is_out = value < allowed.least || value > allowed.greatest;
-                    assert_eq!(rule.offender(&tensor), is_out.then_some(value), "{value} in {allowed}");
+                    assert_eq!(rule.first_violation(&tensor), is_out.then_some(value), "{value} in {allowed}");
                 }
             }
         }

@@ -111,7 +111,7 @@ pub(crate) fn merge_layers(decisions: Vec<LockedLayout>) -> Vec<LockedLayout> {
 }
 
 /// The layout of every param and state of a partitioned module.
-pub fn stored(module: &Module) -> Vec<LockedLayout> {
+pub fn storage_layouts(module: &Module) -> Vec<LockedLayout> {
     let mut decisions = Vec::new();
     for storage in &module.storage {
         // A tensor that no entry uses has no layout.
@@ -127,7 +127,7 @@ pub fn stored(module: &Module) -> Vec<LockedLayout> {
 }
 
 /// The layout of every input, op and output of a partitioned entry.
-pub fn values(entry: &Entry) -> Vec<LockedLayout> {
+pub fn value_layouts(entry: &Entry) -> Vec<LockedLayout> {
     let mut decisions = Vec::new();
     for (_, node) in entry.graph.nodes() {
         let subject = match &node.op {

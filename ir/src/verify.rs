@@ -206,7 +206,7 @@ fn verify_layouts(entry: &Entry, node: &Node, layout: &Layout, mesh: &Mesh) -> C
             let axis_name = &mesh.axes[axis.index()].name;
             return Err(format!("along {axis_name:?} it cannot get its layout from its operands'"));
         };
-        if let OpStrategy::Split { factor, cut: ranges } = strategy
+        if let OpStrategy::Split { factor, ranges } = strategy
             && rule.needs_interval(factor)
         {
             interval_splits.entry(factor).or_default().push((axis, ranges));

@@ -3,8 +3,8 @@
 //!
 //! It is greedy by size: larger buffers are placed first, each in the lowest gap that holds it.
 
-use crate::fuse::{Home, Work};
-use crate::schedule::Schedule;
+use crate::fuse::{BufferKind, TaskList};
+use crate::schedule::StreamSchedule;
 use std::cmp::Reverse;
 use std::ops::Range;
 use tg_ir::plan::ALIGNMENT;
@@ -28,13 +28,13 @@ struct PlacedBuffer {
     lifetime: Range<usize>,
 }
 
-pub fn allocate(tasks: &Work, schedule: &Schedule) -> Allocation {
+pub fn allocate(tasks: &TaskList, schedule: &StreamSchedule) -> Allocation {
     let _span = tracing::info_span!("allocate").entered();
     let mut requests = Vec::with_capacity(tasks.buffers.len());
     for (buffer, lifetime) in tasks.buffers.iter().zip(lifetimes(tasks, schedule)) {
         // Stored tensors and the table have their own part of the arena.
         let lifetime = match lifetime {
-            Some(lifetime) if buffer.home == Home::Call => lifetime,
+            Some(lifetime) if buffer.kind == BufferKind::Temporary => lifetime,
             _ => 0..0,
         };
         requests.push(BufferRequest { bytes: buffer.bytes, lifetime });
@@ -46,19 +46,19 @@ pub fn allocate(tasks: &Work, schedule: &Schedule) -> Allocation {
 
 /// When each buffer is live, if it ever is. Task `n` runs at time `n + 1`, after the inputs arrive and before the
 /// outputs leave.
-fn lifetimes(tasks: &Work, schedule: &Schedule) -> Vec<Option<Range<usize>>> {
+fn lifetimes(tasks: &TaskList, schedule: &StreamSchedule) -> Vec<Option<Range<usize>>> {
     let outputs_leave = tasks.tasks.len() + 1;
     let mut lifetimes: Vec<Option<Range<usize>>> = vec![None; tasks.buffers.len()];
     // Zero-copy I/O puts the caller's memory in place of a range of the arena, so no other buffer may share it.
-    for buffer in tasks.lent() {
+    for buffer in tasks.zero_copy_buffers() {
         extend_lifetime(&mut lifetimes[buffer], 0..outputs_leave + 1);
     }
     for &buffer in &tasks.inputs {
         extend_lifetime(&mut lifetimes[buffer], 0..1);
     }
     // A task on the communication stream may still be running during later tasks.
-    for (task, running) in tasks.tasks.iter().zip(&schedule.spans) {
-        for (buffer, _) in task.job.buffers() {
+    for (task, running) in tasks.tasks.iter().zip(&schedule.running_during) {
+        for (buffer, _) in task.kind.buffers() {
             extend_lifetime(&mut lifetimes[buffer], running.start + 1..running.end + 1);
         }
     }

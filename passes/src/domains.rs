@@ -3,7 +3,7 @@
 //!
 //! It walks back from each op that is defined for only some operands. The answer is a good guess, not a proof.
 
-use crate::intervals::{indices_below, intervals};
+use crate::intervals::{indices_below, value_intervals};
 use tg_ir::check::{CheckedTensor, Interval, RangeCheck};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
@@ -12,7 +12,7 @@ use tg_ir::op::{Elementwise, Op, Reduction};
 use tg_ir::plan::{Plan, ValueDomain};
 
 /// Gives the ports of a plan of `module` their domains.
-pub fn annotate(plan: &mut Plan, module: &Module) {
+pub fn annotate_domains(plan: &mut Plan, module: &Module) {
     for (entry, signature) in module.entries.iter().zip(&mut plan.entries) {
         for ((_, node), domain) in entry.graph.nodes().zip(infer_domains(entry)) {
             match node.op {
@@ -54,7 +54,7 @@ fn infer_domains(entry: &Entry) -> Vec<ValueDomain> {
             narrow(&mut domains[value.index()], ValueDomain::Integers(usual));
         }
     }
-    let inference = DomainInference { graph, bounds: intervals(graph) };
+    let inference = DomainInference { graph, bounds: value_intervals(graph) };
     for (value, node) in graph.nodes().rev() {
         let result_domain = domains[value.index()];
         for (number, operand) in node.operands.iter().enumerate() {
@@ -108,7 +108,7 @@ impl DomainInference<'_> {
 
     fn wanted_integers(&self, node: &Node, operand: usize, result_domain: ValueDomain) -> Option<Interval> {
         // Indices want to be in range whatever is wanted of the result.
-        if let Some(dim) = node.op.looked_up()
+        if let Some(dim) = node.op.lookup_dim()
             && operand == 1
         {
             return Some(indices_below(self.graph[node.operands[0]].ty.shape[dim]));

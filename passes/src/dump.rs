@@ -2,11 +2,11 @@
 //! time that each of those takes.
 
 use crate::allocate::allocate;
-use crate::communicate::{LocalEntry, LocalOp, Tactics};
-use crate::fuse::{Home, Job, Region, Task, Work};
+use crate::communicate::{CommunicationOptions, LocalEntry, LocalOp};
+use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList};
 use crate::lower::{DeviceGraphs, ProgramAssignment};
-use crate::schedule::{Step, schedule};
-use crate::select::{kernel, select};
+use crate::schedule::{StreamOp, schedule};
+use crate::select::{select, select_kernel};
 use rustc_hash::FxHashSet;
 use std::time::{Duration, Instant};
 use tg_ir::graph::Origin;
@@ -18,7 +18,7 @@ use tg_topology::{Device, Topology};
 
 /// How much a listing of tasks shows, which is what has been decided by the pass that it follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Detail {
+pub enum TaskListingDetail {
     /// After fuse.
     Kernels,
     /// After select.
@@ -28,14 +28,19 @@ pub enum Detail {
 }
 
 /// The graphs of a partitioned module's devices, or of `only_rank`.
-pub fn graphs(graphs: &DeviceGraphs<'_>, only_rank: Option<usize>) -> String {
+pub fn list_device_graphs(graphs: &DeviceGraphs<'_>, only_rank: Option<usize>) -> String {
     list_programs(graphs, only_rank, |rank| {
-        graphs.of(rank).map(|graph| list_graph(graph.local, graphs.module())).collect()
+        graphs.graphs_of_rank(rank).map(|graph| list_graph(graph.local, graphs.module())).collect()
     })
 }
 
 /// The tasks of a partitioned module's devices, or of `only_rank`.
-pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only_rank: Option<usize>, detail: Detail) -> String {
+pub fn list_tasks(
+    graphs: &DeviceGraphs<'_>,
+    topology: &Topology,
+    only_rank: Option<usize>,
+    detail: TaskListingDetail,
+) -> String {
     let module = graphs.module();
     list_programs(graphs, only_rank, |rank| {
         let device = topology.device(module.devices()[rank]);
@@ -45,7 +50,7 @@ pub fn tasks(graphs: &DeviceGraphs<'_>, topology: &Topology, only_rank: Option<u
 }
 
 /// An op of a device's graph, without its operands.
-pub fn local_op(op: &LocalOp) -> String {
+pub fn local_op_text(op: &LocalOp) -> String {
     match op {
         LocalOp::Compute(op) => text::op(op, &[]),
         LocalOp::Table(slot) => format!("table {slot}"),
@@ -81,7 +86,7 @@ fn list_programs(graphs: &DeviceGraphs<'_>, only_rank: Option<usize>, bodies: im
         }
         let its_ranks = (0..ranks.len()).filter(|&rank| ranks[rank].program == program);
         text += &format!("program {program} for ranks {}\n", comma_separated(its_ranks));
-        for (graph, body) in graphs.of(first_rank).zip(bodies(first_rank)) {
+        for (graph, body) in graphs.graphs_of_rank(first_rank).zip(bodies(first_rank)) {
             text += &format!("entry {:?}\n{body}\n", graphs.module().entries[graph.number].name);
         }
     }
@@ -92,7 +97,7 @@ fn list_graph(entry: &LocalEntry, module: &Module) -> String {
     let is_needed = entry.graph.needed_by(entry.roots());
     let mut text = String::new();
     for (value, node) in entry.graph.nodes().filter(|(value, _)| is_needed[value.index()]) {
-        let op = local_op(&node.op);
+        let op = local_op_text(&node.op);
         let operands = comma_separated(&node.operands);
         let comment = source_comment(node.origin, node.name.as_deref(), module);
         text += &format!("  {value}: {} = {op} ({operands}){comment}\n", node.ty);
@@ -108,19 +113,19 @@ fn list_graph(entry: &LocalEntry, module: &Module) -> String {
 struct TaskPrinter<'a> {
     module: &'a Module,
     device: &'a Device,
-    tasks: &'a Work,
-    detail: Detail,
+    tasks: &'a TaskList,
+    detail: TaskListingDetail,
 }
 
 impl TaskPrinter<'_> {
     fn listing(&self) -> String {
         let mut text = format!("  inputs ({})\n", self.whole_buffers(&self.tasks.inputs));
-        if self.detail == Detail::Streams {
-            for (stream, step, task) in schedule(self.tasks).steps {
+        if self.detail == TaskListingDetail::Streams {
+            for (stream, step, task) in schedule(self.tasks).ops {
                 text += &match step {
-                    Step::Run => format!("  {stream}: {}", self.task(&self.tasks.tasks[task])),
-                    Step::Record(event) => format!("  {stream}: record {event}\n"),
-                    Step::Wait(event) => format!("  {stream}: wait {event}\n"),
+                    StreamOp::Run => format!("  {stream}: {}", self.task(&self.tasks.tasks[task])),
+                    StreamOp::Record(event) => format!("  {stream}: record {event}\n"),
+                    StreamOp::Wait(event) => format!("  {stream}: wait {event}\n"),
                 };
             }
         } else {
@@ -135,20 +140,20 @@ impl TaskPrinter<'_> {
     /// One or more whole lines.
     fn task(&self, task: &Task) -> String {
         let comment = source_comment(task.origin, task.name.as_deref(), self.module);
-        match &task.job {
-            Job::Launch { nest, arguments } => {
+        match &task.kind {
+            TaskKind::Launch { nest, arguments } => {
                 let arguments = comma_separated(arguments.iter().map(|region| self.region(region)));
                 let config = match self.detail {
-                    Detail::Kernels => String::new(),
-                    _ => format!(" as {}", kernel(String::new(), nest, self.device).config),
+                    TaskListingDetail::Kernels => String::new(),
+                    _ => format!(" as {}", select_kernel(String::new(), nest, self.device).config),
                 };
                 // A nest takes the width as its indent.
                 format!("launch ({arguments}){config}{comment}\n{nest:6}")
             }
-            Job::Copy { from, to, bytes } => {
+            TaskKind::Copy { from, to, bytes } => {
                 format!("copy {} B from {} to {}{comment}\n", bytes.0, self.region(from), self.region(to))
             }
-            Job::Exchange { collective, sends, receives, .. } => {
+            TaskKind::Exchange { collective, sends, receives, .. } => {
                 let sends = self.transfers(sends);
                 let receives = self.transfers(receives);
                 format!("exchange {collective} send ({sends}) receive ({receives}){comment}\n")
@@ -156,19 +161,19 @@ impl TaskPrinter<'_> {
         }
     }
 
-    fn transfers(&self, messages: &[(Peer, Region, Bytes)]) -> String {
+    fn transfers(&self, messages: &[(Peer, BufferAddress, Bytes)]) -> String {
         comma_separated(messages.iter().map(|(peer, at, bytes)| format!("{peer}: {} B {}", bytes.0, self.region(at))))
     }
 
     fn whole_buffers(&self, buffers: &[usize]) -> String {
-        comma_separated(buffers.iter().map(|&buffer| self.region(&Region::whole(buffer))))
+        comma_separated(buffers.iter().map(|&buffer| self.region(&BufferAddress::start_of(buffer))))
     }
 
-    fn region(&self, region: &Region) -> String {
-        let mut text = match self.tasks.buffers[region.buffer].home {
-            Home::Call => format!("t{}", region.buffer),
-            Home::Storage(storage) => format!("{:?}", self.module.storage[storage.index()].name),
-            Home::Table => "table".into(),
+    fn region(&self, region: &BufferAddress) -> String {
+        let mut text = match self.tasks.buffers[region.buffer].kind {
+            BufferKind::Temporary => format!("t{}", region.buffer),
+            BufferKind::Storage(storage) => format!("{:?}", self.module.storage[storage.index()].name),
+            BufferKind::Table => "table".into(),
         };
         if region.offset != 0 {
             text += &format!("+{}", region.offset);
@@ -181,7 +186,7 @@ impl TaskPrinter<'_> {
 }
 
 /// How long communicate, fuse, select, schedule and allocate take on a partitioned module, in that order.
-pub fn times(module: &Module, topology: &Topology, tactics: Tactics) -> [Duration; 5] {
+pub fn pass_times(module: &Module, topology: &Topology, tactics: CommunicationOptions) -> [Duration; 5] {
     let mut communicate_time = Duration::ZERO;
     let mut fuse_time = Duration::ZERO;
     let mut select_time = Duration::ZERO;
@@ -193,7 +198,7 @@ pub fn times(module: &Module, topology: &Topology, tactics: Tactics) -> [Duratio
         for tasks in timed(&mut fuse_time, || graphs.tasks(rank, processor)).graphs {
             let mut distinct_nests = FxHashSet::default();
             for task in &tasks.tasks {
-                if let Job::Launch { nest, .. } = &task.job
+                if let TaskKind::Launch { nest, .. } = &task.kind
                     && distinct_nests.insert(nest)
                 {
                     timed(&mut select_time, || select(nest, processor));

@@ -8,7 +8,7 @@ use tg_ir::graph::{Graph, Node};
 use tg_ir::op::{Elementwise, Op, Reduction};
 
 /// For each value of integers or bools, an interval that has all its elements. A value of floats has none.
-pub fn intervals(graph: &Graph) -> Vec<Option<Interval>> {
+pub fn value_intervals(graph: &Graph) -> Vec<Option<Interval>> {
     let mut intervals: Vec<Option<Interval>> = Vec::with_capacity(graph.len());
     for (_, node) in graph.nodes() {
         if node.ty.dtype.is_float() {

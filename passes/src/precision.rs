@@ -12,8 +12,8 @@
 //!
 //! Attention's kernels give only their operands' type, so where the table says f32 its sums are not split.
 
-use crate::pipeline::varying;
-use crate::simplify::{Builder, prune};
+use crate::pipeline::activation_values;
+use crate::simplify::{SimplifyingBuilder, eliminate_dead_code};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::microbatch::Phase;
@@ -95,7 +95,7 @@ impl PrecisionUses {
 /// activation on its way.
 fn weight_gradients(entry: &Entry) -> Vec<bool> {
     let graph = &entry.graph;
-    let is_activation = varying(graph);
+    let is_activation = activation_values(graph);
     let is_result = result_mask(entry);
     let mut is_weight_gradient = vec![false; graph.len()];
     for (value, node) in graph.nodes().rev() {
@@ -154,7 +154,7 @@ fn partial_can_exceed_total(op: &Op) -> bool {
 }
 
 /// For each value, whether it has 16 bits and yet no partial sum of it may be rounded to them.
-pub fn exact_parts(entry: &Entry, exact_math: bool) -> Vec<bool> {
+pub fn needs_exact_partials(entry: &Entry, exact_math: bool) -> Vec<bool> {
     let nodes = entry.graph.nodes().zip(precision_uses(entry));
     nodes.map(|((_, node), uses)| why_partials_must_be_exact(node, uses, exact_math).is_some()).collect()
 }
@@ -170,7 +170,7 @@ pub fn widen_sums(module: &Module, exact_math: bool) -> Module {
 }
 
 fn widen_entry(entry: &Entry, exact_math: bool) -> Entry {
-    let mut builder = Builder::<Op>::default();
+    let mut builder = SimplifyingBuilder::<Op>::default();
     let mut new_values: Vec<ValueId> = Vec::with_capacity(entry.graph.len());
     for ((_, node), uses) in entry.graph.nodes().zip(precision_uses(entry)) {
         builder.origin = node.origin;
@@ -203,12 +203,12 @@ fn widen_entry(entry: &Entry, exact_math: bool) -> Entry {
         }
         new_values.push(value);
     }
-    prune(&entry.with_graph(builder.graph, |value| new_values[value.index()]))
+    eliminate_dead_code(&entry.with_graph(builder.graph, |value| new_values[value.index()]))
 }
 
 /// A partitioned entry in which each matmul of bf16 that was widened, and then not split along its sum, is as it was
 /// written. That spares a result in f32. One of f16 stays, so that it overflows on all topologies or on none.
-pub fn narrow_whole_sums(entry: &Entry) -> Entry {
+pub fn narrow_unsplit_matmuls(entry: &Entry) -> Entry {
     let old_graph = &entry.graph;
     let is_result = result_mask(entry);
     let mut is_narrowed = vec![false; old_graph.len()];

@@ -33,7 +33,7 @@ pub fn likely_capacity(device: &Device, communicators: usize, limit: Option<Byte
 }
 
 /// For each rank, the most that its arena may be under the user's `limit`.
-pub fn capacities(plan: &Plan, topology: &Topology, limit: Option<Bytes>) -> Vec<Bytes> {
+pub fn arena_capacities(plan: &Plan, topology: &Topology, limit: Option<Bytes>) -> Vec<Bytes> {
     let usages: Vec<_> = plan.programs.iter().map(|program| LibraryUsage::of(plan, program)).collect();
     let mut capacities = Vec::with_capacity(plan.ranks.len());
     for rank in 0..plan.ranks.len() {
@@ -76,7 +76,7 @@ struct PeerCounts {
 impl<'a> LibraryUsage<'a> {
     fn of(plan: &Plan, program: &'a Program) -> Self {
         let mut usage = Self::default();
-        for (instruction, _) in program.procedures.iter().flat_map(Procedure::counted) {
+        for (instruction, _) in program.procedures.iter().flat_map(Procedure::instruction_counts) {
             match &instruction.kind {
                 InstructionKind::Launch { kernel, .. } => {
                     usage.calls_cublas |= plan.kernels[kernel.index()].library.is_some();

@@ -5,7 +5,7 @@
 //! collective*. It starts once the compute before it is done, and compute goes on until a task needs what it receives
 //! or would overwrite what it sends.
 
-use crate::fuse::{Home, Job, Work};
+use crate::fuse::{BufferKind, TaskKind, TaskList};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use tg_ir::ids::{AxisId, EventId};
@@ -18,7 +18,7 @@ const IN_FLIGHT_FACTOR: u64 = 2;
 
 /// What a stream does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum StreamOp {
     /// Runs a task.
     Run,
     Record(EventId),
@@ -26,11 +26,11 @@ pub enum Step {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Schedule {
+pub struct StreamSchedule {
     /// Each op in the order in which it is queued, with its stream and the number of the task that it is for.
-    pub steps: Vec<(Stream, Step, usize)>,
+    pub ops: Vec<(Stream, StreamOp, usize)>,
     /// For each task, the tasks during which it may be running.
-    pub spans: Vec<Range<usize>>,
+    pub running_during: Vec<Range<usize>>,
 }
 
 /// The consecutive tasks of one collective that runs on the communication stream.
@@ -50,7 +50,7 @@ fn done_event(number: usize) -> EventId {
     EventId::new(2 * number + 1)
 }
 
-pub fn schedule(work: &Work) -> Schedule {
+pub fn schedule(work: &TaskList) -> StreamSchedule {
     let _span = tracing::info_span!("schedule").entered();
     let collectives = async_collectives(work);
     let mut scheduler = StreamScheduler::new(work, &collectives);
@@ -68,7 +68,7 @@ pub fn schedule(work: &Work) -> Schedule {
     scheduler.schedule
 }
 
-fn async_collectives(work: &Work) -> Vec<AsyncCollective> {
+fn async_collectives(work: &TaskList) -> Vec<AsyncCollective> {
     let freed_bytes = bytes_freed_by_each_task(work);
     let mut collectives = Vec::new();
     for tasks in async_task_ranges(work) {
@@ -78,29 +78,29 @@ fn async_collectives(work: &Work) -> Vec<AsyncCollective> {
     collectives
 }
 
-fn async_task_ranges(work: &Work) -> Vec<Range<usize>> {
+fn async_task_ranges(work: &TaskList) -> Vec<Range<usize>> {
     let mut ranges: Vec<Range<usize>> = Vec::new();
     // The collective of the last range, while it may have more exchanges, and the buffers that the range has written.
     let mut open_collective = None;
     let mut written = Vec::new();
     for (number, task) in work.tasks.iter().enumerate() {
-        let buffers = task.job.buffers();
-        match (&task.job, ranges.last_mut()) {
-            (Job::Exchange { manner: mode, .. }, _) if mode.stream == Stream::Compute => {
+        let buffers = task.kind.buffers();
+        match (&task.kind, ranges.last_mut()) {
+            (TaskKind::Exchange { manner: mode, .. }, _) if mode.stream == Stream::Compute => {
                 open_collective = None;
                 continue;
             }
             // A later round of the same collective, which takes in the kernels between the two.
-            (Job::Exchange { collective, .. }, Some(range)) if open_collective == Some(collective) => {
+            (TaskKind::Exchange { collective, .. }, Some(range)) if open_collective == Some(collective) => {
                 range.end = number + 1;
             }
-            (Job::Exchange { collective, .. }, _) => {
+            (TaskKind::Exchange { collective, .. }, _) => {
                 open_collective = Some(collective);
                 written.clear();
                 ranges.push(number..number + 1);
             }
             // A matmul is the computation that communication hides behind, even if it reads what has just arrived.
-            (Job::Launch { nest, .. }, _) if nest.kind() == NestKind::Matmul => continue,
+            (TaskKind::Launch { nest, .. }, _) if nest.kind() == NestKind::Matmul => continue,
             // A task that follows directly and uses what has arrived, such as an unpack or a reduction.
             (_, Some(range)) if range.end == number && buffers.iter().any(|(buffer, _)| written.contains(buffer)) => {
                 range.end += 1;
@@ -117,10 +117,10 @@ fn async_task_ranges(work: &Work) -> Vec<Range<usize>> {
 }
 
 /// For each task, the size of the temporary buffers that it is the last to use.
-fn bytes_freed_by_each_task(work: &Work) -> Vec<u64> {
+fn bytes_freed_by_each_task(work: &TaskList) -> Vec<u64> {
     let mut last_user = vec![None; work.buffers.len()];
     for (number, task) in work.tasks.iter().enumerate() {
-        for (buffer, _) in task.job.buffers() {
+        for (buffer, _) in task.kind.buffers() {
             last_user[buffer] = Some(number);
         }
     }
@@ -130,7 +130,7 @@ fn bytes_freed_by_each_task(work: &Work) -> Vec<u64> {
     let mut freed_bytes = vec![0; work.tasks.len()];
     for (buffer, last_user) in work.buffers.iter().zip(last_user) {
         if let Some(task) = last_user
-            && buffer.home == Home::Call
+            && buffer.kind == BufferKind::Temporary
         {
             freed_bytes[task] += buffer.bytes.0;
         }
@@ -147,7 +147,7 @@ struct AsyncAccesses {
 
 /// Async collectives are named by their numbers here. They end in order, so a wait for one covers all before it.
 struct StreamScheduler<'a> {
-    work: &'a Work,
+    work: &'a TaskList,
     collectives: &'a [AsyncCollective],
     /// The most that the collectives in flight may hold between them.
     budget_bytes: u64,
@@ -156,11 +156,11 @@ struct StreamScheduler<'a> {
     /// By buffer.
     accesses: Vec<AsyncAccesses>,
     last_in_group: FxHashMap<&'a [AxisId], usize>,
-    schedule: Schedule,
+    schedule: StreamSchedule,
 }
 
 impl<'a> StreamScheduler<'a> {
-    fn new(work: &'a Work, collectives: &'a [AsyncCollective]) -> Self {
+    fn new(work: &'a TaskList, collectives: &'a [AsyncCollective]) -> Self {
         let most_held = collectives.iter().map(|collective| collective.held_bytes).max().unwrap_or(0);
         let running_during = (0..work.tasks.len()).map(|task| task..task + 1).collect();
         Self {
@@ -170,16 +170,16 @@ impl<'a> StreamScheduler<'a> {
             in_flight: 0..0,
             accesses: vec![AsyncAccesses::default(); work.buffers.len()],
             last_in_group: FxHashMap::default(),
-            schedule: Schedule { steps: vec![], spans: running_during },
+            schedule: StreamSchedule { ops: vec![], running_during },
         }
     }
 
-    fn queue(&mut self, stream: Stream, op: Step, task: usize) {
-        self.schedule.steps.push((stream, op, task));
+    fn queue(&mut self, stream: Stream, op: StreamOp, task: usize) {
+        self.schedule.ops.push((stream, op, task));
     }
 
     fn run_on_compute_stream(&mut self, task: usize) {
-        let job = &self.work.tasks[task].job;
+        let job = &self.work.tasks[task].kind;
         let mut last_conflict = None;
         for (buffer, is_write) in job.buffers() {
             let accesses = self.accesses[buffer];
@@ -187,14 +187,14 @@ impl<'a> StreamScheduler<'a> {
         }
         // NCCL runs the calls of one group in order, so the plan might as well say so.
         let last_in_group = match job {
-            Job::Exchange { axes, .. } => self.last_in_group.get(axes.as_slice()).copied(),
+            TaskKind::Exchange { axes, .. } => self.last_in_group.get(axes.as_slice()).copied(),
             _ => None,
         };
         if let Some(awaited) = last_conflict.max(last_in_group) {
             let reason = if last_conflict == Some(awaited) { "they share a buffer" } else { "they share a group" };
             self.wait_for(awaited, task, reason);
         }
-        self.queue(Stream::Compute, Step::Run, task);
+        self.queue(Stream::Compute, StreamOp::Run, task);
     }
 
     fn start_next_collective(&mut self) {
@@ -209,27 +209,27 @@ impl<'a> StreamScheduler<'a> {
             "async collective {number} runs on the communication stream",
         );
 
-        self.queue(Stream::Compute, Step::Record(ready_event(number)), tasks.start);
-        self.queue(Stream::Communication, Step::Wait(ready_event(number)), tasks.start);
+        self.queue(Stream::Compute, StreamOp::Record(ready_event(number)), tasks.start);
+        self.queue(Stream::Communication, StreamOp::Wait(ready_event(number)), tasks.start);
         for task in tasks.clone() {
-            self.queue(Stream::Communication, Step::Run, task);
+            self.queue(Stream::Communication, StreamOp::Run, task);
             // Until compute waits for it, it may run to the end.
-            self.schedule.spans[task].end = self.work.tasks.len();
+            self.schedule.running_during[task].end = self.work.tasks.len();
             self.record_accesses(task, number);
         }
-        self.queue(Stream::Communication, Step::Record(done_event(number)), tasks.end - 1);
+        self.queue(Stream::Communication, StreamOp::Record(done_event(number)), tasks.end - 1);
         self.in_flight.end += 1;
     }
 
     fn record_accesses(&mut self, task: usize, collective: usize) {
-        let job = &self.work.tasks[task].job;
+        let job = &self.work.tasks[task].kind;
         for (buffer, is_write) in job.buffers() {
             self.accesses[buffer].last_read_or_write = Some(collective);
             if is_write {
                 self.accesses[buffer].last_write = Some(collective);
             }
         }
-        if let Job::Exchange { axes, .. } = job {
+        if let TaskKind::Exchange { axes, .. } = job {
             self.last_in_group.insert(axes, collective);
         }
     }
@@ -253,9 +253,9 @@ impl<'a> StreamScheduler<'a> {
         }
         let line = self.work.tasks[task].origin.line;
         tracing::debug!(task, line, "compute waits for async collective {awaited}: {reason}");
-        self.queue(Stream::Compute, Step::Wait(done_event(awaited)), task);
+        self.queue(Stream::Compute, StreamOp::Wait(done_event(awaited)), task);
         for ended in &self.collectives[self.in_flight.start..=awaited] {
-            for running_during in &mut self.schedule.spans[ended.tasks.clone()] {
+            for running_during in &mut self.schedule.running_during[ended.tasks.clone()] {
                 running_during.end = task;
             }
         }

@@ -7,7 +7,7 @@ use tg_ir::ids::DeviceId;
 use tg_ir::types::DType;
 use tg_ir::units::{Bytes, Flops, Seconds};
 use tg_passes::cost::Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
-use tg_passes::cost::{Algorithm, Fabric, Work, kernel_time, launch_time};
+use tg_passes::cost::{Fabric, KernelWork, LibraryAlgorithm, kernel_time, launch_time};
 use tg_topology::{Device, GpuSpec, Topology};
 
 const KIB: u64 = 1 << 10;
@@ -18,7 +18,7 @@ fn gpu(name: &str) -> Device {
 }
 
 fn matmul_seconds(device: &Device, dtype: DType, [m, n, k]: [u64; 3]) -> f64 {
-    kernel_time(device, &Work::Matmul { dtype, batch: 1, m, n, k }).0
+    kernel_time(device, &KernelWork::Matmul { dtype, batch: 1, m, n, k }).0
 }
 
 fn fabric(spec: &str, groups: impl IntoIterator<Item = Vec<u32>>) -> Fabric {
@@ -101,19 +101,22 @@ fn no_kernel_beats_the_datasheet_or_its_launch() {
             );
         }
         assert_eq!(matmul_seconds(&device, DType::F16, [0, 5, 5]), launch_time(&device).0);
-        assert_eq!(kernel_time(&device, &Work::Stream { bytes: Bytes(0), flops: Flops(0.0) }), launch_time(&device));
+        assert_eq!(
+            kernel_time(&device, &KernelWork::PointwiseOrReduction { bytes: Bytes(0), flops: Flops(0.0) }),
+            launch_time(&device)
+        );
     }
 }
 
 #[test]
 fn the_algorithm_changes_with_size_and_hardware() {
     let chosen = |spec, collective, bytes| one_group(spec).library_time(collective, Bytes(bytes)).0;
-    assert_eq!(chosen("dgx-a100:256", AllReduce, 64 * KIB), Algorithm::Tree);
-    assert_eq!(chosen("dgx-a100:32", AllReduce, 8192 * MIB), Algorithm::Ring);
-    assert_eq!(chosen("dgx-h100", AllReduce, 1024 * MIB), Algorithm::Switch);
-    assert_eq!(chosen("dgx-h100:2", AllReduce, 1024 * MIB), Algorithm::Ring);
-    assert_eq!(chosen("dgx-h100", AllToAll, MIB), Algorithm::Direct);
-    assert_eq!(chosen("cpu:4", AllReduce, MIB), Algorithm::Direct);
+    assert_eq!(chosen("dgx-a100:256", AllReduce, 64 * KIB), LibraryAlgorithm::Tree);
+    assert_eq!(chosen("dgx-a100:32", AllReduce, 8192 * MIB), LibraryAlgorithm::Ring);
+    assert_eq!(chosen("dgx-h100", AllReduce, 1024 * MIB), LibraryAlgorithm::Switch);
+    assert_eq!(chosen("dgx-h100:2", AllReduce, 1024 * MIB), LibraryAlgorithm::Ring);
+    assert_eq!(chosen("dgx-h100", AllToAll, MIB), LibraryAlgorithm::Direct);
+    assert_eq!(chosen("cpu:4", AllReduce, MIB), LibraryAlgorithm::Direct);
     assert_eq!(one_group("dgx-h100:1").library_time(AllReduce, Bytes(MIB)).1, Seconds(0.0));
 }
 
@@ -131,7 +134,8 @@ fn groups_contend_only_for_the_links_that_they_share() {
 #[test]
 fn rings_use_every_nvlink_of_a_cube_mesh_in_any_order() {
     let huge = Bytes(1 << 40);
-    let time = |order: [u32; 8]| fabric("dgx1-v100", [order.into()]).collective_time(AllReduce, Algorithm::Ring, huge);
+    let time =
+        |order: [u32; 8]| fabric("dgx1-v100", [order.into()]).collective_time(AllReduce, LibraryAlgorithm::Ring, huge);
     assert_eq!(time([0, 1, 2, 3, 4, 5, 6, 7]), time([0, 7, 1, 6, 2, 5, 3, 4]));
     // Six links of 25 GB/s, at about four fifths of their rate.
     assert_within(0.05, time([0, 1, 2, 3, 4, 5, 6, 7]).unwrap().0, huge.0 as f64 * 1.75 / 120e9);

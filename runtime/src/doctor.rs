@@ -1,7 +1,7 @@
 //! What this machine has of the libraries that plans may need, for `tg doctor`.
 
 pub use crate::cpu::features::is_detected as has_feature;
-use crate::cuda::driver::Driver;
+use crate::cuda::driver::CudaDriver;
 use crate::cuda::nccl_api::NcclApi;
 use crate::error::cuda::{CudaError, format_cuda_version, format_nccl_version};
 
@@ -19,7 +19,7 @@ fn cause(error: CudaError) -> String {
 }
 
 pub fn driver() -> Finding {
-    let driver = Driver::open().map_err(cause)?;
+    let driver = CudaDriver::open().map_err(cause)?;
     let mut text = format!("for CUDA {}", format_cuda_version(driver.version));
     for ordinal in 0..driver.gpus {
         let gpu = driver.gpu(ordinal).map_err(cause)?;

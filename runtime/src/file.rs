@@ -13,13 +13,13 @@ use tg_ir::plan::Plan;
 
 /// The bytes of a file.
 #[derive(Debug)]
-pub enum Contents {
+pub enum FileContents {
     Mapped(Mmap),
     /// From something that cannot be mapped, such as a pipe.
     Read(Vec<u8>),
 }
 
-impl Contents {
+impl FileContents {
     pub fn open(path: &Path) -> Result<Self> {
         let mut file = File::open(path).map_err(|error| Error::read(path, error))?;
         // SAFETY: the mapping is only ever read as plain bytes. Like every reader of checkpoints that are too large to
@@ -48,7 +48,7 @@ impl Contents {
     }
 }
 
-impl Deref for Contents {
+impl Deref for FileContents {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -63,9 +63,9 @@ impl Deref for Contents {
 pub fn read_plan(path: &Path) -> Result<Plan> {
     // What cannot be mapped may have no end, so its start is looked at first.
     let contents = if path.is_file() {
-        Contents::open(path)?
+        FileContents::open(path)?
     } else {
-        Contents::Read(read_if_plan(path).map_err(|error| Error::read(path, error))?)
+        FileContents::Read(read_if_plan(path).map_err(|error| Error::read(path, error))?)
     };
     Plan::from_bytes(&contents).map_err(|cause| Error::PlanFile { path: path.into(), cause })
 }
@@ -160,7 +160,7 @@ pub fn is_unfinished(name: &OsStr, target: &Path) -> bool {
 /// A file that is whole under a temporary name beside its destination, and vanishes unless it is committed. A command that
 /// writes several files stages all before it commits any.
 #[must_use]
-pub struct Staged {
+pub struct StagedFile {
     path: PathBuf,
     /// A device or a pipe has none, since it has been written to directly.
     pending: Option<PendingRename>,
@@ -172,7 +172,7 @@ struct PendingRename {
     target: PathBuf,
 }
 
-impl Staged {
+impl StagedFile {
     /// Has `write` fill the file. A symbolic link is followed.
     pub fn new(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Self> {
         check_writable(path)?;
@@ -222,5 +222,5 @@ fn write_buffered(file: &File, write: impl FnOnce(&mut dyn Write) -> io::Result<
 
 /// Has `write` fill a file, so that `path` never holds half of anything.
 pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    Staged::new(path, write)?.commit()
+    StagedFile::new(path, write)?.commit()
 }

@@ -57,7 +57,7 @@ pub use cuda::{driver, has_cublas, ptx};
 pub use error::{BatchNumber, CodeError, CudaError, Error, Note, ResumeError, Role};
 pub use file::read_plan;
 #[doc(hidden)]
-pub use file::{Contents, Staged, write_atomically};
+pub use file::{FileContents, StagedFile, write_atomically};
 #[doc(hidden)]
 pub use hosts::World;
 #[doc(hidden)]

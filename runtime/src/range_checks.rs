@@ -52,7 +52,7 @@ pub fn check_after_call(plan: &Plan, entry: usize, computed: &[(String, Tensor)]
 }
 
 fn check_tensor(plan: &Plan, check: &RangeCheck<Port>, tensor: &Tensor) -> Result<()> {
-    match check.rule.offender(tensor) {
+    match check.rule.first_violation(tensor) {
         Some(value) => Err(Error::OutOfRange(check.rule.broken_by(value, &plan.files))),
         None => Ok(()),
     }

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::ptr::{NonNull, slice_from_raw_parts_mut};
 use std::sync::{Arc, Mutex};
-use tg_ir::layout::{IndexSet, Shard, even_piece};
+use tg_ir::layout::{IndexSet, Shard, even_chunk};
 use tg_ir::plan::{Plan, Port, Program};
 use tg_ir::types::{DType, Scalar, strides};
 
@@ -81,7 +81,7 @@ impl ShardedTensor {
             let map = Arc::new(ShardMap::new(shard));
             for (replica, &rank) in ranks.iter().enumerate() {
                 let offset = offset_in(plan.program(rank));
-                let share = even_piece(&(0..map.elements()), ranks.len(), replica);
+                let share = even_chunk(&(0..map.elements()), ranks.len(), replica);
                 shards_by_rank.insert(rank, DeviceShard { offset, map: Arc::clone(&map), share });
             }
         }

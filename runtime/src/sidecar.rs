@@ -4,7 +4,7 @@
 //! so that tg replaces no file that it did not write, nor one that has been changed since.
 
 use crate::error::{Error, Result, Role};
-use crate::file::{Staged, destination, is_stream};
+use crate::file::{StagedFile, destination, is_stream};
 use crate::tensors::{TensorDigest, TensorFiles, TensorSource, find_all, stage_safetensors};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -56,7 +56,7 @@ fn recorded_digest(files: &TensorFiles) -> Option<&str> {
 
 /// Copies the params of the plan that is to be written at `path`, one at a time, and ties the plan to them. The caller
 /// commits both files together.
-pub fn stage(path: &Path, plan: &mut Plan, weights: &dyn TensorSource) -> Result<Staged> {
+pub fn stage(path: &Path, plan: &mut Plan, weights: &dyn TensorSource) -> Result<StagedFile> {
     let ports = params(plan);
     let digest = digest(&Vec::from_iter(ports.values().copied()), weights)?;
     let types = ports.values().map(|port| (port.name.clone(), port.ty.clone())).collect();

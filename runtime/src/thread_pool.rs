@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, JoinHandle};
-use tg_ir::layout::even_piece;
+use tg_ir::layout::even_chunk;
 
 /// Called with the number of a thread and that of a task.
 type LoopBody<'a> = dyn Fn(usize, u64) + Sync + 'a;
@@ -156,7 +156,7 @@ impl ThreadPool {
         unsafe { *state.body.get() = std::mem::transmute::<*const LoopBody<'_>, *const LoopBody<'static>>(body) };
         state.unfinished.store(tasks, Relaxed);
         for (thread, range) in state.unclaimed.iter().enumerate() {
-            range.publish(even_piece(&(0..tasks), state.unclaimed.len(), thread));
+            range.publish(even_chunk(&(0..tasks), state.unclaimed.len(), thread));
         }
         state.generation.fetch_add(1, Release);
         state.posted.notify();

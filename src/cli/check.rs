@@ -2,7 +2,7 @@
 
 use super::flags::{ConstantInputs, ModelFlags};
 use super::output::answer;
-use super::{ModelArgs, Outcome};
+use super::{CommandResult, ModelArgs};
 use serde_json::{Value, json};
 use tg_ir::module::Entry;
 use tg_ir::spelling::printable;
@@ -22,7 +22,7 @@ pub struct CheckCommand {
 }
 
 impl CheckCommand {
-    pub fn run(&self) -> Outcome {
+    pub fn run(&self) -> CommandResult {
         let model = self.flags.open(&self.model.path, &self.model.entries, &self.constants.inputs)?;
         let entries = &model.module.entries;
         answer(

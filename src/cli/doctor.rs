@@ -1,6 +1,6 @@
 //! `tg doctor` and `--version`: what this build is, and what it finds on this machine.
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::answer;
 use serde_json::{Value, json};
 use tg_ir::spelling::printable;
@@ -29,7 +29,7 @@ fn find_cpu() -> Finding {
     let Processor::Cpu { threads, vector_bytes, .. } = HostCpu::detect().device(1).processor else {
         unreachable!("the host is a CPU")
     };
-    let features = tg_backends::Cpu::of(vector_bytes).features();
+    let features = tg_backends::CpuTarget::of(vector_bytes).features();
     match features.iter().find(|feature| !doctor::has_feature(feature)) {
         Some(feature) => Err(format!("it lacks {feature}")),
         None => Ok(format!("{threads} threads, with {}", features.join(", "))),
@@ -37,7 +37,7 @@ fn find_cpu() -> Finding {
 }
 
 /// All of it is optional for planning, so nothing that is missing is a failure.
-pub fn run(is_json: bool) -> Outcome {
+pub fn run(is_json: bool) -> CommandResult {
     let component = |name, finding, if_missing| OptionalComponent { name, finding, if_missing };
     let components = [
         component("cpu", find_cpu(), "plans can be made here, and not run"),

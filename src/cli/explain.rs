@@ -3,7 +3,7 @@
 use super::flags::{CompileFlags, ConstantInputs, ProfileFlags};
 use super::output::{answer, write};
 use super::progress::with_progress;
-use super::{CommandError, ModelArgs, Outcome};
+use super::{CommandError, CommandResult, ModelArgs};
 use crate::report::diff::PlanDiff;
 use crate::report::explain::{AlternativeSearch, Explainer, Explanation};
 use crate::report::model_text::ModelText;
@@ -31,7 +31,7 @@ pub struct ExplainCommand {
 }
 
 impl ExplainCommand {
-    pub fn run(mut self) -> Outcome {
+    pub fn run(mut self) -> CommandResult {
         self.flags.search.profiles = self.profiles.profile.clone();
         let path = &self.model.path;
         let model = self.flags.model.open(path, &self.model.entries, &self.constants.inputs)?;
@@ -69,7 +69,7 @@ pub struct DiffCommand {
 }
 
 impl DiffCommand {
-    pub fn run(&self) -> Outcome {
+    pub fn run(&self) -> CommandResult {
         let before = tg_runtime::read_plan(&self.before)?;
         let after = tg_runtime::read_plan(&self.after)?;
         let diff = PlanDiff::new(&before, &after);

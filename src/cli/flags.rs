@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use tg_ir::plan::CollectiveAlgorithm;
 use tg_ir::spelling::printable;
 use tg_ir::units::Bytes;
-use tg_runtime::cli::{CliError, DataArgs, Guard};
+use tg_runtime::cli::{CliError, DataArgs, FileGuard};
 use tg_runtime::profile::Profile;
 use tg_runtime::{Role, TensorFiles};
 use tg_topology::{ComponentKind, InstructionSet, LoadError, Machine};
@@ -132,7 +132,7 @@ pub struct SearchFlags {
 
 impl SearchFlags {
     /// Tells `guard` of the files that these flags name.
-    pub fn guard(&self, guard: &mut Guard) -> Result<(), CliError> {
+    pub fn guard(&self, guard: &mut FileGuard) -> Result<(), CliError> {
         if let Some(spec) = &self.topology {
             topo::guard_topology(guard, spec)?;
         }
@@ -202,7 +202,7 @@ impl SearchFlags {
             return Ok(self.with_device_flags(tg_topology::load(&format!("{name}:{count}"), None)?));
         }
         let mut machines: Vec<(Machine, usize)> =
-            original.designs().map(|(machine, copies)| (machine.clone(), copies)).collect();
+            original.machine_types().map(|(machine, copies)| (machine.clone(), copies)).collect();
         // A file can grow only if it has one type of machine, and that has a network.
         if let [(machine, copies)] = &mut machines[..]
             && machine.components().any(|(_, component)| component.kind == ComponentKind::Network)
@@ -244,8 +244,8 @@ pub struct CompileFlags {
 
 impl CompileFlags {
     /// A guard that knows all that compiling `model`, from `path`, reads.
-    pub fn guard(&self, path: &Path, model: &Model, inputs: &[PathBuf]) -> Result<Guard, CliError> {
-        let mut guard = Guard::default();
+    pub fn guard(&self, path: &Path, model: &Model, inputs: &[PathBuf]) -> Result<FileGuard, CliError> {
+        let mut guard = FileGuard::default();
         guard.reads("the model", path)?;
         for file in model.external_data() {
             guard.reads("the model's external data", &file)?;

@@ -1,7 +1,7 @@
 //! `tg fmt`.
 
 use super::output::{print, remark};
-use super::{CommandError, Outcome};
+use super::{CommandError, CommandResult};
 use crate::Error;
 use crate::files::read_source;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ pub struct FormatCommand {
 
 impl FormatCommand {
     /// Whether the file is formatted now.
-    fn format(&self, path: &Path) -> Outcome<bool> {
+    fn format(&self, path: &Path) -> CommandResult<bool> {
         let is_piped = path == "-";
         let name = path.to_string_lossy();
         let text = read_source(if is_piped { "/dev/stdin".as_ref() } else { path }, "a .tg file")?;
@@ -40,7 +40,7 @@ impl FormatCommand {
     }
 
     /// A file that does not parse is left as it is, and does not hold up the others.
-    pub fn run(self) -> Outcome {
+    pub fn run(self) -> CommandResult {
         let mut unformatted = 0;
         for path in &self.files {
             match self.format(path) {

@@ -3,9 +3,9 @@
 use super::flags::{CompileFlags, ConstantInputs};
 use super::listing_diff::unified_hunks;
 use super::output::{print, write};
-use super::passes::{ListingOptions, Pass, listing_in};
-use super::run::compiled;
-use super::{CommandError, Outcome, usage};
+use super::passes::{CompilerPass, ListingOptions, listing_in};
+use super::run::read_if_plan;
+use super::{CommandError, CommandResult, usage};
 use crate::report::explain::Explainer;
 use crate::report::model_text::ModelText;
 use crate::report::phrases::device_list;
@@ -22,7 +22,7 @@ use tg_ir::module::Module;
 use tg_ir::plan::{Launch, Plan};
 use tg_ir::text;
 use tg_ir::units::{Bytes, Seconds};
-use tg_runtime::cli::{Guard, guard_plan};
+use tg_runtime::cli::{FileGuard, guard_plan};
 
 const MAX_LISTED_DEVICES: usize = 16;
 
@@ -48,7 +48,7 @@ pub struct InspectCommand {
     file: PathBuf,
     /// The pass to stop after [default: partition, or allocate with --device]
     #[arg(long, value_name = "PASS")]
-    after: Option<Pass>,
+    after: Option<CompilerPass>,
     /// Write a numbered file after every pass, and print the time that each took and the size of its text
     #[arg(long, requires = "output", conflicts_with = "after")]
     all: bool,
@@ -95,7 +95,7 @@ impl Inspection {
     }
 
     /// Adds the code of the kernels that `rank` runs, or of all.
-    fn add_kernels(&mut self, plan: &Plan, emit: Emit, rank: Option<usize>) -> Outcome {
+    fn add_kernels(&mut self, plan: &Plan, emit: Emit, rank: Option<usize>) -> CommandResult {
         for index in plan.kernels_of(rank) {
             let kernel = &plan.kernels[index];
             let (listing, extension) = match (emit, kernel.launch) {
@@ -112,7 +112,7 @@ impl Inspection {
         Ok(())
     }
 
-    fn write_into(self, folder: &Path, guard: &mut Guard) -> Outcome {
+    fn write_into(self, folder: &Path, guard: &mut FileGuard) -> CommandResult {
         // A kind that is asked for twice is one file.
         let files: BTreeMap<PathBuf, String> =
             self.dumps.into_iter().map(|dump| (folder.join(dump.file_name), dump.text)).collect();
@@ -140,16 +140,16 @@ struct PassResults {
 }
 
 impl PassResults {
-    fn module_after(&self, pass: Pass) -> &Module {
+    fn module_after(&self, pass: CompilerPass) -> &Module {
         match (pass, &self.planned) {
-            (Pass::Parse, _) => &self.model.module,
-            (Pass::Simplify, _) | (_, None) => &self.simplified,
+            (CompilerPass::Parse, _) => &self.model.module,
+            (CompilerPass::Simplify, _) | (_, None) => &self.simplified,
             (_, Some(planned)) => &planned.found.best.module,
         }
     }
 
     /// What `pass` changed in the listing after `previous`.
-    fn diff(&self, previous: Pass, pass: Pass, options: ListingOptions<'_>) -> String {
+    fn diff(&self, previous: CompilerPass, pass: CompilerPass, options: ListingOptions<'_>) -> String {
         let before = previous.listing(self.module_after(previous), options);
         let after = pass.listing(self.module_after(pass), options);
         let hunks = unified_hunks(&before, &after);
@@ -168,12 +168,12 @@ fn timed<T>(times: &mut Vec<Duration>, pass: impl FnOnce() -> T) -> T {
 }
 
 impl InspectCommand {
-    pub fn run(&self) -> Outcome {
+    pub fn run(&self) -> CommandResult {
         if self.value.is_some() && !self.emits(Emit::Egraph) {
             return usage("--value goes with --emit egraph");
         }
-        let mut guard = Guard::default();
-        let inspection = match compiled(&self.file, &self.flags)? {
+        let mut guard = FileGuard::default();
+        let inspection = match read_if_plan(&self.file, &self.flags)? {
             Some(plan) => {
                 guard_plan(&mut guard, &self.file)?;
                 self.inspect_plan(&plan)?
@@ -196,7 +196,7 @@ impl InspectCommand {
     }
 
     /// The rank of the device that was asked for, if one was.
-    fn rank(&self, mesh: &Mesh) -> Outcome<Option<usize>> {
+    fn rank(&self, mesh: &Mesh) -> CommandResult<Option<usize>> {
         let Some(number) = self.device else { return Ok(None) };
         let Some(rank) = mesh.devices.iter().position(|device| device.0 == number) else {
             let used = device_list(mesh, MAX_LISTED_DEVICES);
@@ -205,9 +205,9 @@ impl InspectCommand {
         Ok(Some(rank))
     }
 
-    fn inspect_plan(&self, plan: &Plan) -> Outcome<Inspection> {
+    fn inspect_plan(&self, plan: &Plan) -> CommandResult<Inspection> {
         let needs_graph = self.all || self.diff || self.emits(Emit::Dot) || self.emits(Emit::Egraph);
-        if needs_graph || !self.entries.is_empty() || self.after.is_some_and(|pass| pass != Pass::Allocate) {
+        if needs_graph || !self.entries.is_empty() || self.after.is_some_and(|pass| pass != CompilerPass::Allocate) {
             return usage("a plan holds only the result of the last pass: inspect its model for anything earlier");
         }
         let rank = self.rank(&plan.mesh)?;
@@ -222,41 +222,43 @@ impl InspectCommand {
     }
 
     /// The passes to show the program after.
-    fn shown_passes(&self) -> Outcome<Vec<Pass>> {
+    fn shown_passes(&self) -> CommandResult<Vec<CompilerPass>> {
         if self.all {
-            return Ok(Pass::value_variants().into());
+            return Ok(CompilerPass::value_variants().into());
         }
-        let pass = self.after.unwrap_or(if self.device.is_some() { Pass::Allocate } else { Pass::Partition });
-        if pass == Pass::Parse && self.diff {
+        let pass =
+            self.after.unwrap_or(if self.device.is_some() { CompilerPass::Allocate } else { CompilerPass::Partition });
+        if pass == CompilerPass::Parse && self.diff {
             return usage("no pass comes before `parse`, so it has no --diff");
         }
-        if pass > Pass::Partition && self.emits(Emit::Dot) {
+        if pass > CompilerPass::Partition && self.emits(Emit::Dot) {
             return usage("there is a graph to draw only after `parse`, `simplify` and `partition`");
         }
-        if pass <= Pass::Partition && self.device.is_some() {
+        if pass <= CompilerPass::Partition && self.device.is_some() {
             return usage("devices have programs of their own only from `communicate` on");
         }
         Ok(vec![pass])
     }
 
-    fn run_passes(&self, last: Pass) -> Outcome<PassResults> {
+    fn run_passes(&self, last: CompilerPass) -> CommandResult<PassResults> {
         let topology = self.flags.search.topology()?;
         let mut times = Vec::new();
         let model = timed(&mut times, || self.flags.model.open(&self.file, &self.entries, &self.constants.inputs))?;
         let simplified = timed(&mut times, || model.simplified())?;
-        let needs_plan = last >= Pass::Partition || self.emit.iter().any(|emit| !matches!(emit, Emit::Ir | Emit::Dot));
+        let needs_plan =
+            last >= CompilerPass::Partition || self.emit.iter().any(|emit| !matches!(emit, Emit::Ir | Emit::Dot));
         if !needs_plan {
             return Ok(PassResults { model, simplified, planned: None, topology, times });
         }
         let planned = timed(&mut times, || self.flags.search.plan(&model))?;
         if self.all {
             let best = &planned.found.best;
-            times.extend(tg_passes::dump::times(&best.module, &topology, best.tactics));
+            times.extend(tg_passes::dump::pass_times(&best.module, &topology, best.tactics));
         }
         Ok(PassResults { model, simplified, planned: Some(planned), topology, times })
     }
 
-    fn inspect_model(&self, results: &PassResults, passes: &[Pass]) -> Outcome<Inspection> {
+    fn inspect_model(&self, results: &PassResults, passes: &[CompilerPass]) -> CommandResult<Inspection> {
         let mut options = ListingOptions { topology: &results.topology, tactics: Default::default(), rank: None };
         if let Some(planned) = &results.planned {
             options.rank = self.rank(&planned.outline().mesh)?;
@@ -275,7 +277,7 @@ impl InspectCommand {
     }
 
     /// The text, the diff and the graph after each of `passes`, as far as they were asked for.
-    fn dump_passes(&self, results: &PassResults, passes: &[Pass], options: ListingOptions<'_>) -> Inspection {
+    fn dump_passes(&self, results: &PassResults, passes: &[CompilerPass], options: ListingOptions<'_>) -> Inspection {
         let mut inspection = Inspection::default();
         let mut table =
             ReportTable::new(&[("pass", Left), ("time", Right), ("lines", Right), ("size", Right), ("file", Left)]);
@@ -297,7 +299,7 @@ impl InspectCommand {
             {
                 inspection.add(format!("{stem}.diff"), results.diff(previous, pass, options));
             }
-            if self.emits(Emit::Dot) && pass <= Pass::Partition {
+            if self.emits(Emit::Dot) && pass <= CompilerPass::Partition {
                 inspection.add(format!("{stem}.dot"), text::dot(module));
             }
         }
@@ -309,7 +311,7 @@ impl InspectCommand {
         inspection
     }
 
-    fn egraph(&self, model: &Model, planned: &Planned) -> Outcome<String> {
+    fn egraph(&self, model: &Model, planned: &Planned) -> CommandResult<String> {
         let options = self.flags.search.options();
         let Some(subject) = &self.value else { return Ok(planned.found.best.egraphs(&planned.topology, &options)) };
         Ok(Explainer { model, planned, model_text: &ModelText::default() }.egraph(subject, &options)?)

@@ -1,6 +1,6 @@
 //! `TG_LOG`, which shows the compiler's decisions and the time of each pass on standard error.
 
-use super::{Outcome, usage};
+use super::{CommandResult, usage};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::layer::SubscriberExt;
@@ -9,7 +9,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 const VARIABLE: &str = "TG_LOG";
 
 /// Starts printing what the variable asks for, such as `tg_passes=info,tg_passes::fuse=debug`.
-pub fn start() -> Outcome {
+pub fn start() -> CommandResult {
     let Some(value) = std::env::var_os(VARIABLE).filter(|value| !value.is_empty()) else { return Ok(()) };
     let targets: Targets = match value.to_string_lossy().parse() {
         Ok(targets) => targets,

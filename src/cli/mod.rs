@@ -22,10 +22,10 @@ mod verify;
 use crate::Error;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use output::{print, remark};
-use run::Running;
+use run::RunCommandArgs;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use tg_runtime::cli::{CliError, Guard};
+use tg_runtime::cli::{CliError, FileGuard};
 use topo::{TopoCommand, TopoError};
 
 /// Compiles a tensor program for one device into a plan for many
@@ -53,7 +53,7 @@ enum Command {
     #[command(after_help = "Example:\n  tg run mlp.tgp --weights mlp.safetensors --inputs x.npy -o y.npy")]
     Run {
         #[command(flatten)]
-        running: Running,
+        running: RunCommandArgs,
         /// Plan again between steps if a device stays slower than planned, and that pays; for a model, not a plan
         #[arg(long, requires = "steps", conflicts_with = "locked")]
         rebalance: bool,
@@ -63,7 +63,7 @@ enum Command {
     Verify(verify::VerifyCommand),
     /// Times calls after a warm-up, with the passing of inputs and outputs
     #[command(after_help = "Example:\n  tg bench examples/mlp.tg --random")]
-    Bench(Running),
+    Bench(RunCommandArgs),
     /// Times the configurations of a model's kernels on this machine's GPU, and writes a profile for `tg compile --profile`
     #[command(
         after_help = "Example:\n  tg tune examples/gpt2.tg --entry forward -D T=bf16 -t dgx-h100:1 -o tuned.json"
@@ -139,13 +139,13 @@ impl<E: Into<Error>> From<E> for CommandError {
     }
 }
 
-type Outcome<T = ()> = Result<T, CommandError>;
+type CommandResult<T = ()> = Result<T, CommandError>;
 
-fn usage<T>(message: impl Into<String>) -> Outcome<T> {
+fn usage<T>(message: impl Into<String>) -> CommandResult<T> {
     Err(CliError::Usage(message.into()).into())
 }
 
-fn run(command: Command) -> Outcome {
+fn run(command: Command) -> CommandResult {
     log::start()?;
     match command {
         Command::Check(command) => command.run(),
@@ -170,7 +170,7 @@ fn run(command: Command) -> Outcome {
             print(&String::from_utf8_lossy(&script))
         }
         Command::Topo(command) => {
-            command.guard(&mut Guard::default())?;
+            command.guard(&mut FileGuard::default())?;
             command.run().map_err(CommandError::Topo)
         }
     }

@@ -2,14 +2,14 @@
 
 use super::flags::SearchFlags;
 use super::output::{print, write};
-use super::passes::{self, ListingOptions, Pass};
-use super::{Outcome, usage};
+use super::passes::{self, CompilerPass, ListingOptions};
+use super::{CommandResult, usage};
 use crate::files::read_text;
 use crate::{Error, Model};
 use std::path::PathBuf;
 use tg_ir::spelling::printable;
 use tg_passes::{partition, simplify};
-use tg_runtime::cli::Guard;
+use tg_runtime::cli::FileGuard;
 
 #[derive(clap::Args)]
 pub struct OptCommand {
@@ -17,7 +17,7 @@ pub struct OptCommand {
     file: PathBuf,
     /// The passes to run, in order; one after `partition` runs those before it too. With none, the IR is only verified
     #[arg(short, long, value_name = "PASS", value_delimiter = ',', alias = "pass")]
-    passes: Vec<Pass>,
+    passes: Vec<CompilerPass>,
     #[command(flatten)]
     search: SearchFlags,
     /// Write the result here instead of to standard output
@@ -26,11 +26,11 @@ pub struct OptCommand {
 }
 
 impl OptCommand {
-    pub fn run(&self) -> Outcome {
+    pub fn run(&self) -> CommandResult {
         if !self.passes.is_sorted() {
             return usage("the passes must be in the order in which `tg opt --help` lists them");
         }
-        let mut guard = Guard::default();
+        let mut guard = FileGuard::default();
         guard.reads("the text IR", &self.file)?;
         self.search.guard(&mut guard)?;
         if let Some(file) = &self.output {
@@ -42,14 +42,14 @@ impl OptCommand {
         for &pass in &self.passes {
             module.verify()?;
             match (pass, module.placed_mesh()) {
-                (Pass::Parse, _) => {}
-                (Pass::Simplify, None) => module = simplify::simplify(&module),
-                (Pass::Partition, None) => {
+                (CompilerPass::Parse, _) => {}
+                (CompilerPass::Simplify, None) => module = simplify::simplify(&module),
+                (CompilerPass::Partition, None) => {
                     let best = self.search.plan(&Model::from_module(module))?.found.best;
                     module = best.module;
                     tactics = best.tactics;
                 }
-                (Pass::Simplify | Pass::Partition, Some(_)) => {
+                (CompilerPass::Simplify | CompilerPass::Partition, Some(_)) => {
                     return Err(partition::PartitionError::Partitioned.into());
                 }
                 (_, None) => return usage("the passes after `partition` need a partitioned module"),
@@ -58,7 +58,7 @@ impl OptCommand {
             }
         }
         module.verify().map_err(Error::from)?;
-        let last_pass = self.passes.last().unwrap_or(&Pass::Parse);
+        let last_pass = self.passes.last().unwrap_or(&CompilerPass::Parse);
         let text = last_pass.text(&module, ListingOptions { topology: &topology, tactics, rank: None });
         match &self.output {
             Some(path) => write(path, text.as_bytes()),

@@ -1,13 +1,13 @@
 //! What commands print and write.
 
-use super::Outcome;
+use super::CommandResult;
 use std::io::{self, Write};
 use std::path::Path;
-use tg_runtime::Staged;
+use tg_runtime::StagedFile;
 use tg_runtime::cli::CliError;
 
 /// Prints a result. A reader that stops early, as `head` does, is no failure.
-pub fn print(text: &str) -> Outcome {
+pub fn print(text: &str) -> CommandResult {
     let mut out = io::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(CliError::Stdout(error).into()),
@@ -16,7 +16,7 @@ pub fn print(text: &str) -> Outcome {
 }
 
 /// Prints `json` if that was asked for, or else `text`.
-pub fn answer(is_json: bool, json: impl FnOnce() -> serde_json::Value, text: impl FnOnce() -> String) -> Outcome {
+pub fn answer(is_json: bool, json: impl FnOnce() -> serde_json::Value, text: impl FnOnce() -> String) -> CommandResult {
     if !is_json {
         return print(&text());
     }
@@ -38,11 +38,11 @@ pub fn remark(text: impl std::fmt::Display) {
 }
 
 /// Writes a whole file or none. The command's [`Guard`](tg_runtime::cli::Guard) must know of it.
-pub fn write(path: &Path, bytes: &[u8]) -> Outcome {
+pub fn write(path: &Path, bytes: &[u8]) -> CommandResult {
     Ok(prepare_write(path, bytes)?.commit()?)
 }
 
 /// Writes a temporary file, which takes the place of `path` when it is committed.
-pub fn prepare_write(path: &Path, bytes: &[u8]) -> Outcome<Staged> {
-    Ok(Staged::new(path, |file| file.write_all(bytes))?)
+pub fn prepare_write(path: &Path, bytes: &[u8]) -> CommandResult<StagedFile> {
+    Ok(StagedFile::new(path, |file| file.write_all(bytes))?)
 }

@@ -6,14 +6,14 @@
 use crate::Topology;
 use tg_ir::module::Module;
 use tg_ir::text::{self, TextError};
-use tg_passes::communicate::Tactics;
+use tg_passes::communicate::CommunicationOptions;
 use tg_passes::{dump, lower};
 
 /// The line between a listing and its module begins so, and ends with the listing's checksum.
 const SEPARATOR: &str = "// The listing above follows from the module below, which is what `tg opt` reads. Checksum ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
-pub enum Pass {
+pub enum CompilerPass {
     /// The graph as the source gives it
     Parse,
     /// Constants folded, duplicates merged, views cancelled
@@ -32,7 +32,7 @@ pub enum Pass {
     Allocate,
 }
 
-impl std::fmt::Display for Pass {
+impl std::fmt::Display for CompilerPass {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
     }
@@ -42,7 +42,7 @@ impl std::fmt::Display for Pass {
 #[derive(Clone, Copy)]
 pub struct ListingOptions<'a> {
     pub topology: &'a Topology,
-    pub tactics: Tactics,
+    pub tactics: CommunicationOptions,
     /// Keeps to the program of one device.
     pub rank: Option<usize>,
 }
@@ -53,7 +53,7 @@ fn checksum(listing: &str) -> String {
     format!("{:016x}", bytes.fold(0, |sum, byte| tg_ir::op::split_mix(sum, byte.into())))
 }
 
-impl Pass {
+impl CompilerPass {
     pub fn previous(self) -> Option<Self> {
         <Self as clap::ValueEnum>::value_variants().iter().copied().rfind(|&pass| pass < self)
     }
@@ -64,10 +64,10 @@ impl Pass {
         let graphs = || lower::DeviceGraphs::new(module, topology, tactics);
         match self {
             Self::Parse | Self::Simplify | Self::Partition => text::print(module),
-            Self::Communicate => dump::graphs(&graphs(), rank),
-            Self::Fuse => dump::tasks(&graphs(), topology, rank, dump::Detail::Kernels),
-            Self::Select => dump::tasks(&graphs(), topology, rank, dump::Detail::Configurations),
-            Self::Schedule => dump::tasks(&graphs(), topology, rank, dump::Detail::Streams),
+            Self::Communicate => dump::list_device_graphs(&graphs(), rank),
+            Self::Fuse => dump::list_tasks(&graphs(), topology, rank, dump::TaskListingDetail::Kernels),
+            Self::Select => dump::list_tasks(&graphs(), topology, rank, dump::TaskListingDetail::Configurations),
+            Self::Schedule => dump::list_tasks(&graphs(), topology, rank, dump::TaskListingDetail::Streams),
             Self::Allocate => lower::lower(module, topology, tactics).listing(rank),
         }
     }

@@ -3,7 +3,7 @@
 use super::flags::{CompileFlags, ConstantInputs, ProfileFlags};
 use super::output::{answer, prepare_write};
 use super::progress::with_progress;
-use super::{CommandError, ModelArgs, Outcome, parsers};
+use super::{CommandError, CommandResult, ModelArgs, parsers};
 use crate::report::gates::Gates;
 use crate::report::model_text::ModelText;
 use crate::report::page;
@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 use tg_ir::plan::{CollectiveKind, Plan};
 use tg_ir::text;
 use tg_ir::units::{Bytes, Seconds};
-use tg_runtime::cli::{Guard, params_to_read};
-use tg_runtime::{Staged, sidecar, weights_beside};
+use tg_runtime::cli::{FileGuard, params_to_read};
+use tg_runtime::{StagedFile, sidecar, weights_beside};
 
 #[derive(Args)]
 struct PlanningArgs {
@@ -80,7 +80,7 @@ pub struct CompileCommand {
 }
 
 /// Tells `guard` of a plan and its weights, and refuses to put those in the place of a file that tg did not write.
-fn guard_plan_output(guard: &mut Guard, path: &Path, model: &Model) -> Outcome {
+fn guard_plan_output(guard: &mut FileGuard, path: &Path, model: &Model) -> CommandResult {
     guard.writes("-o", path)?;
     let weights_path = weights_beside(path);
     let is_replaceable = sidecar::is_replaceable(path, model.weights().as_deref());
@@ -100,19 +100,19 @@ fn guard_plan_output(guard: &mut Guard, path: &Path, model: &Model) -> Outcome {
 /// The changes to files that a command has prepared. No file is replaced before all are ready.
 #[derive(Default)]
 struct PendingFiles {
-    writes: Vec<Staged>,
+    writes: Vec<StagedFile>,
     /// Weights that an earlier plan left beside the new one, which has none.
     stale_weights: Option<PathBuf>,
 }
 
 impl PendingFiles {
-    fn add(&mut self, path: &Path, bytes: &[u8]) -> Outcome {
+    fn add(&mut self, path: &Path, bytes: &[u8]) -> CommandResult {
         self.writes.push(prepare_write(path, bytes)?);
         Ok(())
     }
 
     /// Adds a plan and, beside it, the weights that came with its model.
-    fn add_plan(&mut self, path: &Path, mut plan: Plan, model: &Model) -> Outcome {
+    fn add_plan(&mut self, path: &Path, mut plan: Plan, model: &Model) -> CommandResult {
         let weights = model.weights().filter(|_| sidecar::is_possible(path) && !params_to_read(&plan).is_empty());
         // The weights come first, since writing them records in the plan which file they are.
         if let Some(weights) = &weights {
@@ -125,7 +125,7 @@ impl PendingFiles {
         Ok(())
     }
 
-    fn commit(self) -> Outcome {
+    fn commit(self) -> CommandResult {
         for write in self.writes {
             write.commit()?;
         }
@@ -146,12 +146,12 @@ fn summary(planned: &Planned) -> String {
 }
 
 impl PlanningArgs {
-    fn open_model(&self) -> Outcome<Model> {
+    fn open_model(&self) -> CommandResult<Model> {
         Ok(self.flags.model.open(&self.model.path, &self.model.entries, &self.constants.inputs)?)
     }
 
     /// Refuses, before the search, any output that would replace an input or another output.
-    fn guard(&self, model: &Model, plan_path: Option<&Path>) -> Outcome {
+    fn guard(&self, model: &Model, plan_path: Option<&Path>) -> CommandResult {
         let mut guard = self.flags.guard(&self.model.path, model, &self.constants.inputs)?;
         if let Some(path) = plan_path {
             guard_plan_output(&mut guard, path, model)?;
@@ -166,7 +166,7 @@ impl PlanningArgs {
     }
 
     /// Plans and reports, and with `plan_path` compiles too.
-    fn run(mut self, plan_path: Option<&Path>) -> Outcome {
+    fn run(mut self, plan_path: Option<&Path>) -> CommandResult {
         self.flags.search.profiles = self.profiles.profile.clone();
         let model = self.open_model()?;
         self.guard(&model, plan_path)?;
@@ -201,17 +201,17 @@ impl PlanningArgs {
 }
 
 impl CompileCommand {
-    pub fn run(self) -> Outcome {
+    pub fn run(self) -> CommandResult {
         self.planning.run(Some(&self.output))
     }
 }
 
 impl PlanCommand {
-    pub fn run(self) -> Outcome {
+    pub fn run(self) -> CommandResult {
         if self.sweep.is_empty() { self.planning.run(None) } else { self.run_sweep() }
     }
 
-    fn run_sweep(&self) -> Outcome {
+    fn run_sweep(&self) -> CommandResult {
         let model = self.planning.open_model()?;
         let search = &self.planning.flags.search;
         // All topologies are made first, so that a bad count is refused before any search.

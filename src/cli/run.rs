@@ -1,7 +1,7 @@
 //! `tg run` and `tg bench`, which take a plan or a model.
 
 use super::flags::CompileFlags;
-use super::{Outcome, usage};
+use super::{CommandResult, usage};
 use crate::rebalance::Rebalancer;
 use crate::{Error, Model};
 use clap::Args;
@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 use tg_ir::plan::Plan;
 use tg_ir::units::Seconds;
-use tg_runtime::cli::{CliError, Guard, OwnWeights, RunArgs, guard_plan};
+use tg_runtime::cli::{BundledWeights, CliError, FileGuard, RunArgs, guard_plan};
 
 #[derive(Args)]
-pub struct Running {
+pub struct RunCommandArgs {
     /// A .tgp plan, or a .tg or .onnx model to compile first
     file: PathBuf,
     #[command(flatten)]
@@ -26,7 +26,7 @@ pub struct Running {
 const SNIFFED_BYTES: u64 = 64;
 
 /// The plan in `path`, if that is a plan and not a model.
-pub fn compiled(path: &Path, flags: &CompileFlags) -> Outcome<Option<Plan>> {
+pub fn read_if_plan(path: &Path, flags: &CompileFlags) -> CommandResult<Option<Plan>> {
     let mut start = Vec::new();
     // A pipe can be read only once, so it is left to the reader of models.
     if path.is_file() {
@@ -44,9 +44,9 @@ pub fn compiled(path: &Path, flags: &CompileFlags) -> Outcome<Option<Plan>> {
     Ok(Some(tg_runtime::read_plan(path)?))
 }
 
-impl Running {
+impl RunCommandArgs {
     /// A model is compiled with only the entry that will be called, so that it needs only that entry's weights.
-    fn model(&self) -> Outcome<Model> {
+    fn model(&self) -> CommandResult<Model> {
         let mut model = self.flags.model.open_to_run(&self.file, self.run.entry.as_slice(), &self.run.data)?;
         self.run.guard(&mut self.flags.guard(&self.file, &model, &[])?)?;
         let entries = &mut model.module.entries;
@@ -60,24 +60,24 @@ impl Running {
         Ok(model)
     }
 
-    fn plan(&self) -> Outcome<(Plan, OwnWeights)> {
-        if let Some(plan) = compiled(&self.file, &self.flags)? {
-            let mut guard = Guard::default();
+    fn plan(&self) -> CommandResult<(Plan, BundledWeights)> {
+        if let Some(plan) = read_if_plan(&self.file, &self.flags)? {
+            let mut guard = FileGuard::default();
             guard_plan(&mut guard, &self.file)?;
             self.run.guard(&mut guard)?;
-            return Ok((plan, OwnWeights::BesidePlan(self.file.clone())));
+            return Ok((plan, BundledWeights::BesidePlan(self.file.clone())));
         }
         let model = self.model()?;
-        Ok((self.flags.search.plan(&model)?.compile()?, OwnWeights::OfModel(model.weights())))
+        Ok((self.flags.search.plan(&model)?.compile()?, BundledWeights::OfModel(model.weights())))
     }
 
-    pub fn call(&self, action: fn(Plan, OwnWeights, &RunArgs) -> Result<(), CliError>) -> Outcome {
+    pub fn call(&self, action: fn(Plan, BundledWeights, &RunArgs) -> Result<(), CliError>) -> CommandResult {
         let (plan, weights) = self.plan()?;
         Ok(action(plan, weights, &self.run)?)
     }
 
-    pub fn rebalance(&self) -> Outcome {
-        if compiled(&self.file, &self.flags)?.is_some() {
+    pub fn rebalance(&self) -> CommandResult {
+        if read_if_plan(&self.file, &self.flags)?.is_some() {
             return usage("--rebalance plans again, so it needs the model and not a compiled plan");
         }
         let model = self.model()?;
@@ -86,6 +86,6 @@ impl Running {
         let plan = planned.compile()?;
         let compile_time = Seconds(start.elapsed().as_secs_f64());
         let mut rebalancer = Rebalancer::new(&model, self.flags.search.options(), planned, compile_time);
-        Ok(tg_runtime::cli::run(plan, OwnWeights::OfModel(model.weights()), &self.run, Some(&mut rebalancer))?)
+        Ok(tg_runtime::cli::run(plan, BundledWeights::OfModel(model.weights()), &self.run, Some(&mut rebalancer))?)
     }
 }

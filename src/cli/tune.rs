@@ -2,7 +2,7 @@
 
 use super::flags::{CompileFlags, ConstantInputs};
 use super::output::{answer, remark, write};
-use super::{ModelArgs, Outcome};
+use super::{CommandResult, ModelArgs};
 use crate::tune::{TunedKernel, TuningProfile, tune};
 use std::path::PathBuf;
 
@@ -38,7 +38,7 @@ fn text_report(tuning: &TuningProfile) -> String {
 }
 
 impl TuneCommand {
-    pub fn run(self) -> Outcome {
+    pub fn run(self) -> CommandResult {
         let ModelArgs { path, entries } = &self.model;
         let model = self.flags.model.open(path, entries, &self.constants.inputs)?;
         self.flags.guard(path, &model, &self.constants.inputs)?.writes("-o", &self.output)?;

@@ -2,12 +2,12 @@
 
 use super::flags::CompileFlags;
 use super::output::print;
-use super::{CommandError, ModelArgs, Outcome, parsers, usage};
-use crate::verify::{Comparison, Reference};
+use super::{CommandError, CommandResult, ModelArgs, parsers, usage};
+use crate::verify::{ReferenceInterpreter, TensorComparison};
 use serde_json::{Value, json};
 use std::rc::Rc;
 use tg_ir::spelling::printable;
-use tg_runtime::cli::{DataArgs, DeviceArgs, OwnWeights, print_notes};
+use tg_runtime::cli::{BundledWeights, DataArgs, DeviceArgs, print_notes};
 use tg_runtime::{Options, Session, TensorSource};
 
 #[derive(clap::Args)]
@@ -34,17 +34,17 @@ pub struct VerifyCommand {
 /// The comparisons of an entry's latest call.
 struct EntryComparisons {
     name: String,
-    comparisons: Vec<Comparison>,
+    comparisons: Vec<TensorComparison>,
 }
 
 impl EntryComparisons {
     fn is_ok(&self) -> bool {
-        self.comparisons.iter().all(Comparison::is_ok)
+        self.comparisons.iter().all(TensorComparison::is_ok)
     }
 }
 
 impl VerifyCommand {
-    pub fn run(&self) -> Outcome {
+    pub fn run(&self) -> CommandResult {
         if self.flags.search.compress.is_some() {
             return usage("--compress changes the results, so they cannot be compared with the interpreter's");
         }
@@ -55,9 +55,9 @@ impl VerifyCommand {
         for entry in &plan.entries {
             inputs.push(data.inputs(&plan, &entry.name)?);
         }
-        let weights = data.weights(&plan, OwnWeights::OfModel(model.weights()), &*inputs[0])?;
+        let weights = data.weights(&plan, BundledWeights::OfModel(model.weights()), &*inputs[0])?;
         let mut session = Session::load(plan, &*weights, &Options { check_replicas: true, ..self.devices.options() })?;
-        let mut reference = Reference::new(&model, session.plan(), &*weights, self.tolerance)?;
+        let mut reference = ReferenceInterpreter::new(&model, session.plan(), &*weights, self.tolerance)?;
 
         let mut results = Vec::new();
         for _ in 0..self.steps {
@@ -74,10 +74,10 @@ impl VerifyCommand {
 
 /// Calls each entry with its `inputs`, up to the first that fails.
 fn compare_step(
-    reference: &mut Reference<'_>,
+    reference: &mut ReferenceInterpreter<'_>,
     session: &mut Session,
     inputs: &[Rc<dyn TensorSource>],
-) -> Outcome<Vec<EntryComparisons>> {
+) -> CommandResult<Vec<EntryComparisons>> {
     let mut results = Vec::new();
     for (entry, inputs) in inputs.iter().enumerate() {
         let comparisons = reference.check(session, entry, &**inputs)?;
@@ -89,7 +89,7 @@ fn compare_step(
     Ok(results)
 }
 
-fn verdict(results: &[EntryComparisons]) -> Outcome {
+fn verdict(results: &[EntryComparisons]) -> CommandResult {
     let comparisons = results.iter().flat_map(|result| &result.comparisons);
     let wrong = comparisons.clone().filter(|comparison| comparison.mismatch.is_some()).count();
     if wrong > 0 {
@@ -106,7 +106,7 @@ fn verdict(results: &[EntryComparisons]) -> Outcome {
 }
 
 /// A param that is exactly as it should be, as one that is only read is, is not worth a line.
-fn is_notable(comparison: &Comparison) -> bool {
+fn is_notable(comparison: &TensorComparison) -> bool {
     comparison.expected.role != "param" || comparison.error > 0.0 || !comparison.is_ok()
 }
 
@@ -135,7 +135,7 @@ fn text_report(session: &Session, results: &[EntryComparisons]) -> String {
     text
 }
 
-fn comparison_json(comparison: &Comparison) -> Value {
+fn comparison_json(comparison: &TensorComparison) -> Value {
     json!({
         "role": comparison.expected.role,
         "name": comparison.expected.name,

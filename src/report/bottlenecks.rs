@@ -46,7 +46,7 @@ pub fn critical_costs<'a>(
 }
 
 /// A cost on the critical path, with the sentences that explain it.
-pub struct Bottleneck {
+pub struct CriticalPathFinding {
     pub time: Seconds,
     pub origin: Origin,
     pub collective: Option<CollectiveId>,
@@ -54,7 +54,7 @@ pub struct Bottleneck {
 }
 
 /// The few collectives and lines that take most of the critical path, dearest first.
-pub fn bottlenecks(plan: &Plan, tracer: &PinTracer<'_>, timeline: &CallTimeline<'_>) -> Vec<Bottleneck> {
+pub fn bottlenecks(plan: &Plan, tracer: &PinTracer<'_>, timeline: &CallTimeline<'_>) -> Vec<CriticalPathFinding> {
     let call_time = timeline.simulation.time;
     let all_collectives = collectives::grouped(plan);
     let costs = critical_costs(plan, timeline, &all_collectives);
@@ -84,7 +84,7 @@ pub fn bottlenecks(plan: &Plan, tracer: &PinTracer<'_>, timeline: &CallTimeline<
             sentences.push(format!("The kernels of {line} take {cost}."));
             sentences.extend(sharding.sentences);
         }
-        bottlenecks.push(Bottleneck {
+        bottlenecks.push(CriticalPathFinding {
             time,
             origin,
             collective: collective.map(RepeatedCollective::first_id),

@@ -55,6 +55,6 @@ impl PlanTotals {
 impl Planned {
     /// The most that the arena of `rank` was allowed to be.
     pub(super) fn memory_capacity(&self, rank: usize) -> Bytes {
-        tg_passes::reserve::capacities(self.outline(), &self.topology, self.memory_limit)[rank]
+        tg_passes::reserve::arena_capacities(self.outline(), &self.topology, self.memory_limit)[rank]
     }
 }

@@ -25,7 +25,7 @@ pub enum BytesProducer {
     /// The param or state with this index in the plan.
     Stored(usize),
     Input(usize),
-    /// The one with this index in [`MemoryUsage::instructions`].
+    /// The one with this index in [`ArenaUsage::instructions`].
     Instruction(usize),
 }
 
@@ -60,7 +60,7 @@ impl MemoryAccesses {
                 Self { reads: vec![(*from, bytes.0)], writes: vec![(*to, bytes.0)] }
             }
             InstructionKind::Exchange(exchange) => {
-                let access = |transfer: &Transfer| (transfer.place, transfer.bytes.0);
+                let access = |transfer: &Transfer| (transfer.address, transfer.bytes.0);
                 Self {
                     reads: exchange.sends.iter().map(access).collect(),
                     writes: exchange.receives.iter().map(access).collect(),
@@ -183,7 +183,7 @@ fn shard_bytes(plan: &Plan, rank: usize, port: &Port) -> Bytes {
 }
 
 /// The use of one rank's arena over one call.
-pub struct MemoryUsage<'a> {
+pub struct ArenaUsage<'a> {
     plan: &'a Plan,
     entry: usize,
     pub rank: usize,
@@ -218,7 +218,7 @@ impl MemoryHolding {
     }
 }
 
-impl<'a> MemoryUsage<'a> {
+impl<'a> ArenaUsage<'a> {
     /// Of the simulated devices, that of the one with the largest arena.
     pub fn of_fullest_rank(plan: &'a Plan, timeline: &'a CallTimeline<'a>) -> Self {
         let rank = timeline.ranks().min_by_key(|&rank| Reverse(plan.program(rank).arena)).unwrap_or(0);

@@ -9,7 +9,7 @@ use tg_ir::graph::Origin;
 use tg_ir::ids::{CollectiveId, RoutineId};
 use tg_ir::plan::{Instruction, InstructionKind, Plan};
 use tg_ir::units::Seconds;
-use tg_passes::simulate::{Simulation, Step, Timeline, timelines};
+use tg_passes::simulate::{SimulatedStep, SimulatedTimeline, Simulation, simulate_with_timelines};
 
 /// One run of a kernel, a copy, an exchange or a routine.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub struct TimedInstruction<'a> {
 
 impl<'a> TimedInstruction<'a> {
     /// A step of a routine of `entry`, or with none of its main list.
-    fn new(plan: &'a Plan, entry: usize, routine: Option<RoutineId>, step: &Step) -> Self {
+    fn new(plan: &'a Plan, entry: usize, routine: Option<RoutineId>, step: &SimulatedStep) -> Self {
         let instruction = &plan.program(step.rank).procedures[entry].list(routine)[step.instruction];
         Self { rank: step.rank, instruction, bases: &[], start: step.start, end: step.end, is_critical: false }
     }
@@ -50,13 +50,13 @@ struct RoutineTimeline<'a> {
 }
 
 impl<'a> RoutineTimeline<'a> {
-    fn new(plan: &'a Plan, entry: usize, routine: RoutineId, simulated: &Timeline) -> Self {
+    fn new(plan: &'a Plan, entry: usize, routine: RoutineId, simulated: &SimulatedTimeline) -> Self {
         let timed = |step| TimedInstruction::new(plan, entry, Some(routine), step);
         let mut timeline = Self::default();
         for steps in simulated.steps.chunk_by(|a, b| a.rank == b.rank) {
             timeline.all.insert(steps[0].rank, steps.iter().map(timed).collect());
         }
-        for (&rank, path) in &simulated.paths {
+        for (&rank, path) in &simulated.critical_paths {
             timeline.critical.insert(rank, path.iter().map(timed).collect());
         }
         timeline
@@ -80,7 +80,7 @@ pub struct LineComputeTime {
 impl<'a> CallTimeline<'a> {
     pub fn simulate(planned: &'a Planned, entry: usize) -> Self {
         let plan = planned.outline();
-        let (simulation, mut simulated) = timelines(plan, entry, &planned.topology);
+        let (simulation, mut simulated) = simulate_with_timelines(plan, entry, &planned.topology);
         let critical: FxHashSet<_> =
             simulation.critical_path.iter().map(|step| (step.rank, step.instruction)).collect();
         // The main list's timeline comes last, after those of the routines.

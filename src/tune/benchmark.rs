@@ -4,12 +4,12 @@
 //! launches it many times, going round enough sets of buffers to leave the cache as cold as a model would.
 
 use crate::Error;
-use crate::verify::{Expected, tf32_precision, tolerance};
+use crate::verify::{ExpectedTensor, tf32_precision, tolerance};
 use std::time::Instant;
 use tg_ir::check::Interval;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{DeviceId, FileId, KernelId};
-use tg_ir::interpret::largest;
+use tg_ir::interpret::max_finite_magnitude;
 use tg_ir::kernel::{KernelBuffer, LoopRole, Nest};
 use tg_ir::layout::{Layout, Mesh};
 use tg_ir::module::StorageKind;
@@ -165,11 +165,11 @@ fn check_variants_agree(session: &mut Session, variants: &[Kernel]) -> Result<()
             if reference.bytes == result.bytes {
                 continue;
             }
-            let expected = Expected {
+            let expected = ExpectedTensor {
                 role: "result".into(),
                 name: variant.name.clone(),
                 tensor: reference.clone(),
-                allowed: relative_error * largest(&reference.scalars().collect::<Vec<_>>()),
+                allowed: relative_error * max_finite_magnitude(&reference.scalars().collect::<Vec<_>>()),
             };
             let comparison = expected.compare(&result);
             if comparison.mismatch.is_some() {

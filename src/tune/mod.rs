@@ -11,7 +11,7 @@ use tg_ir::kernel::{CublasGemm, KernelConfig, Nest};
 use tg_ir::plan::Kernel;
 use tg_ir::units::Seconds;
 use tg_passes::select;
-use tg_runtime::driver::Driver;
+use tg_runtime::driver::CudaDriver;
 use tg_topology::{Device, KernelTiming, Processor};
 
 pub const VERSION: u64 = 2;
@@ -63,7 +63,7 @@ pub fn tune(planned: &Planned, progress: &mut dyn FnMut(&TunedKernel)) -> Result
     let Processor::Cuda { capability, tf32, .. } = device.processor else {
         return Err(Error::Tune("it times kernels on a GPU, so -t must name GPUs".into()));
     };
-    let gpu = Driver::open().and_then(|driver| driver.gpu(0)).map_err(tg_runtime::Error::from)?;
+    let gpu = CudaDriver::open().and_then(|driver| driver.gpu(0)).map_err(tg_runtime::Error::from)?;
     if gpu.capability != capability {
         let name = planned.topology.name();
         let found = gpu.capability;
@@ -103,13 +103,13 @@ impl TuningProfile {
     /// kernel that was not timed has no unfair edge.
     pub fn apply(&self, topology: Topology) -> Result<Topology, Error> {
         let tuned_device =
-            topology.designs().flat_map(|(machine, _)| machine.devices()).find(|device| self.is_for(device));
+            topology.machine_types().flat_map(|(machine, _)| machine.devices()).find(|device| self.is_for(device));
         let Some(device) = tuned_device else {
             let with = if self.tf32 { "with" } else { "without" };
             return Err(self.unsuitable(format!("it is for sm_{} {with} --tf32", self.capability)));
         };
 
-        let mut timings = (*device.timed).clone();
+        let mut timings = (*device.kernel_timings).clone();
         for tuned in &self.tuned {
             match tuned.best() {
                 Some(best) if tuned.nest.is_well_formed() && best.time.0 > 0.0 => {
@@ -119,7 +119,7 @@ impl TuningProfile {
             }
         }
         let kernels: Vec<Kernel> =
-            self.tuned.iter().map(|tuned| select::kernel(String::new(), &tuned.nest, device)).collect();
+            self.tuned.iter().map(|tuned| select::select_kernel(String::new(), &tuned.nest, device)).collect();
         let mut measured = Vec::new();
         for kernel in &kernels {
             measured.push(MeasuredKernel { kernel, runs: 1.0, time: timings[&kernel.nest.timing_key()].time });
@@ -128,9 +128,9 @@ impl TuningProfile {
         let factors = SpeedFactors::fit(device, true, &measured);
 
         let timings = Arc::new(timings);
-        Ok(topology.with_devices(|device| {
+        Ok(topology.map_devices(|device| {
             if self.is_for(device) {
-                *device = Device { timed: Arc::clone(&timings), ..factors.apply(device) };
+                *device = Device { kernel_timings: Arc::clone(&timings), ..factors.apply(device) };
             }
         }))
     }

@@ -4,7 +4,7 @@ use crate::gpus::{check, on_virtual_gpu};
 use crate::harness::{example_with, failure, plan, source, spread, stdout, tg, verify};
 use tg::runtime::{Options, Plan, Random, Session};
 use tg::{Model, Planned};
-use tg_ir::kernel::NestKind::{self, Attention, Map, Matmul, Rows};
+use tg_ir::kernel::NestKind::{self, Attention, Matmul, Pointwise, Reduction};
 use tg_ir::plan::{CodeImage, InstructionKind, Kernel};
 
 fn launches(plan: &Plan) -> Vec<&Kernel> {
@@ -116,13 +116,13 @@ fn on_gpu(model: &Model, preset: &str) -> Plan {
 #[test]
 fn long_sums_with_few_results_are_split() {
     let total = source("entry main(x: f32[512, 1024]) { output y = sqrt(sum(x * x)); }");
-    let topology = tg::Topology::preset("cpu:1").unwrap().with_devices(|device| {
+    let topology = tg::Topology::preset("cpu:1").unwrap().map_devices(|device| {
         if let tg_topology::Processor::Cpu { threads, .. } = &mut device.processor {
             *threads = 4;
         }
     });
     let planned = total.plan(&topology, &spread()).unwrap();
-    assert_eq!(forms(planned.outline()), [Rows, Rows]);
+    assert_eq!(forms(planned.outline()), [Reduction, Reduction]);
     verify(&total, &planned);
 
     on_virtual_gpu(80, || {
@@ -134,14 +134,14 @@ fn long_sums_with_few_results_are_split() {
             )
         };
         let cases = [
-            ("entry main(x: f32[3, 65536]) { output y = max(x, axis: 1) + 1; }".into(), Rows),
+            ("entry main(x: f32[3, 65536]) { output y = max(x, axis: 1) + 1; }".into(), Reduction),
             ("entry main(a: bf16[17, 1024], b: bf16[1024, 24]) { output y = relu(a @ b); }".into(), Matmul),
             // Some parts see no key, and then none does.
             (decoding(600), Attention),
             (decoding(-20), Attention),
         ];
         for (program, form) in cases {
-            assert!(forms(&on_gpu(&source(&program), "dgx-a100")).ends_with(&[form, Rows]), "{program}");
+            assert!(forms(&on_gpu(&source(&program), "dgx-a100")).ends_with(&[form, Reduction]), "{program}");
         }
     });
 }
@@ -167,7 +167,7 @@ fn a_convolution_runs_on_tensor_cores() {
             entry main(x: bf16[2, 3, 13, 13]) { output y = conv(relu(conv(x, a)), b, pad: [1, 1]); }",
         );
         let plan = on_gpu(&model, "dgx-a100");
-        assert_eq!(forms(&plan), [Matmul, Map, Matmul]);
+        assert_eq!(forms(&plan), [Matmul, Pointwise, Matmul]);
         assert!(launches(&plan)[2].config.to_string().starts_with("pipelined matmul, tensor cores"), "{plan}");
     });
 }

@@ -5,7 +5,7 @@
 use tg::Topology;
 use tg::runtime::{Options, Plan, Random, Role, Scalar, Session, Tensor, TensorSource, TransportKind};
 use tg_ir::plan::{CollectiveAlgorithm, InstructionKind};
-use tg_passes::communicate::{Overlap, Tactics};
+use tg_passes::communicate::{CommunicationOptions, Overlap};
 use tg_passes::lower::lower;
 use tg_virtual_gpus::VirtualGpus;
 
@@ -29,7 +29,7 @@ const CASES: [Case; 11] = [
 ];
 
 /// A plan without code, with an entry for each list of cases.
-fn lowered(entries: &[&[Case]], topology: &str, tactics: Tactics) -> Plan {
+fn lowered(entries: &[&[Case]], topology: &str, tactics: CommunicationOptions) -> Plan {
     let topology = Topology::preset(topology).unwrap();
     let count = topology.device_count();
     let mut text = format!("tg-ir 1\nfile \"test\"\nmesh {{a: {count}}} devices {:?}\n", Vec::from_iter(0..count));
@@ -58,8 +58,8 @@ fn lowered(entries: &[&[Case]], topology: &str, tactics: Tactics) -> Plan {
     plan
 }
 
-fn forced(algorithm: CollectiveAlgorithm) -> Tactics {
-    Tactics { algorithm: Some(algorithm), overlap: Overlap::None, compression: None }
+fn forced(algorithm: CollectiveAlgorithm) -> CommunicationOptions {
+    CommunicationOptions { algorithm: Some(algorithm), overlap: Overlap::None, compression: None }
 }
 
 fn numbers(tensor: &Tensor) -> Vec<f64> {
@@ -159,7 +159,8 @@ fn small_collectives_share_an_exchange() {
         // What moves inputs may be prefetched, so it has buckets of its own.
         // The library has one bucket for each operation; a maximum or minimum is an all-to-all and an all-gather.
         for (algorithm, expected) in [(CollectiveAlgorithm::Direct, 2), (CollectiveAlgorithm::Library, 4 + 4 * 2)] {
-            let plan = lowered(&[&cases], topology, Tactics { overlap: Overlap::Buckets, ..forced(algorithm) });
+            let plan =
+                lowered(&[&cases], topology, CommunicationOptions { overlap: Overlap::Buckets, ..forced(algorithm) });
             assert_eq!((plan.collectives.len(), exchanges(&plan, 3)), (22, expected), "{plan}");
             assert_defined(plan, &[&cases], &[TransportKind::Nccl, TransportKind::Host]);
         }
@@ -186,7 +187,7 @@ fn the_algorithm_follows_the_size_and_the_topology() {
     use CollectiveAlgorithm::*;
     let chosen = |topology: &str, reduction, rows: u64, columns: u64| {
         let case = [Case("", [rows, columns], if rows == 1 { "[last, _]" } else { "[a, _]" }, reduction, "[_, _]")];
-        lowered(&[&case], topology, Tactics::default()).collectives[0].algorithm
+        lowered(&[&case], topology, CommunicationOptions::default()).collectives[0].algorithm
     };
     let by_size = |topology, reduction, rows| [64, 1 << 26].map(|columns| chosen(topology, reduction, rows, columns));
     // One step beats any number when there is little to send. NCCL's sum is trusted, but never its maximum.
@@ -207,7 +208,7 @@ fn a_plan_for_many_devices_lists_no_peers() {
         Case("reduce_scatter", [4096, 128_256], "[a, _]", Some("sum"), "[_, a]"),
         Case("all_gather", [100, 64], "[a, _]", None, "[_, _]"),
     ];
-    let plan = lowered(&[&cases], "dgx-h100:4096", Tactics::default());
+    let plan = lowered(&[&cases], "dgx-h100:4096", CommunicationOptions::default());
     let instructions = plan.programs.iter().flat_map(|program| &program.procedures[0].instructions);
     assert!(plan.programs.len() <= 4 && instructions.clone().count() < 80, "{} programs", plan.programs.len());
     assert!(instructions.clone().all(|each| !matches!(each.kind, InstructionKind::Exchange(_))));
@@ -221,14 +222,14 @@ fn data_parallel_training_hides_its_gradient_reductions() {
     let planned =
         crate::harness::plan(&crate::harness::example_with("llama", sizes, &["train"]), "dgx-h100:64", &options);
     let (plan, topology) = (planned.outline(), Topology::preset("dgx-h100:64").unwrap());
-    let (simulation, timelines) = tg_passes::simulate::timelines(plan, 0, &topology);
-    let collective = |step: &tg_passes::simulate::Step| {
+    let (simulation, timelines) = tg_passes::simulate::simulate_with_timelines(plan, 0, &topology);
+    let collective = |step: &tg_passes::simulate::SimulatedStep| {
         let id = plan.program(step.rank).procedures[0].instructions[step.instruction].kind.collective()?.0;
         Some(&plan.collectives[id.index()]).filter(|each| each.kind.to_string().contains("reduce"))
     };
     // The embedding's gradient is made last, so nothing is left to hide it.
     let last = timelines[0].steps.iter().filter_map(collective).rfind(|each| each.bytes.0 >= 2 * 128_256 * 4096);
-    let time = |steps: &mut dyn Iterator<Item = &tg_passes::simulate::Step>| -> f64 {
+    let time = |steps: &mut dyn Iterator<Item = &tg_passes::simulate::SimulatedStep>| -> f64 {
         steps
             .filter(|step| collective(step).is_some_and(|own| !std::ptr::eq(own, last.unwrap())))
             .map(|step| (step.end - step.start).0)

@@ -7,7 +7,7 @@ use crate::random_program::{Program, generate};
 use std::collections::HashSet;
 use std::ops::Range;
 use tg::runtime::{Options, Plan, Port, Random, Role, Session, Tensor, TensorSource};
-use tg::verify::{Comparison, Reference};
+use tg::verify::{ReferenceInterpreter, TensorComparison};
 use tg::{Model, Planned, SearchOptions, Topology};
 use tg_ir::module::StorageKind;
 use tg_ir::plan::CollectiveAlgorithm;
@@ -57,7 +57,7 @@ fn for_each_plan(seeds: Range<u64>, scrambles: u64, presets: &[&str], check: imp
     assert!(count < 50 || kinds.len() >= 5 && communicating > count, "too little was communicated: {kinds:?}");
 }
 
-fn assert_right(comparison: &Comparison) {
+fn assert_right(comparison: &TensorComparison) {
     assert!(comparison.is_ok(), "{comparison}");
 }
 
@@ -76,7 +76,7 @@ fn plans_mean_what_their_programs_do() {
             StorageKind::State => Tensor::zeros(stored.port.ty.clone()),
         });
         let mut machine = Machine::new(plan, &initial.collect::<Vec<_>>());
-        let mut reference = Reference::new(model, plan, &data, None).unwrap();
+        let mut reference = ReferenceInterpreter::new(model, plan, &data, None).unwrap();
         for entry in calls(plan) {
             let inputs: Vec<Tensor> = plan.entries[entry].inputs.iter().map(tensor).collect();
             let (expected, got) = (reference.call(entry, &inputs).unwrap(), machine.call(entry, &inputs));
@@ -92,7 +92,7 @@ fn plans_mean_what_their_programs_do() {
 fn compiled_plans_give_what_the_interpreter_does() {
     for_each_plan(seeds(1000..1060), 1, &["cpu"], |model, planned, seed| {
         let (plan, data) = (Plan::from_bytes(&planned.compile().unwrap().to_bytes()).unwrap(), Random::inputs(seed));
-        let mut reference = Reference::new(model, &plan, &data, None).unwrap();
+        let mut reference = ReferenceInterpreter::new(model, &plan, &data, None).unwrap();
         let mut session =
             Session::load(plan.clone(), &data, &Options { check_replicas: true, ..Default::default() }).unwrap();
         for entry in calls(&plan) {

@@ -18,7 +18,7 @@ fn stored_places(plan: &Plan, rank: usize, number: usize) -> Places<'_> {
     let (program, size) = (plan.program(rank), plan.storage[number].port.ty.dtype.size() as usize);
     let start = program.storage[number] as usize;
     match program.prepacked.get(&tg_ir::ids::StorageId::new(number)) {
-        Some(panels) => Box::new(panels.places().flat_map(move |at| (start + at as usize * size..).take(size))),
+        Some(panels) => Box::new(panels.offsets().flat_map(move |at| (start + at as usize * size..).take(size))),
         None => Box::new(start..),
     }
 }
@@ -156,7 +156,7 @@ impl<'a> Machine<'a> {
                 for send in exchange.sends.iter().filter(|_| !*has_sent) {
                     mail.entry((rank, peer(send)))
                         .or_default()
-                        .push_back(arena[range(&send.place, send.bytes.0)].into());
+                        .push_back(arena[range(&send.address, send.bytes.0)].into());
                 }
                 *has_sent = true;
                 let expected = |from: usize| exchange.receives.iter().filter(|receive| peer(receive) == from).count();
@@ -170,7 +170,7 @@ impl<'a> Machine<'a> {
                 }
                 for receive in &exchange.receives {
                     let message = mail.get_mut(&(peer(receive), rank)).unwrap().pop_front().unwrap();
-                    arena[range(&receive.place, receive.bytes.0)].copy_from_slice(&message);
+                    arena[range(&receive.address, receive.bytes.0)].copy_from_slice(&message);
                 }
             }
         }

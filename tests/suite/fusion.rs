@@ -1,7 +1,7 @@
 //! Which ops share a kernel, and how much memory that leaves.
 
 use crate::harness::{plan, source, spread, verify};
-use tg_ir::kernel::NestKind::{self, Map, Matmul, Rows, Scatter};
+use tg_ir::kernel::NestKind::{self, Matmul, Pointwise, Reduction, Scatter};
 use tg_ir::plan::InstructionKind;
 
 /// Checks the kernels that a program runs on one device and its results, and gives its arena on a GPU.
@@ -21,15 +21,15 @@ fn check(program: &str, expected: &[NestKind]) -> u64 {
 #[test]
 fn an_elementwise_chain_is_one_kernel_through_any_views() {
     let chain = "gelu(reshape(transpose(x, [1, 0])[::2], [8, 3]) * b + 1)";
-    check(&format!("entry main(x: f32[6, 8], b: f32[3]) {{ output y = tanh({chain}); }}"), &[Map]);
-    check("entry main(x: f32[4, 8]) { output y = x * 2 + concat([-x[:, 4:], x[:, :4]], axis: 1); }", &[Map]);
+    check(&format!("entry main(x: f32[6, 8], b: f32[3]) {{ output y = tanh({chain}); }}"), &[Pointwise]);
+    check("entry main(x: f32[4, 8]) { output y = x * 2 + concat([-x[:, 4:], x[:, :4]], axis: 1); }", &[Pointwise]);
 }
 
 #[test]
 fn a_row_reduction_joins_what_is_before_and_after_it() {
-    check("entry main(x: f32[1, 5, 32], b: f32[32]) { output y = softmax(x * 0.5 + b, axis: -1); }", &[Rows]);
-    check("entry main(x: bf16[1, 5, 32], w: bf16[32]) { output y = layer_norm(x + 1, w, w); }", &[Rows]);
-    check("entry main(x: f32[5, 32]) { output y = sqrt(mean(x * x, axis: 0) + 1); }", &[Rows]);
+    check("entry main(x: f32[1, 5, 32], b: f32[32]) { output y = softmax(x * 0.5 + b, axis: -1); }", &[Reduction]);
+    check("entry main(x: bf16[1, 5, 32], w: bf16[32]) { output y = layer_norm(x + 1, w, w); }", &[Reduction]);
+    check("entry main(x: f32[5, 32]) { output y = sqrt(mean(x * x, axis: 0) + 1); }", &[Reduction]);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn stored_tensors_are_updated_in_place() {
     let cache = "state cache: f32[64, 64];
         entry main(row: f32[1, 64], at: i32[]) { cache = update(cache, row, at, axis: 0); }";
     assert!(check(cache, &[Scatter]) < 2 * 64 * 64 * 4);
-    assert_eq!(check("param w: f32[64, 64]; entry main(g: f32[64]) { w = w - 0.1 * g; }", &[Map]), 65 * 64 * 4);
+    assert_eq!(check("param w: f32[64, 64]; entry main(g: f32[64]) { w = w - 0.1 * g; }", &[Pointwise]), 65 * 64 * 4);
 }
 
 /// Each row is a few vectors, some with a half that lies wholly in the padding.

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::process::{Command, Output};
 use tg::runtime::{Options, Plan, Random, Session, TransportKind, Unverified};
 use tg::runtime::{Role, Tensor, TensorSource};
-use tg::verify::Reference;
+use tg::verify::ReferenceInterpreter;
 use tg::{Model, SearchOptions};
 use tg_ir::kernel::KernelConfig;
 use tg_ir::plan::{CodeImage, CollectiveAlgorithm, InstructionKind, Kernel, Launch};
@@ -50,7 +50,7 @@ fn compile(model: &Model, gpus: usize, options: &SearchOptions) -> Plan {
 /// Calls every entry twice, first step by step and then from graphs, and compares every replica with the interpreter.
 /// Gives the transport that was used, if any bytes were sent.
 pub fn check(model: &Model, plan: &Plan, weights: Random, options: Options) -> Option<&'static str> {
-    let mut reference = Reference::new(model, plan, &weights, None).unwrap();
+    let mut reference = ReferenceInterpreter::new(model, plan, &weights, None).unwrap();
     let mut session = Session::load(plan.clone(), &weights, &Options { check_replicas: true, ..options }).unwrap();
     let mut sent = 0;
     for (call, entry) in (0..2).flat_map(|call| (0..plan.entries.len()).map(move |entry| (call, entry))) {
@@ -122,7 +122,8 @@ fn check_every_flash(preset: &str, expected: &[&str]) {
         let all: Vec<Vec<KernelConfig>> =
             plan.kernels.iter().map(|kernel| attends(kernel).unwrap_or_default()).collect();
         let weights = Random::weights(1);
-        let expected = Reference::new(&model, &plan, &weights, None).unwrap().call(0, &inputs(&plan)).unwrap();
+        let expected =
+            ReferenceInterpreter::new(&model, &plan, &weights, None).unwrap().call(0, &inputs(&plan)).unwrap();
         for number in 0..all.iter().map(Vec::len).max().unwrap() {
             for (kernel, config) in
                 plan.kernels.iter_mut().zip(&all).filter_map(|(own, all)| Some((own, all.get(number)?)))

@@ -4,7 +4,7 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use tg::runtime::{Options, Plan, Random, Session};
-use tg::verify::Reference;
+use tg::verify::ReferenceInterpreter;
 use tg::{Model, ModelOptions, Planned, SearchOptions, Topology};
 
 /// A file of the repository.
@@ -52,7 +52,7 @@ pub fn most_sent(plan: &Plan) -> u64 {
 /// Runs every entry on random data and compares every replica with the interpreter. Gives the bytes that were sent.
 pub fn verify(model: &Model, planned: &Planned) -> u64 {
     let (plan, weights) = (planned.compile().unwrap(), Random::weights(1));
-    let mut reference = Reference::new(model, &plan, &weights, None).unwrap();
+    let mut reference = ReferenceInterpreter::new(model, &plan, &weights, None).unwrap();
     let mut session = Session::load(plan, &weights, &Options { check_replicas: true, ..Options::default() }).unwrap();
     let mut sent = 0;
     for entry in 0..session.plan().entries.len() {

@@ -7,7 +7,7 @@ use crate::harness::{example_with, failure, file, json, plan, source, spread, tg
 use crate::random_program::generate;
 use std::collections::BTreeMap;
 use tg::runtime::{DType, Error, Options, Random, Role, Session, TensorSource};
-use tg::verify::Reference;
+use tg::verify::ReferenceInterpreter;
 use tg_virtual_gpus::VirtualGpus;
 
 /// An entry whose second line is `expression`, of `x = [10, 20, 30]` and the integers `i`.
@@ -247,7 +247,7 @@ fn random_plans_fail_just_when_the_interpreter_does() {
         let data = Random::inputs(seed);
         let inputs: Vec<_> =
             plan.entries[0].inputs.iter().map(|port| data.tensor(Role::Inputs, port).unwrap()).collect();
-        let must_fail = Reference::new(&model, &plan, &data, None).unwrap().call(0, &inputs).is_err();
+        let must_fail = ReferenceInterpreter::new(&model, &plan, &data, None).unwrap().call(0, &inputs).is_err();
         match Session::load(plan, &data, &Options::default()).unwrap().call("main", &data) {
             Ok(_) => assert!(!must_fail, "seed {seed} did not fail\n{strict}"),
             Err(error) => assert!(must_fail && matches!(error, Error::OutOfRange(_)), "seed {seed}: {error}\n{strict}"),

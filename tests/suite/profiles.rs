@@ -147,7 +147,7 @@ fn a_run_that_moves_to_other_plans_keeps_its_params_and_state() {
     let flags = format!("tg {} --steps 20 -o {}", &flags[flags.find("--inputs").unwrap()..], output.display());
     tg::runtime::cli::run(
         plans.0.pop().unwrap(),
-        tg::runtime::cli::OwnWeights::OfModel(None),
+        tg::runtime::cli::BundledWeights::OfModel(None),
         &Flags::parse_from(flags.split(' ')).run,
         Some(&mut plans),
     )

@@ -10,7 +10,7 @@ use tg::runtime::{
     DType, Error, Note, OutputFile, Plan, Random, ResumeError, Role, Scalar, Tensor, TensorFiles, TensorType, Trainer,
     TrainerBuilder, TrainingEvent,
 };
-use tg::verify::Reference;
+use tg::verify::ReferenceInterpreter;
 
 type Tensors = BTreeMap<String, Tensor>;
 
@@ -136,7 +136,7 @@ fn training_resumed_on_another_topology_agrees_with_an_unbroken_run_and_the_inte
 
     let mut unbroken = on_devices(2).weights(&weights).load().unwrap();
     let mut broken = on_devices(2).weights(&weights).save_to(folder.path()).load().unwrap();
-    let mut reference = Reference::new(&model, unbroken.session_mut().plan(), &weights, None).unwrap();
+    let mut reference = ReferenceInterpreter::new(&model, unbroken.session_mut().plan(), &weights, None).unwrap();
     for step in 0..STEPS {
         if step == STEPS_BEFORE_SAVE {
             broken.save().unwrap();

@@ -4,7 +4,7 @@
 //! list, so the busiest axis is the last to cross the network. Inside a machine, matching positions to devices is a
 //! quadratic assignment problem, solved by branch and bound: exactly for eight devices, and within a budget beyond.
 
-use crate::{DeviceLocation, Path, Topology};
+use crate::{DeviceLocation, RouteCost, Topology};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -51,7 +51,7 @@ pub fn assign_devices(
             traffic: mesh.traffic_among(first_position, share.taken),
         };
         let solution = solutions
-            .entry((location.design, problem))
+            .entry((location.machine_type, problem))
             .or_insert_with_key(|(_, problem)| problem.solve(topology, location));
         for (position, &candidate) in (first_position..).zip(solution.iter()) {
             assigned[mesh.row_major_rank(position)] = share.candidates[candidate];
@@ -231,7 +231,7 @@ impl AssignmentProblem {
         for distance in distances.iter_mut().flatten() {
             *distance -= shortest;
         }
-        let mut search = BranchAndBound {
+        let mut search = AssignmentSearch {
             problem: self,
             excess_distances: distances,
             chosen: Vec::new(),
@@ -248,11 +248,11 @@ impl AssignmentProblem {
 /// middling ones: a collective waits for its slowest.
 fn distance(topology: &Topology, from: DeviceLocation, to: usize) -> f64 {
     let machine = topology.machine(from.machine);
-    let path = Path::over(topology.hops_inside(from, to).iter().map(|&hop| machine.link(hop)));
+    let path = RouteCost::over(topology.hops_inside(from, to).iter().map(|&hop| machine.link(hop)));
     (path.latency + REFERENCE_TRANSFER / path.sustained).0.powi(2)
 }
 
-struct BranchAndBound<'a> {
+struct AssignmentSearch<'a> {
     problem: &'a AssignmentProblem,
     excess_distances: Vec<Vec<f64>>,
     /// The candidate at each position so far.
@@ -262,7 +262,7 @@ struct BranchAndBound<'a> {
     steps_left: usize,
 }
 
-impl BranchAndBound<'_> {
+impl AssignmentSearch<'_> {
     /// Tries the candidates for the next position, cheapest first. `cost` is that of the positions so far.
     fn extend(&mut self, cost: f64) {
         let AssignmentProblem { slots, required, traffic } = self.problem;

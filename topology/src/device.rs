@@ -21,13 +21,13 @@ pub struct Device {
     /// Whether it has peer access over PCIe to devices of its kind. GeForce cards cannot.
     pub pcie_peer_access: bool,
     /// The kernels that `tg tune` has timed on a device of its kind, by [`Nest::timing_key`].
-    pub timed: Arc<FxHashMap<Nest, KernelTiming>>,
+    pub kernel_timings: Arc<FxHashMap<Nest, KernelTiming>>,
 }
 
 impl Device {
     /// What `tg tune` found for a nest.
     pub fn timing(&self, nest: &Nest) -> Option<&KernelTiming> {
-        if self.timed.is_empty() { None } else { self.timed.get(&nest.timing_key()) }
+        if self.kernel_timings.is_empty() { None } else { self.kernel_timings.get(&nest.timing_key()) }
     }
 }
 
@@ -98,7 +98,7 @@ pub struct FittedConstants {
     /// The share of that which is left to attention.
     pub attention_efficiency: f64,
     /// The share of either that a GPU keeps up through a long call, when its power limit lowers its clock.
-    pub sustained: f64,
+    pub throttled_share: f64,
     /// The share of the peak f32 rate at which other instructions run, each counted as one operation for every lane.
     pub elementwise_efficiency: f64,
     /// The share of the memory's peak bandwidth that a kernel sustains.
@@ -106,7 +106,7 @@ pub struct FittedConstants {
     /// The time to fill the pipeline of a 128×128 matmul tile on a GPU, and to drain it.
     pub tile_overhead: Seconds,
     /// Of a matmul's arithmetic and its memory traffic, the share of the shorter that does not overlap the longer.
-    pub unhidden: f64,
+    pub unoverlapped_share: f64,
     /// The time to start and finish a collective or a grouped exchange.
     pub exchange_launch: Seconds,
     /// The further time for each peer of an exchange.

@@ -4,7 +4,7 @@
 //! is the total that CUDA reports, which ECC and the driver leave well below the datasheet's. `docs/topologies.md` lists
 //! where they were read.
 
-use super::{Basis, Device, FittedConstants, Link, LinkKind, Processor, Speeds, TopologyError};
+use super::{Basis, Device, FittedConstants, LinkKind, PhysicalLink, Processor, Speeds, TopologyError};
 use tg_ir::spelling::nearest;
 use tg_ir::units::{Bandwidth, Bytes, FlopRate, Seconds};
 
@@ -49,12 +49,12 @@ const AMPERE: FittedConstants = FittedConstants {
     launch: Seconds(3.1e-6),
     matmul_efficiency: 0.86,
     attention_efficiency: 1.0,
-    sustained: 0.9,
+    throttled_share: 0.9,
     // The peak counts a multiply-add as two operations, and any other instruction takes as long.
     elementwise_efficiency: 0.5,
     memory_efficiency: 0.84,
     tile_overhead: Seconds(2.3e-6),
-    unhidden: 0.26,
+    unoverlapped_share: 0.26,
     exchange_launch: Seconds(7.5e-6),
     message_overhead: Seconds(0.4e-6),
 };
@@ -64,10 +64,10 @@ const HOPPER: FittedConstants = FittedConstants {
     launch: Seconds(2.6e-6),
     matmul_efficiency: 0.85,
     attention_efficiency: 0.8,
-    sustained: 0.68,
+    throttled_share: 0.68,
     memory_efficiency: 0.88,
     tile_overhead: Seconds(0.6e-6),
-    unhidden: 0.12,
+    unoverlapped_share: 0.12,
     exchange_launch: Seconds(4.5e-6),
     ..AMPERE
 };
@@ -162,7 +162,7 @@ impl GpuSpec {
                 shared_bytes: Bytes(shared_kib << 10),
                 tf32: false,
             },
-            timed: Default::default(),
+            kernel_timings: Default::default(),
             weight: None,
             speeds: Speeds {
                 f32: FlopRate(self.f32_tflops * 1e12),
@@ -182,25 +182,25 @@ impl GpuSpec {
     }
 
     /// A bonded set of `count` of this GPU's NVLinks, to another GPU or to the switches, as `kind` says.
-    pub fn nvlink(&self, kind: LinkKind, count: u32) -> Link {
+    pub fn nvlink(&self, kind: LinkKind, count: u32) -> PhysicalLink {
         let bytes_per_s_per_link = match self.capability {
             100.. => 50e9,
             86 => 14.0625e9,
             _ => 25e9,
         };
-        let link = Link::new(kind, Bandwidth(bytes_per_s_per_link * f64::from(count)));
+        let link = PhysicalLink::new(kind, Bandwidth(bytes_per_s_per_link * f64::from(count)));
         // NVSwitches can reduce from Hopper on (NVLink SHARP).
         let reduces = kind == LinkKind::NvSwitch && self.capability >= 90;
         // The constants of the kind are those of Hopper's generation. These are fitted to NCCL on A100 and B200.
         match self.capability {
-            ..90 => Link { efficiency: 0.79, ramp: Seconds(24e-6), ..link },
-            90..100 => Link { reduces, ..link },
-            _ => Link { reduces, latency: link.latency * 1.4, ramp: Seconds(24e-6), ..link },
+            ..90 => PhysicalLink { efficiency: 0.79, ramp: Seconds(24e-6), ..link },
+            90..100 => PhysicalLink { reduces, ..link },
+            _ => PhysicalLink { reduces, latency: link.latency * 1.4, ramp: Seconds(24e-6), ..link },
         }
     }
 
     /// The link of its 16-lane slot.
-    pub fn pcie(&self) -> Link {
-        Link::pcie(self.pcie_generation, 16)
+    pub fn pcie(&self) -> PhysicalLink {
+        PhysicalLink::pcie(self.pcie_generation, 16)
     }
 }

@@ -1,6 +1,6 @@
 //! The processor that tg is running on, read without timing anything, so that it is the same on every run.
 
-use super::{Basis, Device, FittedConstants, Interconnect, Link, LinkKind, Machine, Processor, Server, Speeds};
+use super::{Basis, Device, FittedConstants, Interconnect, LinkKind, Machine, PhysicalLink, Processor, Server, Speeds};
 use std::fs::read_to_string;
 use tg_ir::units::{Bandwidth, Bytes, FlopRate, Seconds};
 
@@ -30,11 +30,11 @@ const FITTED: FittedConstants = FittedConstants {
     launch: Seconds(0.3e-6),
     matmul_efficiency: 0.95,
     attention_efficiency: 1.0,
-    sustained: 1.0,
+    throttled_share: 1.0,
     elementwise_efficiency: 0.42,
     memory_efficiency: 1.0,
     tile_overhead: Seconds(0.0),
-    unhidden: 0.7,
+    unoverlapped_share: 0.7,
     exchange_launch: Seconds(1.0e-6),
     message_overhead: Seconds(0.3e-6),
 };
@@ -108,14 +108,14 @@ impl HostCpu {
             fitted: FITTED,
             basis: Basis::Nominal,
             pcie_peer_access: false,
-            timed: Default::default(),
+            kernel_timings: Default::default(),
         }
     }
 
     /// The link between one of `count` equal devices and the memory that they talk through.
-    pub fn link(&self, count: usize) -> Link {
+    pub fn link(&self, count: usize) -> PhysicalLink {
         // The receiver makes the copy, and both reads and writes every byte of it.
-        Link::new(LinkKind::SharedMemory, self.device(count).speeds.memory * 0.5)
+        PhysicalLink::new(LinkKind::SharedMemory, self.device(count).speeds.memory * 0.5)
     }
 
     /// This host as `count` equal devices.

@@ -38,11 +38,11 @@ pub use device::{Basis, Device, FittedConstants, InstructionSet, KernelTiming, P
 pub use formats::{FORMAT_VERSION, load, parse, to_toml};
 pub use gpus::GpuSpec;
 pub use host::HostCpu;
-pub use link::{Link, LinkKind};
+pub use link::{LinkKind, PhysicalLink};
 pub use load_error::LoadError;
 pub use machine::{Component, ComponentId, ComponentKind, Machine};
 pub use presets::Preset;
-pub use routes::{Channel, Hop, Path};
+pub use routes::{LinkChannel, LinkHop, RouteCost};
 pub use server::{Interconnect, Server};
 
 use routes::RoutingTable;
@@ -103,7 +103,7 @@ struct MachineType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeviceLocation {
     /// Which type of machine holds it. Machines of one type are wired alike.
-    pub design: usize,
+    pub machine_type: usize,
     /// Which machine holds it, counted over the whole topology.
     pub machine: usize,
     /// Its number among that machine's devices.
@@ -145,7 +145,7 @@ impl Topology {
 
     /// The same topology, with `change` made to every device.
     #[doc(hidden)]
-    pub fn with_devices(self, change: impl Fn(&mut Device)) -> Self {
+    pub fn map_devices(self, change: impl Fn(&mut Device)) -> Self {
         let mut machine_types = Vec::new();
         for original in self.machine_types.iter() {
             let mut machine = original.machine.clone();
@@ -157,7 +157,7 @@ impl Topology {
 
     /// The same topology, with CPUs that have another instruction set and as many multiply-add units.
     pub fn with_instruction_set(self, set: InstructionSet) -> Self {
-        self.with_devices(|device| {
+        self.map_devices(|device| {
             if let Processor::Cpu { vector_bytes, .. } = &mut device.processor {
                 device.speeds.f32.0 *= f64::from(set.vector_bytes()) / f64::from(*vector_bytes);
                 *vector_bytes = set.vector_bytes();
@@ -167,7 +167,7 @@ impl Topology {
 
     /// The same topology, with GPUs that may multiply f32 matrices in tf32.
     pub fn with_tf32(self) -> Self {
-        self.with_devices(|device| {
+        self.map_devices(|device| {
             if let Processor::Cuda { tf32, .. } = &mut device.processor {
                 *tf32 = true;
             }
@@ -188,7 +188,7 @@ impl Topology {
 
     pub fn device(&self, id: DeviceId) -> &Device {
         let location = self.locate(id);
-        &self.machine_types[location.design].machine.devices()[location.slot]
+        &self.machine_types[location.machine_type].machine.devices()[location.slot]
     }
 
     pub fn locate(&self, id: DeviceId) -> DeviceLocation {
@@ -197,7 +197,7 @@ impl Topology {
         let offset = id.index() - machine_type.first_device;
         let per_machine = machine_type.machine.devices().len();
         DeviceLocation {
-            design: type_index,
+            machine_type: type_index,
             machine: machine_type.first_machine + offset / per_machine,
             slot: offset % per_machine,
         }
@@ -209,7 +209,7 @@ impl Topology {
     }
 
     /// Each type of machine, with its number of copies.
-    pub fn designs(&self) -> impl ExactSizeIterator<Item = (&Machine, usize)> {
+    pub fn machine_types(&self) -> impl ExactSizeIterator<Item = (&Machine, usize)> {
         self.machine_types.iter().map(|machine_type| (&machine_type.machine, machine_type.copies))
     }
 

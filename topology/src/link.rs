@@ -39,7 +39,7 @@ const HOST_EFFICIENCY: f64 = 0.68;
 
 /// A full-duplex link: each direction has the whole bandwidth.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Link {
+pub struct PhysicalLink {
     pub kind: LinkKind,
     /// The rate on the datasheet, one way.
     pub bandwidth: Bandwidth,
@@ -53,7 +53,7 @@ pub struct Link {
     pub reduces: bool,
 }
 
-impl Link {
+impl PhysicalLink {
     /// The share of a reducing switch's bandwidth that a sum through it sustains. Fitted to NCCL on H100 and B200.
     pub const REDUCING_EFFICIENCY: f64 = 0.64;
 
@@ -81,7 +81,7 @@ impl Link {
 
     /// The link between two host bridges of a machine whose slots are like `slot`. No tool reports it; the
     /// interconnects of successive server generations have been about twice as wide as their slots.
-    pub fn between_sockets(slot: &Link) -> Self {
+    pub fn between_sockets(slot: &PhysicalLink) -> Self {
         Self::new(LinkKind::Socket, slot.bandwidth * 2.0)
     }
 

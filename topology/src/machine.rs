@@ -1,6 +1,6 @@
 //! The graph of one machine.
 
-use super::{Device, Link, Processor};
+use super::{Device, PhysicalLink, Processor};
 use petgraph::graph::{NodeIndex, UnGraph};
 use petgraph::visit::EdgeRef;
 
@@ -31,7 +31,7 @@ pub struct Component {
 /// Devices, switches, host bridges and NICs, and the links between them.
 #[derive(Clone, Debug, Default)]
 pub struct Machine {
-    pub(super) graph: UnGraph<Component, Link>,
+    pub(super) graph: UnGraph<Component, PhysicalLink>,
     devices: Vec<Device>,
     device_components: Vec<ComponentId>,
     network: Option<ComponentId>,
@@ -60,7 +60,7 @@ impl Machine {
     }
 
     /// Adds a NIC, with its link to the network if that is known. It is still to be connected inside the machine.
-    pub fn add_nic(&mut self, name: impl Into<String>, port: Option<Link>) -> ComponentId {
+    pub fn add_nic(&mut self, name: impl Into<String>, port: Option<PhysicalLink>) -> ComponentId {
         let nic = self.add(ComponentKind::Nic, name);
         if let Some(port) = port {
             let network = self.network.unwrap_or_else(|| self.add(ComponentKind::Network, "network"));
@@ -74,7 +74,7 @@ impl Machine {
         self.graph.add_node(Component { kind, name: name.into() })
     }
 
-    pub fn connect(&mut self, a: ComponentId, b: ComponentId, link: Link) {
+    pub fn connect(&mut self, a: ComponentId, b: ComponentId, link: PhysicalLink) {
         self.graph.add_edge(a, b, link);
     }
 
@@ -86,12 +86,12 @@ impl Machine {
         &mut self.devices
     }
 
-    pub fn links_mut(&mut self) -> impl Iterator<Item = &mut Link> {
+    pub fn links_mut(&mut self) -> impl Iterator<Item = &mut PhysicalLink> {
         self.graph.edge_weights_mut()
     }
 
     /// The vertex of the device with this number.
-    pub fn device_part(&self, slot: usize) -> ComponentId {
+    pub fn device_component(&self, slot: usize) -> ComponentId {
         self.device_components[slot]
     }
 
@@ -104,17 +104,17 @@ impl Machine {
     }
 
     /// Every link, with its two ends.
-    pub fn links(&self) -> impl Iterator<Item = (ComponentId, ComponentId, &Link)> {
+    pub fn links(&self) -> impl Iterator<Item = (ComponentId, ComponentId, &PhysicalLink)> {
         self.graph.edge_references().map(|edge| (edge.source(), edge.target(), edge.weight()))
     }
 
     /// The links of one component, each with its far end.
-    pub fn links_of(&self, id: ComponentId) -> impl Iterator<Item = (ComponentId, &Link)> {
+    pub fn links_of(&self, id: ComponentId) -> impl Iterator<Item = (ComponentId, &PhysicalLink)> {
         self.graph.edges(id).map(|edge| (edge.target(), edge.weight()))
     }
 
     /// The link from a NIC to the network.
-    pub fn port(&self, nic: ComponentId) -> Option<&Link> {
+    pub fn port(&self, nic: ComponentId) -> Option<&PhysicalLink> {
         self.links_of(nic).find(|(neighbour, _)| Some(*neighbour) == self.network).map(|(_, link)| link)
     }
 

@@ -4,7 +4,7 @@
 //! The matrix gives each pair's nearest common ancestor, which fixes the PCIe tree, except that an NVLink hides it. GPUs
 //! with an NVLink are put under one host bridge unless their other connections or their CPU affinities say otherwise.
 
-use crate::{ComponentId, ComponentKind, Device, GpuSpec, Link, LinkKind, Machine};
+use crate::{ComponentId, ComponentKind, Device, GpuSpec, LinkKind, Machine, PhysicalLink};
 use petgraph::unionfind::UnionFind;
 use std::collections::BTreeMap;
 
@@ -45,7 +45,7 @@ pub(crate) struct InstalledGpu {
     /// Its row of the table of GPUs, or the most similar.
     pub spec: GpuSpec,
     pub device: Device,
-    pub slot: Link,
+    pub slot: PhysicalLink,
 }
 
 impl From<GpuSpec> for InstalledGpu {
@@ -61,7 +61,7 @@ impl ConnectionMatrix {
 
     /// The machine that has these GPUs, one for each of the matrix's.
     pub fn to_machine(&self, gpus: &[InstalledGpu]) -> Machine {
-        let Some(widest_slot) = gpus.iter().map(|gpu| gpu.slot).max_by(Link::compare_bandwidth) else {
+        let Some(widest_slot) = gpus.iter().map(|gpu| gpu.slot).max_by(PhysicalLink::compare_bandwidth) else {
             return Machine::default();
         };
         let mut tree = PcieTreeBuilder { machine: Machine::default(), widest_slot, name_counts: BTreeMap::new() };
@@ -150,14 +150,14 @@ impl ConnectionMatrix {
         if let Some(count) = self.switched_nvlinks(gpus) {
             let switch = machine.add_switch("nvswitch");
             for (slot, gpu) in gpus.iter().enumerate() {
-                machine.connect(machine.device_part(slot), switch, gpu.spec.nvlink(LinkKind::NvSwitch, count));
+                machine.connect(machine.device_component(slot), switch, gpu.spec.nvlink(LinkKind::NvSwitch, count));
             }
             return;
         }
         for (a, b, connection) in self.gpu_pairs() {
             if let Connection::NvLinks(count) = connection {
                 let link = gpus[a].spec.nvlink(LinkKind::NvLink, count);
-                machine.connect(machine.device_part(a), machine.device_part(b), link);
+                machine.connect(machine.device_component(a), machine.device_component(b), link);
             }
         }
     }
@@ -170,7 +170,7 @@ struct Subtree {
     row: usize,
     root: ComponentId,
     /// The link from its root to the parent that it will get.
-    uplink: Link,
+    uplink: PhysicalLink,
 }
 
 /// The subtrees whose rows are in one set, for each set in the order of its first subtree.
@@ -188,7 +188,7 @@ fn group_by_set(subtrees: Vec<Subtree>, sets: &UnionFind<usize>) -> Vec<Vec<Subt
 struct PcieTreeBuilder {
     machine: Machine,
     /// No tool reports the links above the slots, so their widths are derived from this.
-    widest_slot: Link,
+    widest_slot: PhysicalLink,
     /// How many components have a name with each prefix.
     name_counts: BTreeMap<&'static str, usize>,
 }
@@ -215,8 +215,8 @@ impl PcieTreeBuilder {
 
         let (prefix, uplink) = match level {
             CommonAncestor::Switch | CommonAncestor::Switches => ("pcie", self.widest_slot),
-            CommonAncestor::HostBridge => ("host", Link::between_sockets(&self.widest_slot)),
-            CommonAncestor::NumaNode => ("numa", Link::between_sockets(&self.widest_slot)),
+            CommonAncestor::HostBridge => ("host", PhysicalLink::between_sockets(&self.widest_slot)),
+            CommonAncestor::NumaNode => ("numa", PhysicalLink::between_sockets(&self.widest_slot)),
             CommonAncestor::System => ("system", self.widest_slot),
         };
         let name = self.next_name(prefix);

@@ -1,6 +1,6 @@
 //! Topologies that have a name: this host's processor, and NVIDIA's DGX systems.
 
-use super::{GpuSpec, HostCpu, Interconnect, Link, LinkKind, Machine, Server, Topology, TopologyError};
+use super::{GpuSpec, HostCpu, Interconnect, LinkKind, Machine, PhysicalLink, Server, Topology, TopologyError};
 use tg_ir::spelling::nearest;
 use tg_ir::units::Bandwidth;
 
@@ -94,7 +94,7 @@ impl Interconnect {
 impl DgxSystem {
     fn machine(&self) -> Result<Machine, TopologyError> {
         let gpu = GpuSpec::find(self.gpu)?;
-        let port = Link::new(LinkKind::InfiniBand, Bandwidth(self.nic_gigabits_per_s * 1e9 / 8.0));
+        let port = PhysicalLink::new(LinkKind::InfiniBand, Bandwidth(self.nic_gigabits_per_s * 1e9 / 8.0));
         let server = Server {
             devices: vec![(gpu.device(), gpu.pcie()); DGX_GPUS],
             interconnect: Interconnect::of_dgx(&gpu, DGX_GPUS),

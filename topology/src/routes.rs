@@ -4,7 +4,7 @@
 //! where there is no other way, because neither a peer copy nor shared memory does that by itself. Between machines it
 //! leaves by its sender's NIC and arrives by its receiver's; devices share out the NICs that are equally near.
 
-use super::{ComponentId, ComponentKind, DeviceLocation, Link, LinkKind, Machine, Topology};
+use super::{ComponentId, ComponentKind, DeviceLocation, LinkKind, Machine, PhysicalLink, Topology};
 use petgraph::graph::EdgeIndex;
 use petgraph::visit::EdgeRef;
 use std::cmp::Reverse;
@@ -15,9 +15,9 @@ use tg_ir::units::{Bandwidth, Seconds};
 
 /// One direction of one link of a machine: twice the number of the link, plus one if it runs backwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Hop(u32);
+pub struct LinkHop(u32);
 
-impl Hop {
+impl LinkHop {
     pub fn reversed(self) -> Self {
         Self(self.0 ^ 1)
     }
@@ -39,14 +39,14 @@ impl Hop {
 
 /// One direction of one link of a topology: what transfers contend for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Channel {
+pub struct LinkChannel {
     pub machine: usize,
-    pub hop: Hop,
+    pub hop: LinkHop,
 }
 
 /// What a route offers a transfer that has it to itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Path {
+pub struct RouteCost {
     /// The datasheet rate of the narrowest link; infinite from a device to itself.
     pub bandwidth: Bandwidth,
     /// The rate of a long transfer.
@@ -54,13 +54,13 @@ pub struct Path {
     pub latency: Seconds,
     /// The kind of the link that limits it; none from a device to itself.
     pub bottleneck: Option<LinkKind>,
-    /// The [`Link::ramp`] of that link.
+    /// The [`PhysicalLink::ramp`] of that link.
     pub ramp: Seconds,
 }
 
-impl Path {
+impl RouteCost {
     /// The path along these links.
-    pub fn over<'a>(links: impl IntoIterator<Item = &'a Link>) -> Self {
+    pub fn over<'a>(links: impl IntoIterator<Item = &'a PhysicalLink>) -> Self {
         let mut path = Self {
             bandwidth: Bandwidth(f64::INFINITY),
             sustained: Bandwidth(f64::INFINITY),
@@ -82,17 +82,17 @@ impl Path {
 }
 
 impl Machine {
-    pub fn link(&self, hop: Hop) -> &Link {
+    pub fn link(&self, hop: LinkHop) -> &PhysicalLink {
         &self.graph[hop.edge()]
     }
 
     /// Where a hop starts and where it ends.
-    pub fn ends(&self, hop: Hop) -> (ComponentId, ComponentId) {
+    pub fn ends(&self, hop: LinkHop) -> (ComponentId, ComponentId) {
         let edge = &self.graph.raw_edges()[hop.edge().index()];
         if hop.0 & 1 == 0 { (edge.source(), edge.target()) } else { (edge.target(), edge.source()) }
     }
 
-    fn start_of(&self, hop: Hop) -> ComponentId {
+    fn start_of(&self, hop: LinkHop) -> ComponentId {
         let (start, _) = self.ends(hop);
         start
     }
@@ -102,9 +102,9 @@ impl Machine {
     }
 
     /// The hops that leave a component, each with its far end.
-    fn hops_from(&self, id: ComponentId) -> impl Iterator<Item = (Hop, ComponentId)> {
+    fn hops_from(&self, id: ComponentId) -> impl Iterator<Item = (LinkHop, ComponentId)> {
         self.graph.edges(id).map(move |edge| {
-            let forward = Hop(2 * edge.id().index() as u32);
+            let forward = LinkHop(2 * edge.id().index() as u32);
             let hop = if self.start_of(forward) == id { forward } else { forward.reversed() };
             (hop, edge.target())
         })
@@ -126,7 +126,7 @@ struct RouteEnd {
     length: RouteLength,
     component: ComponentId,
     /// None at the route's start.
-    last_hop: Option<Hop>,
+    last_hop: Option<LinkHop>,
 }
 
 /// The best routes from one device, to each component that it reaches.
@@ -135,7 +135,7 @@ struct ShortestPathTree(Vec<Option<RouteEnd>>);
 impl ShortestPathTree {
     /// Dijkstra's algorithm, which never passes through the network.
     fn new(machine: &Machine, slot: usize) -> Self {
-        let root = machine.device_part(slot);
+        let root = machine.device_component(slot);
         let mut best = vec![None; machine.components().len()];
         let start = RouteEnd { length: RouteLength::default(), component: root, last_hop: None };
         let mut frontier = BinaryHeap::from([Reverse(start)]);
@@ -166,7 +166,7 @@ impl ShortestPathTree {
     }
 
     /// Empty for the root, and for what cannot be reached.
-    fn route_to(&self, machine: &Machine, mut component: ComponentId) -> Vec<Hop> {
+    fn route_to(&self, machine: &Machine, mut component: ComponentId) -> Vec<LinkHop> {
         let mut hops = Vec::new();
         while let Some(RouteEnd { last_hop: Some(hop), .. }) = self.0[component.index()] {
             hops.push(hop);
@@ -181,9 +181,9 @@ impl ShortestPathTree {
 #[derive(Debug)]
 pub(super) struct RoutingTable {
     /// By sender and then receiver, found when first asked for.
-    between_devices: Vec<OnceLock<Vec<Vec<Hop>>>>,
+    between_devices: Vec<OnceLock<Vec<Vec<LinkHop>>>>,
     /// From each device; empty where there is no route.
-    to_network: Vec<Vec<Hop>>,
+    to_network: Vec<Vec<LinkHop>>,
 }
 
 impl RoutingTable {
@@ -194,7 +194,7 @@ impl RoutingTable {
     pub fn first_disconnected(&self, machine: &Machine) -> Option<usize> {
         let unreachable = (1..machine.devices().len()).find(|&slot| self.between(machine, 0, slot).is_empty())?;
         // If the first device has no links at all, it is the one to blame.
-        let is_first_isolated = machine.links_of(machine.device_part(0)).next().is_none();
+        let is_first_isolated = machine.links_of(machine.device_component(0)).next().is_none();
         Some(if is_first_isolated { 0 } else { unreachable })
     }
 
@@ -202,21 +202,21 @@ impl RoutingTable {
         self.to_network.iter().position(Vec::is_empty)
     }
 
-    fn between(&self, machine: &Machine, from: usize, to: usize) -> &[Hop] {
+    fn between(&self, machine: &Machine, from: usize, to: usize) -> &[LinkHop] {
         let routes = self.between_devices[from].get_or_init(|| {
             let tree = ShortestPathTree::new(machine, from);
             let slots = 0..machine.devices().len();
-            slots.map(|slot| tree.route_to(machine, machine.device_part(slot))).collect()
+            slots.map(|slot| tree.route_to(machine, machine.device_component(slot))).collect()
         });
         &routes[to]
     }
 }
 
 /// For each device, the route through its nearest NIC. Of equally near ones, it takes that which fewest have so far.
-fn routes_to_network(machine: &Machine) -> Vec<Vec<Hop>> {
+fn routes_to_network(machine: &Machine) -> Vec<Vec<LinkHop>> {
     struct NicPort {
         nic: ComponentId,
-        outward: Hop,
+        outward: LinkHop,
         users: usize,
     }
 
@@ -242,38 +242,39 @@ fn routes_to_network(machine: &Machine) -> Vec<Vec<Hop>> {
 
 impl Topology {
     /// The hops from a device to the one in slot `to` of the same machine.
-    pub fn hops_inside(&self, from: DeviceLocation, to: usize) -> &[Hop] {
-        let machine_type = &self.machine_types[from.design];
+    pub fn hops_inside(&self, from: DeviceLocation, to: usize) -> &[LinkHop] {
+        let machine_type = &self.machine_types[from.machine_type];
         machine_type.routes.between(&machine_type.machine, from.slot, to)
     }
 
     /// The hops from a device to the network.
-    pub fn hops_out(&self, from: DeviceLocation) -> &[Hop] {
-        &self.machine_types[from.design].routes.to_network[from.slot]
+    pub fn hops_to_network(&self, from: DeviceLocation) -> &[LinkHop] {
+        &self.machine_types[from.machine_type].routes.to_network[from.slot]
     }
 
     /// The channels that a transfer crosses, in order.
-    pub fn route(&self, from: DeviceId, to: DeviceId) -> impl Iterator<Item = Channel> {
+    pub fn route(&self, from: DeviceId, to: DeviceId) -> impl Iterator<Item = LinkChannel> {
         let from = self.locate(from);
         let to = self.locate(to);
         let (sender_hops, receiver_hops) = if from.machine == to.machine {
             (self.hops_inside(from, to.slot), &[][..])
         } else {
-            (self.hops_out(from), self.hops_out(to))
+            (self.hops_to_network(from), self.hops_to_network(to))
         };
-        let outward = sender_hops.iter().map(move |&hop| Channel { machine: from.machine, hop });
+        let outward = sender_hops.iter().map(move |&hop| LinkChannel { machine: from.machine, hop });
         // The way in to the receiver is its own way out, backwards.
-        let inward = receiver_hops.iter().rev().map(move |hop| Channel { machine: to.machine, hop: hop.reversed() });
+        let inward =
+            receiver_hops.iter().rev().map(move |hop| LinkChannel { machine: to.machine, hop: hop.reversed() });
         outward.chain(inward)
     }
 
-    pub fn link(&self, channel: Channel) -> &Link {
+    pub fn link(&self, channel: LinkChannel) -> &PhysicalLink {
         self.machine(channel.machine).link(channel.hop)
     }
 
     /// The bandwidth and latency from one device to another.
-    pub fn path(&self, from: DeviceId, to: DeviceId) -> Path {
-        Path::over(self.route(from, to).map(|channel| self.link(channel)))
+    pub fn path(&self, from: DeviceId, to: DeviceId) -> RouteCost {
+        RouteCost::over(self.route(from, to).map(|channel| self.link(channel)))
     }
 
     /// Whether one device can address the other's memory, with no copy through the host or the network.

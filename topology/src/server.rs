@@ -1,14 +1,14 @@
 //! The usual wiring of a server, for presets and for files that do not spell out every link.
 
-use super::{ComponentId, ComponentKind, Device, Link, LinkKind, Machine};
+use super::{ComponentId, ComponentKind, Device, LinkKind, Machine, PhysicalLink};
 
 /// What joins a server's devices besides PCIe.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Interconnect {
     /// Every device has this link to one switch.
-    Switched(Link),
+    Switched(PhysicalLink),
     /// These pairs of devices have a link of their own. With no pairs, PCIe carries everything.
-    Direct(Vec<(usize, usize, Link)>),
+    Direct(Vec<(usize, usize, PhysicalLink)>),
 }
 
 impl Interconnect {
@@ -19,10 +19,10 @@ impl Interconnect {
 #[derive(Clone, Debug)]
 pub struct Server {
     /// Each with the link of its slot, which for a CPU device is shared memory.
-    pub devices: Vec<(Device, Link)>,
+    pub devices: Vec<(Device, PhysicalLink)>,
     pub interconnect: Interconnect,
     /// How many NICs there are, and the port of each.
-    pub nics: Option<(usize, Link)>,
+    pub nics: Option<(usize, PhysicalLink)>,
 }
 
 impl Server {
@@ -31,8 +31,8 @@ impl Server {
 
     pub fn build(self) -> Machine {
         let mut machine = Machine::default();
-        let slots: Vec<Link> = self.devices.iter().map(|(_, slot)| *slot).collect();
-        let Some(widest_slot) = slots.iter().copied().max_by(Link::compare_bandwidth) else { return machine };
+        let slots: Vec<PhysicalLink> = self.devices.iter().map(|(_, slot)| *slot).collect();
+        let Some(widest_slot) = slots.iter().copied().max_by(PhysicalLink::compare_bandwidth) else { return machine };
         let is_on_pcie = slots.iter().all(|slot| slot.kind == LinkKind::Pcie);
         let devices: Vec<_> = self.devices.into_iter().map(|(device, _)| machine.add_device(device)).collect();
         let device_count = devices.len();
@@ -40,7 +40,7 @@ impl Server {
         let socket_count = if is_on_pcie && device_count > Self::GPUS_PER_SOCKET { 2 } else { 1 };
         let sockets: Vec<_> = (0..socket_count).map(|index| machine.add_host_bridge(format!("host{index}"))).collect();
         if let [a, b] = sockets[..] {
-            machine.connect(a, b, Link::between_sockets(&widest_slot));
+            machine.connect(a, b, PhysicalLink::between_sockets(&widest_slot));
         }
         // What each device hangs from.
         let mut parents: Vec<_> = (0..device_count).map(|slot| sockets[slot * socket_count / device_count]).collect();
@@ -59,7 +59,7 @@ impl Server {
         }
         if let Some((port_count, port)) = self.nics {
             // A device sends through one NIC, so ports beyond one for each device are bonded.
-            let bonded = Link { bandwidth: port.bandwidth * (port_count as f64 / nic_count as f64), ..port };
+            let bonded = PhysicalLink { bandwidth: port.bandwidth * (port_count as f64 / nic_count as f64), ..port };
             for index in 0..nic_count {
                 let nic = machine.add_nic(format!("nic{index}"), Some(bonded));
                 plug_in(&mut machine, nic, parents[index * device_count / nic_count], widest_slot);
@@ -84,7 +84,7 @@ impl Server {
 }
 
 /// Connects `child` to a switch or a host bridge by the link of its slot.
-fn plug_in(machine: &mut Machine, child: ComponentId, parent: ComponentId, slot: Link) {
+fn plug_in(machine: &mut Machine, child: ComponentId, parent: ComponentId, slot: PhysicalLink) {
     let is_at_host = machine.component(parent).kind == ComponentKind::HostBridge;
     machine.connect(child, parent, if is_at_host { slot.at_host() } else { slot });
 }

@@ -2,7 +2,7 @@ use super::*;
 use tg_ir::units::{Bandwidth, Bytes};
 
 fn components_on_route(topology: &Topology, from: u32, to: u32) -> Vec<&str> {
-    let far_end = |channel: Channel| {
+    let far_end = |channel: LinkChannel| {
         let machine = topology.machine(channel.machine);
         machine.component(machine.ends(channel.hop).1).name.as_str()
     };

@@ -1,6 +1,6 @@
 //! The VJP of fused attention, which is FlashAttention-2's backward pass.
 
-use crate::builder::Tensor;
+use crate::builder::Tracer;
 use crate::error::AutodiffError;
 use tg_ir::op::{AttentionResult, MultiResultOp, Op, OpResult};
 use tg_ir::types::TensorType;
@@ -8,11 +8,11 @@ use tg_ir::types::TensorType;
 /// dQ, dK and dV, where `y` is `result` of the forward op.
 pub fn vjp<'b, 'g>(
     result: OpResult,
-    g: Tensor<'b, 'g>,
-    y: Tensor<'b, 'g>,
-    operands: &[Tensor<'b, 'g>],
+    g: Tracer<'b, 'g>,
+    y: Tracer<'b, 'g>,
+    operands: &[Tracer<'b, 'g>],
     is_mask_active: bool,
-) -> Result<Vec<Option<Tensor<'b, 'g>>>, AutodiffError> {
+) -> Result<Vec<Option<Tracer<'b, 'g>>>, AutodiffError> {
     let Some((attention, AttentionResult::Output)) = result.attention() else {
         return Err(AutodiffError::SecondDerivativeOfAttention);
     };
@@ -35,7 +35,7 @@ pub fn vjp<'b, 'g>(
     Ok(gradients.map(|result| Some(add_result(result, &backward_operands))).collect())
 }
 
-fn add_result<'b, 'g>(result: OpResult, operands: &[Tensor<'b, 'g>]) -> Tensor<'b, 'g> {
+fn add_result<'b, 'g>(result: OpResult, operands: &[Tracer<'b, 'g>]) -> Tracer<'b, 'g> {
     let types: Vec<TensorType> = operands.iter().map(|operand| operand.ty()).collect();
     let ty = result.ty(&types.iter().collect::<Vec<_>>()).expect("the forward op is well typed");
     operands[0].builder.add(Op::Result(result), operands, ty)

@@ -1,6 +1,6 @@
 //! The VJPs of [`Composite`] functions, and of the reductions to a maximum or minimum.
 
-use crate::builder::{Operand, Tensor};
+use crate::builder::{Operand, Tracer};
 use crate::custom::{Composite, CustomGradient};
 use std::f64::consts::PI;
 use tg_ir::op::{Elementwise, Op, Reduction};
@@ -10,7 +10,7 @@ use tg_ir::types::{DType, Scalar};
 const GELU_CUBIC: f64 = 0.044715;
 
 /// The gradient of `x`, where `y` is `function` of it.
-pub fn vjp<'b, 'g>(function: &Composite, g: Tensor<'b, 'g>, y: Tensor<'b, 'g>, x: Tensor<'b, 'g>) -> Tensor<'b, 'g> {
+pub fn vjp<'b, 'g>(function: &Composite, g: Tracer<'b, 'g>, y: Tracer<'b, 'g>, x: Tracer<'b, 'g>) -> Tracer<'b, 'g> {
     let builder = g.builder;
     match *function {
         Composite::Relu => g.zero_if(y.binary(Elementwise::Le, 0.0)),
@@ -46,11 +46,11 @@ pub fn vjp<'b, 'g>(function: &Composite, g: Tensor<'b, 'g>, y: Tensor<'b, 'g>, x
     }
 }
 
-fn sigmoid<'b, 'g>(x: Tensor<'b, 'g>) -> Tensor<'b, 'g> {
+fn sigmoid<'b, 'g>(x: Tracer<'b, 'g>) -> Tracer<'b, 'g> {
     (1.0 / (1.0 + (-x).exp())).with_gradient(CustomGradient::Composite { function: Composite::Sigmoid, x: x.id })
 }
 
-fn gelu<'b, 'g>(g: Tensor<'b, 'g>, x: Tensor<'b, 'g>, is_tanh_approximation: bool) -> Tensor<'b, 'g> {
+fn gelu<'b, 'g>(g: Tracer<'b, 'g>, x: Tracer<'b, 'g>, is_tanh_approximation: bool) -> Tracer<'b, 'g> {
     // GELU is `x * (1 + gate) / 2`. The gate is spelt as in the forward pass, so that the two merge.
     let gate;
     let half_slope;
@@ -66,13 +66,13 @@ fn gelu<'b, 'g>(g: Tensor<'b, 'g>, x: Tensor<'b, 'g>, is_tanh_approximation: boo
 }
 
 /// The mean along the last axis, summed in f32.
-fn row_mean<'b, 'g>(x: Tensor<'b, 'g>) -> Tensor<'b, 'g> {
+fn row_mean<'b, 'g>(x: Tracer<'b, 'g>) -> Tracer<'b, 'g> {
     let last = x.rank() - 1;
     (x.widened().sum(&[last]) / x.size(last) as f64).cast(x.dtype())
 }
 
 /// Where `x` has its maximum or minimum along `axes`. A NaN is both.
-fn is_extreme<'b, 'g>(reduction: Reduction, axes: &[usize], x: Tensor<'b, 'g>) -> Tensor<'b, 'g> {
+fn is_extreme<'b, 'g>(reduction: Reduction, axes: &[usize], x: Tracer<'b, 'g>) -> Tracer<'b, 'g> {
     // The cast makes the reduction and the comparison see the same rounded value.
     let x = x.cast(x.dtype());
     x.equals(x.reduce(reduction, axes)).binary(Elementwise::Or, x.binary(Elementwise::Ne, x))
@@ -82,9 +82,9 @@ fn is_extreme<'b, 'g>(reduction: Reduction, axes: &[usize], x: Tensor<'b, 'g>) -
 pub fn extreme_vjp<'b, 'g>(
     reduction: Reduction,
     axes: &[usize],
-    g: Tensor<'b, 'g>,
-    x: Tensor<'b, 'g>,
-) -> Tensor<'b, 'g> {
+    g: Tracer<'b, 'g>,
+    x: Tracer<'b, 'g>,
+) -> Tracer<'b, 'g> {
     let is_extreme = is_extreme(reduction, axes, x);
     let wide = g.widened();
     let ties = is_extreme.cast(wide.dtype()).sum(axes);
@@ -92,7 +92,7 @@ pub fn extreme_vjp<'b, 'g>(
 }
 
 /// All of a window's gradient goes to its first maximum that is not padding.
-fn max_pool<'b, 'g>(g: Tensor<'b, 'g>, taps: Tensor<'b, 'g>, input: Tensor<'b, 'g>, axes: &[usize]) -> Tensor<'b, 'g> {
+fn max_pool<'b, 'g>(g: Tracer<'b, 'g>, taps: Tracer<'b, 'g>, input: Tracer<'b, 'g>, axes: &[usize]) -> Tracer<'b, 'g> {
     let is_inside = is_not_padding(taps, input);
     let is_maximum = is_extreme(Reduction::Max, axes, taps).binary(Elementwise::And, is_inside);
     let positions = positions_in_window(taps, axes);
@@ -102,7 +102,7 @@ fn max_pool<'b, 'g>(g: Tensor<'b, 'g>, taps: Tensor<'b, 'g>, input: Tensor<'b, '
 }
 
 /// Repeats the ops that lead from `input` to `view` on a tensor of `true`, with one batch and one channel, and pads with `false`.
-fn is_not_padding<'b, 'g>(view: Tensor<'b, 'g>, input: Tensor<'b, 'g>) -> Tensor<'b, 'g> {
+fn is_not_padding<'b, 'g>(view: Tracer<'b, 'g>, input: Tracer<'b, 'g>) -> Tracer<'b, 'g> {
     let node = view.node();
     let mut shape = node.ty.shape;
     shape[..2].fill(1);
@@ -117,7 +117,7 @@ fn is_not_padding<'b, 'g>(view: Tensor<'b, 'g>, input: Tensor<'b, 'g>) -> Tensor
 }
 
 /// The row-major number of each tap along `axes`, as i32.
-fn positions_in_window<'b, 'g>(taps: Tensor<'b, 'g>, axes: &[usize]) -> Tensor<'b, 'g> {
+fn positions_in_window<'b, 'g>(taps: Tracer<'b, 'g>, axes: &[usize]) -> Tracer<'b, 'g> {
     let mut terms = Vec::new();
     let mut stride = 1;
     for &axis in axes.iter().rev().filter(|&&axis| taps.size(axis) > 1) {

@@ -1,16 +1,16 @@
 //! The VJPs of elementwise functions.
 
-use crate::builder::{Operand, Tensor};
+use crate::builder::{Operand, Tracer};
 use std::f64::consts::PI;
 use tg_ir::op::Elementwise;
 
 /// One gradient for each operand that can have one. Those that nothing needs are dropped later.
 pub fn vjp<'b, 'g>(
     function: Elementwise,
-    g: Tensor<'b, 'g>,
-    y: Tensor<'b, 'g>,
-    operands: &[Tensor<'b, 'g>],
-) -> Vec<Option<Tensor<'b, 'g>>> {
+    g: Tracer<'b, 'g>,
+    y: Tracer<'b, 'g>,
+    operands: &[Tracer<'b, 'g>],
+) -> Vec<Option<Tracer<'b, 'g>>> {
     match *operands {
         [x] => vec![Some(unary(function, g, y, x))],
         [a, b] => binary(function, g, y, a, b).map(Some).into(),
@@ -21,7 +21,7 @@ pub fn vjp<'b, 'g>(
     }
 }
 
-fn unary<'b, 'g>(function: Elementwise, g: Tensor<'b, 'g>, y: Tensor<'b, 'g>, x: Tensor<'b, 'g>) -> Tensor<'b, 'g> {
+fn unary<'b, 'g>(function: Elementwise, g: Tracer<'b, 'g>, y: Tracer<'b, 'g>, x: Tracer<'b, 'g>) -> Tracer<'b, 'g> {
     match function {
         Elementwise::Neg => -g,
         Elementwise::Abs => {
@@ -43,11 +43,11 @@ fn unary<'b, 'g>(function: Elementwise, g: Tensor<'b, 'g>, y: Tensor<'b, 'g>, x:
 
 fn binary<'b, 'g>(
     function: Elementwise,
-    g: Tensor<'b, 'g>,
-    y: Tensor<'b, 'g>,
-    a: Tensor<'b, 'g>,
-    b: Tensor<'b, 'g>,
-) -> [Tensor<'b, 'g>; 2] {
+    g: Tracer<'b, 'g>,
+    y: Tracer<'b, 'g>,
+    a: Tracer<'b, 'g>,
+    b: Tracer<'b, 'g>,
+) -> [Tracer<'b, 'g>; 2] {
     match function {
         Elementwise::Add => [g, g],
         Elementwise::Sub => [g, -g],
@@ -64,13 +64,13 @@ fn binary<'b, 'g>(
 }
 
 /// All of `g` for the greater of the two, or half for each at a tie.
-fn to_greater<'b, 'g>(g: Tensor<'b, 'g>, a: Tensor<'b, 'g>, b: Tensor<'b, 'g>) -> [Tensor<'b, 'g>; 2] {
+fn to_greater<'b, 'g>(g: Tracer<'b, 'g>, a: Tracer<'b, 'g>, b: Tracer<'b, 'g>) -> [Tracer<'b, 'g>; 2] {
     let share = a.equals(b).select(0.5 * g, g);
     [share.zero_if(a.is_below(b)), share.zero_if(a.is_above(b))]
 }
 
 /// It is 0 where the exponent is, even for a base of 0, where the formula would give NaN.
-fn power_by_base<'b, 'g>(g: Tensor<'b, 'g>, base: Tensor<'b, 'g>, exponent: Tensor<'b, 'g>) -> Tensor<'b, 'g> {
+fn power_by_base<'b, 'g>(g: Tracer<'b, 'g>, base: Tracer<'b, 'g>, exponent: Tracer<'b, 'g>) -> Tracer<'b, 'g> {
     let is_zero = match exponent.as_constant() {
         Some(2.0) => return g * (2.0 * base),
         Some(constant) if constant != 0.0 => None,
@@ -82,11 +82,11 @@ fn power_by_base<'b, 'g>(g: Tensor<'b, 'g>, base: Tensor<'b, 'g>, exponent: Tens
 
 /// It is 0 where the base is and the power is finite, where the formula would give NaN or -inf.
 fn power_by_exponent<'b, 'g>(
-    g: Tensor<'b, 'g>,
-    y: Tensor<'b, 'g>,
-    base: Tensor<'b, 'g>,
-    exponent: Tensor<'b, 'g>,
-) -> Tensor<'b, 'g> {
+    g: Tracer<'b, 'g>,
+    y: Tracer<'b, 'g>,
+    base: Tracer<'b, 'g>,
+    exponent: Tracer<'b, 'g>,
+) -> Tracer<'b, 'g> {
     let has_zero_base = base.equals(0.0);
     let is_finite = 0.0.beside(exponent).binary(Elementwise::Le, exponent);
     let vanishes = has_zero_base.binary(Elementwise::And, is_finite);

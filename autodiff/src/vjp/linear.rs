@@ -1,7 +1,7 @@
 //! The VJPs of ops that are linear in each operand, which are their transposes.
 
 use crate::accumulator::Accumulator;
-use crate::builder::Tensor;
+use crate::builder::Tracer;
 use crate::error::AutodiffError;
 use tg_ir::op::{Elementwise, Op, Reduction, Stride, Subscripts};
 use tg_ir::types::TensorType;
@@ -9,9 +9,9 @@ use tg_ir::types::TensorType;
 /// Adds to `accumulator` what operand `number` of `op` gets from `g`.
 pub fn transpose<'b, 'g>(
     op: &Op,
-    operands: &[Tensor<'b, 'g>],
+    operands: &[Tracer<'b, 'g>],
     number: usize,
-    g: Tensor<'b, 'g>,
+    g: Tracer<'b, 'g>,
     accumulator: &mut Accumulator<'b, 'g>,
 ) -> Result<(), AutodiffError> {
     let builder = g.builder;
@@ -64,12 +64,12 @@ pub fn transpose<'b, 'g>(
 
 /// Scatters the rows of `g` into a table of type `ty`. They are summed in f32, since one row may be looked up many times.
 fn gather<'b, 'g>(
-    g: Tensor<'b, 'g>,
+    g: Tracer<'b, 'g>,
     lookup: &Subscripts,
-    indices: Tensor<'b, 'g>,
+    indices: Tracer<'b, 'g>,
     ty: TensorType,
     accumulator: &mut Accumulator<'b, 'g>,
-) -> Tensor<'b, 'g> {
+) -> Tracer<'b, 'g> {
     let wide = TensorType::new(ty.dtype.widened(), ty.shape);
     // The rows are added onto what other uses gave, as when an embedding is also the output layer.
     let base = match accumulator.take_sum() {
@@ -83,7 +83,7 @@ fn gather<'b, 'g>(
 }
 
 /// Puts the elements of a slice back where they were in a tensor of `shape`.
-fn slice<'b, 'g>(mut g: Tensor<'b, 'g>, strides: &[Stride], shape: &[u64], accumulator: &mut Accumulator<'b, 'g>) {
+fn slice<'b, 'g>(mut g: Tracer<'b, 'g>, strides: &[Stride], shape: &[u64], accumulator: &mut Accumulator<'b, 'g>) {
     let sliced_axes: Vec<usize> =
         (0..shape.len()).filter(|&axis| strides[axis] != Stride::WHOLE || g.size(axis) != shape[axis]).collect();
     if let [axis] = sliced_axes[..]
@@ -109,7 +109,7 @@ fn slice<'b, 'g>(mut g: Tensor<'b, 'g>, strides: &[Stride], shape: &[u64], accum
 }
 
 /// Merges `axis` with the next, so that the rows start `step` apart and have zeros between them.
-fn space_out<'b, 'g>(rows: Tensor<'b, 'g>, axis: usize, step: u64) -> Tensor<'b, 'g> {
+fn space_out<'b, 'g>(rows: Tracer<'b, 'g>, axis: usize, step: u64) -> Tracer<'b, 'g> {
     let padded = if rows.size(axis) > 1 { rows.pad_to(axis + 1, 0, step) } else { rows };
     let mut shape = padded.shape();
     let row_length = shape.remove(axis + 1);
@@ -136,7 +136,7 @@ impl Windows {
 
 /// Adds overlapping windows up (col2im), a few taps at a time.
 fn windows<'b, 'g>(
-    mut g: Tensor<'b, 'g>,
+    mut g: Tracer<'b, 'g>,
     mut op: Windows,
     accumulator: &mut Accumulator<'b, 'g>,
 ) -> Result<(), AutodiffError> {

@@ -15,13 +15,13 @@ const AVX512_VECTOR_BYTES: u32 = 64;
 
 /// An instruction set. Each has a fused multiply-add, which the maths depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cpu {
+pub enum CpuTarget {
     Avx2,
     Avx512,
     Neon,
 }
 
-impl Cpu {
+impl CpuTarget {
     /// The instruction set whose registers have `vector_bytes`.
     pub fn of(vector_bytes: u32) -> Self {
         match vector_bytes {
@@ -49,7 +49,7 @@ impl Cpu {
     }
 }
 
-impl LlvmTarget for Cpu {
+impl LlvmTarget for CpuTarget {
     fn machine_spec(&self) -> TargetMachineSpec {
         let mut features: Vec<String> = self.features().iter().map(|feature| format!("+{feature}")).collect();
         let mut processor = "generic";

@@ -6,7 +6,7 @@ mod inline_ptx;
 mod nvptx;
 mod translate;
 
-pub use cpu::Cpu;
+pub use cpu::CpuTarget;
 pub use nvptx::NvptxTarget;
 
 use crate::BackendError;

@@ -5,7 +5,7 @@ use crate::run::{self, CPU, GPU, cpu, gpu};
 use crate::{functions, random, reference};
 use std::path::PathBuf;
 use strum::VariantArray;
-use tg_backends::{BackendError, CodegenTarget, Cpu, Listing};
+use tg_backends::{BackendError, CodegenTarget, CpuTarget, Listing};
 use tg_ir::ids::{DeviceId, KernelId};
 use tg_ir::kernel::{KernelConfig, LoopRole, Nest, NestKind};
 use tg_ir::layout::Mesh;
@@ -49,7 +49,7 @@ fn plan(nests: &[Nest], processor: Processor) -> Plan {
 
 /// Some nests of every kind, both kinds of matmul, and all the functions of one type.
 fn assortment(seed: u64) -> Vec<Nest> {
-    let kinds = [NestKind::Map, NestKind::Rows, NestKind::Matmul, NestKind::Scatter, NestKind::TopK];
+    let kinds = [NestKind::Pointwise, NestKind::Reduction, NestKind::Matmul, NestKind::Scatter, NestKind::TopK];
     let mut nests = kinds.map(|kind| random::nest(kind, seed)).to_vec();
     nests.push(nest_builder::matmul(
         [DType::Bf16, DType::F32, DType::F16][seed as usize % 3],
@@ -85,7 +85,7 @@ fn ptxas_accepts_the_kernels_for_every_gpu() {
 #[test]
 fn every_instruction_set_needs_no_library() {
     for seed in reference::seeds(DType::VARIANTS.len() as u64) {
-        for (set, vector_bytes) in [(Cpu::Avx512, 64), (Cpu::Neon, 16)] {
+        for (set, vector_bytes) in [(CpuTarget::Avx512, 64), (CpuTarget::Neon, 16)] {
             let plan = plan(&assortment(seed), cpu(vector_bytes, 32 << 10));
             let image = CodegenTarget::Cpu(set).compile(&plan.kernels.iter().collect::<Vec<_>>()).unwrap();
             assert!(matches!(image, CodeImage::Cpu { architecture, .. } if architecture == set.architecture()));
@@ -96,7 +96,9 @@ fn every_instruction_set_needs_no_library() {
 /// One spilled sum halves a matmul's speed.
 #[test]
 fn register_tiles_stay_in_registers() {
-    for (set, vector_bytes, fma) in [(Cpu::Avx2, 32, "vfmadd"), (Cpu::Avx512, 64, "vfmadd"), (Cpu::Neon, 16, "fmla")] {
+    for (set, vector_bytes, fma) in
+        [(CpuTarget::Avx2, 32, "vfmadd"), (CpuTarget::Avx512, 64, "vfmadd"), (CpuTarget::Neon, 16, "fmla")]
+    {
         for [m, n] in [[120, 960], [9, 960], [16, 48], [10, 64], [120, vector_bytes / 4]] {
             let nest = nest_builder::matmul(DType::F32, [m.into(), n.into(), 1024], Transposes::NEITHER);
             let kernel = run::kernel(&nest, cpu(vector_bytes, 32 << 10));
@@ -110,7 +112,7 @@ fn register_tiles_stay_in_registers() {
 
 #[test]
 fn code_does_not_depend_on_the_threads_that_compile_it() {
-    let nests: Vec<Nest> = (0..9).map(|seed| random::nest(NestKind::Map, seed)).collect();
+    let nests: Vec<Nest> = (0..9).map(|seed| random::nest(NestKind::Pointwise, seed)).collect();
     for processor in [CPU, GPU] {
         let [one, many] = [1, 3].map(|threads| {
             let mut plan = plan(&nests, processor);

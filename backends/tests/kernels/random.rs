@@ -33,9 +33,9 @@ fn loop_budgets(kind: NestKind, rng: &mut Rng) -> Vec<LoopBudget> {
     let parallel = |max_iterations| LoopBudget { role: LoopRole::Parallel, min_loops: 0, max_iterations };
     let required = |role, max_iterations| LoopBudget { role, min_loops: 1, max_iterations };
     match kind {
-        NestKind::Map => vec![parallel(6000)],
-        NestKind::Rows if rng.bool() => vec![parallel(8), required(Reduced, 3000)],
-        NestKind::Rows => vec![parallel(200), required(Reduced, 100)],
+        NestKind::Pointwise => vec![parallel(6000)],
+        NestKind::Reduction if rng.bool() => vec![parallel(8), required(Reduced, 3000)],
+        NestKind::Reduction => vec![parallel(200), required(Reduced, 100)],
         NestKind::Matmul if rng.u8(..3) == 0 => {
             vec![parallel(3), required(Row, 8), required(Column, 150), required(Reduced, 100)]
         }
@@ -74,8 +74,8 @@ pub fn nest(kind: NestKind, seed: u64) -> Nest {
     let loops = random_loops(kind, &mut rng);
     let mut generator = RandomNestGenerator { builder: TestNestBuilder::new(&loops), rng };
     match kind {
-        NestKind::Map => generator.map(),
-        NestKind::Rows => generator.rows(),
+        NestKind::Pointwise => generator.map(),
+        NestKind::Reduction => generator.rows(),
         NestKind::Matmul => generator.matmul(),
         NestKind::Attention => unreachable!("attention is tested through the compiler"),
         NestKind::Scatter => generator.scatter(),

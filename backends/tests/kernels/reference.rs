@@ -49,7 +49,7 @@ fn check_random(kind: NestKind, count: u64) {
             let mut kernel = run::kernel(&nest, processor);
             // Only large nests get several tasks or wide indices.
             match &mut kernel.config {
-                KernelConfig::Cpu { schedule: CpuSchedule::PointwiseOrReduction { sweep, items }, .. }
+                KernelConfig::Cpu { schedule: CpuSchedule::PointwiseOrReduction { tiling: sweep, items }, .. }
                     if rng.bool() =>
                 {
                     sweep.chunk = rng.u64(1..=sweep.chunk);
@@ -66,12 +66,12 @@ fn check_random(kind: NestKind, count: u64) {
 
 #[test]
 fn random_maps() {
-    check_random(NestKind::Map, 60);
+    check_random(NestKind::Pointwise, 60);
 }
 
 #[test]
 fn random_rows() {
-    check_random(NestKind::Rows, 60);
+    check_random(NestKind::Reduction, 60);
 }
 
 #[test]

@@ -37,7 +37,7 @@ pub fn compile(kernel: &Kernel, processor: Processor) -> CodeImage {
     let target = match processor {
         Processor::Cuda { capability, .. } => CodegenTarget::of(kernel, ProgramTarget::Cuda { capability }).unwrap(),
         Processor::Cpu { vector_bytes, .. } => {
-            CodegenTarget::Cpu(tg_backends::Cpu::of(nearest_native_vector_bytes(vector_bytes)))
+            CodegenTarget::Cpu(tg_backends::CpuTarget::of(nearest_native_vector_bytes(vector_bytes)))
         }
     };
     target.compile(&[kernel]).unwrap_or_else(|error| panic!("{error}\n{}\n{:?}", kernel.config, kernel.nest))
@@ -193,7 +193,7 @@ fn tensor_map(descriptor: &TmaDescriptor, buffer_address: u64) -> TensorMap {
         element_bytes: 2,
         extents: dimensions.iter().map(|dimension| dimension.extent).collect(),
         strides: dimensions[1..].iter().map(|dimension| dimension.stride).collect(),
-        box_extents: dimensions.iter().map(|dimension| dimension.size.into()).collect(),
+        box_extents: dimensions.iter().map(|dimension| dimension.box_size.into()).collect(),
         swizzle: Some(128),
     }
 }

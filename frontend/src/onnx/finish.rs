@@ -89,7 +89,7 @@ fn checks(lowered: &Lowered, needed: &[bool], host: &mut Host<'_>) -> Result<Vec
         let is_folded = live.is_some() && !needed[pending.value.index()];
         if is_folded || pending.guarded.is_some_and(|guarded| host.is_fixed(guarded)) {
             let indices = host.value(&lowered.graph, pending.value, Source::Trained)?;
-            if let Some(offender) = indices.and_then(|indices| pending.rule.offender(indices)) {
+            if let Some(offender) = indices.and_then(|indices| pending.rule.first_violation(indices)) {
                 return Err(OnnxError::Invalid(pending.rule.broken_by(offender, &lowered.files).to_string()));
             }
         } else {

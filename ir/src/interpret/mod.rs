@@ -67,9 +67,9 @@ fn first_failed_check(
 ) -> Option<(usize, i64)> {
     for (number, check) in entry.checks.iter().enumerate() {
         let offender = match check.tensor {
-            CheckedTensor::Input(input) => check.rule.offender(&inputs[input]),
-            CheckedTensor::Stored(stored) => storage.get(&stored).and_then(|tensor| check.rule.offender(tensor)),
-            CheckedTensor::Computed(value) => check.rule.offender(&interpreter.tensor(value)),
+            CheckedTensor::Input(input) => check.rule.first_violation(&inputs[input]),
+            CheckedTensor::Stored(stored) => storage.get(&stored).and_then(|tensor| check.rule.first_violation(tensor)),
+            CheckedTensor::Computed(value) => check.rule.first_violation(&interpreter.tensor(value)),
         };
         if let Some(offender) = offender {
             return Some((number, offender));
@@ -79,7 +79,7 @@ fn first_failed_check(
 }
 
 /// The greatest magnitude of the finite elements.
-pub fn largest(elements: &[Scalar]) -> f64 {
+pub fn max_finite_magnitude(elements: &[Scalar]) -> f64 {
     elements.iter().map(|element| element.as_f64().abs()).filter(|size| size.is_finite()).fold(0.0, f64::max)
 }
 
@@ -129,7 +129,7 @@ impl<'a> GraphInterpreter<'a> {
 
     /// Gives the next node its `elements`, and frees the operands that it was the last to use.
     fn define(&mut self, node: &Node, elements: Vec<Scalar>) {
-        self.scales.push(largest(&elements).max(self.inherited_scale(node)));
+        self.scales.push(max_finite_magnitude(&elements).max(self.inherited_scale(node)));
         self.values.push(elements);
         for operand in &node.operands {
             self.remaining_uses[operand.index()] -= 1;
@@ -145,7 +145,9 @@ impl<'a> GraphInterpreter<'a> {
         match node.op {
             // A small factor or a large divisor shrinks an error. Growth shows in the result's own size.
             Op::Map(Elementwise::Mul) | Op::Contract(_) => scales.iter().map(|scale| scale.min(1.0)).product(),
-            Op::Map(Elementwise::Div) => scales[0] / largest(&self.values[node.operands[1].index()]).max(1.0),
+            Op::Map(Elementwise::Div) => {
+                scales[0] / max_finite_magnitude(&self.values[node.operands[1].index()]).max(1.0)
+            }
             Op::Result(result) => match result.attention() {
                 Some((_, AttentionResult::Output)) => scales[Attention::V],
                 Some((_, AttentionResult::LogSumExp)) => 1.0,

@@ -189,7 +189,7 @@ struct TableLookup<'a> {
 impl<'a> TableLookup<'a> {
     fn new(op: &Op, subscripts: &'a Subscripts, operands: &'a [ScalarArray<'a>]) -> Self {
         let table = &operands[0];
-        Self { subscripts, table, indices: &operands[1], rows: op.looked_up().map_or(0, |dim| table.shape[dim]) }
+        Self { subscripts, table, indices: &operands[1], rows: op.lookup_dim().map_or(0, |dim| table.shape[dim]) }
     }
 
     /// The offset in the table that belongs to an element of the result or of the updates, unless it is out of range.

@@ -22,7 +22,7 @@ pub struct AttentionLoops {
     /// The head dimension of the outputs.
     pub columns: FusedLoop,
     /// What the outputs are summed over: the keys, or for dK and dV the queries.
-    pub terms: FusedLoop,
+    pub reduced: FusedLoop,
     /// The head dimension that the scores are summed over.
     pub inner: FusedLoop,
     /// Each `Score`, its operand that depends on the rows, and that which depends on the reduced loops.
@@ -30,21 +30,21 @@ pub struct AttentionLoops {
     pub outputs: Vec<AttentionOutput>,
     pub weighting: Weighting,
     /// The two positions that the `IsVisible` compares, if there is one, the lesser first.
-    pub seen: Option<[ExprId; 2]>,
+    pub causal_positions: Option<[ExprId; 2]>,
     /// Which of those two depends on the reduced loops.
-    pub seen_term: usize,
+    pub reduced_position: usize,
 }
 
 /// A `Dot` or a `SoftmaxAverage`.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionOutput {
     /// The expression itself.
-    pub total: ExprId,
+    pub expr: ExprId,
     /// The weights of a `Dot`, or the scores of a `SoftmaxAverage`.
     pub weights: ExprId,
     pub values: ExprId,
     /// The score whose second operand is these very values, as K is for dQ.
-    pub same_as: Option<usize>,
+    pub score_with_same_operand: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ pub enum Weighting {
     /// Each output has its own weights.
     Given,
     /// By the softmax of `scores`, for at most one output.
-    Softmax { scores: ExprId, is_guarded: bool, log_total: Option<ExprId> },
+    Softmax { scores: ExprId, is_guarded: bool, log_sum_exp: Option<ExprId> },
 }
 
 impl Nest {
@@ -66,7 +66,7 @@ impl Nest {
                 ExprKind::Score(of_rows, of_reduced) => scores.push([id, of_rows, of_reduced]),
                 ExprKind::IsVisible(lesser, greater) => causal_positions = Some([lesser, greater]),
                 ExprKind::Dot(weights, values) | ExprKind::SoftmaxAverage { scores: weights, values, .. } => {
-                    outputs.push(AttentionOutput { total: id, weights, values, same_as: None });
+                    outputs.push(AttentionOutput { expr: id, weights, values, score_with_same_operand: None });
                 }
                 _ => {}
             }
@@ -75,7 +75,8 @@ impl Nest {
             return None;
         }
         for output in &mut outputs {
-            output.same_as = scores.iter().position(|&[_, _, operand]| self.load_same_matrix(operand, output.values));
+            output.score_with_same_operand =
+                scores.iter().position(|&[_, _, operand]| self.load_same_matrix(operand, output.values));
         }
         let rows = self.fused_loop_of(LoopRole::Row);
         let reduced = self.fused_loop_of(LoopRole::Reduced);
@@ -84,13 +85,13 @@ impl Nest {
             batch: self.fused_loop_of(LoopRole::Parallel),
             rows,
             columns: self.fused_loop_of(LoopRole::Column),
-            terms: reduced,
+            reduced,
             inner: self.fused_loop_of(LoopRole::Inner),
             scores,
             outputs,
             weighting: self.weighting(),
-            seen: causal_positions,
-            seen_term: reduced_position,
+            causal_positions,
+            reduced_position,
         })
     }
 
@@ -112,7 +113,7 @@ impl Nest {
             }
         }
         match softmax_scores {
-            Some(scores) => Weighting::Softmax { scores, is_guarded, log_total: log_sum_exp },
+            Some(scores) => Weighting::Softmax { scores, is_guarded, log_sum_exp },
             None => Weighting::Given,
         }
     }
@@ -142,13 +143,15 @@ impl Nest {
 
     /// Whether a position is known never to decrease within a tile of `size` along `axis`: it is a loop's variable plus
     /// things that stay fixed. The two ends of a tile then bound all its positions.
-    pub fn rises_along(&self, expr: ExprId, axis: &FusedLoop, size: u64) -> bool {
+    pub fn is_monotonic_along(&self, expr: ExprId, axis: &FusedLoop, size: u64) -> bool {
         match &self.exprs[expr.index()].kind {
             ExprKind::Index(at) => {
                 let runs = axis.runs(at);
                 runs[0].stride >= 0 && (runs.len() == 1 || runs[0].extent.is_multiple_of(size))
             }
-            ExprKind::Map(Elementwise::Add, terms) => terms.iter().all(|&term| self.rises_along(term, axis, size)),
+            ExprKind::Map(Elementwise::Add, terms) => {
+                terms.iter().all(|&term| self.is_monotonic_along(term, axis, size))
+            }
             _ => axis.loops().all(|number| !self.dependence()[expr.index()][number]),
         }
     }

@@ -18,7 +18,11 @@ pub enum KernelConfig {
 pub enum CpuSchedule {
     /// Each task takes `items` consecutive work items.
     #[serde(rename = "Sweep")]
-    PointwiseOrReduction { sweep: PointwiseOrReduction, items: u64 },
+    PointwiseOrReduction {
+        #[serde(rename = "sweep")]
+        tiling: PointwiseOrReduction,
+        items: u64,
+    },
     #[serde(rename = "Packed")]
     PackedGemm(PackedGemm),
     #[serde(rename = "Streamed")]
@@ -31,7 +35,12 @@ pub enum CpuSchedule {
 pub enum CudaSchedule {
     /// A block has `threads`, of which each `team` shares the reduced loops of one vector. Both are powers of two.
     #[serde(rename = "Sweep")]
-    PointwiseOrReduction { sweep: PointwiseOrReduction, threads: u32, team: u32 },
+    PointwiseOrReduction {
+        #[serde(rename = "sweep")]
+        tiling: PointwiseOrReduction,
+        threads: u32,
+        team: u32,
+    },
     /// A pointwise kernel whose `transposed` loads pass through shared memory, one square tile of
     /// [`PointwiseOrReduction::TRANSPOSE_TILE`] for each block.
     #[serde(rename = "Squares")]

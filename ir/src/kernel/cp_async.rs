@@ -6,7 +6,7 @@ use crate::ids::ExprId;
 impl Nest {
     /// The address of `operand`, if that is a bare load whose chunks of [`CP_ASYNC_BYTES`] `along` an axis are
     /// contiguous, aligned, and each masked as a whole.
-    pub fn copyable(&self, operand: ExprId, along: &FusedLoop) -> Option<&Address> {
+    pub fn cp_async_address(&self, operand: ExprId, along: &FusedLoop) -> Option<&Address> {
         let ExprKind::Load(address @ Address { lookup: None, .. }) = &self.exprs[operand.index()].kind else {
             return None;
         };
@@ -32,11 +32,11 @@ impl Nest {
     }
 
     /// If `cp.async` can load a matmul's operand, whether that is along the depth or along its side.
-    pub fn copied_along_depth(&self, matmul: &MatmulLoops, operand: usize) -> Option<bool> {
+    pub fn cp_async_along_depth(&self, matmul: &MatmulLoops, operand: usize) -> Option<bool> {
         let side = &matmul.sides[operand];
-        if self.copyable(side.operand, &matmul.depth).is_some() {
+        if self.cp_async_address(side.operand, &matmul.depth).is_some() {
             Some(true)
-        } else if self.copyable(side.operand, &side.axis).is_some() {
+        } else if self.cp_async_address(side.operand, &side.axis).is_some() {
             Some(false)
         } else {
             None

@@ -16,7 +16,8 @@ pub struct PackedGemm {
     /// The rows, columns and depth of a block: multiples of the tile's rows and columns, and of `segment`. A first operand
     /// that is packed needs a multiple of `lanes` in the direction in which it is read, or else the whole of it.
     pub block: [u64; 3],
-    pub sources: [OperandPacking; 2],
+    #[serde(rename = "sources")]
+    pub packing: [OperandPacking; 2],
     /// The steps of the depth that lie together in each row of the first operand.
     pub segment: u64,
     /// The blocks of the result that one task computes.
@@ -59,7 +60,7 @@ impl PackedGemm {
     pub fn scratch_elements(&self, matmul: &MatmulLoops) -> [u64; 3] {
         let [block_rows, block_columns, block_depth] = self.block;
         let [_, tile_columns] = self.tile;
-        let [lhs_packing, rhs_packing] = self.sources;
+        let [lhs_packing, rhs_packing] = self.packing;
         let lanes = u64::from(self.lanes);
 
         let lhs_rows = if lhs_packing == OperandPacking::InPlace { 1 } else { block_rows + lanes };
@@ -72,10 +73,10 @@ impl PackedGemm {
     }
 
     /// Whether each prepacked panel is used by one tile, at one go, so that only the speed of memory matters.
-    pub fn streams(&self, matmul: &MatmulLoops) -> bool {
+    pub fn is_bandwidth_bound(&self, matmul: &MatmulLoops) -> bool {
         let [rows, _, depth] = matmul.extents();
         let [tile_rows, _] = self.tile;
-        let [_, rhs_packing] = self.sources;
+        let [_, rhs_packing] = self.packing;
         rhs_packing == OperandPacking::InPlace && rows <= tile_rows && depth <= self.segment
     }
 }

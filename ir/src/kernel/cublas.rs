@@ -30,9 +30,11 @@ pub struct CublasMatrix {
     pub is_transposed: bool,
     pub offset: u64,
     /// The leading dimension.
-    pub pitch: u32,
+    #[serde(rename = "pitch")]
+    pub leading_dimension: u32,
     /// The distance to the next matrix of the batch.
-    pub spacing: u64,
+    #[serde(rename = "spacing")]
+    pub batch_stride: u64,
 }
 
 impl CublasGemm {
@@ -76,8 +78,8 @@ impl CublasMatrix {
             dtype: nest.buffers[address.buffer].dtype,
             is_transposed: column_major.is_none(),
             offset: u64::try_from(address.at.offset).ok()?,
-            pitch: column_major.or_else(|| leading_dimension(address, columns, rows))?,
-            spacing: uniform_stride(address, batch)?,
+            leading_dimension: column_major.or_else(|| leading_dimension(address, columns, rows))?,
+            batch_stride: uniform_stride(address, batch)?,
         })
     }
 }

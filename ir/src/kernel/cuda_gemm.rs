@@ -47,20 +47,20 @@ impl MultistageGemm {
     }
 
     /// Where the stages' mbarriers are: after the ring, in which the whole tile of the result later waits for its epilogue.
-    pub fn barriers(&self) -> u32 {
+    pub fn mbarrier_offset(&self) -> u32 {
         let [rows, columns] = self.tile;
         let ring_bytes = self.stages * self.stage_bytes();
-        let result_bytes = rows * slab_pitch(columns) * F32_BYTES;
+        let result_bytes = rows * epilogue_pitch(columns) * F32_BYTES;
         ring_bytes.max(result_bytes)
     }
 
     pub fn shared_bytes(&self) -> u32 {
         let mbarriers = if self.cores == Cores::Wgmma { self.stages } else { 0 };
-        self.barriers() + mbarriers * MBARRIER_BYTES
+        self.mbarrier_offset() + mbarriers * MBARRIER_BYTES
     }
 
     /// The TMA descriptors of the two operands, if the kernel uses WGMMA and TMA can load both.
-    pub fn tensor_maps(&self, nest: &Nest, matmul: &MatmulLoops) -> Option<[TmaDescriptor; 2]> {
+    pub fn tma_descriptors(&self, nest: &Nest, matmul: &MatmulLoops) -> Option<[TmaDescriptor; 2]> {
         if self.cores != Cores::Wgmma {
             return None;
         }
@@ -70,7 +70,7 @@ impl MultistageGemm {
 }
 
 /// The f32 elements from one row of a result in shared memory to the next.
-pub fn slab_pitch(columns: u32) -> u32 {
+pub fn epilogue_pitch(columns: u32) -> u32 {
     columns + EPILOGUE_PADDING
 }
 
@@ -92,7 +92,7 @@ pub struct TiledGemm {
 
 impl TiledGemm {
     /// The rows of the result that pass through shared memory at a time, on their way to the epilogue.
-    pub const SLAB: u32 = 32;
+    pub const EPILOGUE_ROWS: u32 = 32;
 
     pub fn threads(&self) -> u32 {
         self.warps[0] * self.warps[1] * WARP_SIZE
@@ -104,7 +104,7 @@ impl TiledGemm {
     }
 
     /// The number of lines of an operand's tile in shared memory, and the elements from one line to the next.
-    pub fn staged(&self, operand: usize) -> (u32, u32) {
+    pub fn shared_tile_shape(&self, operand: usize) -> (u32, u32) {
         let side = self.tile[operand];
         let [_, _, depth] = self.tile;
         let padding = BANK_PADDING_BYTES / self.cores.element_bytes();
@@ -114,13 +114,13 @@ impl TiledGemm {
     pub fn shared_bytes(&self) -> u32 {
         let mut stage_elements = 0;
         for operand in 0..2 {
-            let (lines, pitch) = self.staged(operand);
+            let (lines, pitch) = self.shared_tile_shape(operand);
             stage_elements += lines * pitch;
         }
         // The operands are double-buffered, and the epilogue then reuses their memory.
         let operand_bytes = 2 * stage_elements * self.cores.element_bytes();
         let [_, columns, _] = self.tile;
-        let epilogue_bytes = Self::SLAB * slab_pitch(columns) * F32_BYTES;
+        let epilogue_bytes = Self::EPILOGUE_ROWS * epilogue_pitch(columns) * F32_BYTES;
         operand_bytes.max(epilogue_bytes)
     }
 }

@@ -106,12 +106,12 @@ impl fmt::Display for KernelConfig {
 
 fn write_cpu_schedule(f: &mut fmt::Formatter<'_>, schedule: &CpuSchedule) -> fmt::Result {
     match schedule {
-        CpuSchedule::PointwiseOrReduction { sweep: tiling, items } => write!(f, "{tiling}, {items} items a task"),
+        CpuSchedule::PointwiseOrReduction { tiling, items } => write!(f, "{tiling}, {items} items a task"),
         CpuSchedule::PackedGemm(gemm) => {
             let [mr, nr] = gemm.tile;
             let [m, n, k] = gemm.block;
             write!(f, "packed matmul, tile {mr}x{nr}, block {m}x{n}x{k}{}", swapped_suffix(gemm.swapped))?;
-            for (operand, packing) in ["rows", "panels"].into_iter().zip(gemm.sources) {
+            for (operand, packing) in ["rows", "panels"].into_iter().zip(gemm.packing) {
                 if packing == OperandPacking::InPlace {
                     write!(f, ", {operand} in place")?;
                 }
@@ -131,7 +131,7 @@ fn write_cpu_schedule(f: &mut fmt::Formatter<'_>, schedule: &CpuSchedule) -> fmt
 
 fn write_cuda_schedule(f: &mut fmt::Formatter<'_>, schedule: &CudaSchedule) -> fmt::Result {
     match schedule {
-        CudaSchedule::PointwiseOrReduction { sweep: tiling, threads, team } => {
+        CudaSchedule::PointwiseOrReduction { tiling, threads, team } => {
             write!(f, "{tiling}, {threads} threads in teams of {team}")
         }
         CudaSchedule::TiledTranspose(tiling) => write!(f, "{tiling}"),
@@ -150,7 +150,7 @@ fn write_cuda_schedule(f: &mut fmt::Formatter<'_>, schedule: &CudaSchedule) -> f
         }
         CudaSchedule::FlashAttention(flash) => {
             write!(f, "flash attention, {} cores", flash.cores)?;
-            write!(f, ", tile {}x{}x{}, {} warps", flash.rows(), flash.terms, flash.columns, flash.warps)
+            write!(f, ", tile {}x{}x{}, {} warps", flash.rows(), flash.reduced, flash.columns, flash.warps)
         }
     }
 }

@@ -20,7 +20,7 @@ impl Nest {
         };
         // Addresses refer to the row-major tensor, so that stands in for the prepacked one while the nest runs.
         let prepacked = std::mem::take(&mut buffers[buffer]);
-        buffers[buffer] = layout.places().map(|offset| prepacked[offset as usize]).collect();
+        buffers[buffer] = layout.offsets().map(|offset| prepacked[offset as usize]).collect();
         self.evaluate_row_major(buffers);
         buffers[buffer] = prepacked;
     }
@@ -129,7 +129,7 @@ impl RowEvaluator<'_> {
     fn store(&self, store: &Store, buffer: &mut [Scalar]) {
         let dtype = self.nest.buffers[store.address.buffer].dtype;
         // In any other kind of nest, stores do not depend on the reduced loops.
-        let stored_points = if self.nest.kind() == NestKind::Rows { usize::MAX } else { 1 };
+        let stored_points = if self.nest.kind() == NestKind::Reduction { usize::MAX } else { 1 };
         for point in (0..self.points.len()).take(stored_points) {
             let Some(offset) = self.resolve(&store.address, point) else { continue };
             let mut value = self.values_of(store.value)[point];

@@ -43,7 +43,7 @@ impl CpuFlashAttention {
     }
 
     /// The f32 elements of each region of scratch, in six groups and in the order in which they lie.
-    pub fn regions(&self, attention: &AttentionLoops) -> [Vec<u64>; 6] {
+    pub fn scratch_regions(&self, attention: &AttentionLoops) -> [Vec<u64>; 6] {
         let [tile_rows, ..] = self.tile;
         let [block_rows, block_reduced] = self.block;
         let inner = self.pitch(&attention.inner);
@@ -76,10 +76,11 @@ impl CpuFlashAttention {
 pub struct CudaFlashAttention {
     pub cores: Cores,
     pub warps: u32,
-    /// The bands of [`Self::BAND`] rows that each warp has. Only tensor cores have more than one.
+    /// The bands of [`Self::BAND_ROWS`] rows that each warp has. Only tensor cores have more than one.
     pub bands: u32,
     /// The size of a block's tiles along the reduced loops, and along the columns: multiples of 16, or of 8 for SIMT.
-    pub terms: u32,
+    #[serde(rename = "terms")]
+    pub reduced: u32,
     pub columns: u32,
     /// The stages of the software pipeline. With 2, `cp.async` brings the next tiles while the present ones are used.
     /// With 1, the threads evaluate them.
@@ -90,7 +91,7 @@ pub struct CudaFlashAttention {
 
 impl CudaFlashAttention {
     /// The rows of one MMA instruction.
-    pub const BAND: u32 = 16;
+    pub const BAND_ROWS: u32 = 16;
 
     pub fn threads(&self) -> u32 {
         self.warps * WARP_SIZE
@@ -98,19 +99,19 @@ impl CudaFlashAttention {
 
     /// The rows of a block.
     pub fn rows(&self) -> u32 {
-        self.warps * self.bands * Self::BAND
+        self.warps * self.bands * Self::BAND_ROWS
     }
 
     /// The number of blocks along the batch, the rows and the columns. A block's number counts through them in that order.
-    pub fn digits(&self, attention: &AttentionLoops) -> [u64; 3] {
+    pub fn block_grid(&self, attention: &AttentionLoops) -> [u64; 3] {
         let row_blocks = attention.rows.extent().div_ceil(self.rows().into());
         let column_blocks = attention.columns.extent().div_ceil(self.columns.into());
         [attention.batch.extent(), row_blocks, column_blocks]
     }
 
     /// The score whose second operand's tile in shared memory serves as an output's values too.
-    pub fn borrowed(&self, attention: &AttentionLoops, output: &AttentionOutput) -> Option<usize> {
-        output.same_as.filter(|_| padded_head_dim(attention) == self.columns.into())
+    pub fn score_sharing_tile(&self, attention: &AttentionLoops, output: &AttentionOutput) -> Option<usize> {
+        output.score_with_same_operand.filter(|_| padded_head_dim(attention) == self.columns.into())
     }
 
     /// The tiles in shared memory, as their lines and the elements of each: of each score's first operand, of each
@@ -118,11 +119,12 @@ impl CudaFlashAttention {
     pub fn tiles(&self, attention: &AttentionLoops) -> [Vec<[u32; 2]>; 3] {
         let head_dim = padded_head_dim(attention) as u32;
         let scores = attention.scores.len();
-        let unshared_values = attention.outputs.iter().filter(|output| self.borrowed(attention, output).is_none());
+        let unshared_values =
+            attention.outputs.iter().filter(|output| self.score_sharing_tile(attention, output).is_none());
         [
             vec![[self.rows(), head_dim]; scores],
-            vec![[self.terms, head_dim]; scores],
-            vec![[self.terms, self.columns]; unshared_values.count()],
+            vec![[self.reduced, head_dim]; scores],
+            vec![[self.reduced, self.columns]; unshared_values.count()],
         ]
     }
 

@@ -30,7 +30,7 @@ impl KernelConfig {
 
 fn cpu_launch(schedule: &CpuSchedule, nest: &Nest) -> Launch {
     match schedule {
-        CpuSchedule::PointwiseOrReduction { sweep: tiling, items } => Launch::Cpu {
+        CpuSchedule::PointwiseOrReduction { tiling, items } => Launch::Cpu {
             tasks: tiling.items(nest).div_ceil(*items),
             scratch_bytes: Bytes(tiling.kept_bytes(nest).iter().sum()),
         },
@@ -52,7 +52,7 @@ fn cpu_launch(schedule: &CpuSchedule, nest: &Nest) -> Launch {
             let attention = attention_of(nest);
             Launch::Cpu {
                 tasks: flash.tasks(&attention),
-                scratch_bytes: f32_bytes(flash.regions(&attention).iter().flatten().sum()),
+                scratch_bytes: f32_bytes(flash.scratch_regions(&attention).iter().flatten().sum()),
             }
         }
     }
@@ -60,10 +60,10 @@ fn cpu_launch(schedule: &CpuSchedule, nest: &Nest) -> Launch {
 
 fn cuda_launch(schedule: &CudaSchedule, nest: &Nest) -> Launch {
     match schedule {
-        CudaSchedule::PointwiseOrReduction { sweep: tiling, threads, team } => {
+        CudaSchedule::PointwiseOrReduction { tiling, threads, team } => {
             let vectors = tiling.items(nest) * tiling.chunk;
             let blocks = vectors.div_ceil((threads / team).into());
-            cuda_grid(nest, blocks, *threads, 2 * tiling.exchange_bytes(nest, *threads, *team))
+            cuda_grid(nest, blocks, *threads, 2 * tiling.cross_warp_reduction_bytes(nest, *threads, *team))
         }
         CudaSchedule::TiledTranspose(tiling) => {
             // One more element in each line keeps a tile's columns free of bank conflicts.
@@ -84,7 +84,7 @@ fn cuda_launch(schedule: &CudaSchedule, nest: &Nest) -> Launch {
         }
         CudaSchedule::FlashAttention(flash) => {
             let attention = attention_of(nest);
-            let blocks = flash.digits(&attention).iter().product();
+            let blocks = flash.block_grid(&attention).iter().product();
             cuda_grid(nest, blocks, flash.threads(), flash.shared_bytes(&attention))
         }
     }

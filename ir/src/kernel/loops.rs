@@ -94,11 +94,11 @@ impl Nest {
     }
 
     /// The `Reduce`s and `Dot`s that the stores need, grouped by the earliest pass over the row that can compute them.
-    pub fn passes(&self) -> Vec<Vec<ExprId>> {
+    pub fn reduction_passes(&self) -> Vec<Vec<ExprId>> {
         let mut passes: Vec<Vec<ExprId>> = Vec::new();
         // For each expression, the first pass that can use its value.
         let mut available_in = vec![0; self.exprs.len()];
-        for expr in self.needed(&self.stored(), |_| false) {
+        for expr in self.needed(&self.stored_exprs(), |_| false) {
             let kind = &self.exprs[expr.index()].kind;
             let pass = kind.operands().iter().map(|operand| available_in[operand.index()]).max().unwrap_or(0);
             if kind.is_reduction() {
@@ -114,7 +114,7 @@ impl Nest {
     }
 
     /// The expressions that the stores use.
-    pub fn stored(&self) -> Vec<ExprId> {
+    pub fn stored_exprs(&self) -> Vec<ExprId> {
         self.stores.iter().flat_map(|store| store.address.operands().chain([store.value])).collect()
     }
 
@@ -141,7 +141,7 @@ impl Nest {
 
     /// The addresses that a matmul loads and stores after its `Dot`.
     pub fn epilogue_addresses(&self, matmul: &MatmulLoops) -> Vec<&Address> {
-        let loads = self.loads(&self.needed(&self.stored(), |expr| expr == matmul.dot));
+        let loads = self.loads(&self.needed(&self.stored_exprs(), |expr| expr == matmul.dot));
         loads.into_iter().chain(self.stores.iter().map(|store| &store.address)).collect()
     }
 

@@ -34,7 +34,7 @@ pub use attention::{AttentionLoops, AttentionOutput, Weighting};
 pub use config::{CpuSchedule, CudaSchedule, KernelConfig};
 pub use cpu_gemm::{Gemv, OperandPacking, PackedGemm};
 pub use cublas::{CublasGemm, CublasMatrix};
-pub use cuda_gemm::{MultistageGemm, TiledGemm, slab_pitch};
+pub use cuda_gemm::{MultistageGemm, TiledGemm, epilogue_pitch};
 pub use flash_attention::{CpuFlashAttention, CudaFlashAttention};
 pub use hardware::{CACHE_LINE_BYTES, CP_ASYNC_BYTES, Cores, SWIZZLE_BYTES, WARP_SIZE};
 pub use launch::Launch;
@@ -105,11 +105,11 @@ pub enum LoopRole {
 pub enum NestKind {
     /// Only `Parallel` loops.
     #[strum(serialize = "map")]
-    Map,
+    Pointwise,
     /// `Parallel` loops, at least one `Reduced` loop, and any number of `Reduce`s or else one `Scan`. A store whose
     /// address does not depend on the reduced loops has a value that does not, and happens once for each row.
     #[strum(serialize = "rows")]
-    Rows,
+    Reduction,
     /// One `Dot`, whose operands are any expressions of loads, and at least one loop each of `Row`, `Column` and
     /// `Reduced`. What follows it is the epilogue; stores do not depend on the reduced loops.
     Matmul,
@@ -292,8 +292,8 @@ impl Nest {
         match (self.has_loop(LoopRole::Serial), self.has_loop(LoopRole::Reduced)) {
             (true, true) => NestKind::TopK,
             (true, false) => NestKind::Scatter,
-            (false, true) => NestKind::Rows,
-            (false, false) => NestKind::Map,
+            (false, true) => NestKind::Reduction,
+            (false, false) => NestKind::Pointwise,
         }
     }
 

@@ -39,7 +39,7 @@ impl PointwiseOrReduction {
     /// The grid of a GPU's transposed tiles, slowest axis first: the remaining loops, `across` and `along`.
     pub fn transpose_tiles(&self, nest: &Nest) -> [u64; 3] {
         let side = u64::from(Self::TRANSPOSE_TILE);
-        let [remaining, ..] = self.digits(nest);
+        let [remaining, ..] = self.item_grid(nest);
         let across = nest.fused_loop(self.across).extent();
         let along = nest.fused_loop(self.along.iter().copied()).extent();
         [remaining, across.div_ceil(side), along.div_ceil(side)]
@@ -61,7 +61,7 @@ impl PointwiseOrReduction {
     }
 
     /// The grid of work items, slowest axis first.
-    pub fn digits(&self, nest: &Nest) -> [u64; 3] {
+    pub fn item_grid(&self, nest: &Nest) -> [u64; 3] {
         let remaining = nest.fused_loop(self.remaining(nest.independent_loops())).extent();
         let chunks = if self.is_within_rows(nest) { 1 } else { self.vectors(nest).div_ceil(self.chunk) };
         let across_per_item = if self.transposed.is_empty() { 1 } else { self.lanes.into() };
@@ -70,7 +70,7 @@ impl PointwiseOrReduction {
     }
 
     pub fn items(&self, nest: &Nest) -> u64 {
-        self.digits(nest).iter().product()
+        self.item_grid(nest).iter().product()
     }
 
     /// The number of vectors in one pass over a row.
@@ -92,7 +92,7 @@ impl PointwiseOrReduction {
 
     /// The size of each of the two regions of shared memory through which the warps of a team combine their partial
     /// results. It is zero if shuffles within a warp are enough.
-    pub fn exchange_bytes(&self, nest: &Nest, threads: u32, team: u32) -> u32 {
+    pub fn cross_warp_reduction_bytes(&self, nest: &Nest, threads: u32, team: u32) -> u32 {
         if self.is_within_rows(nest) {
             // The threads of a team are neighbours, and each warp comes down to one scalar.
             return if team > WARP_SIZE { threads / WARP_SIZE * PARTIAL_RESULT_BYTES } else { 0 };

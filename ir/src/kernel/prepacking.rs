@@ -34,9 +34,9 @@ pub struct PrepackedDimension {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PrepackedRun {
     /// The offset of the first in the row-major tensor.
-    pub plain: u64,
+    pub row_major_offset: u64,
     /// Its offset in the panels.
-    pub panelled: u64,
+    pub prepacked_offset: u64,
     pub stride: u64,
     pub length: u64,
 }
@@ -126,13 +126,13 @@ impl PrepackedLayout {
     }
 
     /// The offset in the panels of each element of the row-major tensor.
-    pub fn places(&self) -> impl Iterator<Item = u64> {
-        let runs = self.strands(0..self.elements());
-        runs.flat_map(|run| (0..run.length).map(move |index| run.panelled + index * run.stride))
+    pub fn offsets(&self) -> impl Iterator<Item = u64> {
+        let runs = self.runs(0..self.elements());
+        runs.flat_map(|run| (0..run.length).map(move |index| run.prepacked_offset + index * run.stride))
     }
 
     /// The runs that make up a range of the row-major tensor, in order.
-    pub fn strands(&self, mut remaining: Range<u64>) -> impl Iterator<Item = PrepackedRun> {
+    pub fn runs(&self, mut remaining: Range<u64>) -> impl Iterator<Item = PrepackedRun> {
         let width = self.width;
         let innermost = self.dimensions[0];
         let panels_per_matrix = self.extent(MatmulDim::Columns).div_ceil(width);
@@ -158,7 +158,12 @@ impl PrepackedLayout {
 
             let panel = batch * panels_per_matrix + column / width;
             let prepacked = panel * panel_elements + depth * width + column % width;
-            Some(PrepackedRun { plain: start, panelled: prepacked, stride: axis_stride * innermost.step, length })
+            Some(PrepackedRun {
+                row_major_offset: start,
+                prepacked_offset: prepacked,
+                stride: axis_stride * innermost.step,
+                length,
+            })
         })
     }
 
@@ -188,9 +193,10 @@ mod tests {
         let layout = PrepackedLayout { width, dimensions };
         assert!(layout.suits(text.len() as u64) && !layout.suits(text.len() as u64 + 1));
         let mut packed = vec![b'0'; layout.padded_elements() as usize];
-        for run in [0..1, 1..text.len() as u64].into_iter().flat_map(|range| layout.strands(range)) {
+        for run in [0..1, 1..text.len() as u64].into_iter().flat_map(|range| layout.runs(range)) {
             for at in 0..run.length {
-                packed[(run.panelled + at * run.stride) as usize] = text.as_bytes()[(run.plain + at) as usize];
+                packed[(run.prepacked_offset + at * run.stride) as usize] =
+                    text.as_bytes()[(run.row_major_offset + at) as usize];
             }
         }
         String::from_utf8(packed).unwrap()

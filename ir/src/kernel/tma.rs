@@ -31,7 +31,8 @@ pub struct TmaDimension {
     /// In bytes.
     pub stride: u64,
     /// The extent of the box that one copy moves.
-    pub size: u32,
+    #[serde(rename = "size")]
+    pub box_size: u32,
     /// The operand's axis that it is part of, and how far one step moves along that. Its side counts as the columns.
     pub along: MatmulDim,
     pub step: u64,
@@ -44,7 +45,7 @@ impl TmaDescriptor {
     /// The descriptor whose boxes make up tiles of an operand that are `size` along its side, and one swizzled line deep.
     pub fn of(nest: &Nest, matmul: &MatmulLoops, operand: usize, size: u32) -> Option<Self> {
         let side = &matmul.sides[operand];
-        let is_along_depth = nest.copied_along_depth(matmul, operand)?;
+        let is_along_depth = nest.cp_async_along_depth(matmul, operand)?;
         let address = nest.plain_load(side.operand)?;
         if address.mask.is_some() || address.at.offset < 0 {
             return None;
@@ -82,7 +83,7 @@ fn dimensions_of(axis: &FusedLoop, along: MatmulDim, at: &Affine, box_size: u32)
             dimensions.push(TmaDimension {
                 extent: run.extent,
                 stride: stride * u64::from(HALF_BYTES),
-                size: if step == 1 { box_size } else { 1 },
+                box_size: if step == 1 { box_size } else { 1 },
                 along,
                 step,
             });

@@ -23,7 +23,7 @@ impl Nest {
             && self.buffers.iter().all(|buffer| buffer.elements <= TensorType::MAX_ELEMENTS)
             && (0..self.exprs.len()).all(|number| self.is_valid_expr(number))
             && self.stores.iter().all(|store| self.is_valid_address(&store.address))
-            && self.stored().iter().all(|expr| expr.index() < self.exprs.len())
+            && self.stored_exprs().iter().all(|expr| expr.index() < self.exprs.len())
             // This comes last, because it indexes by all the numbers that are checked above.
             && self.has_matmuls_of_its_kind()
     }

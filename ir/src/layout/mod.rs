@@ -24,7 +24,7 @@ pub use collective::CollectiveKind;
 pub use index_set::IndexSet;
 pub use mesh::{Mesh, MeshAxis, Pin};
 pub use shard::Shard;
-pub use shard_ranges::{ShardRanges, even_piece};
+pub use shard_ranges::{ShardRanges, even_chunk};
 
 use crate::ids::AxisId;
 use crate::types::Reduction;
@@ -36,7 +36,8 @@ pub enum Placement {
     Replicated,
     Split {
         dim: usize,
-        cut: ShardRanges,
+        #[serde(rename = "cut")]
+        ranges: ShardRanges,
     },
     /// The tensor is this reduction of what the coordinates hold. All partial placements of a layout have one reduction.
     Partial(Reduction),
@@ -45,7 +46,7 @@ pub enum Placement {
 impl Placement {
     /// A split, or `Replicated` if every coordinate has everything.
     pub fn split(dim: usize, ranges: ShardRanges) -> Self {
-        if ranges.0.iter().all(IndexSet::is_full) { Self::Replicated } else { Self::Split { dim, cut: ranges } }
+        if ranges.0.iter().all(IndexSet::is_full) { Self::Replicated } else { Self::Split { dim, ranges } }
     }
 }
 
@@ -94,7 +95,7 @@ impl Layout {
             && self.placements().all(|(axis, placement)| match placement {
                 Placement::Replicated => true,
                 Placement::Partial(reduction) => self.partial_reduction() == Some(*reduction),
-                Placement::Split { dim, cut: ranges } => {
+                Placement::Split { dim, ranges } => {
                     ranges.0.len() == mesh.size(axis)
                         && ranges.0.iter().all(|set| shape.get(*dim) == Some(&set.size()) && set.is_well_formed())
                 }
@@ -104,7 +105,7 @@ impl Layout {
     /// Whether every element is on some device.
     pub fn is_complete(&self) -> bool {
         self.0.iter().all(|placement| match placement {
-            Placement::Split { cut: ranges, .. } => ranges.held().is_full(),
+            Placement::Split { ranges, .. } => ranges.held().is_full(),
             Placement::Replicated | Placement::Partial(_) => true,
         })
     }
@@ -119,7 +120,7 @@ impl Layout {
     pub fn splits(&self, dim: usize) -> Vec<(AxisId, &ShardRanges)> {
         let mut splits = Vec::new();
         for (axis, placement) in self.placements() {
-            if let Placement::Split { dim: split_dim, cut: ranges } = placement
+            if let Placement::Split { dim: split_dim, ranges } = placement
                 && *split_dim == dim
             {
                 splits.push((axis, ranges));
@@ -139,7 +140,7 @@ mod tests {
         let axes = ["a", "b"].map(|name| MeshAxis { name: name.into(), size: 2 }).into();
         let mesh = Mesh { axes, devices: (0..4).map(DeviceId).collect() };
         let layout = Layout(
-            [&[][..], &[2]].map(|outer| Placement::Split { dim: 1, cut: ShardRanges::even(7, outer, 2) }).into(),
+            [&[][..], &[2]].map(|outer| Placement::Split { dim: 1, ranges: ShardRanges::even(7, outer, 2) }).into(),
         );
         let held = |rank| {
             let mut elements = Vec::new();

@@ -31,7 +31,7 @@ impl FromIterator<IndexSet> for ShardRanges {
 }
 
 /// Chunk `number` of `range`, divided into `chunks` whose sizes differ by at most one, larger first.
-pub fn even_piece(range: &Range<u64>, chunks: usize, number: usize) -> Range<u64> {
+pub fn even_chunk(range: &Range<u64>, chunks: usize, number: usize) -> Range<u64> {
     let number = number as u64;
     let length = range.end - range.start;
     let small_size = length / chunks as u64;
@@ -48,12 +48,12 @@ impl ShardRanges {
         for &count in outer {
             let mut smaller_chunks = Vec::new();
             for chunk in &chunks {
-                smaller_chunks.extend((0..count).map(|number| even_piece(chunk, count, number)));
+                smaller_chunks.extend((0..count).map(|number| even_chunk(chunk, count, number)));
             }
             chunks = smaller_chunks;
         }
         let sets = (0..axis_size).map(|coordinate| {
-            let runs = chunks.iter().map(|chunk| even_piece(chunk, axis_size, coordinate));
+            let runs = chunks.iter().map(|chunk| even_chunk(chunk, axis_size, coordinate));
             IndexSet::new(size, runs)
         });
         sets.collect()

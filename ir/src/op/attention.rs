@@ -101,7 +101,7 @@ impl Attention {
     pub const REPEATS: usize = 2;
     pub const QUERIES: usize = 3;
     pub const KEYS: usize = 4;
-    pub const WIDTH: usize = 5;
+    pub const HEAD_DIM: usize = 5;
 
     /// The numbers of the operands.
     pub const Q: usize = 0;
@@ -143,8 +143,8 @@ impl Attention {
 
     pub(super) fn factors(&self, result: AttentionResult, operands: &[&TensorType]) -> Factors {
         const PER_QUERY: &[usize] =
-            &[Attention::BATCH, Attention::KEY_HEADS, Attention::REPEATS, Attention::QUERIES, Attention::WIDTH];
-        const PER_KEY: &[usize] = &[Attention::BATCH, Attention::KEY_HEADS, Attention::KEYS, Attention::WIDTH];
+            &[Attention::BATCH, Attention::KEY_HEADS, Attention::REPEATS, Attention::QUERIES, Attention::HEAD_DIM];
+        const PER_KEY: &[usize] = &[Attention::BATCH, Attention::KEY_HEADS, Attention::KEYS, Attention::HEAD_DIM];
         const PER_SCORE: &[usize] =
             &[Attention::BATCH, Attention::KEY_HEADS, Attention::REPEATS, Attention::QUERIES, Attention::KEYS];
         const OF_OPERANDS: [&[usize]; Attention::BACKWARD_OPERANDS] = [
@@ -180,7 +180,7 @@ fn holds_positions(ty: &TensorType, count: u64) -> bool {
 fn factor_kind(factor: usize, result: AttentionResult) -> FactorKind {
     use AttentionResult::{DK, DQ, DV, LogSumExp, Output};
     match (factor, result) {
-        (Attention::WIDTH, _) => FactorKind::Whole,
+        (Attention::HEAD_DIM, _) => FactorKind::Whole,
         (Attention::REPEATS | Attention::QUERIES, DK | DV) | (Attention::KEYS, DQ) => {
             FactorKind::Reduced(Reduction::Sum)
         }

@@ -218,7 +218,7 @@ impl Factors {
     }
 
     /// The products of the sizes before and after `factor` in a dimension that is the product of `factors`.
-    pub fn around(&self, factors: &[usize], factor: usize) -> (u64, u64) {
+    pub fn outer_and_inner_sizes(&self, factors: &[usize], factor: usize) -> (u64, u64) {
         let index = factors.iter().position(|&other| other == factor).expect("the factor is in the product");
         (self.product_of(&factors[..index]), self.product_of(&factors[index + 1..]))
     }

@@ -194,7 +194,7 @@ impl Op {
     }
 
     /// The dimension of the first operand that a gather or scatter looks up.
-    pub fn looked_up(&self) -> Option<usize> {
+    pub fn lookup_dim(&self) -> Option<usize> {
         let (subscripts, others) = match self {
             Self::Gather(subscripts) => (subscripts, &subscripts.result),
             Self::Scatter { subscripts, .. } => (subscripts, subscripts.operands.get(2)?),

@@ -22,7 +22,7 @@ pub enum OpStrategy {
     /// All of it.
     Replicated,
     /// The values of `factor` that are in their ranges.
-    Split { factor: usize, cut: ShardRanges },
+    Split { factor: usize, ranges: ShardRanges },
     /// All of it, on their own partial results. The reduction commutes with the op, so the result is partial too.
     Linear(Reduction),
 }
@@ -42,7 +42,7 @@ pub struct ShardingRule {
     pub result: TensorType,
     pub factors: Factors,
     /// Forbids the strategies that would round a partial sum to the result's type.
-    pub has_exact_partials: bool,
+    pub requires_exact_partials: bool,
     /// For each operand, whether it is a finite constant other than zero. Only such a scale may be applied to partial
     /// sums: zero times an infinite one, or infinity times an empty one, would make NaN where one device has none.
     is_safe_scale: Vec<bool>,
@@ -62,7 +62,7 @@ impl ShardingRule {
             factors: Factors::of(op, &types, result),
             operands: types.into_iter().cloned().collect(),
             result: result.clone(),
-            has_exact_partials: false,
+            requires_exact_partials: false,
             is_safe_scale,
         }
     }
@@ -74,10 +74,10 @@ impl ShardingRule {
                 operands: vec![Placement::Replicated; self.operands.len()],
                 result: Placement::Replicated,
             },
-            OpStrategy::Split { factor, cut: ranges } => self.split_placements(*factor, ranges)?,
+            OpStrategy::Split { factor, ranges } => self.split_placements(*factor, ranges)?,
             OpStrategy::Linear(reduction) => self.linear_placements(*reduction)?,
         };
-        if self.has_exact_partials && self.rounds_partial_sum(&placements.result) {
+        if self.requires_exact_partials && self.rounds_partial_sum(&placements.result) {
             return None;
         }
         Some(placements)
@@ -174,7 +174,7 @@ impl ShardingRule {
     fn image(&self, map: &DimMap, factor: usize, values: &IndexSet, size: u64) -> IndexSet {
         match map {
             DimMap::Product(factors) => {
-                let (outer, inner) = self.factors.around(factors, factor);
+                let (outer, inner) = self.factors.outer_and_inner_sizes(factors, factor);
                 values.expand(outer, inner)
             }
             DimMap::Affine { offset, terms } => {
@@ -190,7 +190,7 @@ impl ShardingRule {
         let (dim, ranges) = match placement {
             Placement::Replicated => return vec![OpStrategy::Replicated],
             Placement::Partial(reduction) => return vec![OpStrategy::Linear(*reduction)],
-            Placement::Split { dim, cut: ranges } => (*dim, ranges),
+            Placement::Split { dim, ranges } => (*dim, ranges),
         };
         let maps = match operand {
             Some(operand) => &self.factors.operands[operand],
@@ -207,18 +207,18 @@ impl ShardingRule {
                 let window = SlidingWindow::new(&self.factors, *offset, terms, factor);
                 let owned_values = ranges.map(|positions| window.values_centred_in(positions));
                 let candidates = self.proportional_concat_ranges(dim, ranges).into_iter().chain([owned_values]);
-                candidates.map(|ranges| OpStrategy::Split { factor, cut: ranges }).collect()
+                candidates.map(|ranges| OpStrategy::Split { factor, ranges }).collect()
             }
         }
     }
 
     /// The split of `factor` that gives these `ranges` of a dimension that is the product of `factors`, if one does.
     fn split_of_product(&self, factors: &[usize], factor: usize, ranges: &ShardRanges) -> Option<OpStrategy> {
-        let ranges = match self.factors.around(factors, factor) {
+        let ranges = match self.factors.outer_and_inner_sizes(factors, factor) {
             (1, 1) => ranges.clone(),
             (outer, inner) => ranges.try_map(|positions| positions.contract(outer, inner))?,
         };
-        Some(OpStrategy::Split { factor, cut: ranges })
+        Some(OpStrategy::Split { factor, ranges })
     }
 
     /// For a concatenation, the ranges of the result that give each device the same fractions of every operand as

@@ -129,7 +129,7 @@ impl Op {
     /// Whether the labels are used as a contraction, a gather or a scatter uses them.
     fn is_described_by(&self, subscripts: &Subscripts) -> bool {
         let Subscripts { operands, result } = subscripts;
-        let looked_up = self.looked_up().map(|dim| operands[0][dim]);
+        let looked_up = self.lookup_dim().map(|dim| operands[0][dim]);
 
         // Only the label that is looked up may stand alone.
         let lists = operands.iter().chain([result]);

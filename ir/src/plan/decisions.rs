@@ -9,13 +9,13 @@ impl Lock {
     pub fn of(module: &Module, plan: &Plan, strategy: String) -> Self {
         let entries = module.entries.iter().enumerate().map(|(number, entry)| LockedEntry {
             name: entry.name.clone(),
-            values: lock::merge_layers(lock::values(entry)),
+            values: lock::merge_layers(lock::value_layouts(entry)),
             collectives: count_collectives(plan, number),
         });
         Self {
             axes: module.placed_mesh().map_or(vec![], |mesh| mesh.axes.clone()),
             strategy,
-            storage: lock::merge_layers(lock::stored(module)),
+            storage: lock::merge_layers(lock::storage_layouts(module)),
             entries: entries.collect(),
         }
     }

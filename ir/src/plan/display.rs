@@ -25,7 +25,7 @@ impl fmt::Display for ArenaAddress {
 
 impl fmt::Display for Transfer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} B {}", self.peer, self.bytes.0, self.place)
+        write!(f, "{}: {} B {}", self.peer, self.bytes.0, self.address)
     }
 }
 
@@ -39,7 +39,7 @@ impl Plan {
     /// The numbers of all kernels, or of those that `only_rank` launches.
     pub fn kernels_of(&self, only_rank: Option<usize>) -> BTreeSet<usize> {
         let Some(rank) = only_rank else { return (0..self.kernels.len()).collect() };
-        let instructions = self.program(rank).procedures.iter().flat_map(Procedure::counted);
+        let instructions = self.program(rank).procedures.iter().flat_map(Procedure::instruction_counts);
         instructions.filter_map(|(instruction, _)| instruction.kind.kernel()).map(KernelId::index).collect()
     }
 

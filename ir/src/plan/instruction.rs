@@ -87,7 +87,8 @@ pub struct Exchange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transfer {
     pub peer: Peer,
-    pub place: ArenaAddress,
+    #[serde(rename = "place")]
+    pub address: ArenaAddress,
     pub bytes: Bytes,
 }
 
@@ -111,7 +112,7 @@ impl std::fmt::Display for Peer {
 
 impl Peer {
     /// The peer's index in the group of `rank` along `axes`.
-    pub fn member(self, mesh: &Mesh, rank: usize, axes: &[AxisId]) -> usize {
+    pub fn group_rank(self, mesh: &Mesh, rank: usize, axes: &[AxisId]) -> usize {
         match self {
             Self::Member(group_rank) => group_rank,
             Self::Ahead(steps) => (mesh.group_rank(rank, axes) + steps) % mesh.group_size(axes),
@@ -119,6 +120,6 @@ impl Peer {
     }
 
     pub fn rank(self, mesh: &Mesh, rank: usize, axes: &[AxisId]) -> usize {
-        mesh.peer(rank, axes, self.member(mesh, rank, axes))
+        mesh.peer(rank, axes, self.group_rank(mesh, rank, axes))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::ArenaAddress;
 use crate::ids::{AxisId, CollectiveId, KernelId};
-use crate::layout::even_piece;
+use crate::layout::even_chunk;
 use crate::types::DType;
 use crate::units::Bytes;
 use serde::{Deserialize, Serialize};
@@ -23,7 +23,7 @@ impl LibraryOp {
     }
 
     /// How many shards a rank of a group of `size` reads, and how many it writes.
-    pub fn shares(self, size: usize) -> [u64; 2] {
+    pub fn shard_counts(self, size: usize) -> [u64; 2] {
         match self {
             Self::AllReduce => [1, 1],
             Self::AllGather => [1, size as u64],
@@ -34,7 +34,7 @@ impl LibraryOp {
 
     /// The bytes of those, if a shard has so many `elements`.
     pub fn extents(self, dtype: DType, elements: u64, size: usize) -> [Bytes; 2] {
-        self.shares(size).map(|shards| Bytes(elements.saturating_mul(dtype.size()).saturating_mul(shards)))
+        self.shard_counts(size).map(|shards| Bytes(elements.saturating_mul(dtype.size()).saturating_mul(shards)))
     }
 }
 
@@ -72,7 +72,7 @@ impl LibraryCall {
         let peers = size as u64 - 1;
         let elements = if self.operation == LibraryOp::AllReduce {
             // A reduce-scatter sends all but the rank's own chunk, and an all-gather then sends that to every peer.
-            let chunk = even_piece(&(0..self.elements), size, group_rank);
+            let chunk = even_chunk(&(0..self.elements), size, group_rank);
             let chunk_elements = chunk.end - chunk.start;
             self.elements - chunk_elements + peers * chunk_elements
         } else {

@@ -220,7 +220,7 @@ impl Kernel {
         let mut tma_descriptors = Vec::new();
         if let KernelConfig::Cuda { schedule: CudaSchedule::MultistageGemm(gemm), .. } = &config
             && let Some(matmul) = nest.matmul(gemm.swapped)
-            && let Some(descriptors) = gemm.tensor_maps(&nest, &matmul)
+            && let Some(descriptors) = gemm.tma_descriptors(&nest, &matmul)
         {
             tma_descriptors.extend(descriptors);
         }
@@ -264,7 +264,7 @@ impl Plan {
         // The layers of a model launch the same kernels, so each kernel is counted only once.
         let mut flops_of_kernel = vec![None; self.kernels.len()];
         let mut total = Flops(0.0);
-        for (instruction, count) in self.program(rank).procedures[entry].counted() {
+        for (instruction, count) in self.program(rank).procedures[entry].instruction_counts() {
             if let InstructionKind::Launch { kernel, .. } = instruction.kind {
                 let nest = &self.kernels[kernel.index()].nest;
                 let flops = *flops_of_kernel[kernel.index()].get_or_insert_with(|| nest.flops());

@@ -65,7 +65,7 @@ impl Procedure {
     }
 
     /// Each instruction of the main list and of the routines once, with how often it runs.
-    pub fn counted(&self) -> impl Iterator<Item = (&Instruction, u64)> {
+    pub fn instruction_counts(&self) -> impl Iterator<Item = (&Instruction, u64)> {
         let mut calls = vec![0; self.routines.len()];
         for instruction in &self.instructions {
             if let InstructionKind::Call { routine, .. } = instruction.kind {
@@ -201,7 +201,7 @@ impl Plan {
     }
 
     /// For each program one list, unrolled with only the routines that reach other stages inlined.
-    pub fn script(
+    pub fn unrolled_programs(
         &self,
         entry: usize,
         list: Option<RoutineId>,

@@ -29,7 +29,7 @@ struct ProcedureTraffic<'a> {
 impl<'a> ProcedureTraffic<'a> {
     fn of(mesh: &Mesh, procedure: &'a Procedure) -> Self {
         let mut by_axes: FxHashMap<_, GroupTraffic> = FxHashMap::default();
-        for (instruction, count) in procedure.counted() {
+        for (instruction, count) in procedure.instruction_counts() {
             match &instruction.kind {
                 InstructionKind::Exchange(exchange) => {
                     let group_size = mesh.group_size(&exchange.axes);

@@ -160,7 +160,7 @@ impl TokenReader<'_> {
         self.list("[]", |reader| {
             let Some((dim, &size)) = dims.next() else { return reader.refuse(&wrong_rank) };
             for (axis, ranges) in reader.dimension_splits(size, mesh, &mut used)? {
-                layout.0[axis.index()] = Placement::Split { dim, cut: ranges };
+                layout.0[axis.index()] = Placement::Split { dim, ranges };
             }
             Ok(())
         })?;

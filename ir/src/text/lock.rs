@@ -37,7 +37,7 @@ fn mesh_without_devices(lock: &Lock) -> Mesh {
 }
 
 /// The line of one decision.
-pub fn laid(lock: &Lock, LockedLayout { subject, ty, layout, .. }: &LockedLayout) -> String {
+pub fn layout_line(lock: &Lock, LockedLayout { subject, ty, layout, .. }: &LockedLayout) -> String {
     format!("{subject}: {ty} in {}", layouts::layout(layout, &ty.shape, &mesh_without_devices(lock)))
 }
 
@@ -47,7 +47,7 @@ pub fn print(lock: &Lock) -> String {
         lines.push(format!("strategy {}", quote_name(&lock.strategy)));
     }
     for decision in &lock.storage {
-        lines.push(laid(lock, decision));
+        lines.push(layout_line(lock, decision));
     }
     for entry in &lock.entries {
         lines.push(format!("\nentry {} {{", quote_name(&entry.name)));
@@ -55,7 +55,7 @@ pub fn print(lock: &Lock) -> String {
             lines.push(format!("  {collectives}"));
         }
         for decision in &entry.values {
-            lines.push(format!("  {}", laid(lock, decision)));
+            lines.push(format!("  {}", layout_line(lock, decision)));
         }
         lines.push("}".into());
     }

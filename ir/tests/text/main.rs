@@ -29,7 +29,7 @@ fn random_placement(random: &mut fastrand::Rng, shape: &[u64], axis_size: usize)
             .map(|_| IndexSet::periodic(size, period, (0..period).filter(|_| random.bool()).map(|at| at..at + 1)))
             .collect(),
     };
-    Placement::Split { dim, cut: ranges }
+    Placement::Split { dim, ranges }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Kernel fission: replaces a launch by two, of which the first hands its results to the second in a workspace.
 
 use crate::Interner;
-use crate::fuse::{Home, Job, Region, Task, Work};
+use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList};
 use rustc_hash::FxHashMap;
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{Address, Affine, Expr, ExprKind, KernelBuffer, Nest};
@@ -16,11 +16,11 @@ pub struct KernelPair {
 }
 
 /// Replaces each launch for which `split` has an answer. `purpose` names the rewrite in the log.
-pub fn split_launches(list: &mut Work, purpose: &str, split: impl Fn(&Nest) -> Option<KernelPair>) {
+pub fn split_launches(list: &mut TaskList, purpose: &str, split: impl Fn(&Nest) -> Option<KernelPair>) {
     // The layers of a model repeat a few kernels many times.
     let mut cache = FxHashMap::<Nest, Option<KernelPair>>::default();
     for task in std::mem::take(&mut list.tasks) {
-        let Job::Launch { nest, arguments } = &task.job else {
+        let TaskKind::Launch { nest, arguments } = &task.kind else {
             list.tasks.push(task);
             continue;
         };
@@ -36,11 +36,11 @@ pub fn split_launches(list: &mut Work, purpose: &str, split: impl Fn(&Nest) -> O
         let mut all_arguments = arguments.clone();
         for workspace in &producer.buffers[arguments.len()..] {
             let bytes = Bytes(workspace.elements * workspace.dtype.size());
-            all_arguments.push(Region::whole(list.add_buffer(bytes, Home::Call)));
+            all_arguments.push(BufferAddress::start_of(list.add_buffer(bytes, BufferKind::Temporary)));
         }
         for half in [producer, consumer] {
             let launch = pruned_launch(half, &all_arguments);
-            list.tasks.push(Task { job: launch, origin: task.origin, name: task.name.clone() });
+            list.tasks.push(Task { kind: launch, origin: task.origin, name: task.name.clone() });
         }
     }
 }
@@ -61,8 +61,8 @@ pub fn add_workspace(nest: &mut Nest, loops: &[usize], dtype: DType) -> Address 
 }
 
 /// The launch of a nest, without the expressions and buffers that its stores do not need.
-fn pruned_launch(nest: &Nest, arguments: &[Region]) -> Job {
-    let live_exprs = nest.needed(&nest.stored(), |_| false);
+fn pruned_launch(nest: &Nest, arguments: &[BufferAddress]) -> TaskKind {
+    let live_exprs = nest.needed(&nest.stored_exprs(), |_| false);
     let mut live_buffers = LiveBuffers::default();
 
     // The stores go first, since a launch has the arguments that it writes first.
@@ -84,7 +84,7 @@ fn pruned_launch(nest: &Nest, arguments: &[Region]) -> Job {
     }
 
     let buffers = live_buffers.old_numbers.iter().map(|&buffer| nest.buffers[buffer]).collect();
-    Job::Launch {
+    TaskKind::Launch {
         nest: Nest { buffers, loops: nest.loops.clone(), exprs, stores, copies: nest.copies },
         arguments: live_buffers.old_numbers.iter().map(|&buffer| arguments[buffer]).collect(),
     }

@@ -3,7 +3,7 @@
 //!
 //! The later launch moves up to the earlier, and becomes one more of its [`Nest::copies`].
 
-use crate::fuse::{Job, Task, Work};
+use crate::fuse::{Task, TaskKind, TaskList};
 use tg_ir::kernel::{Nest, NestKind};
 
 /// A launch moves ahead of no more than this many others, since its result is then live for longer.
@@ -12,11 +12,11 @@ const MAX_LAUNCHES_OVERTAKEN: usize = 2;
 /// A kernel has a parameter for each buffer of each copy.
 const MAX_COPIES: u32 = 4;
 
-pub fn fuse_horizontally(list: &mut Work) {
+pub fn fuse_horizontally(list: &mut TaskList) {
     for task in std::mem::take(&mut list.tasks) {
-        if let Job::Launch { arguments: more_arguments, .. } = &task.job
-            && let Some(sibling) = find_sibling(&list.tasks, &task.job)
-            && let Task { job: Job::Launch { nest, arguments }, origin, .. } = &mut list.tasks[sibling]
+        if let TaskKind::Launch { arguments: more_arguments, .. } = &task.kind
+            && let Some(sibling) = find_sibling(&list.tasks, &task.kind)
+            && let Task { kind: TaskKind::Launch { nest, arguments }, origin, .. } = &mut list.tasks[sibling]
         {
             nest.copies += 1;
             arguments.extend(more_arguments);
@@ -34,15 +34,15 @@ pub fn fuse_horizontally(list: &mut Work) {
 }
 
 /// The launch among `earlier` that `task` can join.
-fn find_sibling(earlier: &[Task], task: &Job) -> Option<usize> {
-    let Job::Launch { nest, .. } = task else { return None };
+fn find_sibling(earlier: &[Task], task: &TaskKind) -> Option<usize> {
+    let TaskKind::Launch { nest, .. } = task else { return None };
     if nest.kind() != NestKind::Matmul {
         return None;
     }
     for (number, candidate) in earlier.iter().enumerate().rev().take(MAX_LAUNCHES_OVERTAKEN + 1) {
         // Nothing moves past a copy or an exchange.
-        let Job::Launch { nest: candidate_nest, .. } = &candidate.job else { return None };
-        if has_hazard(&candidate.job, task) {
+        let TaskKind::Launch { nest: candidate_nest, .. } = &candidate.kind else { return None };
+        if has_hazard(&candidate.kind, task) {
             return None;
         }
         if candidate_nest.copies < MAX_COPIES && is_same_kernel(candidate_nest, nest) {
@@ -53,7 +53,7 @@ fn find_sibling(earlier: &[Task], task: &Job) -> Option<usize> {
 }
 
 /// Whether either task writes a buffer that the other uses.
-fn has_hazard(first: &Job, second: &Job) -> bool {
+fn has_hazard(first: &TaskKind, second: &TaskKind) -> bool {
     let second_buffers = second.buffers();
     for (buffer, writes) in first.buffers() {
         if second_buffers.iter().any(|&(other, other_writes)| other == buffer && (writes || other_writes)) {

@@ -17,7 +17,7 @@ mod operand_packing;
 mod split_k;
 mod weight_prepacking;
 
-use crate::fuse::Work;
+use crate::fuse::TaskList;
 use std::collections::BTreeMap;
 use tg_ir::ids::StorageId;
 use tg_ir::kernel::PrepackedLayout;
@@ -25,7 +25,7 @@ use tg_topology::Processor;
 
 /// Arranges all that one device does, and tells which of the first `storage_count` stored tensors it wants prepacked.
 pub fn arrange(
-    lists: &mut [Work],
+    lists: &mut [TaskList],
     storage_count: usize,
     processor: &Processor,
 ) -> BTreeMap<StorageId, PrepackedLayout> {

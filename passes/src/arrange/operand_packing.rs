@@ -5,7 +5,7 @@
 //! first.
 
 use super::fission::{KernelPair, add_workspace};
-use crate::select::Gpu;
+use crate::select::GpuSelector;
 use tg_ir::kernel::{ExprKind, LoopRole, MatmulLoops, Nest, NestKind, Store};
 use tg_topology::Processor;
 
@@ -17,13 +17,13 @@ const MIN_SIDE_EXTENT: u64 = 16;
 const DEPTH_ALIGNMENT: u64 = 8;
 
 pub fn pack_operand(nest: &Nest, processor: &Processor) -> Option<KernelPair> {
-    let gpu = Gpu::of(processor)?;
+    let gpu = GpuSelector::of(processor)?;
     if nest.kind() != NestKind::Matmul {
         return None;
     }
     let matmul = nest.matmul(false)?;
     let side = only_uncopyable_side(nest, &matmul)?;
-    if !is_worth_packing(&matmul, side) || !gpu.pipelines(nest, &matmul) {
+    if !is_worth_packing(&matmul, side) || !gpu.supports_multistage_gemm(nest, &matmul) {
         return None;
     }
 
@@ -49,7 +49,7 @@ pub fn pack_operand(nest: &Nest, processor: &Processor) -> Option<KernelPair> {
 }
 
 fn is_copyable(nest: &Nest, matmul: &MatmulLoops, side: usize) -> bool {
-    nest.copied_along_depth(matmul, side).is_some()
+    nest.cp_async_along_depth(matmul, side).is_some()
 }
 
 /// The side whose operand cannot be copied asynchronously, if the other's can.

@@ -58,8 +58,8 @@ pub fn split_k(nest: &Nest, processor: &Processor) -> Option<KernelPair> {
 fn wanted_splits(nest: &Nest, processor: &Processor) -> Option<u64> {
     // A unit is a thread or a multiprocessor, and a block is what it runs at a time.
     let (units, waves) = match (*processor, nest.kind()) {
-        (Processor::Cpu { threads, .. }, NestKind::Rows) => (u64::from(threads), CPU_WAVES),
-        (Processor::Cuda { multiprocessors, .. }, NestKind::Rows | NestKind::Matmul | NestKind::Attention) => {
+        (Processor::Cpu { threads, .. }, NestKind::Reduction) => (u64::from(threads), CPU_WAVES),
+        (Processor::Cuda { multiprocessors, .. }, NestKind::Reduction | NestKind::Matmul | NestKind::Attention) => {
             (u64::from(multiprocessors), GPU_WAVES)
         }
         _ => return None,
@@ -76,7 +76,7 @@ fn wanted_splits(nest: &Nest, processor: &Processor) -> Option<u64> {
     if !leaves_a_third_idle {
         return None;
     }
-    let max_splits = if nest.kind() == NestKind::Rows {
+    let max_splits = if nest.kind() == NestKind::Reduction {
         let results = nest.fused_loop(nest.independent_loops()).extent();
         let elements_per_block = terms.saturating_mul(results) / blocks;
         (elements_per_block / MIN_ELEMENTS_PER_BLOCK).min(terms / MIN_ROW_TERMS_PER_SPLIT)
@@ -89,8 +89,8 @@ fn wanted_splits(nest: &Nest, processor: &Processor) -> Option<u64> {
 /// The nest's reductions, if it makes one pass over its reduced loops and nothing afterwards depends on those loops,
 /// which the combining kernel does not have. That rules out a softmax, for one.
 fn splittable_reductions(nest: &Nest) -> Option<Vec<ExprId>> {
-    let [reductions] = <[Vec<ExprId>; 1]>::try_from(nest.passes()).ok()?;
-    let epilogue = nest.needed(&nest.stored(), |expr| reductions.contains(&expr));
+    let [reductions] = <[Vec<ExprId>; 1]>::try_from(nest.reduction_passes()).ok()?;
+    let epilogue = nest.needed(&nest.stored_exprs(), |expr| reductions.contains(&expr));
     let dependence = nest.dependence();
     for number in nest.loops_of(&[LoopRole::Reduced]) {
         if epilogue.iter().any(|expr| dependence[expr.index()][number])

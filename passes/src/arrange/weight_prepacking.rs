@@ -4,8 +4,8 @@
 //! There is still only one copy of a tensor. So it is prepacked only if nothing writes it, and if everything that reads
 //! it is a matmul that wants the same layout, or looks up whole columns, as a tied embedding does.
 
-use crate::fuse::{Home, Job, Region, Work};
-use crate::select::panel_width;
+use crate::fuse::{BufferAddress, BufferKind, TaskKind, TaskList};
+use crate::select::prepacked_width;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use tg_ir::ids::{ExprId, StorageId};
@@ -30,7 +30,7 @@ enum WeightUse {
 
 /// Prepacks what it can of the first `storage_count` stored tensors, given all that one device does.
 pub fn prepack_weights(
-    lists: &mut [Work],
+    lists: &mut [TaskList],
     storage_count: usize,
     processor: &Processor,
 ) -> BTreeMap<StorageId, PrepackedLayout> {
@@ -50,7 +50,11 @@ pub fn prepack_weights(
     layouts
 }
 
-fn collect_uses(lists: &[Work], storage_count: usize, processor: &Processor) -> BTreeMap<StorageId, Vec<WeightUse>> {
+fn collect_uses(
+    lists: &[TaskList],
+    storage_count: usize,
+    processor: &Processor,
+) -> BTreeMap<StorageId, Vec<WeightUse>> {
     let mut uses = BTreeMap::<StorageId, Vec<WeightUse>>::new();
     // By nest and argument, since the layers of a model repeat a few kernels many times.
     let mut cache = FxHashMap::<(&Nest, usize), WeightUse>::default();
@@ -61,10 +65,12 @@ fn collect_uses(lists: &[Work], storage_count: usize, processor: &Processor) -> 
             }
         }
         for task in &list.tasks {
-            for (number, (buffer, writes)) in task.job.buffers().into_iter().enumerate() {
+            for (number, (buffer, writes)) in task.kind.buffers().into_iter().enumerate() {
                 let Some(storage) = storage_in(list, buffer, storage_count) else { continue };
-                let weight_use = match &task.job {
-                    Job::Launch { nest, arguments } if !writes && arguments[number] == Region::whole(buffer) => {
+                let weight_use = match &task.kind {
+                    TaskKind::Launch { nest, arguments }
+                        if !writes && arguments[number] == BufferAddress::start_of(buffer) =>
+                    {
                         cache.entry((nest, number)).or_insert_with(|| classify_use(nest, number, processor)).clone()
                     }
                     _ => WeightUse::Other,
@@ -77,9 +83,9 @@ fn collect_uses(lists: &[Work], storage_count: usize, processor: &Processor) -> 
 }
 
 /// The stored tensor in a buffer, if it is one of the first `storage_count`.
-fn storage_in(list: &Work, buffer: usize, storage_count: usize) -> Option<StorageId> {
-    match list.buffers[buffer].home {
-        Home::Storage(storage) if storage.index() < storage_count => Some(storage),
+fn storage_in(list: &TaskList, buffer: usize, storage_count: usize) -> Option<StorageId> {
+    match list.buffers[buffer].kind {
+        BufferKind::Storage(storage) if storage.index() < storage_count => Some(storage),
         _ => None,
     }
 }
@@ -123,12 +129,12 @@ fn wanted_layout(nest: &Nest, load: ExprId, address: &Address, processor: &Proce
     if nest.attention().is_some() || nest.plain_load(columns.operand) != Some(address) {
         return None;
     }
-    let epilogue = nest.needed(&nest.stored(), |expr| expr == matmul.dot);
+    let epilogue = nest.needed(&nest.stored_exprs(), |expr| expr == matmul.dot);
     let first_operand = nest.needed(&[rows.operand], |_| false);
     if epilogue.contains(&load) || first_operand.contains(&load) {
         return None;
     }
-    let layout = PrepackedLayout::of(&matmul, address, panel_width(columns.axis.extent(), processor)?)?;
+    let layout = PrepackedLayout::of(&matmul, address, prepacked_width(columns.axis.extent(), processor)?)?;
     let elements = nest.buffers[address.buffer].elements;
     let max_padded_elements = elements + elements / MIN_ELEMENTS_PER_PADDING;
     (layout.suits(elements) && layout.padded_elements() <= max_padded_elements).then_some(layout)
@@ -155,11 +161,11 @@ impl WeightUse {
 }
 
 /// Has every kernel that reads a tensor in `layouts` expect it prepacked.
-fn read_prepacked(list: &mut Work, layouts: &BTreeMap<StorageId, PrepackedLayout>) {
+fn read_prepacked(list: &mut TaskList, layouts: &BTreeMap<StorageId, PrepackedLayout>) {
     for task in &mut list.tasks {
-        let Job::Launch { nest, arguments } = &mut task.job else { continue };
+        let TaskKind::Launch { nest, arguments } = &mut task.kind else { continue };
         for (number, argument) in arguments.iter().enumerate() {
-            let Home::Storage(storage) = list.buffers[argument.buffer].home else { continue };
+            let BufferKind::Storage(storage) = list.buffers[argument.buffer].kind else { continue };
             let Some(layout) = layouts.get(&storage) else { continue };
             nest.buffers[number].elements = layout.padded_elements();
             if loads_of(nest, number).any(|(_, address)| address.lookup.is_some()) {

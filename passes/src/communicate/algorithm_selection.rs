@@ -4,8 +4,8 @@
 //! algorithms in which ranks relay data for each other. A more intricate one must be predicted to win by a margin.
 
 use super::algorithms::{AlgorithmChoice, CollectiveSchedule, RankHierarchy, has_single_reducer};
-use super::reshard::{GroupShards, ReshardStep, library_can_reduce, reduces_in_pieces};
-use crate::cost::{self, Fabric, Rounds};
+use super::reshard::{GroupShards, ReshardStep, is_two_shot_reduction, library_can_reduce};
+use crate::cost::{self, Fabric, RoundCostModel};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use tg_ir::ids::AxisId;
@@ -80,7 +80,7 @@ pub struct AlgorithmSelector<'a> {
 
 /// Whether all devices are GPUs, which have a library of collectives and a second stream.
 pub fn is_on_gpus(topology: &Topology) -> bool {
-    let mut devices = topology.designs().flat_map(|(machine, _)| machine.devices());
+    let mut devices = topology.machine_types().flat_map(|(machine, _)| machine.devices());
     devices.all(|device| matches!(device.processor, Processor::Cuda { .. }))
 }
 
@@ -170,13 +170,13 @@ impl<'a> AlgorithmSelector<'a> {
         let (_, library_time) = fabric.library_time(collective, padded_bytes);
 
         // A one-shot all-reduce is one exchange of whole buffers and one kernel.
-        let is_one_shot = collective == LibraryOp::AllReduce && !reduces_in_pieces(bytes, group_size, group_size);
+        let is_one_shot = collective == LibraryOp::AllReduce && !is_two_shot_reduction(bytes, group_size, group_size);
         let direct_time = if is_one_shot {
             let peers = group_size - 1;
             let device = self.topology.device(self.mesh.devices[0]);
             fabric.exchange_time(bytes * peers as u64, peers) + cost::launch_time(device)
         } else {
-            fabric.collective_time(collective, cost::Algorithm::Direct, bytes).unwrap_or_default()
+            fabric.collective_time(collective, cost::LibraryAlgorithm::Direct, bytes).unwrap_or_default()
         };
 
         // A group of two has nobody to relay.
@@ -230,7 +230,7 @@ impl<'a> AlgorithmSelector<'a> {
             hierarchy: step.hierarchy.clone(),
             block_lengths: shards.block_lengths(),
             element_bytes: ty.dtype.size(),
-            round_cost: Rounds::new(self.topology, self.mesh, &step.axes),
+            round_cost: RoundCostModel::new(self.topology, self.mesh, &step.axes),
         }
     }
 }
@@ -261,7 +261,7 @@ struct ScheduleTimer<'a> {
     hierarchy: RankHierarchy,
     block_lengths: Vec<u64>,
     element_bytes: u64,
-    round_cost: Rounds<'a>,
+    round_cost: RoundCostModel<'a>,
 }
 
 impl ScheduleTimer<'_> {

@@ -5,7 +5,7 @@ use super::expansion::{GraphFragment, OpExpansion};
 use super::layout_of;
 use super::local_graph::{LocalEntry, LocalOp};
 use super::overlap::{CollectiveOrder, CollectiveStart};
-use super::strided_copy::Move;
+use super::strided_copy::StridedCopy;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{CollectiveId, SlotId, ValueId};
 use tg_ir::layout::Mesh;
@@ -151,7 +151,7 @@ impl<'a> GraphAssembler<'a> {
                     shift.slot = SlotId::new(first_slot + shift.slot.index());
                 }
             }
-            LocalOp::Exchange { collective, manner: mode, .. } => {
+            LocalOp::Exchange { collective, mode, .. } => {
                 *collective = self.expanded.values[cursor.value.index()].collective;
                 mode.stream = stream;
             }
@@ -217,7 +217,7 @@ impl<'a> GraphAssembler<'a> {
         let mut nodes = self.fragment(value).nodes.iter();
         let reduces = nodes.any(|node| matches!(node.op, LocalOp::Compute(Op::Reduce { .. } | Op::Map(_))));
         if reduces && ty.elements() > 0 {
-            let copy = LocalOp::Rearrange(vec![Move::contiguous(0, 0, 0, ty.elements())]);
+            let copy = LocalOp::Rearrange(vec![StridedCopy::contiguous(0, 0, 0, ty.elements())]);
             let node = Node::new(copy, [local], ty.clone(), *origin);
             let materialized = self.graph.push(node);
             self.define(value, materialized);

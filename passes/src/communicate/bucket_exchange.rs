@@ -1,7 +1,7 @@
 //! Joins the exchanges of a bucket into one: their operands are concatenated, and each result is a slice of what
 //! arrives.
 
-use super::local_graph::{LocalOp, Piece};
+use super::local_graph::{LocalOp, PeerRange};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::layout::Mesh;
@@ -14,12 +14,12 @@ pub fn append_as_one(graph: &mut Graph<LocalOp>, mesh: &Mesh, exchanges: &[Node<
         // This rank has nothing to exchange for the rest of the bucket.
         return exchanges.iter().map(|only| graph.push(only.clone())).collect();
     };
-    let LocalOp::Exchange { collective, axes, manner: mode, .. } = &first.op else { unreachable!("it is an exchange") };
+    let LocalOp::Exchange { collective, axes, mode, .. } = &first.op else { unreachable!("it is an exchange") };
     let dtype = first.ty.dtype;
     // A buffer of the library may have a row for each rank. Those of a bucket lie side by side, so that each row of the
     // joint buffer is again what one rank sends or receives.
     let [send_rows, receive_rows] = match mode.library {
-        Some((library_op, _)) => library_op.shares(mesh.group_size(axes)),
+        Some((library_op, _)) => library_op.shard_counts(mesh.group_size(axes)),
         None => [1, 1],
     };
 
@@ -42,8 +42,8 @@ pub fn append_as_one(graph: &mut Graph<LocalOp>, mesh: &Mesh, exchanges: &[Node<
         }
     }
     if mode.library.is_some() {
-        all_sends = vec![Piece { elements: sent_elements, ..all_sends[0] }];
-        all_receives = vec![Piece { elements: received_elements, ..all_receives[0] }];
+        all_sends = vec![PeerRange { elements: sent_elements, ..all_sends[0] }];
+        all_receives = vec![PeerRange { elements: received_elements, ..all_receives[0] }];
     }
 
     let send_buffer = match send_buffers[..] {
@@ -60,7 +60,7 @@ pub fn append_as_one(graph: &mut Graph<LocalOp>, mesh: &Mesh, exchanges: &[Node<
         axes: axes.clone(),
         sends: all_sends,
         receives: all_receives,
-        manner: *mode,
+        mode: *mode,
     };
     let ty = matrix(dtype, receive_rows, received_elements);
     let receive_buffer = graph.push(Node::new(joint_exchange, [send_buffer], ty, first.origin));
@@ -91,6 +91,6 @@ fn matrix(dtype: DType, rows: u64, elements: u64) -> TensorType {
     TensorType::new(dtype, [rows, elements / rows])
 }
 
-fn shifted(ranges: &[Piece], by: u64) -> impl Iterator<Item = Piece> {
-    ranges.iter().map(move |&range| Piece { offset: range.offset + by, ..range })
+fn shifted(ranges: &[PeerRange], by: u64) -> impl Iterator<Item = PeerRange> {
+    ranges.iter().map(move |&range| PeerRange { offset: range.offset + by, ..range })
 }

@@ -2,7 +2,7 @@
 
 use super::expansion::OpExpansion;
 use super::layout_of;
-use super::reshard::Roles;
+use super::reshard::ReshardAxes;
 use super::sharded_op::{LOG_SUM_EXP_DIM, ShardedOp, ShardedValue};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{AxisId, ValueId};
@@ -43,7 +43,7 @@ impl CollectiveDescription {
                 moved.dtype = DType::F32;
             }
             _ => {
-                let reshard_axes = Roles::of(operand.layout, result.layout);
+                let reshard_axes = ReshardAxes::of(operand.layout, result.layout);
                 kind = reshard_axes.kind(operand.layout, result.layout);
                 axes = reshard_axes.group;
             }
@@ -188,7 +188,7 @@ fn is_data_parallel(consumer: &Node, axes: &[AxisId]) -> bool {
 /// Whether the node's shards overlap along one of `axes`.
 fn has_halo(node: &Node, axes: &[AxisId]) -> bool {
     axes.iter().any(|axis| match &layout_of(node).0[axis.index()] {
-        Placement::Split { cut: ranges, .. } => ranges.0.iter().map(IndexSet::len).sum::<u64>() > ranges.held().len(),
+        Placement::Split { ranges, .. } => ranges.0.iter().map(IndexSet::len).sum::<u64>() > ranges.held().len(),
         _ => false,
     })
 }

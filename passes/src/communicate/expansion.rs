@@ -5,7 +5,7 @@
 //! then share one.
 
 use super::fragment::FragmentBuilder;
-use super::local_graph::{LocalOp, Piece};
+use super::local_graph::{LocalOp, PeerRange};
 use super::reshard_plan::ReshardPlan;
 use super::sharded_op::{ShardedOp, ShardedValue};
 use crate::Interner;
@@ -119,7 +119,7 @@ impl OpExpansion {
     }
 
     /// What each fragment sends, exchange by exchange.
-    pub fn sends(&self) -> impl Iterator<Item = &[Piece]> {
+    pub fn sends(&self) -> impl Iterator<Item = &[PeerRange]> {
         let nodes = self.fragments.iter().flat_map(|fragment| &fragment.nodes);
         nodes.filter_map(|node| match &node.op {
             LocalOp::Exchange { sends, .. } => Some(sends.as_slice()),
@@ -197,7 +197,7 @@ fn position_dependent_axes(sharded: &ShardedOp<'_>, plan: Option<&ReshardPlan>) 
         Op::Slice(strides) => axes = axes_of_altered_dims(sharded, |dim| strides[dim] != Stride::WHOLE),
         Op::Pad { before, .. } => axes = axes_of_altered_dims(sharded, |dim| before[dim] > 0),
         Op::Gather(_) | Op::Scatter { .. } => {
-            if let Some(dim) = sharded.op.looked_up() {
+            if let Some(dim) = sharded.op.lookup_dim() {
                 axes = sharded.operands[0].axes_sharding(dim);
             }
         }

@@ -6,8 +6,8 @@
 //! A *global* index counts along a dimension of the whole tensor, and a *local* one along the rank's packed shard.
 
 use super::local_graph::LocalOp;
-use super::strided_copy::{self, Move, Shift};
-use crate::simplify::Builder;
+use super::strided_copy::{self, RankOffset, StridedCopy};
+use crate::simplify::SimplifyingBuilder;
 use tg_ir::ids::{AxisId, SlotId, ValueId};
 use tg_ir::layout::{IndexSet, Mesh, Shard};
 use tg_ir::op::{Elementwise, Op};
@@ -24,7 +24,7 @@ pub struct FragmentBuilder<'a> {
     pub mesh: &'a Mesh,
     pub rank: usize,
     /// Its `Input` nodes stand for the op's operands.
-    pub builder: Builder<LocalOp>,
+    pub builder: SimplifyingBuilder<LocalOp>,
     pub table: Vec<i64>,
 }
 
@@ -38,7 +38,7 @@ struct PeriodChange {
 
 impl<'a> FragmentBuilder<'a> {
     pub fn new(mesh: &'a Mesh, rank: usize) -> Self {
-        Self { mesh, rank, builder: Builder::default(), table: vec![] }
+        Self { mesh, rank, builder: SimplifyingBuilder::default(), table: vec![] }
     }
 
     /// This rank's number within its group along `axes`.
@@ -174,19 +174,19 @@ impl<'a> FragmentBuilder<'a> {
     }
 
     /// Copies parts of `value` whose offsets may differ from rank to rank, and so go into the table.
-    pub fn rearrange_at_rank_offsets(&mut self, value: ValueId, copies: Vec<Move>, shape: Vec<u64>) -> ValueId {
+    pub fn rearrange_at_rank_offsets(&mut self, value: ValueId, copies: Vec<StridedCopy>, shape: Vec<u64>) -> ValueId {
         let element_bytes = self.dtype(value).size() as i64;
         let mut copies = strided_copy::coalesce(copies);
         for copy in &mut copies {
             let offset_bytes = std::mem::take(&mut copy.from.offset) * element_bytes;
             let alignment = gcd(offset_bytes as u64, WIDEST_ACCESS_BYTES);
-            copy.shift = Some(Shift { slot: self.add_to_table(offset_bytes), alignment });
+            copy.shift = Some(RankOffset { slot: self.add_to_table(offset_bytes), alignment });
         }
         self.rearrange(&[value], copies, shape)
     }
 
     /// The tensor of `shape` that `copies` fill from `operands`. A copy of a whole operand in order is only a reshape.
-    pub fn rearrange(&mut self, operands: &[ValueId], copies: Vec<Move>, shape: Vec<u64>) -> ValueId {
+    pub fn rearrange(&mut self, operands: &[ValueId], copies: Vec<StridedCopy>, shape: Vec<u64>) -> ValueId {
         let ty = TensorType::new(self.dtype(operands[0]), shape);
         if copies.is_empty() {
             return self.builder.splat(Scalar::Int(0), ty);

@@ -1,6 +1,6 @@
 //! The graph that one rank runs: ops on its shards, and the few more that reshards are made of.
 
-use super::strided_copy::Move;
+use super::strided_copy::StridedCopy;
 use std::fmt;
 use tg_ir::graph::Graph;
 use tg_ir::ids::{AxisId, CollectiveId, SlotId, StorageId, ValueId};
@@ -16,9 +16,15 @@ pub enum LocalOp {
     /// An i64 scalar from the rank's table.
     Table(SlotId),
     /// Copies boxes of the operands to the result, which they cover.
-    Rearrange(Vec<Move>),
+    Rearrange(Vec<StridedCopy>),
     /// A group of sends and receives. It sends ranges of the one operand, and the received ranges make up the result.
-    Exchange { collective: CollectiveId, axes: Vec<AxisId>, sends: Vec<Piece>, receives: Vec<Piece>, manner: Manner },
+    Exchange {
+        collective: CollectiveId,
+        axes: Vec<AxisId>,
+        sends: Vec<PeerRange>,
+        receives: Vec<PeerRange>,
+        mode: ExchangeMode,
+    },
 }
 
 impl LocalOp {
@@ -26,12 +32,12 @@ impl LocalOp {
     /// the fragment is appended to a graph.
     pub(super) fn unassigned_exchange(
         axes: &[AxisId],
-        sends: Vec<Piece>,
-        receives: Vec<Piece>,
+        sends: Vec<PeerRange>,
+        receives: Vec<PeerRange>,
         library: Option<(LibraryOp, DType)>,
     ) -> Self {
-        let mode = Manner { stream: Stream::Compute, library };
-        Self::Exchange { collective: CollectiveId(0), axes: axes.into(), sends, receives, manner: mode }
+        let mode = ExchangeMode { stream: Stream::Compute, library };
+        Self::Exchange { collective: CollectiveId(0), axes: axes.into(), sends, receives, mode }
     }
 
     pub(super) fn is_exchange(&self) -> bool {
@@ -53,7 +59,7 @@ impl AsOp for LocalOp {
 
 /// How an exchange is carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Manner {
+pub struct ExchangeMode {
     pub stream: Stream,
     /// The call, if NCCL does the exchange. There is then one send, of the whole operand, and one receive, of the whole
     /// result.
@@ -62,13 +68,13 @@ pub struct Manner {
 
 /// Consecutive elements that go to, or come from, one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Piece {
+pub struct PeerRange {
     pub peer: Peer,
     pub offset: u64,
     pub elements: u64,
 }
 
-impl fmt::Display for Piece {
+impl fmt::Display for PeerRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}..{}", self.peer, self.offset, self.offset + self.elements)
     }

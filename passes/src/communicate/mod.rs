@@ -27,9 +27,9 @@ mod sharded_op;
 mod strided_copy;
 
 pub use describe::{reason_describes, reason_names};
-pub use local_graph::{LocalEntry, LocalOp, Manner, Piece};
-pub(crate) use reshard::{Role, Roles, reduces_in_pieces};
-pub use strided_copy::{Move, Shift, Strided};
+pub use local_graph::{ExchangeMode, LocalEntry, LocalOp, PeerRange};
+pub(crate) use reshard::{AxisReshard, ReshardAxes, is_two_shot_reduction};
+pub use strided_copy::{RankOffset, StridedAccess, StridedCopy};
 
 use crate::Interner;
 use crate::compress::Compression;
@@ -65,7 +65,7 @@ pub enum Overlap {
 
 /// The choices that are left once a module is partitioned.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tactics {
+pub struct CommunicationOptions {
     /// Used wherever it applies, instead of the cost model's choice.
     pub algorithm: Option<CollectiveAlgorithm>,
     pub overlap: Overlap,
@@ -73,16 +73,16 @@ pub struct Tactics {
 }
 
 /// The graphs that the ranks of a partitioned module run.
-pub struct Communicated {
+pub struct RankPrograms {
     /// For each program, its graph of each entry.
     pub programs: Vec<Vec<LocalEntry>>,
     /// For each rank, its program and its table.
-    pub members: Vec<Rank>,
+    pub ranks: Vec<Rank>,
     pub collectives: Vec<Collective>,
 }
 
 /// Expands a partitioned module, whose mesh lies on `topology`.
-pub fn communicate(module: &Module, topology: &Topology, options: Tactics) -> Communicated {
+pub fn communicate(module: &Module, topology: &Topology, options: CommunicationOptions) -> RankPrograms {
     let _span = tracing::info_span!("communicate").entered();
     let mesh = module.placed_mesh().expect("the module is partitioned");
     let first_device = topology.device(mesh.devices[0]);
@@ -207,7 +207,7 @@ impl<'a> ModuleExpander<'a> {
     }
 
     /// Assembles one program for all ranks that have the same processor and the same fragment of every op.
-    fn into_programs(self, entries: &[ExpandedEntry<'_>], topology: &Topology) -> Communicated {
+    fn into_programs(self, entries: &[ExpandedEntry<'_>], topology: &Topology) -> RankPrograms {
         let Self { mesh, expansions, table_length, collectives, .. } = self;
         // There may be thousands of ranks, and few ops tell them apart.
         let varying: Vec<_> = expansions.iter().filter(|expansion| expansion.fragments.len() > 1).collect();
@@ -241,6 +241,6 @@ impl<'a> ModuleExpander<'a> {
         for entry in programs.iter_mut().flatten() {
             entry.always_rounds = has_several_programs;
         }
-        Communicated { programs, members: ranks, collectives }
+        RankPrograms { programs, ranks, collectives }
     }
 }

@@ -1,7 +1,7 @@
 //! Plans each distinct reshard once: its steps, their algorithms, and whether it is small enough to share a bucket.
 
 use super::algorithm_selection::AlgorithmSelector;
-use super::reshard::{ReshardStep, Roles, decompose, library_can_reduce, reduces_in_pieces};
+use super::reshard::{ReshardAxes, ReshardStep, decompose, is_two_shot_reduction, library_can_reduce};
 use rustc_hash::FxHashMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -77,7 +77,7 @@ impl<'a> ReshardPlanner<'a> {
 
     fn new_plan(&mut self, ty: &TensorType, from: &Layout, to: &Layout) -> Option<ReshardPlan> {
         let mesh = self.mesh;
-        let axes = Roles::of(from, to);
+        let axes = ReshardAxes::of(from, to);
         if mesh.group_size(&axes.group) == 1 || ty.elements() == 0 {
             return None;
         }
@@ -94,7 +94,7 @@ impl<'a> ReshardPlanner<'a> {
                 steps.truncate(1);
                 steps[0].to = to.clone();
                 let partials = mesh.group_size(&axes.reduced);
-                let is_two_shot = reduces_in_pieces(bytes_after, partials, mesh.group_size(&axes.all_reduced));
+                let is_two_shot = is_two_shot_reduction(bytes_after, partials, mesh.group_size(&axes.all_reduced));
                 if is_two_shot { None } else { Some(SingleExchange::Direct) }
             }
             Some(step) => {

@@ -7,39 +7,39 @@ use tg_ir::types::strides;
 
 /// A nest of loops that copies from an operand to a result. All numbers count elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Move {
+pub struct StridedCopy {
     pub operand: usize,
     /// The trip count of each loop, outermost first.
     pub extents: Vec<u64>,
-    pub from: Strided,
-    pub to: Strided,
+    pub from: StridedAccess,
+    pub to: StridedAccess,
     /// Where the source begins, if that differs from rank to rank.
-    pub shift: Option<Shift>,
+    pub shift: Option<RankOffset>,
 }
 
 /// One side of a copy: its first element, and a stride for each loop.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Strided {
+pub struct StridedAccess {
     pub offset: i64,
     pub strides: Vec<i64>,
 }
 
 /// A number of bytes that each rank reads from its table, so that ranks can share a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Shift {
+pub struct RankOffset {
     pub slot: SlotId,
     /// A power of two that divides the offset.
     pub alignment: u64,
 }
 
-impl Move {
+impl StridedCopy {
     /// A copy of `length` consecutive elements.
     pub(super) fn contiguous(operand: usize, from: u64, to: u64, length: u64) -> Self {
         Self {
             operand,
             extents: vec![length],
-            from: Strided { offset: from as i64, strides: vec![1] },
-            to: Strided { offset: to as i64, strides: vec![1] },
+            from: StridedAccess { offset: from as i64, strides: vec![1] },
+            to: StridedAccess { offset: to as i64, strides: vec![1] },
             shift: None,
         }
     }
@@ -63,7 +63,7 @@ impl Move {
     }
 
     /// One more than the distance from the first element read to the last.
-    pub fn span(&self) -> u64 {
+    pub fn source_span(&self) -> u64 {
         let mut span = 1;
         for (extent, &stride) in self.extents.iter().zip(&self.from.strides) {
             span += (extent - 1) * stride as u64;
@@ -103,7 +103,7 @@ impl Move {
     }
 }
 
-impl fmt::Display for Move {
+impl fmt::Display for StridedCopy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { operand, extents, from, to, shift } = self;
         write!(f, "{extents:?} of operand {operand} from {}", from.offset)?;
@@ -122,17 +122,17 @@ struct CopyDistance {
 }
 
 /// The copies that pack `block`, a part of the shard `held`, from element `offset` of the result on.
-pub fn pack(block: &Shard, held: &Shard, offset: u64) -> Vec<Move> {
+pub fn pack(block: &Shard, held: &Shard, offset: u64) -> Vec<StridedCopy> {
     if block.elements() == 0 {
         return vec![];
     }
     let held_strides = strides(&held.shape());
     let packed_strides = strides(&block.shape());
-    let mut copies = vec![Move {
+    let mut copies = vec![StridedCopy {
         operand: 0,
         extents: vec![],
-        from: Strided { offset: 0, strides: vec![] },
-        to: Strided { offset: offset as i64, strides: vec![] },
+        from: StridedAccess { offset: 0, strides: vec![] },
+        to: StridedAccess { offset: offset as i64, strides: vec![] },
         shift: None,
     }];
 
@@ -163,12 +163,12 @@ pub fn pack(block: &Shard, held: &Shard, offset: u64) -> Vec<Move> {
         }
         copies = extended;
     }
-    copies.into_iter().map(Move::collapse_loops).collect()
+    copies.into_iter().map(StridedCopy::collapse_loops).collect()
 }
 
 /// The copies that put `block`, which lies packed in `operand` from element `offset` on, where it belongs in a shard
 /// `held` that begins at element `base` of the result.
-pub fn unpack(block: &Shard, operand: usize, offset: u64, held: &Shard, base: u64) -> Vec<Move> {
+pub fn unpack(block: &Shard, operand: usize, offset: u64, held: &Shard, base: u64) -> Vec<StridedCopy> {
     let mut copies = pack(block, held, offset);
     for copy in &mut copies {
         std::mem::swap(&mut copy.from, &mut copy.to);
@@ -179,7 +179,7 @@ pub fn unpack(block: &Shard, operand: usize, offset: u64, held: &Shard, base: u6
 }
 
 /// Does the same with fewer copies, so that one kernel serves any number of peers.
-pub fn coalesce(mut copies: Vec<Move>) -> Vec<Move> {
+pub fn coalesce(mut copies: Vec<StridedCopy>) -> Vec<StridedCopy> {
     join_adjacent(&mut copies);
     // Each round adds at most one loop, and the copies that it makes may be evenly spaced in their turn.
     loop {
@@ -192,17 +192,17 @@ pub fn coalesce(mut copies: Vec<Move>) -> Vec<Move> {
 }
 
 /// Joins contiguous copies of which one begins, on both sides, where another ends.
-fn join_adjacent(copies: &mut Vec<Move>) {
+fn join_adjacent(copies: &mut Vec<StridedCopy>) {
     copies.sort_by_key(|copy| (copy.operand, copy.to.offset));
     copies.dedup_by(|next, previous| {
         if !previous.is_contiguous() || !next.is_contiguous() || previous.operand != next.operand {
             return false;
         }
-        let length = previous.span() as i64;
+        let length = previous.source_span() as i64;
         if previous.distance_to(next) != (CopyDistance { from: length, to: length }) {
             return false;
         }
-        previous.extents = vec![previous.span() + next.span()];
+        previous.extents = vec![previous.source_span() + next.source_span()];
         previous.from.strides = vec![1];
         previous.to.strides = vec![1];
         true
@@ -211,7 +211,7 @@ fn join_adjacent(copies: &mut Vec<Move>) {
 
 /// Replaces each series of copies that have the same loops, and are evenly spaced on both sides, by one with an outer
 /// loop.
-fn roll_into_loops(mut copies: Vec<Move>) -> Vec<Move> {
+fn roll_into_loops(mut copies: Vec<StridedCopy>) -> Vec<StridedCopy> {
     copies.sort_by(|a, b| a.loop_nest().cmp(&b.loop_nest()).then(a.to.offset.cmp(&b.to.offset)));
     let mut rolled = Vec::new();
     let mut remaining = &copies[..];

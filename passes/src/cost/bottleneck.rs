@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tg_ir::units::Seconds;
-use tg_topology::{DeviceLocation, Hop, Machine, Topology};
+use tg_topology::{DeviceLocation, LinkHop, Machine, Topology};
 
 /// What a transfer loses to filling its pipeline, when it is cut into the best number of chunks: smaller chunks fill
 /// the pipeline sooner, and each one costs a handshake. `at_full_rate` is its time without that loss.
@@ -45,7 +45,7 @@ pub(super) struct HopTraffic<'a> {
     topology: &'a Topology,
     machine: &'a Machine,
     /// The bytes on each hop, for each byte that a rank sends.
-    shares: FxHashMap<Hop, f64>,
+    shares: FxHashMap<LinkHop, f64>,
     longest_latency: Seconds,
 }
 
@@ -67,14 +67,14 @@ impl<'a> HopTraffic<'a> {
 
     /// Adds traffic to other machines, and as much coming back. The far half of a route is taken to mirror this one.
     pub fn add_remote(&mut self, from: DeviceLocation, share: f64) {
-        let hops = self.topology.hops_out(from);
+        let hops = self.topology.hops_to_network(from);
         let outward = self.add_route(hops.iter().copied(), share);
         let inward = self.add_route(hops.iter().map(|hop| hop.reversed()), share);
         self.longest_latency = self.longest_latency.max(outward + inward);
     }
 
     /// Returns the latency of the route.
-    fn add_route(&mut self, hops: impl Iterator<Item = Hop>, share: f64) -> Seconds {
+    fn add_route(&mut self, hops: impl Iterator<Item = LinkHop>, share: f64) -> Seconds {
         let mut latency = Seconds(0.0);
         for hop in hops {
             *self.shares.entry(hop).or_default() += share;

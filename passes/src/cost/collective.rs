@@ -13,7 +13,7 @@ use tg_topology::{Device, Processor};
 /// A way in which a library carries out a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub enum Algorithm {
+pub enum LibraryAlgorithm {
     /// Every rank sends straight to every other. An all-reduce is a reduce-scatter and then an all-gather.
     Direct,
     /// Shards travel around as many rings as the links allow.
@@ -24,7 +24,7 @@ pub enum Algorithm {
     Switch,
 }
 
-impl Algorithm {
+impl LibraryAlgorithm {
     pub const ALL: [Self; 4] = [Self::Direct, Self::Ring, Self::Tree, Self::Switch];
 
     /// Those among which NCCL chooses.
@@ -42,19 +42,19 @@ fn phases(collective: LibraryOp) -> f64 {
 impl Fabric {
     /// The time of `collective` under `algorithm`, if that algorithm can do it on these links. The size is counted as
     /// nccl-tests does: the larger of one rank's input and output.
-    pub fn collective_time(&self, collective: LibraryOp, algorithm: Algorithm, bytes: Bytes) -> Option<Seconds> {
+    pub fn collective_time(&self, collective: LibraryOp, algorithm: LibraryAlgorithm, bytes: Bytes) -> Option<Seconds> {
         let Some(device) = &self.slowest_device else {
-            return (algorithm == Algorithm::Direct).then_some(Seconds(0.0));
+            return (algorithm == LibraryAlgorithm::Direct).then_some(Seconds(0.0));
         };
         let bytes = bytes.0 as f64;
         let moving = match (algorithm, collective) {
             // Each of its exchanges has a launch of its own.
-            (Algorithm::Direct, _) => return Some(self.direct_time(device, collective, bytes)),
-            (Algorithm::Ring, LibraryOp::AllReduce | LibraryOp::AllGather | LibraryOp::ReduceScatter) => {
+            (LibraryAlgorithm::Direct, _) => return Some(self.direct_time(device, collective, bytes)),
+            (LibraryAlgorithm::Ring, LibraryOp::AllReduce | LibraryOp::AllGather | LibraryOp::ReduceScatter) => {
                 self.ring_time(device, collective, bytes)
             }
-            (Algorithm::Tree, LibraryOp::AllReduce) if self.machines > 1 => self.tree_time(bytes),
-            (Algorithm::Switch, LibraryOp::AllReduce) if self.can_reduce_in_switch() => self.switch_time(bytes),
+            (LibraryAlgorithm::Tree, LibraryOp::AllReduce) if self.machines > 1 => self.tree_time(bytes),
+            (LibraryAlgorithm::Switch, LibraryOp::AllReduce) if self.can_reduce_in_switch() => self.switch_time(bytes),
             _ => return None,
         };
         Some(device.fitted.exchange_launch + moving)
@@ -62,16 +62,19 @@ impl Fabric {
 
     /// The algorithm that the devices' own library would choose, and its time. That is the fastest of NCCL's on GPUs,
     /// where only an all-to-all is direct. CPU devices exchange directly.
-    pub fn library_time(&self, collective: LibraryOp, bytes: Bytes) -> (Algorithm, Seconds) {
+    pub fn library_time(&self, collective: LibraryOp, bytes: Bytes) -> (LibraryAlgorithm, Seconds) {
         if let Some(Device { processor: Processor::Cuda { .. }, .. }) = self.slowest_device {
-            let timed = Algorithm::NCCL
+            let timed = LibraryAlgorithm::NCCL
                 .into_iter()
                 .filter_map(|algorithm| Some((algorithm, self.collective_time(collective, algorithm, bytes)?)));
             if let Some(fastest) = timed.min_by(|(_, Seconds(a)), (_, Seconds(b))| a.total_cmp(b)) {
                 return fastest;
             }
         }
-        (Algorithm::Direct, self.collective_time(collective, Algorithm::Direct, bytes).unwrap_or_default())
+        (
+            LibraryAlgorithm::Direct,
+            self.collective_time(collective, LibraryAlgorithm::Direct, bytes).unwrap_or_default(),
+        )
     }
 
     /// What a rank sends in one phase: all of the buffer but its own shard.

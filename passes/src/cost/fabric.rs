@@ -10,7 +10,7 @@ use tg_ir::ids::{AxisId, DeviceId};
 use tg_ir::layout::Mesh;
 use tg_ir::units::{Bytes, Seconds};
 use tg_topology::assignment::ring_order;
-use tg_topology::{Device, DeviceLocation, Link, LinkKind, Topology};
+use tg_topology::{Device, DeviceLocation, LinkKind, PhysicalLink, Topology};
 
 /// What the links offer to disjoint groups of equal size that all communicate at once.
 #[derive(Clone, Debug, Default)]
@@ -87,7 +87,7 @@ impl Fabric {
 
         let mut visited = FxHashSet::default();
         for machine in machines.values() {
-            if visited.insert((machine.any_device.design, &machine.local_groups)) {
+            if visited.insert((machine.any_device.machine_type, &machine.local_groups)) {
                 fabric.add_machine(topology, machine);
             }
         }
@@ -178,9 +178,9 @@ fn ring_steps<T: Copy>(ring: &[T]) -> impl Iterator<Item = (T, T)> {
 
 fn switch_reduction_bottleneck(topology: &Topology, device: DeviceLocation) -> Bottleneck {
     let machine = topology.machine(device.machine);
-    match machine.links_of(machine.device_part(device.slot)).find(|(_, link)| link.reduces) {
+    match machine.links_of(machine.device_component(device.slot)).find(|(_, link)| link.reduces) {
         Some((_, link)) => Bottleneck {
-            seconds_per_byte: 1.0 / (link.bandwidth.0 * Link::REDUCING_EFFICIENCY),
+            seconds_per_byte: 1.0 / (link.bandwidth.0 * PhysicalLink::REDUCING_EFFICIENCY),
             ramp: link.ramp,
             // To the switch and back.
             latency: link.latency * 2.0,
@@ -208,7 +208,7 @@ fn nvlink_rings_bottleneck(
     Some(worst)
 }
 
-fn direct_nvlink(topology: &Topology, from: DeviceLocation, to_slot: usize) -> Option<&Link> {
+fn direct_nvlink(topology: &Topology, from: DeviceLocation, to_slot: usize) -> Option<&PhysicalLink> {
     let [hop] = topology.hops_inside(from, to_slot) else { return None };
     let link = topology.machine(from.machine).link(*hop);
     (link.kind == LinkKind::NvLink).then_some(link)

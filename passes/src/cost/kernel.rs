@@ -7,15 +7,15 @@ use tg_topology::{Device, Processor};
 
 /// What a kernel has to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Work {
+pub enum KernelWork {
     /// `batch` matmuls of an `m`×`k` by a `k`×`n` matrix of `dtype`.
     Matmul { dtype: DType, batch: u64, m: u64, n: u64, k: u64 },
     /// `batch` matrices of `rows`×`terms` scores, each of which takes part in `products` matmuls whose other side is
     /// `width`. Of the scores, `share` are not skipped.
-    Attention { dtype: DType, batch: u64, rows: u64, terms: u64, width: u64, products: u32, share: f64 },
+    Attention { dtype: DType, batch: u64, rows: u64, terms: u64, width: u64, matmuls: u32, visible_share: f64 },
     /// A pointwise or reduction kernel: one pass that reads and writes `bytes` in all, with `flops` outside the tensor
     /// cores.
-    Stream { bytes: Bytes, flops: Flops },
+    PointwiseOrReduction { bytes: Bytes, flops: Flops },
 }
 
 /// A multiply-add counts as two operations.
@@ -71,23 +71,23 @@ pub fn causal_share(rows: u64, terms: u64) -> f64 {
 /// assert!((160e-6..200e-6).contains(&time.0));
 /// # Ok::<(), tg_topology::TopologyError>(())
 /// ```
-pub fn kernel_time(device: &Device, work: &Work) -> Seconds {
+pub fn kernel_time(device: &Device, work: &KernelWork) -> Seconds {
     match *work {
-        Work::Stream { bytes, flops } => {
+        KernelWork::PointwiseOrReduction { bytes, flops } => {
             launch_time(device) + memory_time(device, bytes.0 as f64).max(elementwise_time(device, flops))
         }
-        Work::Attention { dtype, batch, rows, terms, width, products: matmuls, share: visible_share } => {
-            AttentionSizes { dtype, batch, rows, terms, width, matmuls, visible_share }.time(device)
+        KernelWork::Attention { dtype, batch, rows, terms, width, matmuls, visible_share } => {
+            FlashAttentionSizes { dtype, batch, rows, terms, width, matmuls, visible_share }.time(device)
         }
-        Work::Matmul { dtype, batch, m, n, k } => {
+        KernelWork::Matmul { dtype, batch, m, n, k } => {
             let matmul = MatmulSizes { dtype, batch, m, n, k };
             matmul.time(device, matmul.dense_bytes())
         }
     }
 }
 
-/// The sizes of a flash attention kernel: see [`Work::Attention`].
-pub(super) struct AttentionSizes {
+/// The sizes of a flash attention kernel: see [`KernelWork::Attention`].
+pub(super) struct FlashAttentionSizes {
     pub dtype: DType,
     pub batch: u64,
     pub rows: u64,
@@ -97,7 +97,7 @@ pub(super) struct AttentionSizes {
     pub visible_share: f64,
 }
 
-impl AttentionSizes {
+impl FlashAttentionSizes {
     /// The time of the kernel, its launch included.
     pub fn time(&self, device: &Device) -> Seconds {
         let scores = self.padded_rows(device) * self.terms as f64 * self.visible_share;

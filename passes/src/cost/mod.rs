@@ -20,16 +20,16 @@ mod nest;
 mod roofline;
 mod rounds;
 
-pub use collective::Algorithm;
+pub use collective::LibraryAlgorithm;
 pub use fabric::Fabric;
-pub use kernel::{Work, causal_share, kernel_time};
+pub use kernel::{KernelWork, causal_share, kernel_time};
 pub use nest::KernelCost;
 pub use roofline::launch_time;
 pub use tg_ir::plan::LibraryOp as Collective;
 
 pub(crate) use bottleneck::pipeline_fill_time;
 pub(crate) use roofline::{copy_time, memory_time, power_throttled};
-pub(crate) use rounds::Rounds;
+pub(crate) use rounds::RoundCostModel;
 
 use std::collections::BTreeSet;
 use tg_topology::{Basis, Topology};
@@ -42,7 +42,7 @@ use tg_topology::{Basis, Topology};
 /// # Ok::<(), tg_topology::TopologyError>(())
 /// ```
 pub fn basis(topology: &Topology) -> String {
-    let devices = topology.designs().flat_map(|(machine, _)| machine.devices());
+    let devices = topology.machine_types().flat_map(|(machine, _)| machine.devices());
     let bases: BTreeSet<Basis> = devices.map(|device| device.basis).collect();
     let phrases: Vec<&str> = bases.into_iter().map(basis_phrase).collect();
     phrases.join(" and ")

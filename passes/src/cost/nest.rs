@@ -4,7 +4,7 @@
 //! `tg tune` measured. Without one it is costed by its nest alone, as a tuned library would run it, since no timings of
 //! tg's own GPU kernels have been fitted.
 
-use super::kernel::{AttentionSizes, MatmulSizes, Work, causal_share, kernel_time};
+use super::kernel::{FlashAttentionSizes, KernelWork, MatmulSizes, causal_share, kernel_time};
 use super::roofline::{elementwise_time, f32_lanes, launch_time, memory_time, overlapped, peak_matmul_rate};
 use crate::select::InstructionCounts;
 use tg_ir::kernel::{Address, AttentionLoops, CpuSchedule, ExprKind, KernelConfig, LoopRole, Nest};
@@ -107,7 +107,7 @@ impl CpuKernelModel {
 
 /// The share of attention's scores that are not skipped.
 fn visible_share(nest: &Nest, attention: &AttentionLoops) -> f64 {
-    let Some(positions) = attention.seen else { return 1.0 };
+    let Some(positions) = attention.causal_positions else { return 1.0 };
     // Positions that are read from memory, as those of a shard are, may lie wholly below the diagonal.
     if !nest.loads(&nest.needed(&positions, |_| false)).is_empty() {
         return 1.0;
@@ -124,11 +124,11 @@ fn visible_share(nest: &Nest, attention: &AttentionLoops) -> f64 {
 fn tuned_library_time(device: &Device, nest: &Nest) -> Seconds {
     if let Some(attention) = nest.attention() {
         let [_, row_operand, _] = attention.scores[0];
-        let sizes = AttentionSizes {
+        let sizes = FlashAttentionSizes {
             dtype: nest.exprs[row_operand.index()].dtype,
             batch: attention.batch.extent(),
             rows: attention.rows.extent(),
-            terms: attention.terms.extent(),
+            terms: attention.reduced.extent(),
             width: attention.inner.extent(),
             matmuls: (attention.scores.len() + attention.outputs.len()) as u32,
             visible_share: visible_share(nest, &attention),
@@ -140,7 +140,7 @@ fn tuned_library_time(device: &Device, nest: &Nest) -> Seconds {
     let bytes = work.buffer_traffic.iter().sum::<f64>() * copies;
     let flops = work.elementwise_flops * copies;
     let Some(dtype) = work.matmul_dtype else {
-        return kernel_time(device, &Work::Stream { bytes: Bytes(bytes as u64), flops });
+        return kernel_time(device, &KernelWork::PointwiseOrReduction { bytes: Bytes(bytes as u64), flops });
     };
     let sizes = MatmulSizes {
         dtype,

@@ -19,7 +19,7 @@ const OTHER_TYPES_SHARE: f64 = 0.5;
 /// A device as it is on average during a call of so much arithmetic, while its power limit lowers its clock.
 pub fn power_throttled(device: &Device, flops: Flops) -> Device {
     let busy_seconds = device.speeds.tensor.map_or(0.0, |rate| (flops / rate).0);
-    let loss = (1.0 - device.fitted.sustained) * busy_seconds / (busy_seconds + HALF_THROTTLED_AFTER.0);
+    let loss = (1.0 - device.fitted.throttled_share) * busy_seconds / (busy_seconds + HALF_THROTTLED_AFTER.0);
     let mut throttled = device.clone();
     throttled.fitted.matmul_efficiency *= 1.0 - loss;
     throttled
@@ -59,7 +59,7 @@ pub(super) fn elementwise_time(device: &Device, flops: Flops) -> Seconds {
 /// The time of two things that go on together, such as a matmul's arithmetic and its memory traffic. The longer hides
 /// most of the shorter.
 pub(super) fn overlapped(device: &Device, Seconds(first): Seconds, Seconds(second): Seconds) -> Seconds {
-    Seconds(first.max(second) + first.min(second) * device.fitted.unhidden)
+    Seconds(first.max(second) + first.min(second) * device.fitted.unoverlapped_share)
 }
 
 /// The time to read or write `bytes`, from the cache if they fit in it.

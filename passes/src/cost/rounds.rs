@@ -6,10 +6,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tg_ir::ids::{AxisId, DeviceId};
 use tg_ir::layout::Mesh;
 use tg_ir::units::{Bytes, Seconds};
-use tg_topology::{Channel, Topology};
+use tg_topology::{LinkChannel, Topology};
 
 /// Costs the rounds of the first group along some mesh axes.
-pub struct Rounds<'a> {
+pub struct RoundCostModel<'a> {
     topology: &'a Topology,
     /// That group, and then the others that share its machines and do the same at the same time.
     groups: Vec<Vec<DeviceId>>,
@@ -23,7 +23,7 @@ struct RankMessages {
     received_bytes: Bytes,
 }
 
-impl<'a> Rounds<'a> {
+impl<'a> RoundCostModel<'a> {
     pub fn new(topology: &'a Topology, mesh: &Mesh, axes: &[AxisId]) -> Self {
         let machine_of = |rank: usize| topology.locate(mesh.devices[rank]).machine;
         let machines: FxHashSet<usize> = mesh.group(0, axes).into_iter().map(machine_of).collect();
@@ -42,7 +42,7 @@ impl<'a> Rounds<'a> {
         let topology = self.topology;
         let first_group = &self.groups[0];
         let mut ranks = vec![RankMessages::default(); first_group.len()];
-        let mut channel_bytes: FxHashMap<Channel, Bytes> = FxHashMap::default();
+        let mut channel_bytes: FxHashMap<LinkChannel, Bytes> = FxHashMap::default();
         let mut latency = Seconds(0.0);
         for (from, to, bytes) in messages {
             ranks[from].sends += 1;

@@ -21,8 +21,8 @@ use tg_ir::types::{DType, Scalar};
 
 /// The kernel has a loop for each factor, and then a second one for the head dimension, which its two matmuls run over
 /// separately: the first sums over it, and the second has it as its columns.
-const INNER_LOOP: usize = Attention::WIDTH;
-const COLUMN_LOOP: usize = Attention::WIDTH + 1;
+const INNER_LOOP: usize = Attention::HEAD_DIM;
+const COLUMN_LOOP: usize = Attention::HEAD_DIM + 1;
 const LOOP_COUNT: usize = COLUMN_LOOP + 1;
 
 impl Fuser<'_> {
@@ -70,7 +70,7 @@ fn attention_loops(node: &Node<LocalOp>, factors: &Factors, result: AttentionRes
             Attention::BATCH | Attention::KEY_HEADS => LoopRole::Parallel,
             Attention::REPEATS | Attention::QUERIES if !result.is_per_key() => LoopRole::Row,
             Attention::KEYS if result.is_per_key() => LoopRole::Row,
-            Attention::WIDTH => LoopRole::Inner,
+            Attention::HEAD_DIM => LoopRole::Inner,
             _ => LoopRole::Reduced,
         };
         loops.push(Loop { extent: factor.size, role });
@@ -81,7 +81,7 @@ fn attention_loops(node: &Node<LocalOp>, factors: &Factors, result: AttentionRes
 
 /// The index along each factor, with `head_dim_loop` running over the head dimension.
 fn factor_indices(loops: &[Loop], head_dim_loop: usize) -> Vec<Affine> {
-    (0..Attention::WIDTH).chain([head_dim_loop]).map(|number| loop_variable(loops, number)).collect()
+    (0..Attention::HEAD_DIM).chain([head_dim_loop]).map(|number| loop_variable(loops, number)).collect()
 }
 
 fn store_index(node: &Node<LocalOp>, factors: &Factors, column_indices: &[Affine]) -> Affine {

@@ -4,7 +4,7 @@
 //! Buffers that only have disjoint lifetimes are left to `allocate`, which overlaps them in the arena.
 
 use super::bufferize::StorageWrite;
-use super::tasks::{Home, Job, Region, Task, TaskBuffer, Work};
+use super::tasks::{BufferAddress, BufferKind, Task, TaskBuffer, TaskKind, TaskList};
 use tg_ir::graph::Origin;
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{ExprKind, Nest, NestKind};
@@ -14,12 +14,12 @@ use tg_ir::units::Bytes;
 const END_OF_CALL: usize = usize::MAX;
 
 /// Afterwards the tasks also make every one of `writes`.
-pub fn reuse_buffers(list: &mut Work, mut writes: Vec<StorageWrite>) {
+pub fn reuse_buffers(list: &mut TaskList, mut writes: Vec<StorageWrite>) {
     let mut reuse = BufferReuse::new(list, &writes);
     for (number, task) in list.tasks.iter_mut().enumerate() {
         reuse.visit(number, task, &list.buffers);
     }
-    list.tasks.retain(|task| !matches!(task.job, Job::Copy { from, to, .. } if from == to));
+    list.tasks.retain(|task| !matches!(task.kind, TaskKind::Copy { from, to, .. } if from == to));
     for buffer in result_buffers(list, &mut writes) {
         *buffer = reuse.replacements[*buffer];
     }
@@ -47,7 +47,7 @@ struct BufferReuse {
 }
 
 impl BufferReuse {
-    fn new(list: &Work, writes: &[StorageWrite]) -> Self {
+    fn new(list: &TaskList, writes: &[StorageWrite]) -> Self {
         let count = list.buffers.len();
         let mut reuse = Self {
             live_until: vec![0; count],
@@ -57,7 +57,7 @@ impl BufferReuse {
             replacements: (0..count).collect(),
         };
         for (number, task) in list.tasks.iter().enumerate() {
-            for (buffer, _) in task.job.buffers() {
+            for (buffer, _) in task.kind.buffers() {
                 reuse.live_until[buffer] = number + 1;
             }
         }
@@ -66,7 +66,7 @@ impl BufferReuse {
             reuse.is_updated[write.storage_buffer] = true;
             reuse.live_until[write.value_buffer] = END_OF_CALL;
         }
-        for buffer in list.outputs.iter().copied().chain(list.lent()) {
+        for buffer in list.outputs.iter().copied().chain(list.zero_copy_buffers()) {
             reuse.live_until[buffer] = END_OF_CALL;
         }
         reuse
@@ -74,27 +74,27 @@ impl BufferReuse {
 
     fn visit(&mut self, number: usize, task: &mut Task, buffers: &[TaskBuffer]) {
         // Several tasks may write one value, as with a scatter. The first of them decides where it goes.
-        let defined = task.job.buffers().into_iter().find(|&(buffer, writes)| writes && !self.is_defined[buffer]);
-        self.apply_replacements(&mut task.job);
+        let defined = task.kind.buffers().into_iter().find(|&(buffer, writes)| writes && !self.is_defined[buffer]);
+        self.apply_replacements(&mut task.kind);
         let Some((result, _)) = defined else { return };
         self.is_defined[result] = true;
 
-        let Some(reused) = self.find_reusable(number, &task.job, result, buffers) else { return };
+        let Some(reused) = self.find_reusable(number, &task.kind, result, buffers) else { return };
         tracing::debug!(name = task.name.as_deref(), line = task.origin.line, "buffer {result} reuses buffer {reused}");
         self.replacements[result] = reused;
         self.live_until[reused] = self.live_until[result];
-        self.apply_replacements(&mut task.job);
-        if let Job::Launch { nest, arguments } = &mut task.job {
+        self.apply_replacements(&mut task.kind);
+        if let TaskKind::Launch { nest, arguments } = &mut task.kind {
             merge_aliased_argument(nest, arguments);
         }
     }
 
-    fn apply_replacements(&self, task: &mut Job) {
+    fn apply_replacements(&self, task: &mut TaskKind) {
         task.for_each_address(|address| address.buffer = self.replacements[address.buffer]);
     }
 
     /// A buffer that can hold `result`. The stored tensor that it updates is best, since that saves a copy.
-    fn find_reusable(&self, number: usize, task: &Job, result: usize, buffers: &[TaskBuffer]) -> Option<usize> {
+    fn find_reusable(&self, number: usize, task: &TaskKind, result: usize, buffers: &[TaskBuffer]) -> Option<usize> {
         let bytes = buffers[result].bytes;
         if let Some(storage) = self.destination[result]
             && self.is_free(storage, number, task, bytes)
@@ -103,8 +103,8 @@ impl BufferReuse {
         }
         for (operand, _) in task.buffers() {
             // A stored tensor's buffer goes only to a copy that is then changed in place, such as a KV cache's.
-            let is_donatable =
-                buffers[operand].home == Home::Call || (self.is_updated[operand] && matches!(task, Job::Copy { .. }));
+            let is_donatable = buffers[operand].kind == BufferKind::Temporary
+                || (self.is_updated[operand] && matches!(task, TaskKind::Copy { .. }));
             let fits = operand != result && buffers[operand].bytes == bytes;
             if is_donatable && fits && self.is_free(operand, number, task, bytes) {
                 return Some(operand);
@@ -114,7 +114,7 @@ impl BufferReuse {
     }
 
     /// Whether task `number` may write its result, of `bytes`, to `buffer`.
-    fn is_free(&self, buffer: usize, number: usize, task: &Job, bytes: Bytes) -> bool {
+    fn is_free(&self, buffer: usize, number: usize, task: &TaskKind, bytes: Bytes) -> bool {
         let is_dead = self.live_until[buffer] <= number;
         let is_last_use = self.live_until[buffer] == number + 1;
         is_dead || (is_last_use && can_run_in_place(task, buffer, bytes))
@@ -122,15 +122,15 @@ impl BufferReuse {
 }
 
 /// Whether a task could put its result, of `bytes`, in a `buffer` that it reads.
-fn can_run_in_place(task: &Job, buffer: usize, bytes: Bytes) -> bool {
+fn can_run_in_place(task: &TaskKind, buffer: usize, bytes: Bytes) -> bool {
     match task {
-        Job::Copy { from, bytes: copied, .. } => *from == Region::whole(buffer) && *copied == bytes,
-        Job::Launch { nest, arguments } => {
-            matches!(nest.kind(), NestKind::Map | NestKind::Rows | NestKind::Matmul)
+        TaskKind::Copy { from, bytes: copied, .. } => *from == BufferAddress::start_of(buffer) && *copied == bytes,
+        TaskKind::Launch { nest, arguments } => {
+            matches!(nest.kind(), NestKind::Pointwise | NestKind::Reduction | NestKind::Matmul)
                 && writes_whole_buffer(nest)
                 && reads_only_where_it_stores(nest, arguments, buffer)
         }
-        Job::Exchange { .. } => false,
+        TaskKind::Exchange { .. } => false,
     }
 }
 
@@ -146,7 +146,7 @@ fn writes_whole_buffer(nest: &Nest) -> bool {
 }
 
 /// Whether each element of `buffer` is loaded only by the iteration that stores the same element of the result.
-fn reads_only_where_it_stores(nest: &Nest, arguments: &[Region], buffer: usize) -> bool {
+fn reads_only_where_it_stores(nest: &Nest, arguments: &[BufferAddress], buffer: usize) -> bool {
     let store = &nest.stores[0].address;
     // A matmul runs its prologue many times for each element, but its epilogue once.
     let prologue = match nest.matmul(false) {
@@ -158,7 +158,7 @@ fn reads_only_where_it_stores(nest: &Nest, arguments: &[Region], buffer: usize) 
         if arguments[load.buffer].buffer != buffer {
             continue;
         }
-        let is_same_element = arguments[load.buffer] == Region::whole(buffer)
+        let is_same_element = arguments[load.buffer] == BufferAddress::start_of(buffer)
             && nest.buffers[load.buffer] == nest.buffers[store.buffer]
             && load.at == store.at
             && load.lookup.is_none()
@@ -171,7 +171,7 @@ fn reads_only_where_it_stores(nest: &Nest, arguments: &[Region], buffer: usize) 
 }
 
 /// A buffer that a nest stores to must overlap no other, so an argument that now aliases the first is merged with it.
-fn merge_aliased_argument(nest: &mut Nest, arguments: &mut Vec<Region>) {
+fn merge_aliased_argument(nest: &mut Nest, arguments: &mut Vec<BufferAddress>) {
     let Some(alias) = (1..arguments.len()).find(|&number| arguments[number] == arguments[0]) else { return };
     arguments.remove(alias);
     nest.buffers.remove(alias);
@@ -186,18 +186,18 @@ fn merge_aliased_argument(nest: &mut Nest, arguments: &mut Vec<Region>) {
 }
 
 /// The buffers of the outputs, and of the new values of stored tensors.
-fn result_buffers<'a>(list: &'a mut Work, writes: &'a mut [StorageWrite]) -> impl Iterator<Item = &'a mut usize> {
+fn result_buffers<'a>(list: &'a mut TaskList, writes: &'a mut [StorageWrite]) -> impl Iterator<Item = &'a mut usize> {
     list.outputs.iter_mut().chain(writes.iter_mut().map(|write| &mut write.value_buffer))
 }
 
 /// Copies aside each old value that a write will overwrite but that is itself a result, as when two states are swapped.
-fn save_old_values(list: &mut Work, writes: &mut [StorageWrite]) {
+fn save_old_values(list: &mut TaskList, writes: &mut [StorageWrite]) {
     for number in 0..writes.len() {
         let StorageWrite { storage_buffer, origin, .. } = writes[number];
         if !result_buffers(list, writes).any(|buffer| *buffer == storage_buffer) {
             continue;
         }
-        let saved = list.add_buffer(list.buffers[storage_buffer].bytes, Home::Call);
+        let saved = list.add_buffer(list.buffers[storage_buffer].bytes, BufferKind::Temporary);
         append_copy(list, storage_buffer, saved, origin);
         for buffer in result_buffers(list, writes) {
             if *buffer == storage_buffer {
@@ -207,7 +207,11 @@ fn save_old_values(list: &mut Work, writes: &mut [StorageWrite]) {
     }
 }
 
-fn append_copy(list: &mut Work, from: usize, to: usize, origin: Origin) {
-    let copy = Job::Copy { from: Region::whole(from), to: Region::whole(to), bytes: list.buffers[to].bytes };
-    list.tasks.push(Task { job: copy, origin, name: None });
+fn append_copy(list: &mut TaskList, from: usize, to: usize, origin: Origin) {
+    let copy = TaskKind::Copy {
+        from: BufferAddress::start_of(from),
+        to: BufferAddress::start_of(to),
+        bytes: list.buffers[to].bytes,
+    };
+    list.tasks.push(Task { kind: copy, origin, name: None });
 }

@@ -5,9 +5,9 @@
 use super::draft::{DraftArgument, KernelDraft};
 use super::finish::finish;
 use super::inline::TABLE_OPERAND;
-use super::tasks::{Home, Job, Region, Task, Work};
+use super::tasks::{BufferAddress, BufferKind, Task, TaskKind, TaskList};
 use crate::Interner;
-use crate::communicate::{LocalEntry, LocalOp, Move, Piece};
+use crate::communicate::{LocalEntry, LocalOp, PeerRange, StridedCopy};
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::kernel::KernelBuffer;
@@ -28,7 +28,11 @@ pub struct StorageWrite {
 }
 
 /// `kernels` are those of the later values first.
-pub fn bufferize(entry: &LocalEntry, mut kernels: Vec<KernelDraft>, is_stored: &[bool]) -> (Work, Vec<StorageWrite>) {
+pub fn bufferize(
+    entry: &LocalEntry,
+    mut kernels: Vec<KernelDraft>,
+    is_stored: &[bool],
+) -> (TaskList, Vec<StorageWrite>) {
     let mut bufferizer = Bufferizer::new(entry);
     for (value, node) in entry.graph.nodes() {
         if !is_stored[value.index()] && !matches!(node.op, LocalOp::Compute(Op::Input(_))) {
@@ -40,7 +44,7 @@ pub fn bufferize(entry: &LocalEntry, mut kernels: Vec<KernelDraft>, is_stored: &
             kinds.push(bufferizer.launch(draft));
         }
         for kind in kinds {
-            bufferizer.list.tasks.push(Task { job: kind, origin: node.origin, name: node.name.clone() });
+            bufferizer.list.tasks.push(Task { kind, origin: node.origin, name: node.name.clone() });
         }
     }
     bufferizer.list.outputs = entry.outputs.iter().map(|&value| bufferizer.buffer_of(value)).collect();
@@ -51,23 +55,23 @@ pub fn bufferize(entry: &LocalEntry, mut kernels: Vec<KernelDraft>, is_stored: &
 /// A kernel's argument, as the launch passes it and as the nest declares it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct BoundArgument {
-    address: Region,
+    address: BufferAddress,
     declared: KernelBuffer,
 }
 
 struct Bufferizer<'a> {
     graph: &'a Graph<LocalOp>,
-    list: Work,
+    list: TaskList,
     /// The buffer of each value that has been given one.
     value_buffers: Vec<Option<usize>>,
 }
 
 impl<'a> Bufferizer<'a> {
     fn new(entry: &'a LocalEntry) -> Self {
-        let mut list = Work::default();
-        list.add_buffer(Bytes(0), Home::Table);
+        let mut list = TaskList::default();
+        list.add_buffer(Bytes(0), BufferKind::Table);
         // An input's size is filled in when its node is met.
-        list.inputs = (0..entry.inputs).map(|_| list.add_buffer(Bytes(0), Home::Call)).collect();
+        list.inputs = (0..entry.inputs).map(|_| list.add_buffer(Bytes(0), BufferKind::Temporary)).collect();
         Self { graph: &entry.graph, list, value_buffers: vec![None; entry.graph.len()] }
     }
 
@@ -82,9 +86,9 @@ impl<'a> Bufferizer<'a> {
             LocalOp::Compute(Op::Input(number)) => self.list.inputs[number],
             // A further result got its buffer with the kernel that writes it.
             _ if let Some(buffer) = self.value_buffers[value.index()] => buffer,
-            LocalOp::Compute(Op::Read(storage)) => self.list.add_buffer(bytes, Home::Storage(storage)),
+            LocalOp::Compute(Op::Read(storage)) => self.list.add_buffer(bytes, BufferKind::Storage(storage)),
             LocalOp::Compute(Op::Reshape) if bytes.0 > 0 => self.buffer_of(node.operands[0]),
-            _ => self.list.add_buffer(bytes, Home::Call),
+            _ => self.list.add_buffer(bytes, BufferKind::Temporary),
         };
         self.value_buffers[value.index()] = Some(buffer);
         self.list.buffers[buffer].bytes = bytes;
@@ -92,24 +96,24 @@ impl<'a> Bufferizer<'a> {
 
     /// The address of an element of a value. An empty task may name an operand that is not stored. It touches no
     /// memory, so the table's address will do.
-    fn element_address(&self, value: ValueId, element: u64) -> Region {
+    fn element_address(&self, value: ValueId, element: u64) -> BufferAddress {
         let buffer = self.value_buffers[value.index()].unwrap_or(TABLE_BUFFER);
-        Region { buffer, offset: element * self.graph[value].ty.dtype.size(), shift: None }
+        BufferAddress { buffer, offset: element * self.graph[value].ty.dtype.size(), shift: None }
     }
 
     /// The tasks of a value that are not kernels. They come before its kernels.
-    fn copies_and_exchanges(&self, value: ValueId) -> Vec<Job> {
+    fn copies_and_exchanges(&self, value: ValueId) -> Vec<TaskKind> {
         let node = &self.graph[value];
         match &node.op {
             LocalOp::Compute(Op::Scatter { .. }) => {
                 let from = self.element_address(node.operands[TABLE_OPERAND], 0);
-                vec![Job::Copy { from, to: self.element_address(value, 0), bytes: node.ty.bytes() }]
+                vec![TaskKind::Copy { from, to: self.element_address(value, 0), bytes: node.ty.bytes() }]
             }
             LocalOp::Rearrange(moves) => {
                 let contiguous = moves.iter().filter(|copy| copy.is_contiguous());
                 contiguous.map(|copy| self.contiguous_copy(value, node, copy)).collect()
             }
-            LocalOp::Exchange { collective, axes, sends, receives, manner: mode } => vec![Job::Exchange {
+            LocalOp::Exchange { collective, axes, sends, receives, mode } => vec![TaskKind::Exchange {
                 collective: *collective,
                 axes: axes.clone(),
                 sends: self.transfers(node.operands[0], sends),
@@ -120,16 +124,16 @@ impl<'a> Bufferizer<'a> {
         }
     }
 
-    fn contiguous_copy(&self, value: ValueId, node: &Node<LocalOp>, copy: &Move) -> Job {
+    fn contiguous_copy(&self, value: ValueId, node: &Node<LocalOp>, copy: &StridedCopy) -> TaskKind {
         let source = self.element_address(node.operands[copy.operand], copy.from.offset as u64);
-        Job::Copy {
-            from: Region { shift: copy.shift.map(|shift| shift.slot), ..source },
+        TaskKind::Copy {
+            from: BufferAddress { shift: copy.shift.map(|shift| shift.slot), ..source },
             to: self.element_address(value, copy.to.offset as u64),
-            bytes: Bytes(copy.span() * node.ty.dtype.size()),
+            bytes: Bytes(copy.source_span() * node.ty.dtype.size()),
         }
     }
 
-    fn transfers(&self, value: ValueId, ranges: &[Piece]) -> Vec<(Peer, Region, Bytes)> {
+    fn transfers(&self, value: ValueId, ranges: &[PeerRange]) -> Vec<(Peer, BufferAddress, Bytes)> {
         let element_size = self.graph[value].ty.dtype.size();
         let mut transfers = Vec::with_capacity(ranges.len());
         for range in ranges {
@@ -142,7 +146,7 @@ impl<'a> Bufferizer<'a> {
         transfers
     }
 
-    fn launch(&mut self, draft: KernelDraft) -> Job {
+    fn launch(&mut self, draft: KernelDraft) -> TaskKind {
         for result in &draft.further_results {
             self.assign_buffer(result.value);
         }
@@ -160,7 +164,7 @@ impl<'a> Bufferizer<'a> {
             number
         });
         nest.buffers = buffers;
-        Job::Launch { nest, arguments }
+        TaskKind::Launch { nest, arguments }
     }
 
     fn bind(&self, argument: DraftArgument) -> BoundArgument {
@@ -168,21 +172,21 @@ impl<'a> Bufferizer<'a> {
             DraftArgument::Value(value) => {
                 let ty = &self.graph[value].ty;
                 BoundArgument {
-                    address: Region::whole(self.buffer_of(value)),
+                    address: BufferAddress::start_of(self.buffer_of(value)),
                     declared: KernelBuffer::whole(ty.dtype, ty.elements()),
                 }
             }
             DraftArgument::Shifted { value, shift, elements } => {
                 let dtype = self.graph[value].ty.dtype;
                 BoundArgument {
-                    address: Region { buffer: self.buffer_of(value), offset: 0, shift: Some(shift.slot) },
+                    address: BufferAddress { buffer: self.buffer_of(value), offset: 0, shift: Some(shift.slot) },
                     declared: KernelBuffer { alignment: shift.alignment, ..KernelBuffer::whole(dtype, elements) },
                 }
             }
             DraftArgument::Table(slot) => {
                 let slot_size = DType::I64.size();
                 BoundArgument {
-                    address: Region { buffer: TABLE_BUFFER, offset: u64::from(slot.0) * slot_size, shift: None },
+                    address: BufferAddress { buffer: TABLE_BUFFER, offset: u64::from(slot.0) * slot_size, shift: None },
                     declared: KernelBuffer { alignment: slot_size, ..KernelBuffer::whole(DType::I64, 1) },
                 }
             }
@@ -191,9 +195,9 @@ impl<'a> Bufferizer<'a> {
 
     fn storage_write(&mut self, storage: StorageId, value: ValueId) -> StorageWrite {
         let node = &self.graph[value];
-        let kind = Home::Storage(storage);
+        let kind = BufferKind::Storage(storage);
         // A tensor that the entry writes but never reads has no buffer yet.
-        let storage_buffer = match self.list.buffers.iter().position(|buffer| buffer.home == kind) {
+        let storage_buffer = match self.list.buffers.iter().position(|buffer| buffer.kind == kind) {
             Some(buffer) => buffer,
             None => self.list.add_buffer(node.ty.bytes(), kind),
         };

@@ -4,7 +4,7 @@
 //! unlike a nest's, a draft's expressions are in no particular order. Every index has one stride for each loop.
 
 use super::indexing::{FusionObstacle, LoopSplit, delinearize, linearize};
-use crate::communicate::Shift;
+use crate::communicate::RankOffset;
 use tg_ir::check::Interval;
 use tg_ir::ids::{ExprId, SlotId, ValueId};
 use tg_ir::kernel::{Address, Affine, ExprKind, Loop, LoopRole, Store};
@@ -18,7 +18,7 @@ pub enum DraftArgument {
     /// Some elements of a value, from an offset that the device's table gives.
     Shifted {
         value: ValueId,
-        shift: Shift,
+        shift: RankOffset,
         elements: u64,
     },
     Table(SlotId),

@@ -6,7 +6,7 @@ use super::Fuser;
 use super::draft::{DraftArgument, ElementAccess, KernelDraft};
 use super::indexing::{constant_index, index_bounds};
 use super::legality::InliningPlan;
-use crate::communicate::{LocalOp, Move};
+use crate::communicate::{LocalOp, StridedCopy};
 use tg_ir::check::Interval;
 use tg_ir::graph::Node;
 use tg_ir::ids::{ExprId, ValueId};
@@ -76,11 +76,17 @@ impl Fuser<'_> {
     }
 
     /// Loads the source of one of the moves of `node`, at the flat index `at`.
-    pub(super) fn load_move_source(&mut self, kernel: usize, node: &Node<LocalOp>, copy: &Move, at: Affine) -> ExprId {
+    pub(super) fn load_move_source(
+        &mut self,
+        kernel: usize,
+        node: &Node<LocalOp>,
+        copy: &StridedCopy,
+        at: Affine,
+    ) -> ExprId {
         let source = node.operands[copy.operand];
         self.require_stored(source);
         let argument = match copy.shift {
-            Some(shift) => DraftArgument::Shifted { value: source, shift, elements: copy.span() },
+            Some(shift) => DraftArgument::Shifted { value: source, shift, elements: copy.source_span() },
             None => DraftArgument::Value(source),
         };
         self.kernels[kernel].load(argument, at, node.ty.dtype)
@@ -117,7 +123,7 @@ impl Fuser<'_> {
         indices: ElementAccess,
     ) -> CheckedLookup {
         let table_shape = &self.graph[node.operands[TABLE_OPERAND]].ty.shape;
-        let dim = op.looked_up().expect("the op is a gather or a scatter");
+        let dim = op.lookup_dim().expect("the op is a gather or a scatter");
         let index = self.use_value(kernel, node.operands[INDICES_OPERAND], indices);
         let unbounded = Interval::new(i64::MIN, i64::MAX);
         CheckedLookup {

@@ -6,7 +6,7 @@
 use super::draft::{ElementAccess, KernelDraft};
 use super::indexing::FusionObstacle::{self, Illegal};
 use super::indexing::{constant_index, delinearize, dims_from_factors, linear_combination, linearize, loop_variable};
-use crate::communicate::{LocalOp, Move};
+use crate::communicate::{LocalOp, StridedCopy};
 use tg_ir::graph::Node;
 use tg_ir::kernel::{Affine, Loop, LoopRole};
 use tg_ir::op::{FactorKind, Factors, Op};
@@ -78,7 +78,7 @@ fn elementwise_accesses(
 fn move_source_access(
     draft: &KernelDraft,
     access: &ElementAccess,
-    view: &Move,
+    view: &StridedCopy,
 ) -> Result<ElementAccess, FusionObstacle> {
     let reshaped = access.reshaped();
     let dims = reshaped.dims_in(&draft.loops, &view.extents)?;

@@ -31,7 +31,7 @@ mod profitability;
 mod roots;
 mod tasks;
 
-pub use tasks::{Home, Job, Region, Task, TaskBuffer, Work};
+pub use tasks::{BufferAddress, BufferKind, Task, TaskBuffer, TaskKind, TaskList};
 
 use crate::communicate::{LocalEntry, LocalOp};
 use draft::{DraftArgument, ElementAccess, ExprState, KernelDraft};
@@ -48,7 +48,7 @@ use tg_ir::types::Scalar;
 use tg_topology::Processor;
 
 /// The kernels, copies and exchanges of one entry on one device.
-pub fn fuse(entry: &LocalEntry, processor: &Processor) -> Work {
+pub fn fuse(entry: &LocalEntry, processor: &Processor) -> TaskList {
     let _span = tracing::info_span!("fuse").entered();
     let mut fuser = Fuser::new(&entry.graph);
     fuser.always_rounds = entry.always_rounds;

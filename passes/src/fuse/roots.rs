@@ -5,7 +5,7 @@ use super::indexing::{dims_from_factors, linearize, loop_variable, loop_variable
 use super::inline::{CheckedLookup, INDICES_OPERAND, TABLE_OPERAND, UPDATES_OPERAND};
 use super::profitability::MAX_FUSED_CONCAT_OPERANDS;
 use super::{Fuser, PendingUse};
-use crate::communicate::{LocalOp, Move, Strided};
+use crate::communicate::{LocalOp, StridedAccess, StridedCopy};
 use tg_ir::ids::ValueId;
 use tg_ir::kernel::{Affine, ExprKind, Loop, LoopRole};
 use tg_ir::op::{FactorKind, Factors, Op};
@@ -72,7 +72,7 @@ impl Fuser<'_> {
     }
 
     /// A contiguous move needs no kernel, since `bufferize` makes it a copy.
-    fn start_move(&mut self, value: ValueId, copy: &Move) {
+    fn start_move(&mut self, value: ValueId, copy: &StridedCopy) {
         let node = &self.graph[value];
         self.require_stored(node.operands[copy.operand]);
         if !copy.is_contiguous() {
@@ -102,10 +102,10 @@ impl Fuser<'_> {
         let node = &self.graph[value];
         let types = self.graph.operand_types(node);
         let factors = Factors::of(op, &types, &node.ty);
-        let mut loops = factor_loops(&factors, op.looked_up());
+        let mut loops = factor_loops(&factors, op.lookup_dim());
         let loop_count = loops.len();
         let mut factor_indices = loop_variables(&loops);
-        if let Some(looked_up) = op.looked_up() {
+        if let Some(looked_up) = op.lookup_dim() {
             order_loops_as_updates(&mut loops, &mut factor_indices, &factors, looked_up);
         }
         let result_dims = dims_from_factors(loop_count, &factors.result, &factor_indices);
@@ -138,7 +138,7 @@ fn parallel_loops(extents: &[u64]) -> Vec<Loop> {
     extents.iter().map(|&extent| Loop { extent, role: LoopRole::Parallel }).collect()
 }
 
-fn strided_index(side: &Strided) -> Affine {
+fn strided_index(side: &StridedAccess) -> Affine {
     Affine { offset: side.offset, strides: side.strides.clone() }
 }
 

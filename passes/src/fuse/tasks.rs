@@ -1,6 +1,6 @@
 //! The result of fusion: what one device does for one entry, as a list of tasks on buffers that have no addresses yet.
 
-use crate::communicate::Manner;
+use crate::communicate::ExchangeMode;
 use std::sync::Arc;
 use tg_ir::graph::Origin;
 use tg_ir::ids::{AxisId, CollectiveId, SlotId, StorageId};
@@ -10,7 +10,7 @@ use tg_ir::units::Bytes;
 
 /// The tasks of one entry on one device, in a valid order to run them in.
 #[derive(Clone, Debug, Default)]
-pub struct Work {
+pub struct TaskList {
     pub buffers: Vec<TaskBuffer>,
     pub tasks: Vec<Task>,
     /// The number of the buffer of each input, and of each output.
@@ -23,14 +23,14 @@ pub struct Work {
 #[derive(Clone, Copy, Debug)]
 pub struct TaskBuffer {
     pub bytes: Bytes,
-    pub home: Home,
+    pub kind: BufferKind,
 }
 
 /// What a buffer holds, which decides how long it lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Home {
+pub enum BufferKind {
     /// It lives within one call.
-    Call,
+    Temporary,
     /// A param or state.
     Storage(StorageId),
     /// The device's table of the numbers that differ among the devices of one program.
@@ -39,7 +39,7 @@ pub enum Home {
 
 /// An address in a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Region {
+pub struct BufferAddress {
     pub buffer: usize,
     /// In bytes.
     pub offset: u64,
@@ -49,44 +49,44 @@ pub struct Region {
 
 #[derive(Clone, Debug)]
 pub struct Task {
-    pub job: Job,
+    pub kind: TaskKind,
     pub origin: Origin,
     /// What the source calls its result.
     pub name: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug)]
-pub enum Job {
+pub enum TaskKind {
     /// Each copy of the nest has its own run of arguments, of which the first are stored to, one by each store.
     Launch {
         nest: Nest,
-        arguments: Vec<Region>,
+        arguments: Vec<BufferAddress>,
     },
     Copy {
-        from: Region,
-        to: Region,
+        from: BufferAddress,
+        to: BufferAddress,
         bytes: Bytes,
     },
     /// All sends are from one buffer, and all receives are into another.
     Exchange {
         collective: CollectiveId,
         axes: Vec<AxisId>,
-        sends: Vec<(Peer, Region, Bytes)>,
-        receives: Vec<(Peer, Region, Bytes)>,
-        manner: Manner,
+        sends: Vec<(Peer, BufferAddress, Bytes)>,
+        receives: Vec<(Peer, BufferAddress, Bytes)>,
+        manner: ExchangeMode,
     },
 }
 
-impl Region {
+impl BufferAddress {
     /// The start of a buffer.
-    pub fn whole(buffer: usize) -> Self {
+    pub fn start_of(buffer: usize) -> Self {
         Self { buffer, offset: 0, shift: None }
     }
 }
 
-impl Job {
+impl TaskKind {
     /// Visits every address that the task uses.
-    pub(super) fn for_each_address(&mut self, mut visit: impl FnMut(&mut Region)) {
+    pub(super) fn for_each_address(&mut self, mut visit: impl FnMut(&mut BufferAddress)) {
         match self {
             Self::Launch { arguments, .. } => arguments.iter_mut().for_each(visit),
             Self::Copy { from, to, .. } => {
@@ -122,16 +122,16 @@ impl Job {
     }
 }
 
-impl Work {
+impl TaskList {
     /// The inputs and outputs that may be the caller's own memory, and so hold nothing else for the whole call: see
     /// [`ZERO_COPY_MIN_BYTES`].
-    pub fn lent(&self) -> impl Iterator<Item = usize> {
+    pub fn zero_copy_buffers(&self) -> impl Iterator<Item = usize> {
         let io_buffers = self.inputs.iter().chain(&self.outputs).copied();
         io_buffers.filter(|&buffer| self.has_zero_copy_io && self.buffers[buffer].bytes.0 >= ZERO_COPY_MIN_BYTES)
     }
 
-    pub(crate) fn add_buffer(&mut self, bytes: Bytes, kind: Home) -> usize {
-        self.buffers.push(TaskBuffer { bytes, home: kind });
+    pub(crate) fn add_buffer(&mut self, bytes: Bytes, kind: BufferKind) -> usize {
+        self.buffers.push(TaskBuffer { bytes, kind });
         self.buffers.len() - 1
     }
 }

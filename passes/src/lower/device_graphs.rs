@@ -3,9 +3,9 @@
 
 use crate::Interner;
 use crate::arrange::arrange;
-use crate::communicate::{Communicated, LocalEntry, Tactics, communicate};
+use crate::communicate::{CommunicationOptions, LocalEntry, RankPrograms, communicate};
 use crate::compress::compress;
-use crate::fuse::{Work, fuse};
+use crate::fuse::{TaskList, fuse};
 use crate::pipeline::segmentation::{needs_segmentation, split_into_segments};
 use crate::pipeline::segments::SegmentedModule;
 use std::borrow::Cow;
@@ -23,7 +23,7 @@ pub struct DeviceGraphs<'a> {
     pub(super) source: Cow<'a, Module>,
     /// Present if it has micro-batches or stages.
     pub(super) segmented: Option<SegmentedModule>,
-    pub(super) communicated: Communicated,
+    pub(super) communicated: RankPrograms,
 }
 
 pub struct DeviceGraph<'a> {
@@ -45,13 +45,13 @@ pub struct ProgramAssignment {
 /// A rank's graphs after fusion.
 pub struct RankTasks {
     /// The tasks of each graph.
-    pub graphs: Vec<Work>,
+    pub graphs: Vec<TaskList>,
     /// The stored tensors that its matmuls want prepacked.
     pub prepacked: BTreeMap<StorageId, PrepackedLayout>,
 }
 
 impl<'a> DeviceGraphs<'a> {
-    pub fn new(module: &'a Module, topology: &Topology, tactics: Tactics) -> Self {
+    pub fn new(module: &'a Module, topology: &Topology, tactics: CommunicationOptions) -> Self {
         let source = match tactics.compression {
             Some(method) => Cow::Owned(compress(module, method)),
             None => Cow::Borrowed(module),
@@ -80,9 +80,9 @@ impl<'a> DeviceGraphs<'a> {
     /// so ranks share a program if they have the same graphs and the same pipeline rank.
     pub fn assign_programs(&self) -> ProgramAssignment {
         let mut numbering = Interner::default();
-        let mut ranks = Vec::with_capacity(self.communicated.members.len());
+        let mut ranks = Vec::with_capacity(self.communicated.ranks.len());
         let mut first_ranks = Vec::new();
-        for (number, rank) in self.communicated.members.iter().enumerate() {
+        for (number, rank) in self.communicated.ranks.iter().enumerate() {
             let (program, is_new) = numbering.insert_full((rank.program, self.mesh().stage(number)));
             if is_new {
                 first_ranks.push(number);
@@ -93,8 +93,8 @@ impl<'a> DeviceGraphs<'a> {
     }
 
     /// The graphs that `rank` runs.
-    pub fn of(&self, rank: usize) -> impl Iterator<Item = DeviceGraph<'_>> {
-        let program = self.communicated.members[rank].program;
+    pub fn graphs_of_rank(&self, rank: usize) -> impl Iterator<Item = DeviceGraph<'_>> {
+        let program = self.communicated.ranks[rank].program;
         let pipeline_rank = self.mesh().stage(rank);
         self.communicated.programs[program].iter().enumerate().filter_map(move |(number, local)| {
             let Some(segmented) = &self.segmented else { return Some(DeviceGraph { entry: number, number, local }) };
@@ -105,7 +105,7 @@ impl<'a> DeviceGraphs<'a> {
 
     /// Runs the fuse and arrange passes on the graphs of `rank`.
     pub fn tasks(&self, rank: usize, processor: &Processor) -> RankTasks {
-        let mut graphs: Vec<Work> = self.of(rank).map(|graph| fuse(graph.local, processor)).collect();
+        let mut graphs: Vec<TaskList> = self.graphs_of_rank(rank).map(|graph| fuse(graph.local, processor)).collect();
         let prepacked = arrange(&mut graphs, self.source.storage.len(), processor);
         RankTasks { graphs, prepacked }
     }

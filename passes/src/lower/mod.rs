@@ -19,7 +19,7 @@ mod routine;
 
 pub use device_graphs::{DeviceGraph, DeviceGraphs, ProgramAssignment, RankTasks};
 
-use crate::communicate::{Overlap, Tactics};
+use crate::communicate::{CommunicationOptions, Overlap};
 use crate::cost::basis;
 use crate::simulate::simulate;
 use program::ProgramBuilder;
@@ -36,13 +36,13 @@ const MAX_PEER_BUFFER_BYTES: Bytes = Bytes(6 << 30);
 /// A plan, and the options with which it was lowered.
 pub struct LoweredPlan {
     pub plan: Plan,
-    pub tactics: Tactics,
+    pub tactics: CommunicationOptions,
     /// The most by which any rank's arena exceeds its capacity.
     overflow: Bytes,
 }
 
 /// The plan of a partitioned module, with its predicted times.
-pub fn lower(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
+pub fn lower(module: &Module, topology: &Topology, tactics: CommunicationOptions) -> Plan {
     lower_within(module, topology, tactics, &|plan| vec![Bytes(u64::MAX); plan.ranks.len()]).plan
 }
 
@@ -51,7 +51,7 @@ pub fn lower(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
 pub fn lower_within(
     module: &Module,
     topology: &Topology,
-    tactics: Tactics,
+    tactics: CommunicationOptions,
     capacities: &dyn Fn(&Plan) -> Vec<Bytes>,
 ) -> LoweredPlan {
     let _span = tracing::info_span!("lower").entered();
@@ -63,7 +63,7 @@ pub fn lower_within(
     let peer_buffers_may_be_to_blame = best.overflow > Bytes(0) && best.overflow <= MAX_PEER_BUFFER_BYTES;
     if !is_on_cpus && tactics.algorithm.is_none() && peer_buffers_may_be_to_blame {
         tracing::debug!(overflow = %best.overflow, "does not fit: trying only NCCL's own collectives");
-        best = lowering.retry(best, Tactics { algorithm: Some(CollectiveAlgorithm::Library), ..tactics });
+        best = lowering.retry(best, CommunicationOptions { algorithm: Some(CollectiveAlgorithm::Library), ..tactics });
     }
 
     for overlap in [Overlap::Reductions, Overlap::None] {
@@ -75,7 +75,7 @@ pub fn lower_within(
             break;
         }
         tracing::debug!(overflow = %best.overflow, ?overlap, "does not fit: trying less overlap");
-        let less_overlap = Tactics { overlap, ..best.tactics };
+        let less_overlap = CommunicationOptions { overlap, ..best.tactics };
         best = lowering.retry(best, less_overlap);
     }
 
@@ -101,7 +101,7 @@ struct PlanLowering<'a> {
 
 impl PlanLowering<'_> {
     /// The plan has no predicted times yet.
-    fn lower_with(&self, tactics: Tactics) -> LoweredPlan {
+    fn lower_with(&self, tactics: CommunicationOptions) -> LoweredPlan {
         let plan = assemble_plan(self.module, self.topology, tactics);
         let mut overflow = 0;
         for (rank, capacity) in (self.capacities)(&plan).into_iter().enumerate() {
@@ -111,7 +111,7 @@ impl PlanLowering<'_> {
     }
 
     /// Lowers the module again, and keeps the new plan only if it overflows less than `best`.
-    fn retry(&self, best: LoweredPlan, tactics: Tactics) -> LoweredPlan {
+    fn retry(&self, best: LoweredPlan, tactics: CommunicationOptions) -> LoweredPlan {
         let retried = self.lower_with(tactics);
         let is_kept = retried.overflow < best.overflow;
         tracing::debug!(overflow = %retried.overflow, is_kept, "lowered again");
@@ -119,7 +119,7 @@ impl PlanLowering<'_> {
     }
 }
 
-fn assemble_plan(module: &Module, topology: &Topology, tactics: Tactics) -> Plan {
+fn assemble_plan(module: &Module, topology: &Topology, tactics: CommunicationOptions) -> Plan {
     let graphs = DeviceGraphs::new(module, topology, tactics);
     let ProgramAssignment { ranks, first_ranks } = graphs.assign_programs();
     let mut builder = ProgramBuilder::new(&graphs);

@@ -311,7 +311,7 @@ impl<'a> PipelinedEntry<'a> {
                 let offset = workspace.slot_offset(slot, buffer.micro_batch).expect("a rank has what it transfers");
                 let bytes = workspace.slots[&slot].bytes;
                 if bytes.0 > 0 {
-                    transfers.push(Transfer { peer: Peer::Member(peer), place: ArenaAddress::at(offset), bytes });
+                    transfers.push(Transfer { peer: Peer::Member(peer), address: ArenaAddress::at(offset), bytes });
                 }
             }
         }

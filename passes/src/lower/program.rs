@@ -4,7 +4,7 @@ use super::arena::{ArenaLayout, TABLE_OFFSET};
 use super::device_graphs::{DeviceGraphs, RankTasks};
 use super::pipeline_procedure::PipelinedEntry;
 use super::routine::{DeviceRoutine, InstructionEmitter, KernelTable, RoutineAddresses, SizedProcedure};
-use crate::fuse::Region;
+use crate::fuse::BufferAddress;
 use tg_ir::plan::{ALIGNMENT, Collective, Launch, Procedure, Program, ProgramTarget};
 use tg_ir::units::Bytes;
 use tg_topology::{Device, Processor};
@@ -39,7 +39,7 @@ impl<'a> ProgramBuilder<'a> {
         let graphs = self.graphs;
         let RankTasks { graphs: tasks, prepacked } = graphs.tasks(rank, &device.processor);
         let mut routines_of_entry: Vec<Vec<DeviceRoutine>> = graphs.source.entries.iter().map(|_| Vec::new()).collect();
-        for (graph, tasks) in graphs.of(rank).zip(tasks) {
+        for (graph, tasks) in graphs.graphs_of_rank(rank).zip(tasks) {
             routines_of_entry[graph.entry].push(DeviceRoutine::new(graph.number, tasks));
         }
 
@@ -78,7 +78,7 @@ impl<'a> ProgramBuilder<'a> {
     /// A CPU device runs one kernel at a time, so a thread needs only as much scratch as the hungriest kernel.
     fn scratch_per_thread(&self, procedures: &[Procedure]) -> Bytes {
         let mut most = 0;
-        for (instruction, _) in procedures.iter().flat_map(Procedure::counted) {
+        for (instruction, _) in procedures.iter().flat_map(Procedure::instruction_counts) {
             if let Some(kernel) = instruction.kind.kernel()
                 && let Launch::Cpu { scratch_bytes, .. } = self.kernels.get(kernel).launch
             {
@@ -97,7 +97,7 @@ fn straight_line_procedure(
 ) -> SizedProcedure {
     let addresses =
         RoutineAddresses { temporaries: arena.workspace_offset, stored: &|storage| arena.address_of(storage) };
-    let offset_of = |&buffer: &usize| routine.address(&Region::whole(buffer), &addresses).offset;
+    let offset_of = |&buffer: &usize| routine.address(&BufferAddress::start_of(buffer), &addresses).offset;
     let procedure = Procedure {
         inputs: routine.tasks.inputs.iter().map(offset_of).collect(),
         outputs: routine.tasks.outputs.iter().map(offset_of).collect(),

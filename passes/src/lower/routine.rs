@@ -4,9 +4,9 @@ use super::arena::TABLE_OFFSET;
 use crate::Interner;
 use crate::allocate::{Allocation, allocate};
 use crate::communicate::LocalEntry;
-use crate::fuse::{Home, Job, Region, Task, Work, fuse};
-use crate::schedule::{Schedule, Step, schedule};
-use crate::select::kernel;
+use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList, fuse};
+use crate::schedule::{StreamOp, StreamSchedule, schedule};
+use crate::select::select_kernel;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{KernelId, StorageId};
 use tg_ir::kernel::Nest;
@@ -34,7 +34,7 @@ impl KernelTable {
         let (number, is_new) = self.numbering.insert_full((nest.clone(), device.processor));
         if is_new {
             let name = format!("k{number}_{}", nest.kind());
-            self.kernels.push(kernel(name, nest, device));
+            self.kernels.push(select_kernel(name, nest, device));
         }
         KernelId::new(number)
     }
@@ -52,8 +52,8 @@ impl KernelTable {
 pub struct DeviceRoutine {
     /// Its [number](super::DeviceGraph::number), which in a pipeline is that of its segment.
     pub graph_number: usize,
-    pub tasks: Work,
-    schedule: Schedule,
+    pub tasks: TaskList,
+    schedule: StreamSchedule,
     pub allocation: Allocation,
 }
 
@@ -71,27 +71,27 @@ pub struct SizedProcedure {
 }
 
 impl DeviceRoutine {
-    pub fn new(graph_number: usize, tasks: Work) -> Self {
+    pub fn new(graph_number: usize, tasks: TaskList) -> Self {
         let schedule = schedule(&tasks);
         let allocation = allocate(&tasks, &schedule);
         Self { graph_number, tasks, schedule, allocation }
     }
 
-    pub fn address(&self, region: &Region, addresses: &RoutineAddresses<'_>) -> ArenaAddress {
-        let start = match self.tasks.buffers[region.buffer].home {
-            Home::Call => {
+    pub fn address(&self, region: &BufferAddress, addresses: &RoutineAddresses<'_>) -> ArenaAddress {
+        let start = match self.tasks.buffers[region.buffer].kind {
+            BufferKind::Temporary => {
                 ArenaAddress::at(addresses.temporaries.saturating_add(self.allocation.offsets[region.buffer]))
             }
-            Home::Storage(storage) => (addresses.stored)(storage),
-            Home::Table => ArenaAddress::at(TABLE_OFFSET),
+            BufferKind::Storage(storage) => (addresses.stored)(storage),
+            BufferKind::Table => ArenaAddress::at(TABLE_OFFSET),
         };
         ArenaAddress { offset: start.offset.saturating_add(region.offset), shift: region.shift, base: start.base }
     }
 
-    fn transfers(&self, messages: &[(Peer, Region, Bytes)], addresses: &RoutineAddresses<'_>) -> Vec<Transfer> {
+    fn transfers(&self, messages: &[(Peer, BufferAddress, Bytes)], addresses: &RoutineAddresses<'_>) -> Vec<Transfer> {
         let mut transfers = Vec::with_capacity(messages.len());
         for &(peer, region, bytes) in messages {
-            transfers.push(Transfer { peer, place: self.address(&region, addresses), bytes });
+            transfers.push(Transfer { peer, address: self.address(&region, addresses), bytes });
         }
         transfers
     }
@@ -108,13 +108,13 @@ impl InstructionEmitter<'_> {
     pub fn instructions(&mut self, routine: &DeviceRoutine, addresses: &RoutineAddresses<'_>) -> Vec<Instruction> {
         // Nearly all of the time here goes to configuring the kernels that are new.
         let _span = tracing::info_span!("select").entered();
-        let mut instructions = Vec::with_capacity(routine.schedule.steps.len());
-        for &(stream, step, task) in &routine.schedule.steps {
+        let mut instructions = Vec::with_capacity(routine.schedule.ops.len());
+        for &(stream, step, task) in &routine.schedule.ops {
             let task = &routine.tasks.tasks[task];
             let kind = match step {
-                Step::Record(event) => InstructionKind::Record(event),
-                Step::Wait(event) => InstructionKind::Wait(event),
-                Step::Run => self.run_task(task, routine, addresses),
+                StreamOp::Record(event) => InstructionKind::Record(event),
+                StreamOp::Wait(event) => InstructionKind::Wait(event),
+                StreamOp::Run => self.run_task(task, routine, addresses),
             };
             instructions.push(Instruction { stream, kind, origin: task.origin });
         }
@@ -122,17 +122,17 @@ impl InstructionEmitter<'_> {
     }
 
     fn run_task(&mut self, task: &Task, routine: &DeviceRoutine, addresses: &RoutineAddresses<'_>) -> InstructionKind {
-        match &task.job {
-            Job::Launch { nest, arguments } => InstructionKind::Launch {
+        match &task.kind {
+            TaskKind::Launch { nest, arguments } => InstructionKind::Launch {
                 kernel: self.kernels.intern(nest, self.device),
                 buffers: arguments.iter().map(|region| routine.address(region, addresses)).collect(),
             },
-            Job::Copy { from, to, bytes } => InstructionKind::Copy {
+            TaskKind::Copy { from, to, bytes } => InstructionKind::Copy {
                 from: routine.address(from, addresses),
                 to: routine.address(to, addresses),
                 bytes: *bytes,
             },
-            Job::Exchange { collective, axes, sends, receives, manner } => {
+            TaskKind::Exchange { collective, axes, sends, receives, manner } => {
                 let Some((operation, dtype)) = manner.library else {
                     return InstructionKind::Exchange(Exchange {
                         collective: *collective,
@@ -145,7 +145,7 @@ impl InstructionEmitter<'_> {
                 let (_, input, input_bytes) = &sends[0];
                 let (_, output, _) = &receives[0];
                 let group_size = self.mesh.group_size(axes);
-                let [input_shares, _] = operation.shares(group_size);
+                let [input_shares, _] = operation.shard_counts(group_size);
                 let elements = input_bytes.0 / dtype.size() / input_shares;
                 InstructionKind::Library(LibraryCall {
                     collective: *collective,
@@ -191,6 +191,6 @@ fn sum_of_rows(dtype: DType, rows: u64, row_length: u64, origin: Origin, process
     let sum = graph.push(Node::new(reduce.into(), [matrix], TensorType::new(dtype, [1, row_length]), origin));
     let entry = LocalEntry { graph, inputs: 1, outputs: vec![sum], writes: Vec::new(), always_rounds: false };
     let task = fuse(&entry, processor).tasks.remove(0);
-    let Job::Launch { nest, .. } = task.job else { unreachable!("a reduction is a kernel") };
+    let TaskKind::Launch { nest, .. } = task.kind else { unreachable!("a reduction is a kernel") };
     nest
 }

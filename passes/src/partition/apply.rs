@@ -5,7 +5,7 @@ use super::extract::Holding;
 use super::fold::Folded;
 use super::prices::{LayoutId, Prices};
 use super::strategies::Strategy;
-use crate::precision::narrow_whole_sums;
+use crate::precision::narrow_unsplit_matmuls;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use tg_ir::graph::{Graph, Node};
@@ -136,7 +136,7 @@ pub fn apply(
         let mut next = || fetched.next().expect("each fetched value was handed over");
         let outputs = entry.outputs.iter().map(|output| (output.0.clone(), next())).collect();
         let checks = entry.checks.iter().map(|check| check.map(|_| next())).collect();
-        entries.push(narrow_whole_sums(&Entry {
+        entries.push(narrow_unsplit_matmuls(&Entry {
             name: entry.name.clone(),
             inputs: entry.inputs.iter().map(|input| Input { pin: None, ..input.clone() }).collect(),
             graph: writer.graph,

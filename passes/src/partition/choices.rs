@@ -4,7 +4,7 @@ use super::algebra;
 use crate::fuse::stored_values;
 use crate::pipeline::batch_dim::batch_size;
 use crate::pipeline::is_pass_through;
-use crate::precision::exact_parts;
+use crate::precision::needs_exact_partials;
 use std::sync::Arc;
 use tg_ir::graph::Origin;
 use tg_ir::ids::StorageId;
@@ -77,7 +77,7 @@ impl Choices {
             let stored = stored_values(entry);
             let first = this.values.len();
             let (classes, class_of) = algebra::equivalents(entry, !exact_math);
-            let exact_parts = exact_parts(entry, exact_math);
+            let exact_parts = needs_exact_partials(entry, exact_math);
             for algebra::Class { ty, mut forms, source, is_original } in classes {
                 forms.iter_mut().flat_map(|form| &mut form.operands).for_each(|operand| *operand += first);
                 let node = &entry.graph[source];
@@ -150,7 +150,7 @@ impl Choices {
     pub fn sharding(&self, value: &Value, form: &Form) -> ShardingRule {
         let operands = form.operands.iter().map(|&operand| (&self.values[operand].ty, self.values[operand].op()));
         let mut sharding = ShardingRule::new(&form.op, operands, &value.ty);
-        sharding.has_exact_partials = value.has_exact_parts;
+        sharding.requires_exact_partials = value.has_exact_parts;
         sharding
     }
 

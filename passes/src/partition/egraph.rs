@@ -17,7 +17,7 @@ use rustc_hash::FxHashSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
-use tg_ir::layout::{IndexSet, Placement, ShardRanges, even_piece};
+use tg_ir::layout::{IndexSet, Placement, ShardRanges, even_chunk};
 use tg_ir::op::{DimMap, FactorKind, Op, OpStrategy};
 
 /// A form takes no more ways from its neighbours once it has this many.
@@ -134,7 +134,7 @@ fn add_way(layouts: &mut Layouts, variable: usize, form: usize, way: &OpStrategy
     let folded = layouts.analysis.folded.clone();
     let Some(parts) = folded.variables[variable].shardings[form].placements(way) else { return };
     let table = &mut layouts.analysis.parts;
-    let split = if let OpStrategy::Split { factor, cut } = way {
+    let split = if let OpStrategy::Split { factor, ranges: cut } = way {
         Some(table.id(Placement::split(*factor, cut.clone())))
     } else {
         None
@@ -187,7 +187,7 @@ fn consume(layouts: &mut Layouts, folded: &Folded, variable: usize, part: PartId
 /// proportions, and what is left goes with its neighbour. This is how a fused projection comes to be split by heads.
 fn complete(layouts: &mut Layouts, folded: &Folded, variable: usize, part: PartId) {
     let known = layouts.analysis.parts[part].clone();
-    let (Placement::Split { dim, cut }, false, false) = (&known.part, known.is_complete, known.overlaps) else {
+    let (Placement::Split { dim, ranges: cut }, false, false) = (&known.part, known.is_complete, known.overlaps) else {
         return;
     };
     let (held, size) = (cut.held(), cut.size());
@@ -371,12 +371,12 @@ pub fn saturate(folded: &Arc<Folded>, parts: PartTable, seeds: &Seeds) -> Layout
             || sharding.factors.factors.iter().enumerate().filter(|(_, factor)| factor.kind != FactorKind::Whole);
         let largest = factors().map(|(_, factor)| factor.size).max().unwrap_or(0);
         for (factor, size) in factors().map(|(number, factor)| (number, factor.size)) {
-            let piece = even_piece(&(0..size), pieces, 0).end;
+            let piece = even_chunk(&(0..size), pieces, 0).end;
             if piece > 1 && (size == largest || 2 * piece > seeds.ways as u64) {
                 let weighted = seeds.proportions.iter().map(|proportions| weighted(size, proportions));
                 let even = seeds.proportions.is_empty().then(|| ShardRanges::even(size, &seeds.outer, seeds.ways));
                 for cut in even.into_iter().chain(weighted) {
-                    add_way(&mut layouts, variable, form, &OpStrategy::Split { factor, cut });
+                    add_way(&mut layouts, variable, form, &OpStrategy::Split { factor, ranges: cut });
                 }
             }
         }
@@ -392,7 +392,7 @@ fn saturate_for_data(mut layouts: Layouts, folded: &Folded, ways: usize, inner: 
         let (batch, turns) = folded.choices.batches[value.entry];
         if value.ty.shape.first() == Some(&batch) {
             let cut = ShardRanges::even(batch / turns, &[], ways).map(|set| set.expand(1, turns));
-            add_way(&mut layouts, variable, 0, &OpStrategy::Split { factor: 0, cut });
+            add_way(&mut layouts, variable, 0, &OpStrategy::Split { factor: 0, ranges: cut });
         }
     }
     layouts = run_rules(layouts);
@@ -412,7 +412,7 @@ fn saturate_for_data(mut layouts: Layouts, folded: &Folded, ways: usize, inner: 
         .collect();
     for (variable, value) in open {
         for (factor, cut) in stored_cuts(&value.ty.shape, ways, inner) {
-            add_way(&mut layouts, variable, 0, &OpStrategy::Split { factor, cut });
+            add_way(&mut layouts, variable, 0, &OpStrategy::Split { factor, ranges: cut });
         }
     }
     run_rules(layouts)

@@ -194,7 +194,7 @@ impl<'a> Estimator<'a> {
         let (wiring, Recipe { pp, interleave, turns, .. }) = (self.wiring(recipe), *recipe);
         let rate = |device: &Device| {
             let peak = device.speeds.tensor.unwrap_or(device.speeds.f32).0;
-            device.weight.unwrap_or(peak * device.fitted.matmul_efficiency * device.fitted.sustained)
+            device.weight.unwrap_or(peak * device.fitted.matmul_efficiency * device.fitted.throttled_share)
         };
         let room = |stage: u64| {
             let (device, later) =

@@ -7,7 +7,7 @@
 use super::fold::{Fan, Folded, Use};
 use super::prices::{LayoutId, Prices};
 use super::strategies::Strategy;
-use crate::solve::{self, Cost, Edge, FORBIDDEN, Problem};
+use crate::solve::{self, Cost, Edge, FORBIDDEN, PairwiseProblem};
 use std::collections::BTreeSet;
 use tg_ir::units::Seconds;
 
@@ -61,15 +61,17 @@ pub struct Extractor<'a, 'b> {
 
 impl Extractor<'_, '_> {
     /// The first variables of the problem are those of the folded graph. Also gives the hub of each fan that has one.
-    pub fn problem(&mut self) -> (Problem, Vec<Option<Hub>>) {
-        let (mut problem, mut hubs) = (Problem::default(), Vec::new());
+    pub fn problem(&mut self) -> (PairwiseProblem, Vec<Option<Hub>>) {
+        let (mut problem, mut hubs) = (PairwiseProblem::default(), Vec::new());
         for (variable, domain) in self.folded.variables.iter().zip(self.domains) {
             let costs = domain
                 .strategies
                 .iter()
                 .zip(&domain.penalties)
                 .map(|(strategy, &penalty)| cost(strategy.time * variable.runs + penalty));
-            problem.variables.push(solve::Variable { costs: costs.chain(domain.may_be_absent.then_some(0)).collect() });
+            problem
+                .variables
+                .push(solve::DecisionVariable { costs: costs.chain(domain.may_be_absent.then_some(0)).collect() });
         }
         for &Fan { ref producer, ref uses, runs } in &self.folded.fans {
             let value = Charge { runs, is_stored: self.folded.is_stored(*producer) };
@@ -85,7 +87,7 @@ impl Extractor<'_, '_> {
                     holding
                         .map_or(0, |[first, second]| cost(self.prices.change_of(value.is_stored, first, second) * runs))
                 });
-                problem.variables.push(solve::Variable { costs: costs.collect() });
+                problem.variables.push(solve::DecisionVariable { costs: costs.collect() });
                 let firsts: Vec<Vec<LayoutId>> =
                     held.iter().map(|holding| holding.iter().map(|pair| pair[0]).collect()).collect();
                 let hub = problem.variables.len() - 1;
@@ -132,7 +134,7 @@ impl Extractor<'_, '_> {
     /// Charges for getting what the second variable wants from what the first holds.
     fn connect(
         &mut self,
-        problem: &mut Problem,
+        problem: &mut PairwiseProblem,
         ends: [usize; 2],
         held: &[Holding],
         wants: &[Vec<LayoutId>],

@@ -5,7 +5,7 @@ use super::shapes::Shape;
 use super::trial::{Bench, GLANCE, THOROUGH, Trial};
 use super::{Candidate, Options, PartitionError, Partitioned, Strategy, refusal};
 use crate::lower::{LoweredPlan, lower_within};
-use crate::reserve::capacities;
+use crate::reserve::arena_capacities;
 use crate::simulate::simulate;
 use crate::solve::Solution;
 use std::cmp::Ordering;
@@ -177,7 +177,7 @@ impl Judge<'_> {
     }
 
     fn limits(&self, plan: &Plan) -> Vec<Bytes> {
-        capacities(plan, self.topology, self.options.memory_limit)
+        arena_capacities(plan, self.topology, self.options.memory_limit)
     }
 
     /// The rank whose arena is greatest for its limit, and by what ratio.

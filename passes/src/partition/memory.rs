@@ -3,7 +3,7 @@
 use super::extract::Domain;
 use super::fold::Folded;
 use super::prices::{LayoutId, Prices};
-use crate::solve::Usage;
+use crate::solve::MemoryUsage;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use tg_ir::microbatch::{Carry, Phase};
@@ -96,7 +96,7 @@ impl Lifetimes {
     }
 
     /// `weights` scale each sample's bytes, so that one limit serves devices of unlike sizes.
-    pub fn usages(&self, domains: &[Domain], prices: &Prices<'_>, weights: &[f64]) -> Vec<Usage> {
+    pub fn usages(&self, domains: &[Domain], prices: &Prices<'_>, weights: &[f64]) -> Vec<MemoryUsage> {
         let bytes = |&layout: &LayoutId| {
             prices[layout].bytes.iter().zip(weights).map(|(bytes, weight)| bytes * weight).fold(0.0, f64::max)
         };
@@ -108,7 +108,11 @@ impl Lifetimes {
                 (Some(strategy), Held::Result) => bytes(&strategy.result),
                 (Some(strategy), Held::Operands) => strategy.operands.iter().map(bytes).sum(),
             });
-            Usage { variable, interval: start..end, bytes: each.map(|bytes| (bytes * count as f64) as u64).collect() }
+            MemoryUsage {
+                variable,
+                interval: start..end,
+                bytes: each.map(|bytes| (bytes * count as f64) as u64).collect(),
+            }
         };
         self.0.iter().map(usage).collect()
     }

@@ -47,7 +47,7 @@ pub use refusal::PartitionError;
 pub use steering::{Avoided, Steering};
 pub use strategy::{Strategy, StrategyError};
 
-use crate::communicate::{Overlap, Tactics};
+use crate::communicate::{CommunicationOptions, Overlap};
 use crate::compress::Compression;
 use std::sync::Arc;
 use tg_ir::ids::DeviceId;
@@ -92,8 +92,8 @@ impl Options {
         self.calls.iter().rfind(|calls| calls.0 == entry).map_or(1.0, |calls| calls.1 as f64)
     }
 
-    pub fn tactics(&self) -> Tactics {
-        Tactics { algorithm: self.collective, overlap: self.overlap, compression: self.compression }
+    pub fn tactics(&self) -> CommunicationOptions {
+        CommunicationOptions { algorithm: self.collective, overlap: self.overlap, compression: self.compression }
     }
 }
 
@@ -119,7 +119,7 @@ pub struct Candidate {
     pub source: Arc<Module>,
     pub module: Module,
     /// Those with which the module was lowered to the plan.
-    pub tactics: Tactics,
+    pub tactics: CommunicationOptions,
     pub plan: Plan,
     /// Whether every device has the memory for its arena.
     pub fits: bool,

@@ -39,7 +39,7 @@ impl PartTable {
         let (number, is_new) = self.numbering.insert_full(part.clone());
         if is_new {
             let (is_complete, overlaps, fraction) = match &part {
-                Placement::Split { cut, .. } => {
+                Placement::Split { ranges: cut, .. } => {
                     let (held, lengths) = (cut.held(), || cut.0.iter().map(IndexSet::len));
                     let most = lengths().max().unwrap_or(0);
                     (held.is_full(), lengths().sum::<u64>() > held.len(), most as f64 / cut.size().max(1) as f64)

@@ -9,8 +9,8 @@ use super::prices::{LayoutId, Prices};
 use super::shapes::Shape;
 use super::strategies::Strategy;
 use super::trial::Bench;
-use crate::communicate::Roles;
-use crate::solve::{Cost, Edge, Problem};
+use crate::communicate::ReshardAxes;
+use crate::solve::{Cost, Edge, PairwiseProblem};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -55,7 +55,7 @@ pub struct Avoided {
 
 /// The collective, if any, that `user` causes by wanting in layout `to` a value that lies in `from`.
 fn collective(user: &Op, from: &Layout, to: &Layout) -> Option<CollectiveKind> {
-    let roles = Roles::of(from, to);
+    let roles = ReshardAxes::of(from, to);
     match user {
         Op::Scan { axis } | Op::TopK { axis } if !to.splits(*axis).is_empty() => Some(CollectiveKind::AllGather),
         _ if roles.group.is_empty() => None,
@@ -106,7 +106,7 @@ impl Avoided {
         !sources(after).contains(&self.source) && sources(after).len() < sources(before).len()
     }
 
-    fn steer(&self, bench: &Bench<'_>, domains: &[Domain], prices: &Prices<'_>, problem: &mut Problem) {
+    fn steer(&self, bench: &Bench<'_>, domains: &[Domain], prices: &Prices<'_>, problem: &mut PairwiseProblem) {
         let (folded, penalty) = (&bench.folded, super::extract::cost(self.penalty));
         let is_within = |value: &Value| {
             (value.entry, value.ty.elements()) == (self.entry, self.elements) && self.region.contains(&value.origin)
@@ -149,7 +149,7 @@ fn distance(ours: &Layout, locked: &Layout) -> Cost {
     ours.0.iter().zip(&locked.0).map(along).sum()
 }
 
-fn keep_to(lock: &Lock, bench: &Bench<'_>, domains: &[Domain], prices: &Prices<'_>, problem: &mut Problem) {
+fn keep_to(lock: &Lock, bench: &Bench<'_>, domains: &[Domain], prices: &Prices<'_>, problem: &mut PairwiseProblem) {
     let (module, choices) = (bench.module, &bench.folded.choices);
     for ((variable, domain), own) in bench.folded.variables.iter().zip(domains).zip(&mut problem.variables) {
         let value = &choices.values[variable.value];
@@ -204,7 +204,13 @@ impl Steering {
     }
 
     /// Adds to the costs of `problem`, whose first variables are those of `domains`.
-    pub(super) fn steer(&self, bench: &Bench<'_>, domains: &[Domain], prices: &Prices<'_>, problem: &mut Problem) {
+    pub(super) fn steer(
+        &self,
+        bench: &Bench<'_>,
+        domains: &[Domain],
+        prices: &Prices<'_>,
+        problem: &mut PairwiseProblem,
+    ) {
         match self {
             Self::Towards(lock) if lock.axes == prices.mesh.axes => keep_to(lock, bench, domains, prices, problem),
             Self::Around(avoided) => avoided.steer(bench, domains, prices, problem),

@@ -7,7 +7,7 @@ use super::parts::{PartId, PartTable};
 use super::pins::{Declared, leaves_room_for};
 use super::prices::{AxisSet, DimId, LayoutId, Prices, cutting, streaming};
 use super::shortlist::Shortlist;
-use crate::cost::{Work, causal_share, kernel_time, launch_time};
+use crate::cost::{KernelWork, causal_share, kernel_time, launch_time};
 use tg_ir::ids::AxisId;
 use tg_ir::layout::Placement;
 use tg_ir::microbatch::Carry;
@@ -55,7 +55,7 @@ pub fn flops(sharding: &ShardingRule) -> f64 {
 
 pub fn flops_over(sharding: &ShardingRule, extent: impl Fn(usize) -> u64) -> f64 {
     let factors = &sharding.factors;
-    let looked_up = |factor| sharding.op.looked_up().is_some_and(|dim| factors.operands[0][dim].uses(factor));
+    let looked_up = |factor| sharding.op.lookup_dim().is_some_and(|dim| factors.operands[0][dim].uses(factor));
     let points: f64 =
         (0..factors.factors.len()).filter(|&factor| !looked_up(factor)).map(|factor| extent(factor) as f64).product();
     points
@@ -152,7 +152,7 @@ fn goes_with(
     if !under.iter().all(|axis| axes.iter().any(|other| other.0 == *axis)) {
         return false;
     }
-    let is_intricate = |(_, part): &(AxisId, PartId)| matches!(&table[*part].part, Placement::Split { cut, .. } if cut.is_fragmented());
+    let is_intricate = |(_, part): &(AxisId, PartId)| matches!(&table[*part].part, Placement::Split { ranges, .. } if ranges.is_fragmented());
     if axes.len() == 1 || axes.iter().all(is_intricate) {
         return true;
     } else if axes.iter().any(is_intricate) {
@@ -238,7 +238,7 @@ fn price(
     Some(Strategy { form, ways: combination.iter().copied().cloned().collect(), operands, result, time, share })
 }
 
-pub fn matmul(sharding: &ShardingRule, extent: impl Fn(usize) -> u64) -> Work {
+pub fn matmul(sharding: &ShardingRule, extent: impl Fn(usize) -> u64) -> KernelWork {
     let factors = &sharding.factors;
     let size = |wanted: [bool; 3]| {
         let appears = |factor| {
@@ -249,7 +249,7 @@ pub fn matmul(sharding: &ShardingRule, extent: impl Fn(usize) -> u64) -> Work {
     };
     let (batch, m, n, k) =
         (size([true; 3]), size([true, false, true]), size([false, true, true]), size([true, true, false]));
-    Work::Matmul { dtype: sharding.operands[0].dtype, batch, m, n, k }
+    KernelWork::Matmul { dtype: sharding.operands[0].dtype, batch, m, n, k }
 }
 
 /// A result that the kernel of an earlier one writes too costs only what it adds to that.
@@ -268,9 +268,20 @@ pub fn attention_time(
     let mut sides = [extent(Attention::REPEATS) * queries, keys];
     sides.rotate_left(usize::from(result.is_per_key()));
     let time = |products| {
-        let (dtype, batch, width) = (sharding.operands[0].dtype, extent(0) * extent(1), extent(Attention::WIDTH));
+        let (dtype, batch, width) = (sharding.operands[0].dtype, extent(0) * extent(1), extent(Attention::HEAD_DIM));
         let share = if is_causal { causal_share(queries, keys) } else { 1.0 };
-        kernel_time(device, &Work::Attention { dtype, batch, rows: sides[0], terms: sides[1], width, products, share })
+        kernel_time(
+            device,
+            &KernelWork::Attention {
+                dtype,
+                batch,
+                rows: sides[0],
+                terms: sides[1],
+                width,
+                matmuls: products,
+                visible_share: share,
+            },
+        )
     };
     match result.written_with().map(AttentionResult::matmuls) {
         // It should still not be done everywhere, where that kernel would not write it.

@@ -13,7 +13,7 @@ use super::shortlist::Shortlist;
 use super::strategies::{AxisOffer, Strategy, flops, strategies};
 use super::{Family, Options, apply};
 use crate::reserve::likely_capacity;
-use crate::solve::{Effort, Problem, Solution, solve};
+use crate::solve::{Effort, PairwiseProblem, Solution, solve};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use tg_ir::ids::AxisId;
@@ -50,7 +50,7 @@ pub struct Trial<'a> {
     pub family: Family,
     pub prices: Prices<'a>,
     pub domains: Vec<Domain>,
-    pub problem: Problem,
+    pub problem: PairwiseProblem,
     hubs: Vec<Option<Hub>>,
     /// The least memory of any device, to which the others' usage is scaled.
     pub capacity: Bytes,

@@ -112,7 +112,7 @@ impl BatchSplit {
             operands.push(digit.in_tensor(factors, dim_maps).ok()?);
         }
         // A lookup's indices count from the start of the whole table, so they would miss in a slice of it.
-        if let Some(looked_up) = op.looked_up()
+        if let Some(looked_up) = op.lookup_dim()
             && operands[0].is_some_and(|table| table.dim == looked_up)
         {
             return None;
@@ -134,7 +134,7 @@ impl FactorDigit {
     fn find(factors: &Factors, dim_map: &DimMap, stride: u64, count: u64) -> Option<Self> {
         let DimMap::Product(dim_factors) = dim_map else { return None };
         for &factor in dim_factors {
-            let (_, factor_stride) = factors.around(dim_factors, factor);
+            let (_, factor_stride) = factors.outer_and_inner_sizes(dim_factors, factor);
             if factor_stride == 0 || !stride.is_multiple_of(factor_stride) {
                 continue;
             }
@@ -150,7 +150,7 @@ impl FactorDigit {
     fn in_tensor(self, factors: &Factors, dim_maps: &[DimMap]) -> Result<Option<BatchDigit>, AffineIndexing> {
         let Some(dim) = dim_maps.iter().position(|map| map.uses(self.factor)) else { return Ok(None) };
         let DimMap::Product(dim_factors) = &dim_maps[dim] else { return Err(AffineIndexing) };
-        let (_, factor_stride) = factors.around(dim_factors, self.factor);
+        let (_, factor_stride) = factors.outer_and_inner_sizes(dim_factors, self.factor);
         Ok(Some(BatchDigit { dim, stride: self.stride * factor_stride }))
     }
 }

@@ -21,7 +21,7 @@ pub(crate) fn descendants(graph: &Graph, is_source: impl Fn(&Node) -> bool) -> V
 }
 
 /// For each value, whether it depends on an input, which makes it an activation.
-pub(crate) fn varying(graph: &Graph) -> Vec<bool> {
+pub(crate) fn activation_values(graph: &Graph) -> Vec<bool> {
     descendants(graph, |node| matches!(node.op, Op::Input(_)))
 }
 

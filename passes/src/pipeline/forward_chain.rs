@@ -3,7 +3,7 @@
 //! A cut after a value sends every activation that is live there to the next stage. Stage assignment cuts where few
 //! bytes are live, and full remat saves the activations at the same points.
 
-use super::dataflow::varying;
+use super::dataflow::activation_values;
 use std::collections::BTreeSet;
 use tg_ir::graph::Graph;
 use tg_ir::ids::ValueId;
@@ -23,7 +23,7 @@ pub struct ForwardChain {
 impl ForwardChain {
     pub fn of(entry: &Entry) -> Self {
         let graph = &entry.graph;
-        let is_activation = varying(graph);
+        let is_activation = activation_values(graph);
         let mut is_member = Vec::with_capacity(graph.len());
         for (value, node) in graph.nodes() {
             is_member.push(is_activation[value.index()] && node.phase == Phase::Forward && !node.operands.is_empty());

@@ -12,7 +12,7 @@ pub use super::availability::MixesBatch;
 use super::availability::{Availability, analyse_availability};
 use super::batch_dim::{BatchDigit, BatchSplit, micro_batch_type};
 use super::dataflow::{is_cheap_to_recompute, is_zeros};
-use crate::simplify::prune;
+use crate::simplify::eliminate_dead_code;
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::ValueId;
@@ -47,7 +47,7 @@ pub fn split_into_micro_batches(entry: &Entry, micro_batching: MicroBatching) ->
     }
     let mut rewritten = entry.with_graph(batcher.graph, |result| results[&result]);
     rewritten.micro_batching = Some(micro_batching);
-    Ok(sort_by_phase(&prune(&rewritten)))
+    Ok(sort_by_phase(&eliminate_dead_code(&rewritten)))
 }
 
 /// Builds the new graph. It computes every value outside the loop whole, and slices only on demand; what turns out to
@@ -387,5 +387,5 @@ fn sort_by_phase(entry: &Entry) -> Entry {
         let operands = node.operands.iter().map(|operand| new_values[operand.index()]).collect();
         new_values[value.index()] = graph.push(Node { operands, phase: phases[value.index()], ..node.clone() });
     }
-    prune(&entry.with_graph(graph, |value| new_values[value.index()]))
+    eliminate_dead_code(&entry.with_graph(graph, |value| new_values[value.index()]))
 }

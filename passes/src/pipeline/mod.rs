@@ -43,5 +43,5 @@ pub(crate) mod segments;
 pub(crate) mod stage_assignment;
 pub(crate) mod stage_balance;
 
-pub(crate) use dataflow::{descendants, is_pass_through, varying, weight_values};
+pub(crate) use dataflow::{activation_values, descendants, is_pass_through, weight_values};
 pub use remat_policy::RematPolicy;

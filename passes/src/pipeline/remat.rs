@@ -4,9 +4,9 @@
 //! Each copy of a forward op is in the backward phase, and stands just before its first use. No later pass merges
 //! duplicates of different phases, which would undo this.
 
-use super::dataflow::varying;
+use super::dataflow::activation_values;
 use super::remat_policy::{RematPolicy, needed_by_backward, remat_decisions};
-use crate::simplify::prune;
+use crate::simplify::eliminate_dead_code;
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
@@ -24,7 +24,7 @@ pub fn rematerialise(entry: &Entry, policy: RematPolicy) -> Entry {
     let mut rewriter = RematRewriter {
         source,
         is_saved: &is_saved,
-        is_activation: varying(source),
+        is_activation: activation_values(source),
         graph: Graph::default(),
         new_values: Vec::with_capacity(source.len()),
         copies: FxHashMap::default(),
@@ -43,7 +43,7 @@ pub fn rematerialise(entry: &Entry, policy: RematPolicy) -> Entry {
         }
         rewriter.new_values.push(new_value);
     }
-    prune(&entry.with_graph(rewriter.graph, |value| rewriter.new_values[value.index()]))
+    eliminate_dead_code(&entry.with_graph(rewriter.graph, |value| rewriter.new_values[value.index()]))
 }
 
 fn may_be_partial_sum(op: &Op) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! Layers are found by the structure of the graph, never by name.
 
-use super::dataflow::{is_cheap_to_recompute, varying, weight_values};
+use super::dataflow::{activation_values, is_cheap_to_recompute, weight_values};
 use super::forward_chain::ForwardChain;
 use crate::Interner;
 use tg_ir::graph::{Graph, Node};
@@ -103,7 +103,7 @@ struct RematAnalysis<'a> {
 impl<'a> RematAnalysis<'a> {
     fn new(entry: &'a Entry, policy: RematPolicy) -> Self {
         let graph = &entry.graph;
-        let is_activation = varying(graph);
+        let is_activation = activation_values(graph);
         Self {
             graph,
             policy,

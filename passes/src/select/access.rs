@@ -39,7 +39,7 @@ impl<'a> AccessAnalysis<'a> {
         Self {
             nest,
             dependence: nest.dependence(),
-            live: nest.needed(&nest.stored(), |_| false),
+            live: nest.needed(&nest.stored_exprs(), |_| false),
             reduced_loops: nest.loops_of(&[LoopRole::Reduced]),
         }
     }
@@ -125,7 +125,7 @@ impl<'a> AccessAnalysis<'a> {
         let is_within_rows = loops.first().is_some_and(|first| self.reduced_loops.contains(first));
         let hoisted_cost = if is_within_rows {
             // All lanes belong to one row, so the hoisted part is scalar, and each reduction ends by joining its lanes.
-            let reductions: usize = nest.passes().iter().map(Vec::len).sum();
+            let reductions: usize = nest.reduction_passes().iter().map(Vec::len).sum();
             let scalar_cost = self.element_cost(&hoisted_exprs, &hoisted_stores, &nest.fused_loop([]), 1);
             scalar_cost + HORIZONTAL_REDUCTION_COST * reductions as f64
         } else {
@@ -182,8 +182,9 @@ impl<'a> AccessAnalysis<'a> {
     pub fn exprs_worth_keeping(&self, min_saving: u64) -> Vec<ExprId> {
         let nest = self.nest;
         // Each pass computes the terms of its reductions, and a last one what is stored.
-        let mut roots_by_pass: Vec<Vec<ExprId>> = nest.passes().iter().map(|pass| self.operands(pass)).collect();
-        roots_by_pass.push(nest.stored());
+        let mut roots_by_pass: Vec<Vec<ExprId>> =
+            nest.reduction_passes().iter().map(|pass| self.operands(pass)).collect();
+        roots_by_pass.push(nest.stored_exprs());
 
         let mut computed: Vec<ExprId> = Vec::new();
         let mut kept: Vec<ExprId> = Vec::new();
@@ -226,7 +227,7 @@ impl<'a> AccessAnalysis<'a> {
 
     /// The instructions per element of a matmul's epilogue, in vectors along its columns.
     pub fn epilogue_cost(&self, matmul: &MatmulLoops, lanes: u32) -> f64 {
-        let epilogue = self.nest.needed(&self.nest.stored(), |expr| expr == matmul.dot);
+        let epilogue = self.nest.needed(&self.nest.stored_exprs(), |expr| expr == matmul.dot);
         let stores: Vec<&Address> = self.store_addresses().collect();
         self.element_cost(&epilogue, &stores, &matmul.sides[RHS].axis, lanes)
     }

@@ -14,7 +14,7 @@ mod cpu;
 mod gpu;
 
 pub(crate) use cpu::InstructionCounts;
-pub(crate) use gpu::Gpu;
+pub(crate) use gpu::GpuSelector;
 
 use cpu::CpuSelector;
 use tg_ir::kernel::{CublasGemm, KernelConfig, Nest};
@@ -54,7 +54,7 @@ fn candidates_with_reason(nest: &Nest, processor: &Processor) -> Selected<Vec<Ke
         let config = KernelConfig::Cpu { vector_bytes: cpu.vector_bytes, schedule };
         return Selected { choice: vec![config], reason };
     }
-    let gpu = Gpu::of(processor).expect("a processor is a CPU or a GPU");
+    let gpu = GpuSelector::of(processor).expect("a processor is a CPU or a GPU");
     let wide_indices = gpu::needs_wide_indices(nest);
     let Selected { choice: schedules, reason } = gpu.schedules(nest);
     let configs = schedules.into_iter().map(|schedule| KernelConfig::Cuda { wide_indices, schedule });
@@ -68,7 +68,7 @@ pub fn select(nest: &Nest, processor: &Processor) -> KernelConfig {
 
 /// The kernel that runs `nest` on `device`: the fastest that `tg tune` timed there, if that is still a candidate, and
 /// otherwise the first candidate.
-pub fn kernel(name: String, nest: &Nest, device: &Device) -> Kernel {
+pub fn select_kernel(name: String, nest: &Nest, device: &Device) -> Kernel {
     let Selected { choice: mut configs, reason } = candidates_with_reason(nest, &device.processor);
     let candidates = configs.len();
     let timing = device.timing(nest).filter(|timing| configs.contains(&timing.config));
@@ -96,7 +96,7 @@ pub fn kernel(name: String, nest: &Nest, device: &Device) -> Kernel {
 
 /// The width of the panels in which `processor` wants a weight of so many columns to be prepacked, however many rows
 /// multiply it. Only CPUs prepack.
-pub fn panel_width(columns: u64, processor: &Processor) -> Option<u64> {
+pub fn prepacked_width(columns: u64, processor: &Processor) -> Option<u64> {
     /// Every register tile's height divides this, so that no tile is charged for a ragged last row.
     const ROWS: u64 = 1680;
     let cpu = CpuSelector::of(processor)?;

@@ -10,7 +10,7 @@ use tg_ir::microbatch::Phase;
 use tg_ir::op::{AsOp, Elementwise, MultiResultOp, Op, broadcast_shapes};
 use tg_ir::types::{DType, Scalar, TensorType};
 
-pub(crate) struct Builder<O> {
+pub(crate) struct SimplifyingBuilder<O> {
     pub graph: Graph<O>,
     /// The origin and the phase of the nodes that are added next.
     pub origin: Origin,
@@ -27,7 +27,7 @@ struct NodeKey {
     ty: TensorType,
 }
 
-impl<O> Default for Builder<O> {
+impl<O> Default for SimplifyingBuilder<O> {
     fn default() -> Self {
         Self {
             graph: Graph::default(),
@@ -38,7 +38,7 @@ impl<O> Default for Builder<O> {
     }
 }
 
-impl<O: AsOp> Builder<O> {
+impl<O: AsOp> SimplifyingBuilder<O> {
     pub fn ty(&self, value: ValueId) -> &TensorType {
         &self.graph[value].ty
     }

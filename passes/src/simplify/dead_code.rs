@@ -6,7 +6,7 @@ use tg_ir::module::Entry;
 use tg_ir::op::Op;
 
 /// Keeps the inputs and what the results need, with each node that has no operands moved to just before its first use.
-pub(crate) fn prune(entry: &Entry) -> Entry {
+pub(crate) fn eliminate_dead_code(entry: &Entry) -> Entry {
     let is_live = entry.graph.needed_by(entry.results());
     let mut copier = LiveNodeCopier { old: &entry.graph, new: Graph::default(), new_values: vec![None; is_live.len()] };
     for (value, node) in entry.graph.nodes() {

@@ -17,8 +17,8 @@ mod dead_code;
 mod peephole;
 mod range_checks;
 
-pub(crate) use builder::Builder;
-pub(crate) use dead_code::prune;
+pub(crate) use builder::SimplifyingBuilder;
+pub(crate) use dead_code::eliminate_dead_code;
 
 use attention::AttentionMatch;
 use rustc_hash::FxHashMap;
@@ -62,7 +62,7 @@ enum AttentionForm {
 /// Copies an entry through the simplifying builder, with attention in the place of each of `matches`, and drops dead
 /// code.
 fn rebuild(entry: &Entry, form: AttentionForm, matches: &FxHashMap<ValueId, AttentionMatch<'_>>) -> Entry {
-    let mut builder = Builder::<Op>::default();
+    let mut builder = SimplifyingBuilder::<Op>::default();
     let mut new_values: Vec<ValueId> = Vec::with_capacity(entry.graph.len());
     for (old_value, node) in entry.graph.nodes() {
         builder.origin = node.origin;
@@ -79,11 +79,11 @@ fn rebuild(entry: &Entry, form: AttentionForm, matches: &FxHashMap<ValueId, Atte
         }
         new_values.push(new_value);
     }
-    prune(&entry.with_graph(builder.graph, |value| new_values[value.index()]))
+    eliminate_dead_code(&entry.with_graph(builder.graph, |value| new_values[value.index()]))
 }
 
 /// Adds a node in the form that partitions best.
-fn add_node(builder: &mut Builder<Op>, node: &Node, operands: &[ValueId], form: AttentionForm) -> ValueId {
+fn add_node(builder: &mut SimplifyingBuilder<Op>, node: &Node, operands: &[ValueId], form: AttentionForm) -> ValueId {
     if let Some((attributes, result)) = node.op.attention() {
         let has_kernel = attention::has_kernel(builder.ty(operands[Attention::Q]));
         if !has_kernel {

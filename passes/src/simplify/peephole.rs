@@ -3,13 +3,13 @@
 //! Operands have been simplified already, and a rule adds what it makes through the builder again, so one sweep over a
 //! graph is enough. There are no algebraic identities here, such as `x * 1`.
 
-use super::builder::Builder;
+use super::builder::SimplifyingBuilder;
 use std::collections::BTreeSet;
 use tg_ir::ids::ValueId;
 use tg_ir::op::{AsOp, AttentionResult, Elementwise, Op, Stride};
 use tg_ir::types::{Scalar, TensorType, strides};
 
-impl<O: AsOp> Builder<O> {
+impl<O: AsOp> SimplifyingBuilder<O> {
     pub(super) fn apply_peepholes(&mut self, op: &Op, operands: &[ValueId], ty: &TensorType) -> Option<ValueId> {
         if let Some(simpler) = self.fold_empty_tensors(op, operands, ty) {
             return Some(simpler);

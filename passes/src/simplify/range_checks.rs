@@ -7,9 +7,9 @@
 //! | Small | Fetches it |
 //! | Large | Fetches a few **witnesses**, each of which is an offending element if its slice of the value has one |
 
-use super::builder::Builder;
-use super::dead_code::prune;
-use crate::intervals::intervals;
+use super::builder::SimplifyingBuilder;
+use super::dead_code::eliminate_dead_code;
+use crate::intervals::value_intervals;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tg_ir::check::{CheckedTensor, Interval, RangeCheck, RangeRule};
 use tg_ir::graph::Graph;
@@ -25,7 +25,7 @@ pub fn simplify_range_checks(mut entry: Entry) -> Entry {
     if entry.checks.is_empty() {
         return entry;
     }
-    let known_intervals = intervals(&entry.graph);
+    let known_intervals = value_intervals(&entry.graph);
     let mut seen = FxHashSet::default();
     for RangeCheck { mut tensor, rule } in std::mem::take(&mut entry.checks) {
         if let CheckedTensor::Computed(value) = tensor {
@@ -43,7 +43,7 @@ pub fn simplify_range_checks(mut entry: Entry) -> Entry {
             tracing::debug!(line = rule.origin.line, "range check dropped: an earlier one is the same");
         }
     }
-    prune(&check_large_values_by_witnesses(entry))
+    eliminate_dead_code(&check_large_values_by_witnesses(entry))
 }
 
 /// The earliest tensor that has the same set of elements as `value`.
@@ -77,7 +77,7 @@ fn check_large_values_by_witnesses(entry: Entry) -> Entry {
         return entry;
     }
 
-    let mut builder = Builder::<Op>::default();
+    let mut builder = SimplifyingBuilder::<Op>::default();
     let mut new_values: Vec<ValueId> = Vec::with_capacity(entry.graph.len());
     let mut witnesses_of_checks = vec![None; entry.checks.len()];
     for (old_value, node) in entry.graph.nodes() {
@@ -103,7 +103,7 @@ fn check_large_values_by_witnesses(entry: Entry) -> Entry {
     entry
 }
 
-fn build_witnesses(builder: &mut Builder<Op>, value: ValueId, rule: &RangeRule) -> ValueId {
+fn build_witnesses(builder: &mut SimplifyingBuilder<Op>, value: ValueId, rule: &RangeRule) -> ValueId {
     let value = builder.cast(value, DType::I64);
     builder.origin = rule.origin;
     let is_allowed = build_is_allowed(builder, value, &rule.allowed);
@@ -126,7 +126,7 @@ fn build_witnesses(builder: &mut Builder<Op>, value: ValueId, rule: &RangeRule) 
 }
 
 /// Whether each element of an i64 `value` is in one of the intervals.
-fn build_is_allowed(builder: &mut Builder<Op>, value: ValueId, allowed: &[Interval]) -> ValueId {
+fn build_is_allowed(builder: &mut SimplifyingBuilder<Op>, value: ValueId, allowed: &[Interval]) -> ValueId {
     let mut is_allowed = builder.constant(Scalar::Int(0), DType::Bool);
     for interval in allowed {
         let least = builder.constant(Scalar::Int(interval.least), DType::I64);

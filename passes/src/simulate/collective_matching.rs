@@ -9,10 +9,10 @@ use super::{ListContext, RankInstruction};
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
 use tg_ir::plan::{InstructionKind, LibraryOp};
-use tg_topology::Channel;
+use tg_topology::LinkChannel;
 
 /// The matching calls of the simulated ranks of a group.
-pub(super) struct Rendezvous {
+pub(super) struct MatchedCalls {
     pub calls: Vec<RankInstruction>,
     /// How many have yet to arrive.
     pub missing: usize,
@@ -37,7 +37,7 @@ struct LibraryTraffic {
 
 #[derive(Default)]
 pub(super) struct MatchedCollectives<'a> {
-    pub rendezvous: Vec<Rendezvous>,
+    pub rendezvous: Vec<MatchedCalls>,
     /// The numbers of each class's rendezvous, in order.
     rendezvous_by_class: FxHashMap<GroupClass<'a>, Vec<usize>>,
 }
@@ -65,7 +65,7 @@ impl<'a> MatchedCollectives<'a> {
             for (position, index) in calls.into_iter().enumerate() {
                 if position == sequence.len() {
                     sequence.push(self.rendezvous.len());
-                    self.rendezvous.push(Rendezvous { calls: Vec::new(), missing: participants });
+                    self.rendezvous.push(MatchedCalls { calls: Vec::new(), missing: participants });
                 }
                 self.rendezvous[sequence[position]].calls.push(RankInstruction { rank, index });
                 if let InstructionKind::Library(call) = &*program.instructions[index].kind {
@@ -102,14 +102,14 @@ impl LibraryTraffic {
         for &peer in &local_ranks {
             let ring_bytes = if Some(peer) == next_in_ring { self.ring_bytes - ring_bytes_leaving } else { 0.0 };
             for &hop in topology.hops_inside(sender, context.locate(peer).slot) {
-                links.add_uncontended(topology, Channel { machine, hop }, bytes_per_peer + ring_bytes);
+                links.add_uncontended(topology, LinkChannel { machine, hop }, bytes_per_peer + ring_bytes);
             }
         }
         // As much comes back from other machines as goes out to them.
         let bytes_leaving = ring_bytes_leaving + bytes_per_peer * remote_ranks as f64;
-        for &hop in topology.hops_out(sender) {
-            links.add_uncontended(topology, Channel { machine, hop }, bytes_leaving);
-            links.add_uncontended(topology, Channel { machine, hop: hop.reversed() }, bytes_leaving);
+        for &hop in topology.hops_to_network(sender) {
+            links.add_uncontended(topology, LinkChannel { machine, hop }, bytes_leaving);
+            links.add_uncontended(topology, LinkChannel { machine, hop: hop.reversed() }, bytes_leaving);
         }
     }
 }

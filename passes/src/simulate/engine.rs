@@ -3,12 +3,12 @@
 //! A stream runs ahead by itself until it needs another rank, or waits for the other stream. Only transfers affect one
 //! another, so only communication goes through the event queue.
 
-use super::collective_matching::{MatchedCollectives, Rendezvous};
+use super::collective_matching::{MatchedCalls, MatchedCollectives};
 use super::durations::InstructionDurations;
 use super::fair_sharing::{Bundle, FlowPriority, SentFlow, SharedLinks};
 use super::streams::{InstructionState, SimulatedRank, Timestamp};
 use super::transfers::{Flow, MatchedTransfers};
-use super::{DeviceLoad, LinkLoad, ListContext, RankInstruction, Step, Timeline};
+use super::{DeviceLoad, LinkLoad, ListContext, RankInstruction, SimulatedStep, SimulatedTimeline};
 use crate::cost::pipeline_fill_time;
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
@@ -30,9 +30,9 @@ pub(super) struct ListResult {
     pub ranks: BTreeMap<usize, RankResult>,
     /// The end of the rank that ended last, with the critical path to it and the communication on that.
     pub end: Seconds,
-    pub critical_path: Vec<Step>,
+    pub critical_path: Vec<SimulatedStep>,
     pub exposed_communication: Seconds,
-    pub timeline: Timeline,
+    pub timeline: SimulatedTimeline,
     pub links: Vec<LinkLoad>,
 }
 
@@ -88,7 +88,7 @@ pub(super) struct Engine<'a> {
     flows: Vec<Flow>,
     /// For each flow, how many of its two endpoints have been posted.
     posted_endpoints: Vec<u8>,
-    rendezvous: Vec<Rendezvous>,
+    rendezvous: Vec<MatchedCalls>,
     links: SharedLinks,
     queue: EventQueue,
 }
@@ -284,8 +284,8 @@ impl<'a> Engine<'a> {
         std::iter::successors(self.ranks[&rank].end().cause, |&cause| self.state(cause).start.cause)
     }
 
-    fn critical_path(&self, rank: usize) -> Vec<Step> {
-        let mut path: Vec<Step> = self.causes_of_end(rank).map(|cause| self.step(cause)).collect();
+    fn critical_path(&self, rank: usize) -> Vec<SimulatedStep> {
+        let mut path: Vec<SimulatedStep> = self.causes_of_end(rank).map(|cause| self.step(cause)).collect();
         path.reverse();
         path
     }
@@ -298,8 +298,8 @@ impl<'a> Engine<'a> {
         Seconds(if is_collective { state.end - state.start.time } else { state.exposed_communication })
     }
 
-    fn add_to_timeline(&self, rank: usize, timeline: &mut Timeline) {
-        timeline.paths.insert(rank, self.critical_path(rank));
+    fn add_to_timeline(&self, rank: usize, timeline: &mut SimulatedTimeline) {
+        timeline.critical_paths.insert(rank, self.critical_path(rank));
         for (index, instruction) in self.ranks[&rank].instructions.iter().enumerate() {
             if !matches!(*instruction.kind, InstructionKind::Record(_) | InstructionKind::Wait(_)) {
                 timeline.steps.push(self.step(RankInstruction { rank, index }));
@@ -307,10 +307,15 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn step(&self, RankInstruction { rank, index }: RankInstruction) -> Step {
+    fn step(&self, RankInstruction { rank, index }: RankInstruction) -> SimulatedStep {
         let SimulatedRank { instructions, states, .. } = &self.ranks[&rank];
         let state = &states[index];
-        Step { rank, instruction: instructions[index].outer, start: Seconds(state.start.time), end: Seconds(state.end) }
+        SimulatedStep {
+            rank,
+            instruction: instructions[index].outer,
+            start: Seconds(state.start.time),
+            end: Seconds(state.end),
+        }
     }
 }
 
@@ -325,7 +330,7 @@ fn prepare_rank<'a>(
 ) -> SimulatedRank<'a> {
     let instructions = context.patterns.of_rank(context.plan, rank).instructions;
     let class_size = context.symmetry.class_size[rank];
-    let mut load = DeviceLoad { rank, alike: class_size, compute: Seconds(0.0), communication: Seconds(0.0) };
+    let mut load = DeviceLoad { rank, class_size, compute: Seconds(0.0), communication: Seconds(0.0) };
     let mut states = Vec::with_capacity(instructions.len());
     for (instruction, &duration) in instructions.iter().zip(durations.of(rank, instructions).iter()) {
         let mut state = InstructionState { duration: duration.0, ..InstructionState::default() };

@@ -7,7 +7,7 @@
 use super::LinkLoad;
 use rustc_hash::FxHashMap;
 use tg_ir::units::{Bytes, Seconds};
-use tg_topology::{Channel, Path, Topology};
+use tg_topology::{LinkChannel, RouteCost, Topology};
 
 /// Amounts that differ by less than this share are equal, so that rounding does not split simultaneous events.
 const TOLERANCE: f64 = 1e-9;
@@ -17,7 +17,7 @@ pub(super) struct Bundle {
     /// The size of each.
     pub bytes: Bytes,
     pub crossings: Vec<ChannelCrossing>,
-    pub path: Path,
+    pub path: RouteCost,
 }
 
 /// A channel that some of a bundle's transfers cross.
@@ -45,7 +45,7 @@ pub(super) struct SentFlow {
 /// The links of the simulated machines, and the flows on them. Times are in seconds, and rates in bytes per second.
 #[derive(Default)]
 pub(super) struct SharedLinks {
-    channel_indices: FxHashMap<Channel, usize>,
+    channel_indices: FxHashMap<LinkChannel, usize>,
     channels: Vec<ChannelState>,
     active_flows: Vec<ActiveFlow>,
     /// The time up to which the active flows have been advanced.
@@ -55,7 +55,7 @@ pub(super) struct SharedLinks {
 }
 
 struct ChannelState {
-    channel: Channel,
+    channel: LinkChannel,
     capacity: f64,
     bytes_carried: f64,
     /// During progressive filling, the capacity that is not yet given out.
@@ -76,7 +76,7 @@ struct ActiveFlow {
 
 impl SharedLinks {
     /// A small number for `channel`.
-    pub fn channel_index(&mut self, topology: &Topology, channel: Channel) -> usize {
+    pub fn channel_index(&mut self, topology: &Topology, channel: LinkChannel) -> usize {
         *self.channel_indices.entry(channel).or_insert_with(|| {
             self.channels.push(ChannelState {
                 channel,
@@ -90,7 +90,7 @@ impl SharedLinks {
     }
 
     /// Counts bytes in a channel's load that contend with no flow.
-    pub fn add_uncontended(&mut self, topology: &Topology, channel: Channel, bytes: f64) {
+    pub fn add_uncontended(&mut self, topology: &Topology, channel: LinkChannel, bytes: f64) {
         if bytes > 0.0 {
             let index = self.channel_index(topology, channel);
             self.channels[index].bytes_carried += bytes;

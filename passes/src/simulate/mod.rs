@@ -34,7 +34,7 @@ use symmetry::Symmetry;
 use tg_ir::ids::RoutineId;
 use tg_ir::plan::{Plan, Reach};
 use tg_ir::units::{Bytes, Seconds};
-use tg_topology::{Channel, DeviceLocation, Topology};
+use tg_topology::{DeviceLocation, LinkChannel, Topology};
 
 /// What is predicted for one call.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,7 +43,7 @@ pub struct Simulation {
     /// are taken to be in device memory.
     pub time: Seconds,
     /// The kernels, copies and exchanges that held up the end, each waiting for the one before.
-    pub critical_path: Vec<Step>,
+    pub critical_path: Vec<SimulatedStep>,
     /// The part of the critical path that is spent in exchanges.
     pub exposed_communication: Seconds,
     /// One for each device that was simulated, in order of rank.
@@ -54,7 +54,7 @@ pub struct Simulation {
 
 /// An instruction, and when it ran.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Step {
+pub struct SimulatedStep {
     pub rank: usize,
     /// Its index in the rank's main list, or that of the call that it is part of.
     pub instruction: usize,
@@ -67,7 +67,7 @@ pub struct Step {
 pub struct DeviceLoad {
     pub rank: usize,
     /// How many ranks this one represents, itself included.
-    pub alike: usize,
+    pub class_size: usize,
     /// The time in kernels and copies.
     pub compute: Seconds,
     /// The time in exchanges, waiting for peers included. On a GPU it may overlap `compute`.
@@ -77,7 +77,7 @@ pub struct DeviceLoad {
 /// What crossed one direction of one link.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LinkLoad {
-    pub channel: Channel,
+    pub channel: LinkChannel,
     pub bytes: Bytes,
     /// The time that those bytes take at the link's sustained rate.
     pub busy: Seconds,
@@ -85,11 +85,11 @@ pub struct LinkLoad {
 
 /// Every kernel, copy, exchange and call of one instruction list, on the devices that were simulated.
 #[derive(Clone, Debug, Default)]
-pub struct Timeline {
+pub struct SimulatedTimeline {
     /// Rank after rank, and each rank's in an order in which they could run.
-    pub steps: Vec<Step>,
+    pub steps: Vec<SimulatedStep>,
     /// For each rank, the critical path to its own end.
-    pub paths: BTreeMap<usize, Vec<Step>>,
+    pub critical_paths: BTreeMap<usize, Vec<SimulatedStep>>,
 }
 
 /// An instruction of a simulated rank, by its index in the unrolled list that the rank runs.
@@ -121,7 +121,7 @@ pub fn simulate(plan: &Plan, entry: usize, topology: &Topology) -> Simulation {
 }
 
 /// Like [`simulate`], and also gives the timeline of each routine, from its own start, and last that of the main list.
-pub fn timelines(plan: &Plan, entry: usize, topology: &Topology) -> (Simulation, Vec<Timeline>) {
+pub fn simulate_with_timelines(plan: &Plan, entry: usize, topology: &Topology) -> (Simulation, Vec<SimulatedTimeline>) {
     simulate_with(plan, entry, topology, TimelineDetail::Full, Symmetry::find)
 }
 
@@ -132,7 +132,7 @@ fn simulate_with(
     topology: &Topology,
     detail: TimelineDetail,
     find_symmetry: impl FnOnce(&Plan, &Topology, &[ListPatterns]) -> Symmetry,
-) -> (Simulation, Vec<Timeline>) {
+) -> (Simulation, Vec<SimulatedTimeline>) {
     let _span = tracing::info_span!("simulate", entry = plan.entries[entry].name).entered();
 
     // The routines come first, by their numbers, and the main list last.
@@ -142,10 +142,10 @@ fn simulate_with(
         unrolled_lists.push(match reach {
             // A routine that waits for other pipeline stages has no time of its own. It is inlined in the main list.
             Reach::Pipeline => vec![Vec::new(); plan.programs.len()],
-            Reach::Device | Reach::Stage => plan.script(entry, Some(RoutineId::new(number)), &reaches),
+            Reach::Device | Reach::Stage => plan.unrolled_programs(entry, Some(RoutineId::new(number)), &reaches),
         });
     }
-    unrolled_lists.push(plan.script(entry, None, &reaches));
+    unrolled_lists.push(plan.unrolled_programs(entry, None, &reaches));
 
     let stage_axes = plan.mesh.stage_axes();
     let lists: Vec<ListPatterns> =

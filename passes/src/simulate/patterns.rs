@@ -16,14 +16,14 @@ pub(super) struct ExchangePattern<'a> {
 
 /// The sends or the receives of an exchange.
 pub(super) struct TransferList {
-    pub transfers: Vec<PeerTransfer>,
+    pub transfers: Vec<TransferShape>,
     /// How many transfers name each peer.
     pub count_by_peer: FxHashMap<Peer, usize>,
 }
 
 /// A transfer without its address.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct PeerTransfer {
+pub(super) struct TransferShape {
     pub peer: Peer,
     pub bytes: Bytes,
 }
@@ -63,8 +63,8 @@ pub(super) struct ListPatterns<'a> {
 #[derive(PartialEq, Eq, Hash)]
 struct PatternKey<'a> {
     axes: &'a [AxisId],
-    sends: Vec<PeerTransfer>,
-    receives: Vec<PeerTransfer>,
+    sends: Vec<TransferShape>,
+    receives: Vec<TransferShape>,
 }
 
 impl<'a> ListPatterns<'a> {
@@ -114,8 +114,8 @@ impl<'a> PatternKey<'a> {
         let group_size = mesh.group_size(&exchange.axes);
         Self {
             axes: &exchange.axes,
-            sends: exchange.sends.iter().map(|send| PeerTransfer::new(send, group_size)).collect(),
-            receives: exchange.receives.iter().map(|receive| PeerTransfer::new(receive, group_size)).collect(),
+            sends: exchange.sends.iter().map(|send| TransferShape::new(send, group_size)).collect(),
+            receives: exchange.receives.iter().map(|receive| TransferShape::new(receive, group_size)).collect(),
         }
     }
 
@@ -128,7 +128,7 @@ impl<'a> PatternKey<'a> {
     }
 }
 
-impl PeerTransfer {
+impl TransferShape {
     /// A relative peer is reduced to less than once round the group, so that each rank has one relative name.
     fn new(transfer: &Transfer, group_size: usize) -> Self {
         let peer = match transfer.peer {
@@ -140,7 +140,7 @@ impl PeerTransfer {
 }
 
 impl TransferList {
-    fn new(transfers: &[PeerTransfer]) -> Self {
+    fn new(transfers: &[TransferShape]) -> Self {
         let mut count_by_peer = FxHashMap::default();
         for transfer in transfers {
             *count_by_peer.entry(transfer.peer).or_default() += 1;

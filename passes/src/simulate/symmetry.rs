@@ -35,7 +35,7 @@ impl Symmetry {
         let dependencies = RankDependencies::new(plan, lists, &locations);
         let mut colours = Vec::with_capacity(locations.len());
         for (location, rank) in locations.iter().zip(&plan.ranks) {
-            colours.push(digest((location.design, location.slot, rank.program)));
+            colours.push(digest((location.machine_type, location.slot, rank.program)));
         }
         let mut previous_classes = 0;
         for _ in 0..MAX_ROUNDS {

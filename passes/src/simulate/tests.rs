@@ -9,7 +9,7 @@ use tg_ir::plan::{ArenaAddress, Exchange, Instruction, InstructionKind, Peer, Pr
 use tg_ir::plan::{LibraryCall, LibraryOp, ProgramTarget, Stream, Transfer};
 use tg_ir::types::DType;
 use tg_ir::units::Bandwidth;
-use tg_topology::{FittedConstants, GpuSpec, Link, LinkKind, Machine};
+use tg_topology::{FittedConstants, GpuSpec, LinkKind, Machine, PhysicalLink};
 
 const GB: u64 = 1_000_000_000;
 const NOWHERE: ArenaAddress = ArenaAddress::at(0);
@@ -27,7 +27,12 @@ fn ideal() -> Topology {
         message_overhead: free,
         ..device.fitted
     };
-    let link = Link { latency: free, ramp: free, efficiency: 1.0, ..Link::new(LinkKind::Pcie, Bandwidth(1e9)) };
+    let link = PhysicalLink {
+        latency: free,
+        ramp: free,
+        efficiency: 1.0,
+        ..PhysicalLink::new(LinkKind::Pcie, Bandwidth(1e9))
+    };
     let mut machine = Machine::default();
     let nic = machine.add_nic("nic", Some(link));
     for _ in 0..2 {
@@ -47,7 +52,7 @@ fn copy(bytes: u64) -> Instruction {
 
 fn exchange(stream: Stream, axis: u32, sends: &[Peer], receives: &[Peer], bytes: u64) -> Instruction {
     let list =
-        |peers: &[Peer]| peers.iter().map(|&peer| Transfer { peer, place: NOWHERE, bytes: Bytes(bytes) }).collect();
+        |peers: &[Peer]| peers.iter().map(|&peer| Transfer { peer, address: NOWHERE, bytes: Bytes(bytes) }).collect();
     let exchange = Exchange {
         collective: CollectiveId(0),
         axes: vec![AxisId(axis)],
@@ -253,7 +258,7 @@ fn simulating_one_machine_of_each_class_equals_simulating_them_all() {
 fn a_uniform_cluster_is_simulated_as_one_machine() {
     let plan = plan(&[2048, 8], vec![busy_program([2048, 8], 1 << 20)], |_| 0);
     let simulation = simulate(&plan, 0, &Topology::preset("dgx-h100:16384").unwrap());
-    assert_eq!(simulation.devices.iter().map(|load| load.alike).collect::<Vec<_>>(), [2048; 8]);
+    assert_eq!(simulation.devices.iter().map(|load| load.class_size).collect::<Vec<_>>(), [2048; 8]);
     // Each NIC sends 3 MiB to 2,047 peers and 5 MiB to one.
     assert_eq!(simulation.links[0].bytes, Bytes((2047 * 3 + 5) << 20));
 }

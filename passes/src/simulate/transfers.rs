@@ -4,13 +4,13 @@
 //! the representative's, as the mirror image of what that rank receives from the sender's class.
 
 use super::fair_sharing::{Bundle, ChannelCrossing, SharedLinks};
-use super::patterns::{ExchangePattern, PatternUse, PeerTransfer};
+use super::patterns::{ExchangePattern, PatternUse, TransferShape};
 use super::{ListContext, RankInstruction};
 use crate::cost::copy_time;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use tg_ir::units::{Bytes, Seconds};
-use tg_topology::Channel;
+use tg_topology::LinkChannel;
 
 /// One use of a bundle.
 pub(super) struct Flow {
@@ -137,7 +137,7 @@ impl MatchedTransfers {
                 if channel.machine == sender_machine {
                     ChannelCrossing { channel: links.channel_index(topology, channel), transfers: sends.count }
                 } else {
-                    let mirrored = Channel { machine: receiver_machine, ..channel };
+                    let mirrored = LinkChannel { machine: receiver_machine, ..channel };
                     ChannelCrossing { channel: links.channel_index(topology, mirrored), transfers: arriving }
                 }
             });
@@ -157,7 +157,7 @@ fn bundle_sends(context: &ListContext, rank: usize, pattern: &ExchangePattern) -
     let sender_machine = context.locate(rank).machine;
     let mut sends_by_peer: FxHashMap<usize, usize> = FxHashMap::default();
     let mut bundles = FxHashMap::default();
-    for &PeerTransfer { peer, bytes } in &pattern.sends.transfers {
+    for &TransferShape { peer, bytes } in &pattern.sends.transfers {
         let peer = peer.rank(&context.plan.mesh, rank, pattern.axes);
         if peer == rank {
             continue;

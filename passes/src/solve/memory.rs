@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::budget::StepBudget;
-use super::network::{BLOCKED, ChoiceCosts, CostNetwork, LiveBytes, is_blocked, merge_equal_intervals};
+use super::network::{BLOCKED, ChoiceCosts, CostNetwork, LiveBytesByChoice, is_blocked, merge_equal_intervals};
 use super::segment_tree::ExcessTree;
 
 pub struct MemoryConstraints {
@@ -65,11 +65,11 @@ impl Breakpoints {
     }
 }
 
-fn min_bytes(usage: &LiveBytes) -> i128 {
+fn min_bytes(usage: &LiveBytesByChoice) -> i128 {
     usage.bytes.iter().copied().min().unwrap_or(0)
 }
 
-fn max_bytes(usage: &LiveBytes) -> i128 {
+fn max_bytes(usage: &LiveBytesByChoice) -> i128 {
     usage.bytes.iter().copied().max().unwrap_or(0)
 }
 
@@ -95,7 +95,7 @@ fn maximal_positions(count: usize, ranges: &[Range<usize>]) -> Vec<usize> {
 }
 
 /// What one variable's choice adds to the rows, which are at `row_times`.
-fn extra_bytes(usages: &[LiveBytes], row_times: &Breakpoints) -> Vec<ExtraBytes> {
+fn extra_bytes(usages: &[LiveBytesByChoice], row_times: &Breakpoints) -> Vec<ExtraBytes> {
     // These count their intervals in rows, so that usages that cover the same rows merge.
     let mut by_rows = Vec::new();
     for usage in usages {
@@ -103,11 +103,11 @@ fn extra_bytes(usages: &[LiveBytes], row_times: &Breakpoints) -> Vec<ExtraBytes>
         let smallest = min_bytes(usage);
         if !rows.is_empty() && smallest < max_bytes(usage) {
             let bytes = usage.bytes.iter().map(|bytes| bytes - smallest).collect();
-            by_rows.push(LiveBytes { interval: rows.start as u64..rows.end as u64, bytes });
+            by_rows.push(LiveBytesByChoice { interval: rows.start as u64..rows.end as u64, bytes });
         }
     }
     merge_equal_intervals(&mut by_rows);
-    let extras = by_rows.into_iter().map(|LiveBytes { interval, bytes }| ExtraBytes {
+    let extras = by_rows.into_iter().map(|LiveBytesByChoice { interval, bytes }| ExtraBytes {
         rows: interval.start as usize..interval.end as usize,
         float_bytes: bytes.iter().map(|&bytes| bytes as f64).collect(),
         bytes,

@@ -43,7 +43,7 @@ pub const FORBIDDEN: Cost = 1_000_000_000_000_000_000;
 
 /// One decision.
 #[derive(Clone, Debug)]
-pub struct Variable {
+pub struct DecisionVariable {
     /// The cost of each choice.
     pub costs: Vec<Cost>,
 }
@@ -59,7 +59,7 @@ pub struct Edge {
 
 /// Memory that a variable holds for a while. A variable may have any number of usages.
 #[derive(Clone, Debug)]
-pub struct Usage {
+pub struct MemoryUsage {
     /// The variable whose choice decides the size.
     pub variable: usize,
     /// The times at which the memory is held.
@@ -70,13 +70,13 @@ pub struct Usage {
 
 /// What to solve. Tables must have the sizes that their variables imply; anything else is a bug in the caller.
 #[derive(Clone, Debug, Default)]
-pub struct Problem {
+pub struct PairwiseProblem {
     /// The decisions. Numbering them along the flow of data helps the bounds converge.
-    pub variables: Vec<Variable>,
+    pub variables: Vec<DecisionVariable>,
     /// The pairwise costs.
     pub edges: Vec<Edge>,
     /// The memory held.
-    pub usages: Vec<Usage>,
+    pub usages: Vec<MemoryUsage>,
     /// The most bytes that may be held at any time.
     pub limit: Option<u64>,
 }
@@ -120,7 +120,7 @@ pub struct Effort(pub u64);
 /// let solution = solve(&problem, Effort(1_000_000)).unwrap();
 /// assert_eq!((solution.choices, solution.cost, solution.optimal), (vec![1, 1], 6, true));
 /// ```
-pub fn solve(problem: &Problem, effort: Effort) -> Option<Solution> {
+pub fn solve(problem: &PairwiseProblem, effort: Effort) -> Option<Solution> {
     let _span = tracing::info_span!("solve", variables = problem.variables.len(), effort = effort.0).entered();
     let budget = StepBudget::new(effort);
     let presolved = presolve(problem, &budget)?;
@@ -135,14 +135,14 @@ pub fn solve(problem: &Problem, effort: Effort) -> Option<Solution> {
 }
 
 /// A cost that no solution within the limit goes below. It is `u128::MAX` when there is provably no such solution.
-pub fn lower_bound(problem: &Problem, effort: Effort) -> u128 {
+pub fn lower_bound(problem: &PairwiseProblem, effort: Effort) -> u128 {
     let budget = StepBudget::new(effort);
     let Some(presolved) = presolve(problem, &budget) else { return u128::MAX };
     let memory = MemoryConstraints::new(&presolved.network, problem.limit, &budget);
     search::lower_bound(SearchContext::new(&presolved.network, &memory, &budget))
 }
 
-impl Problem {
+impl PairwiseProblem {
     fn cost(&self, choices: &[usize]) -> u128 {
         let choice_costs = self.variables.iter().zip(choices).map(|(variable, &choice)| variable.costs[choice]);
         let edge_costs = self.edges.iter().map(|edge| self.edge_cost(edge, choices));
@@ -155,7 +155,7 @@ impl Problem {
     }
 
     /// The usages that count against the limit; none if there is no limit.
-    fn limited_usages(&self) -> impl Iterator<Item = &Usage> {
+    fn limited_usages(&self) -> impl Iterator<Item = &MemoryUsage> {
         self.usages.iter().filter(|usage| self.limit.is_some() && !usage.interval.is_empty())
     }
 

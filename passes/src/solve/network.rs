@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::min_plus::add_into;
-use super::{Cost, FORBIDDEN, Problem};
+use super::{Cost, FORBIDDEN, PairwiseProblem};
 
 /// Sums of costs below this are exact.
 pub const EXACT_BELOW: u128 = 1 << f64::MANTISSA_DIGITS;
@@ -55,7 +55,7 @@ pub struct Neighbour {
 }
 
 /// The bytes that each choice of a variable keeps live over an interval.
-pub struct LiveBytes {
+pub struct LiveBytesByChoice {
     pub interval: Range<u64>,
     pub bytes: Vec<i128>,
 }
@@ -66,7 +66,7 @@ pub struct CostNetwork {
     /// For each variable, the tables that it is an end of.
     pub neighbours: Vec<Vec<Neighbour>>,
     /// For each variable, the memory that it holds.
-    pub usages: Vec<Vec<LiveBytes>>,
+    pub usages: Vec<Vec<LiveBytesByChoice>>,
 }
 
 /// How a variable of one network is read off a variable of a smaller one.
@@ -91,7 +91,7 @@ fn to_float(cost: &Cost) -> f64 {
 
 impl CostNetwork {
     /// Converts a problem. Edges on one pair are kept apart until the first [`substitute`](Self::substitute).
-    pub fn new(problem: &Problem) -> Self {
+    pub fn new(problem: &PairwiseProblem) -> Self {
         let costs: ChoiceCosts =
             problem.variables.iter().map(|variable| variable.costs.iter().map(to_float).collect()).collect();
 
@@ -106,16 +106,16 @@ impl CostNetwork {
             tables.push(PairTable { ends: edge.ends, costs: Rc::clone(shared) });
         }
 
-        let mut usages: Vec<Vec<LiveBytes>> = costs.iter().map(|_| Vec::new()).collect();
+        let mut usages: Vec<Vec<LiveBytesByChoice>> = costs.iter().map(|_| Vec::new()).collect();
         for usage in problem.limited_usages() {
             assert_eq!(usage.bytes.len(), costs[usage.variable].len(), "malformed usage");
             let bytes = usage.bytes.iter().map(|&bytes| bytes.into()).collect();
-            usages[usage.variable].push(LiveBytes { interval: usage.interval.clone(), bytes });
+            usages[usage.variable].push(LiveBytesByChoice { interval: usage.interval.clone(), bytes });
         }
         Self::assemble(costs, tables, usages)
     }
 
-    fn assemble(costs: ChoiceCosts, tables: Vec<PairTable>, usages: Vec<Vec<LiveBytes>>) -> Self {
+    fn assemble(costs: ChoiceCosts, tables: Vec<PairTable>, usages: Vec<Vec<LiveBytesByChoice>>) -> Self {
         let mut neighbours = vec![Vec::new(); costs.len()];
         for (table, &PairTable { ends: [row, column], .. }) in tables.iter().enumerate() {
             let width = costs[column].len();
@@ -133,10 +133,10 @@ impl CostNetwork {
     /// substitution says.
     pub fn substitute(&self, substitutions: &[Substitution], sizes: &[usize]) -> Self {
         let mut costs: ChoiceCosts = sizes.iter().map(|&size| vec![0.0; size]).collect();
-        let mut usages: Vec<Vec<LiveBytes>> = sizes.iter().map(|_| Vec::new()).collect();
+        let mut usages: Vec<Vec<LiveBytesByChoice>> = sizes.iter().map(|_| Vec::new()).collect();
         for (old, Substitution { variable, choices }) in substitutions.iter().enumerate() {
             add_into(&mut costs[*variable], choices.iter().map(|&choice| self.costs[old][choice]));
-            usages[*variable].extend(self.usages[old].iter().map(|usage| LiveBytes {
+            usages[*variable].extend(self.usages[old].iter().map(|usage| LiveBytesByChoice {
                 interval: usage.interval.clone(),
                 bytes: choices.iter().map(|&choice| usage.bytes[choice]).collect(),
             }));
@@ -237,7 +237,7 @@ impl CostNetwork {
 }
 
 /// Adds up the usages of one variable that have the same interval.
-pub fn merge_equal_intervals(usages: &mut Vec<LiveBytes>) {
+pub fn merge_equal_intervals(usages: &mut Vec<LiveBytesByChoice>) {
     usages.sort_by_key(|usage| (usage.interval.start, usage.interval.end));
     usages.dedup_by(|next, kept| {
         if next.interval != kept.interval {

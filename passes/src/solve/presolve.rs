@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
-use super::Problem;
+use super::PairwiseProblem;
 use super::budget::StepBudget;
 use super::min_plus::fast_min;
 use super::network::{CostNetwork, Neighbour, Substitution, is_blocked};
@@ -47,7 +47,7 @@ impl Presolved {
 }
 
 /// Simplifies until little changes. `None` means that every assignment is forbidden.
-pub fn presolve(problem: &Problem, budget: &StepBudget) -> Option<Presolved> {
+pub fn presolve(problem: &PairwiseProblem, budget: &StepBudget) -> Option<Presolved> {
     let mut network = CostNetwork::new(problem);
     let mut substitutions: Vec<Substitution> = (0..network.variable_count())
         .map(|variable| Substitution { variable, choices: (0..network.choice_count(variable)).collect() })

@@ -9,7 +9,7 @@ use super::*;
 const AMPLE: Effort = Effort(1_000_000_000);
 
 /// The peak and cost of an assignment straight from the definitions, or `None` if it is forbidden.
-fn evaluate(problem: &Problem, choices: &[usize]) -> Option<(u128, u128)> {
+fn evaluate(problem: &PairwiseProblem, choices: &[usize]) -> Option<(u128, u128)> {
     let alone = problem.variables.iter().zip(choices).map(|(variable, &choice)| variable.costs[choice]);
     let pairs = problem
         .edges
@@ -24,11 +24,11 @@ fn evaluate(problem: &Problem, choices: &[usize]) -> Option<(u128, u128)> {
 }
 
 /// The bytes over the limit, then the cost.
-fn score(problem: &Problem, (peak, cost): (u128, u128)) -> (u128, u128) {
+fn score(problem: &PairwiseProblem, (peak, cost): (u128, u128)) -> (u128, u128) {
     (problem.limit.map_or(0, |limit| peak.saturating_sub(limit.into())), cost)
 }
 
-fn best_by_enumeration(problem: &Problem) -> Option<(u128, u128)> {
+fn best_by_enumeration(problem: &PairwiseProblem) -> Option<(u128, u128)> {
     let sizes: Vec<usize> = problem.variables.iter().map(|variable| variable.costs.len()).collect();
     let assignment = |mut number: usize| -> Vec<usize> {
         let digit = |&size: &usize| {
@@ -45,19 +45,19 @@ fn best_by_enumeration(problem: &Problem) -> Option<(u128, u128)> {
 }
 
 /// Up to seven variables of any density, with ties, forbidden costs, dictated choices and parallel edges.
-fn small_problem(rng: &mut Rng) -> Problem {
+fn small_problem(rng: &mut Rng) -> PairwiseProblem {
     let scale = [2, 10, 1000, 1_000_000_000_000][rng.usize(..4)];
     let forbidden_percent = [0, 0, 10, 35][rng.usize(..4)];
     let cost =
         |rng: &mut Rng| if rng.u32(..100) < forbidden_percent { FORBIDDEN + rng.u64(..2) } else { rng.u64(..scale) };
     let sizes: Vec<usize> = (0..rng.usize(2..=7)).map(|_| rng.usize(1..=4)).collect();
-    let mut problem = Problem::default();
+    let mut problem = PairwiseProblem::default();
     for (variable, &size) in sizes.iter().enumerate() {
-        problem.variables.push(Variable { costs: (0..size).map(|_| cost(rng)).collect() });
+        problem.variables.push(DecisionVariable { costs: (0..size).map(|_| cost(rng)).collect() });
         for _ in 0..rng.usize(..3) {
             let start = rng.u64(..6);
             let bytes = (0..size).map(|_| rng.u64(..20)).collect();
-            problem.usages.push(Usage { variable, interval: start..start + rng.u64(..6), bytes });
+            problem.usages.push(MemoryUsage { variable, interval: start..start + rng.u64(..6), bytes });
         }
     }
     for _ in 0..rng.usize(..=3 * sizes.len()) {
@@ -70,7 +70,7 @@ fn small_problem(rng: &mut Rng) -> Problem {
     problem
 }
 
-fn check(problem: &Problem, expected: Option<(u128, u128)>, seed: u64) {
+fn check(problem: &PairwiseProblem, expected: Option<(u128, u128)>, seed: u64) {
     let solution = solve(problem, AMPLE);
     assert_eq!(solution.as_ref().map(|s| score(problem, (s.peak, s.cost))), expected, "seed {seed}");
     if let Some(solution) = solution {
@@ -108,14 +108,14 @@ fn small_problems_with_a_limit_are_exact_or_have_the_least_peak() {
 }
 
 /// A chain in which every variable holds its memory all the time, and each edge may be forbidden off the diagonal.
-fn chain(rng: &mut Rng, length: usize, size: usize) -> Problem {
-    let mut problem = Problem { limit: Some(3 * length as u64), ..Problem::default() };
+fn chain(rng: &mut Rng, length: usize, size: usize) -> PairwiseProblem {
+    let mut problem = PairwiseProblem { limit: Some(3 * length as u64), ..PairwiseProblem::default() };
     for variable in 0..length {
         let bytes: Arc<[u64]> = (0..size).map(|choice| rng.u64(..if choice == 0 { 4 } else { 12 })).collect();
         problem
             .variables
-            .push(Variable { costs: bytes.iter().map(|bytes| 50 * (12 - bytes) + rng.u64(..300)).collect() });
-        problem.usages.push(Usage { variable, interval: 0..1, bytes });
+            .push(DecisionVariable { costs: bytes.iter().map(|bytes| 50 * (12 - bytes) + rng.u64(..300)).collect() });
+        problem.usages.push(MemoryUsage { variable, interval: 0..1, bytes });
     }
     for variable in 1..length {
         let entry = |i| if i / size != i % size && rng.u32(..5) == 0 { FORBIDDEN } else { rng.u64(..200) };
@@ -125,9 +125,9 @@ fn chain(rng: &mut Rng, length: usize, size: usize) -> Problem {
 }
 
 /// The least cost of a `chain`, by dynamic programming over the last choice and the bytes held so far.
-fn best_of_chain(problem: &Problem) -> u128 {
+fn best_of_chain(problem: &PairwiseProblem) -> u128 {
     let mut least = BTreeMap::from([((0, 0), 0)]);
-    for (index, Variable { costs }) in problem.variables.iter().enumerate() {
+    for (index, DecisionVariable { costs }) in problem.variables.iter().enumerate() {
         for ((last, held), so_far) in std::mem::take(&mut least) {
             for (choice, cost) in costs.iter().enumerate() {
                 let edge_cost =
@@ -180,9 +180,9 @@ fn a_planted_solution_is_found_in_a_graph_too_wide_to_eliminate() {
     let count = 200;
     let size = 12;
     let planted: Vec<usize> = (0..count).map(|_| rng.usize(..size)).collect();
-    let mut problem = Problem::default();
+    let mut problem = PairwiseProblem::default();
     for u in 0..count {
-        problem.variables.push(Variable { costs: vec![1; size] });
+        problem.variables.push(DecisionVariable { costs: vec![1; size] });
         for _ in 0..4 {
             let v = (u + rng.usize(1..count)) % count;
             let entry = |i| if i == planted[u] * size + planted[v] { 0 } else { rng.u64(..40) };
@@ -197,7 +197,7 @@ fn a_planted_solution_is_found_in_a_graph_too_wide_to_eliminate() {
 fn no_variable_can_move_to_a_lower_index_for_free() {
     for seed in 0..1000 {
         let mut rng = Rng::with_seed(seed);
-        let problem = Problem { limit: rng.bool().then_some(40), ..small_problem(&mut rng) };
+        let problem = PairwiseProblem { limit: rng.bool().then_some(40), ..small_problem(&mut rng) };
         let Some(Solution { choices, cost, peak, .. }) = solve(&problem, AMPLE) else { continue };
         for (variable, lower) in (0..choices.len()).flat_map(|v| (0..choices[v]).map(move |lower| (v, lower))) {
             let mut moved = choices.clone();
@@ -211,19 +211,20 @@ fn no_variable_can_move_to_a_lower_index_for_free() {
 #[test]
 fn nothing_to_choose() {
     let nothing = Solution { choices: Vec::new(), cost: 0, peak: 0, optimal: true };
-    assert_eq!(solve(&Problem::default(), Effort(0)), Some(nothing));
-    let no_choice = Problem { variables: vec![Variable { costs: Vec::new() }], ..Problem::default() };
+    assert_eq!(solve(&PairwiseProblem::default(), Effort(0)), Some(nothing));
+    let no_choice =
+        PairwiseProblem { variables: vec![DecisionVariable { costs: Vec::new() }], ..PairwiseProblem::default() };
     assert_eq!((solve(&no_choice, AMPLE), lower_bound(&no_choice, AMPLE)), (None, u128::MAX));
 }
 
 #[test]
 fn sums_may_pass_64_bits() {
-    let usage = |variable| Usage { variable, interval: 0..u64::MAX, bytes: [u64::MAX, u64::MAX / 32].into() };
-    let problem = Problem {
-        variables: vec![Variable { costs: vec![1, FORBIDDEN - 1] }; 30],
+    let usage = |variable| MemoryUsage { variable, interval: 0..u64::MAX, bytes: [u64::MAX, u64::MAX / 32].into() };
+    let problem = PairwiseProblem {
+        variables: vec![DecisionVariable { costs: vec![1, FORBIDDEN - 1] }; 30],
         usages: (0..30).map(usage).collect(),
         limit: Some(u64::MAX),
-        ..Problem::default()
+        ..PairwiseProblem::default()
     };
     let solution = solve(&problem, Effort(10_000_000)).unwrap();
     assert_eq!((solution.cost, solution.peak), (30 * u128::from(FORBIDDEN - 1), 30 * u128::from(u64::MAX / 32)));

@@ -2,10 +2,10 @@
 
 use super::memory::{Breakpoints, sum_over_ranges};
 use super::segment_tree::ExcessTree;
-use super::{Edge, FORBIDDEN, Problem, Usage};
+use super::{Edge, FORBIDDEN, MemoryUsage, PairwiseProblem};
 
 /// Lowers indices one variable at a time until none can move. Neither the cost nor the overflow rises.
-pub fn lower_indices(problem: &Problem, choices: &mut [usize]) {
+pub fn lower_indices(problem: &PairwiseProblem, choices: &mut [usize]) {
     let mut tie_breaker = TieBreaker::new(problem, choices);
     loop {
         let mut has_moved = false;
@@ -20,17 +20,17 @@ pub fn lower_indices(problem: &Problem, choices: &mut [usize]) {
 
 /// Works on the original problem, in exact integers.
 struct TieBreaker<'a> {
-    problem: &'a Problem,
+    problem: &'a PairwiseProblem,
     /// For each variable, its edges and its usages.
     edges: Vec<Vec<&'a Edge>>,
-    usages: Vec<Vec<&'a Usage>>,
+    usages: Vec<Vec<&'a MemoryUsage>>,
     breakpoints: Breakpoints,
     /// The bytes over the limit at each breakpoint.
     excess: ExcessTree,
 }
 
 impl<'a> TieBreaker<'a> {
-    fn new(problem: &'a Problem, choices: &[usize]) -> Self {
+    fn new(problem: &'a PairwiseProblem, choices: &[usize]) -> Self {
         let mut edges = vec![Vec::new(); choices.len()];
         for edge in &problem.edges {
             for end in edge.ends {

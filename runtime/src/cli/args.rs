@@ -2,7 +2,7 @@
 
 use super::CliError;
 use super::data::DataArgs;
-use super::guard::Guard;
+use super::guard::FileGuard;
 use crate::file::destination;
 use crate::options::{Options, TransportKind};
 use crate::training::checkpoint;
@@ -77,7 +77,7 @@ pub struct RunArgs {
 
 impl RunArgs {
     /// Tells `guard` of the files that a run reads and writes, other than its model or plan.
-    pub fn guard(&self, guard: &mut Guard) -> Result<(), CliError> {
+    pub fn guard(&self, guard: &mut FileGuard) -> Result<(), CliError> {
         guard.reads_tensors("the inputs", &self.data.inputs)?;
         let mut saved_file = None;
         if let Some(folder) = &self.save {

@@ -1,7 +1,7 @@
 //! `run` and `bench`: turns their flags into a [`Trainer`], and prints and writes what it gives.
 
 use super::args::RunArgs;
-use super::data::OwnWeights;
+use super::data::BundledWeights;
 use super::progress::ProgressPrinter;
 use super::{CliError, choose_entry, is_silenced, remark, report, silence_remarks};
 use crate::hosts::World;
@@ -30,7 +30,7 @@ struct LoadedRun<'a> {
 /// Calls an entry and writes its outputs, or prints a summary of them if there is no file to write.
 pub fn run(
     plan: Plan,
-    bundled: OwnWeights,
+    bundled: BundledWeights,
     args: &RunArgs,
     replanner: Option<&mut dyn Replanner>,
 ) -> Result<(), CliError> {
@@ -38,7 +38,7 @@ pub fn run(
 }
 
 /// Times calls of an entry, with the passing of inputs and outputs.
-pub fn bench(plan: Plan, bundled: OwnWeights, args: &RunArgs) -> Result<(), CliError> {
+pub fn bench(plan: Plan, bundled: BundledWeights, args: &RunArgs) -> Result<(), CliError> {
     if args.save.is_some() {
         return Err(CliError::Usage("--save is for `run`: a benchmark takes as many steps as it needs".into()));
     }
@@ -104,7 +104,7 @@ fn time_calls(loaded: LoadedRun<'_>, args: &RunArgs) -> Result<(), CliError> {
 /// Loads the plan and hands it to `command`. If this is one of several processes, a failure ends them all.
 fn with_loaded_run(
     plan: Plan,
-    bundled: OwnWeights,
+    bundled: BundledWeights,
     args: &RunArgs,
     command: impl FnOnce(LoadedRun<'_>) -> Result<(), CliError>,
 ) -> Result<(), CliError> {
@@ -125,7 +125,7 @@ fn with_loaded_run(
 /// Whatever can be refused cheaply is refused before the weights are read.
 fn load<'a>(
     plan: Plan,
-    bundled: OwnWeights,
+    bundled: BundledWeights,
     args: &RunArgs,
     inputs: &'a dyn TensorSource,
     world: Option<Arc<World>>,
@@ -172,7 +172,7 @@ fn with_checkpoint_flags<'a>(mut builder: TrainerBuilder<'a>, args: &RunArgs) ->
 
 fn open_weights(
     run: &ValidatedRun<'_>,
-    bundled: OwnWeights,
+    bundled: BundledWeights,
     args: &RunArgs,
 ) -> Result<Option<SharedSource<'static>>, CliError> {
     if args.resume.is_none() {

@@ -33,7 +33,7 @@ pub struct DataArgs {
 
 /// The weights that came with a model or a plan. They are used unless there is `--weights`.
 #[derive(Clone)]
-pub enum OwnWeights {
+pub enum BundledWeights {
     OfModel(Option<Arc<dyn TensorSource>>),
     /// Those that `tg compile` may have left beside the plan at this path.
     BesidePlan(PathBuf),
@@ -44,7 +44,7 @@ impl DataArgs {
     pub fn weights(
         &self,
         plan: &Plan,
-        bundled: OwnWeights,
+        bundled: BundledWeights,
         inputs: &dyn TensorSource,
     ) -> Result<SharedSource<'static>, CliError> {
         Ok(with_optional_inputs(plan, self.real_or_random_weights(plan, bundled)?, inputs)?)
@@ -53,7 +53,7 @@ impl DataArgs {
     pub(super) fn real_or_random_weights(
         &self,
         plan: &Plan,
-        bundled: OwnWeights,
+        bundled: BundledWeights,
     ) -> Result<SharedSource<'static>, CliError> {
         match self.real_weights(plan, bundled)? {
             Some(weights) => Ok(weights),
@@ -65,16 +65,16 @@ impl DataArgs {
     pub(super) fn real_weights(
         &self,
         plan: &Plan,
-        bundled: OwnWeights,
+        bundled: BundledWeights,
     ) -> Result<Option<SharedSource<'static>>, CliError> {
         let ports = params_to_read(plan);
         if !self.weights.is_empty() {
             return open_files(plan, &self.weights, &ports).map(Some);
         }
         Ok(match bundled {
-            OwnWeights::OfModel(weights) => weights.map(|weights| Rc::new(weights) as SharedSource),
-            OwnWeights::BesidePlan(_) if ports.is_empty() => None,
-            OwnWeights::BesidePlan(path) => sidecar::open(&path, plan)?.map(|files| Rc::new(files) as SharedSource),
+            BundledWeights::OfModel(weights) => weights.map(|weights| Rc::new(weights) as SharedSource),
+            BundledWeights::BesidePlan(_) if ports.is_empty() => None,
+            BundledWeights::BesidePlan(path) => sidecar::open(&path, plan)?.map(|files| Rc::new(files) as SharedSource),
         })
     }
 

@@ -1,6 +1,6 @@
 //! Keeps a command from writing over a file that it reads, or over another that it writes.
 //!
-//! Every command tells one [`Guard`] of all its files before it does any work. Files are compared by what they are and not
+//! Every command tells one [`FileGuard`] of all its files before it does any work. Files are compared by what they are and not
 //! by name, so links and `..` hide nothing.
 
 use super::CliError;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use tg_ir::spelling::printable;
 
 #[derive(Default)]
-pub struct Guard {
+pub struct FileGuard {
     files: Vec<FileUse>,
 }
 
@@ -36,7 +36,7 @@ impl FileIdentity {
     }
 }
 
-impl Guard {
+impl FileGuard {
     pub fn reads(&mut self, what: &'static str, path: &Path) -> Result<(), CliError> {
         self.add(what, path, false)
     }
@@ -84,7 +84,7 @@ fn describe_conflict(written: &FileUse, other: &FileUse) -> String {
 }
 
 /// Tells `guard` that a command reads the plan at `path`, to which its weights belong.
-pub fn guard_plan(guard: &mut Guard, path: &Path) -> Result<(), CliError> {
+pub fn guard_plan(guard: &mut FileGuard, path: &Path) -> Result<(), CliError> {
     guard.reads("the plan", path)?;
     guard.reads("the plan's weights", &weights_beside(path))
 }

@@ -13,8 +13,8 @@ pub use crate::training::Replanner;
 pub use allocator::OrExit;
 pub use args::{DeviceArgs, RunArgs};
 pub use commands::{bench, run};
-pub use data::{DataArgs, OwnWeights};
-pub use guard::{Guard, guard_plan};
+pub use data::{BundledWeights, DataArgs};
+pub use guard::{FileGuard, guard_plan};
 
 use crate::error::{Error, Role, quoted};
 use crate::file::read_plan;
@@ -118,11 +118,11 @@ struct RunCommand {
 
 impl RunCommand {
     fn execute(self) -> Result<(), CliError> {
-        let mut guard = Guard::default();
+        let mut guard = FileGuard::default();
         guard_plan(&mut guard, &self.plan)?;
         self.args.guard(&mut guard)?;
         let plan = read_plan(&self.plan)?;
-        let bundled = OwnWeights::BesidePlan(self.plan);
+        let bundled = BundledWeights::BesidePlan(self.plan);
         if self.bench { bench(plan, bundled, &self.args) } else { run(plan, bundled, &self.args, None) }
     }
 }

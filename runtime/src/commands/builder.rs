@@ -7,7 +7,7 @@ use tg_ir::plan::{InstructionPosition, Plan, Stream};
 
 /// A range of this rank's arena, which is sent to one rank of a group or received from it.
 #[derive(Clone, Copy)]
-pub struct PeerRange {
+pub struct PeerArenaRange {
     /// The other rank's number in the group.
     pub peer: usize,
     pub offset: u64,
@@ -30,7 +30,7 @@ impl CommandBuilder<'_> {
     }
 
     /// Each transfer has only this rank's end filled in.
-    pub fn exchange(&mut self, axes: &[AxisId], mut sends: Vec<PeerRange>, mut receives: Vec<PeerRange>) {
+    pub fn exchange(&mut self, axes: &[AxisId], mut sends: Vec<PeerArenaRange>, mut receives: Vec<PeerArenaRange>) {
         let rank = self.rank;
         let group_rank = self.plan.mesh.group_rank(rank, axes);
         sends.retain(|range| range.bytes > 0);
@@ -57,13 +57,13 @@ impl CommandBuilder<'_> {
     }
 
     /// A transfer from each of `ranges` to its peer.
-    fn outgoing_transfers(&self, axes: &[AxisId], exchange: usize, ranges: &[PeerRange]) -> Vec<PeerTransfer> {
+    fn outgoing_transfers(&self, axes: &[AxisId], exchange: usize, ranges: &[PeerArenaRange]) -> Vec<PeerTransfer> {
         let Self { plan: Plan { mesh, .. }, rank, stream, .. } = *self;
         let group_rank = mesh.group_rank(rank, axes);
         let mut staging_offsets = HashMap::new();
         let mut staged_bytes = 0;
         let mut transfers = Vec::with_capacity(ranges.len());
-        for &PeerRange { peer, offset, bytes } in ranges {
+        for &PeerArenaRange { peer, offset, bytes } in ranges {
             // A range that goes to several peers is staged once.
             let staging_offset = *staging_offsets.entry((offset, bytes)).or_insert(staged_bytes);
             if staging_offset == staged_bytes {

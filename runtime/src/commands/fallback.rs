@@ -3,11 +3,11 @@
 //! A sum needs scratch for its terms, which the plan has not set aside. So it is made a row at a time, in a few megabytes
 //! for each stream beyond the end of the arena.
 
-use super::builder::{CommandBuilder, PeerRange};
+use super::builder::{CommandBuilder, PeerArenaRange};
 use super::{CollectiveLibrary, CommandKind};
 use std::ops::Range;
 use tg_ir::ids::KernelId;
-use tg_ir::layout::even_piece;
+use tg_ir::layout::even_chunk;
 use tg_ir::plan::{ALIGNMENT, InstructionKind, LibraryCall, LibraryOp, Plan, Stream};
 use tg_ir::units::Bytes;
 
@@ -17,7 +17,7 @@ const STREAMS: u64 = 2;
 /// The scratch that one stream of `rank` needs for a sum and its terms.
 fn scratch_per_stream(plan: &Plan, rank: usize) -> u64 {
     let mut most = 0;
-    for (instruction, _) in plan.program(rank).procedures.iter().flat_map(|procedure| procedure.counted()) {
+    for (instruction, _) in plan.program(rank).procedures.iter().flat_map(|procedure| procedure.instruction_counts()) {
         if let InstructionKind::Library(LibraryCall { adder: Some(adder), .. }) = &instruction.kind {
             let buffers = plan.kernels[adder.index()].nest.buffers.iter();
             let bytes = buffers.map(|buffer| (buffer.elements * buffer.dtype.size()).next_multiple_of(ALIGNMENT));
@@ -59,8 +59,8 @@ fn emulate_gather(builder: &mut CommandBuilder, call: &LibraryCall) {
     for peer in 0..builder.plan.mesh.group_size(&call.axes) {
         let peer_offset = peer as u64 * bytes;
         let sent_offset = if call.operation == LibraryOp::AllGather { 0 } else { peer_offset };
-        sends.push(PeerRange { peer, offset: call.from.offset + sent_offset, bytes });
-        receives.push(PeerRange { peer, offset: call.to.offset + peer_offset, bytes });
+        sends.push(PeerArenaRange { peer, offset: call.from.offset + sent_offset, bytes });
+        receives.push(PeerArenaRange { peer, offset: call.to.offset + peer_offset, bytes });
     }
     builder.exchange(&call.axes, sends, receives);
 }
@@ -76,7 +76,7 @@ fn emulate_reduction(builder: &mut CommandBuilder, call: &LibraryCall, adder: Ke
     // The bytes of the operand that each rank sums.
     let operand_elements = if is_all_reduce { call.elements } else { call.elements * group_size as u64 };
     let slices: Vec<Range<u64>> = (0..group_size)
-        .map(|peer| even_piece(&(0..operand_elements), group_size, peer))
+        .map(|peer| even_chunk(&(0..operand_elements), group_size, peer))
         .map(|slice| slice.start * element_bytes..slice.end * element_bytes)
         .collect();
 
@@ -87,19 +87,20 @@ fn emulate_reduction(builder: &mut CommandBuilder, call: &LibraryCall, adder: Ke
 
     // The first slice is the longest. A shorter one has less, or nothing, in the last row.
     for done in (0..slices[0].end - slices[0].start).step_by(row_bytes as usize) {
-        let rows: Vec<PeerRange> = (slices.iter().enumerate())
+        let rows: Vec<PeerArenaRange> = (slices.iter().enumerate())
             .map(|(peer, slice)| {
                 let offset = slice.start + done;
-                PeerRange { peer, offset, bytes: slice.end.saturating_sub(offset).min(row_bytes) }
+                PeerArenaRange { peer, offset, bytes: slice.end.saturating_sub(offset).min(row_bytes) }
             })
             .collect();
         let bytes = rows[group_rank].bytes;
 
-        let term_rows = (0..group_size).map(|peer| PeerRange { peer, offset: terms + peer as u64 * row_bytes, bytes });
+        let term_rows =
+            (0..group_size).map(|peer| PeerArenaRange { peer, offset: terms + peer as u64 * row_bytes, bytes });
         builder.exchange(&call.axes, within_buffer(call.from.offset, &rows), term_rows.collect());
         builder.push(CommandKind::Launch { kernel: adder, buffers: vec![sum, terms] });
         if is_all_reduce {
-            let sum_to_all = (0..group_size).map(|peer| PeerRange { peer, offset: sum, bytes });
+            let sum_to_all = (0..group_size).map(|peer| PeerArenaRange { peer, offset: sum, bytes });
             builder.exchange(&call.axes, sum_to_all.collect(), within_buffer(call.to.offset, &rows));
         } else {
             builder.push(CommandKind::Copy { from: sum, to: call.to.offset + done, bytes });
@@ -108,6 +109,6 @@ fn emulate_reduction(builder: &mut CommandBuilder, call: &LibraryCall, adder: Ke
 }
 
 /// Makes ranges that are relative to the buffer at `start` relative to the arena.
-fn within_buffer(start: u64, ranges: &[PeerRange]) -> Vec<PeerRange> {
-    ranges.iter().map(|range| PeerRange { offset: start + range.offset, ..*range }).collect()
+fn within_buffer(start: u64, ranges: &[PeerArenaRange]) -> Vec<PeerArenaRange> {
+    ranges.iter().map(|range| PeerArenaRange { offset: start + range.offset, ..*range }).collect()
 }

@@ -1,6 +1,6 @@
 //! Lowers a verified plan's instructions to commands.
 
-use super::builder::{CommandBuilder, PeerRange};
+use super::builder::{CommandBuilder, PeerArenaRange};
 use super::fallback::{emulate_library_call, fallback_scratch};
 use super::{CollectiveLibrary, CommandKind, CommandLists, DeviceCommand, PeerTransfer, RankExchange, TransferEnd};
 use std::collections::{HashMap, VecDeque};
@@ -40,9 +40,9 @@ fn lower_procedure(plan: &Plan, entry: usize, rank: usize, library: CollectiveLi
                 builder.push(CommandKind::Copy { from: resolve(from), to: resolve(to), bytes: bytes.0 });
             }
             InstructionKind::Exchange(exchange) => {
-                let peer_range = |transfer: &Transfer| PeerRange {
-                    peer: transfer.peer.member(&plan.mesh, rank, &exchange.axes),
-                    offset: resolve(&transfer.place),
+                let peer_range = |transfer: &Transfer| PeerArenaRange {
+                    peer: transfer.peer.group_rank(&plan.mesh, rank, &exchange.axes),
+                    offset: resolve(&transfer.address),
                     bytes: transfer.bytes.0,
                 };
                 let sends = exchange.sends.iter().map(peer_range).collect();

@@ -44,9 +44,9 @@ impl PrepackedTensor {
         let first = (offset - self.offset) / self.element_bytes;
         let packed_bytes = self.layout.padded_elements() * self.element_bytes;
         let packed_start = arena.bytes(self.offset, &(0..packed_bytes)).cast::<u8>();
-        for run in self.layout.strands(first..first + (chunk.len() / size) as u64) {
-            let row_major = &mut chunk[(run.plain - first) as usize * size..][..run.length as usize * size];
-            let packed = packed_start.wrapping_add(run.panelled as usize * size);
+        for run in self.layout.runs(first..first + (chunk.len() / size) as u64) {
+            let row_major = &mut chunk[(run.row_major_offset - first) as usize * size..][..run.length as usize * size];
+            let packed = packed_start.wrapping_add(run.prepacked_offset as usize * size);
             let stride_bytes = run.stride as usize * size;
             // SAFETY: the verifier found that the layout gives each element a place of its own among the packed bytes,
             // and the caller vouches for those.

@@ -1,6 +1,6 @@
 //! Device assignment: finds a GPU for each device of a plan, and checks that it can run the plan before any work starts.
 
-use super::driver::{Context, CudaFunction, Driver, Gpu, Module};
+use super::driver::{CudaDriver, CudaFunction, CudaGpu, CudaModule, PrimaryContext};
 use super::ptx;
 use crate::commands::{CollectiveLibrary, device_memory};
 use crate::error::{CudaError, Error, Result};
@@ -15,10 +15,10 @@ use tg_ir::units::Bytes;
 
 /// A GPU with the kernels of all the devices that are on it.
 pub struct LoadedGpu {
-    pub context: Arc<Context>,
+    pub context: Arc<PrimaryContext>,
     /// By id. A kernel of the plan that is not launched here has none.
     pub kernels: Vec<Option<LoadedKernel>>,
-    modules: Vec<Module>,
+    modules: Vec<CudaModule>,
     /// The sum of the arenas.
     memory_needed: Bytes,
 }
@@ -35,7 +35,7 @@ pub struct LoadedKernel {
 
 /// Which GPU each of this process's ranks is on.
 pub struct GpuAssignment {
-    driver: Driver,
+    driver: CudaDriver,
     /// In the order of the local ranks.
     ordinals: Vec<usize>,
     ranks_by_ordinal: BTreeMap<usize, Vec<usize>>,
@@ -43,7 +43,7 @@ pub struct GpuAssignment {
 
 /// A GPU that can run the kernels of its ranks.
 struct CheckedGpu {
-    gpu: Gpu,
+    gpu: CudaGpu,
     kernels: BTreeSet<KernelId>,
     memory_needed: Bytes,
 }
@@ -51,7 +51,7 @@ struct CheckedGpu {
 impl GpuAssignment {
     /// If devices may share, GPUs are counted modulo their number.
     pub fn new(plan: &Plan, options: &Options, local_ranks: &[usize]) -> Result<Self> {
-        let driver = Driver::open()?;
+        let driver = CudaDriver::open()?;
         let wanted = wanted_ordinals(plan, local_ranks, options.world.as_deref(), driver.gpus);
         let needed = match wanted.iter().max() {
             Some(last) if !options.oversubscribe => last + 1,
@@ -110,11 +110,11 @@ fn wanted_ordinals(plan: &Plan, local_ranks: &[usize], world: Option<&World>, vi
 fn launched_kernels(plan: &Plan, ranks: &[usize]) -> BTreeSet<KernelId> {
     let programs: BTreeSet<usize> = ranks.iter().map(|&rank| plan.ranks[rank].program).collect();
     let procedures = programs.into_iter().flat_map(|program| &plan.programs[program].procedures);
-    let instructions = procedures.flat_map(|procedure| procedure.counted());
+    let instructions = procedures.flat_map(|procedure| procedure.instruction_counts());
     instructions.filter_map(|(instruction, _)| instruction.kind.kernel()).collect()
 }
 
-fn check_architecture(plan: &Plan, ranks: &[usize], kernels: &BTreeSet<KernelId>, gpu: &Gpu) -> Result<()> {
+fn check_architecture(plan: &Plan, ranks: &[usize], kernels: &BTreeSet<KernelId>, gpu: &CudaGpu) -> Result<()> {
     let found = gpu.capability;
     for &rank in ranks {
         let ProgramTarget::Cuda { capability: needed } = plan.program(rank).target else {
@@ -147,9 +147,9 @@ fn check_architecture(plan: &Plan, ranks: &[usize], kernels: &BTreeSet<KernelId>
 }
 
 impl LoadedGpu {
-    fn open(plan: &Plan, checked: CheckedGpu, driver: Driver) -> Result<Self> {
+    fn open(plan: &Plan, checked: CheckedGpu, driver: CudaDriver) -> Result<Self> {
         let CheckedGpu { gpu, kernels, memory_needed } = checked;
-        let context = Context::new(gpu)?;
+        let context = PrimaryContext::new(gpu)?;
         let mut loaded = Self { context, kernels: vec![None; plan.kernels.len()], modules: vec![], memory_needed };
         let free = loaded.context.free_bytes()?;
         if free < memory_needed.0 {
@@ -164,7 +164,7 @@ impl LoadedGpu {
         Error::Memory { what, needed: self.memory_needed, free: Some(Bytes(free)) }
     }
 
-    fn load_kernels(&mut self, plan: &Plan, launched: &BTreeSet<KernelId>, driver: Driver) -> Result<()> {
+    fn load_kernels(&mut self, plan: &Plan, launched: &BTreeSet<KernelId>, driver: CudaDriver) -> Result<()> {
         let _entered = self.context.enter()?;
         for code in plan.code.iter().filter(|code| code.kernels.iter().any(|kernel| launched.contains(kernel))) {
             let module = load_module(&code.image, &self.context, driver)?;
@@ -185,7 +185,7 @@ impl LoadedGpu {
 }
 
 /// Loads the image's cubin if the driver accepts it, and otherwise has the driver compile its PTX.
-fn load_module(image: &CodeImage, context: &Arc<Context>, driver: Driver) -> Result<Module> {
+fn load_module(image: &CodeImage, context: &Arc<PrimaryContext>, driver: CudaDriver) -> Result<CudaModule> {
     let CodeImage::Cuda { capability, ptx, cubin } = image else { return Err(Error::MixedTargets) };
     // A cubin runs only within its major architecture, and a driver may refuse one from a newer toolkit.
     if let Some(cubin) = cubin

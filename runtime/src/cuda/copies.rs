@@ -5,7 +5,7 @@
 //! record is queued before the wait for it. No thread waits for a GPU.
 
 use super::device::{CudaDevice, PerStream};
-use super::driver::{Context, CudaEvent, PinnedMemory};
+use super::driver::{CudaEvent, PinnedMemory, PrimaryContext};
 use super::transport::GpuTransport;
 use crate::commands::{CommandLists, PeerTransfer, RankExchange, exchanges};
 use crate::device::Transport;
@@ -20,7 +20,7 @@ use tg_ir::units::Bytes;
 
 /// What receivers need of a sending device.
 struct CopySender {
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     arena_address: u64,
     /// One is enough: the sender's thread goes on only when every wait for it has been queued.
     ready: CudaEvent,
@@ -39,7 +39,7 @@ struct CopyChannel {
 type CopyChannels = BTreeMap<(usize, usize), CopyChannel>;
 
 impl CopyChannel {
-    fn new(sender: &Arc<Context>, receiver: &Arc<Context>, kind: TransportKind) -> Result<Self> {
+    fn new(sender: &Arc<PrimaryContext>, receiver: &Arc<PrimaryContext>, kind: TransportKind) -> Result<Self> {
         let is_same_gpu = Arc::ptr_eq(sender, receiver);
         let is_direct = kind != TransportKind::Host
             && (is_same_gpu || (receiver.enable_access(sender)? && sender.enable_access(receiver)?));

@@ -1,6 +1,6 @@
 //! cuBLAS, for the matmuls at which `tg tune` found it faster than tg's own kernels. The declarations follow `cublas_api.h`.
 
-use super::driver::{Context, CudaResult, Memory, Queue};
+use super::driver::{CudaResult, CudaStream, DeviceMemory, PrimaryContext};
 use crate::error::CudaError;
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use libloading::Library;
@@ -71,7 +71,7 @@ fn check(call: &'static str, status: CublasStatus) -> CudaResult {
 }
 
 /// One matrix of a GEMM, as cuBLAS takes it.
-struct GemmOperand {
+struct CublasOperand {
     address: CUdeviceptr,
     data_type: c_int,
     leading_dimension: c_int,
@@ -80,9 +80,10 @@ struct GemmOperand {
     transpose: c_int,
 }
 
-impl GemmOperand {
+impl CublasOperand {
     fn new(matrix: CublasMatrix, buffers: &[u64]) -> Self {
-        let CublasMatrix { buffer, dtype, is_transposed, offset, pitch, spacing } = matrix;
+        let CublasMatrix { buffer, dtype, is_transposed, offset, leading_dimension: pitch, batch_stride: spacing } =
+            matrix;
         Self {
             address: buffers[buffer].wrapping_add(offset.wrapping_mul(dtype.size())),
             data_type: match dtype {
@@ -101,8 +102,8 @@ impl GemmOperand {
 pub struct Cublas {
     api: &'static CublasApi,
     handle: CublasHandle,
-    context: Arc<Context>,
-    workspace: Memory,
+    context: Arc<PrimaryContext>,
+    workspace: DeviceMemory,
 }
 
 // SAFETY: a handle may be used from any thread, one at a time, and only the thread that holds its device does.
@@ -110,7 +111,7 @@ unsafe impl Send for Cublas {}
 
 impl Cublas {
     /// Nothing, if cuBLAS is not installed or the GPU has no room for it. The context must be entered.
-    pub fn new(context: &Arc<Context>, stream: &Queue) -> CudaResult<Option<Self>> {
+    pub fn new(context: &Arc<PrimaryContext>, stream: &CudaStream) -> CudaResult<Option<Self>> {
         let Some(api) = API.as_ref() else { return Ok(None) };
         let Some(workspace) = context.allocate(WORKSPACE_BYTES)? else { return Ok(None) };
         let mut handle = std::ptr::null_mut();
@@ -133,7 +134,7 @@ impl Cublas {
 
     /// `buffers` has the address of each buffer of the kernel's nest.
     pub fn gemm(&self, gemm: &CublasGemm, buffers: &[u64]) -> CudaResult {
-        let [a, b, c] = gemm.matrices.map(|matrix| GemmOperand::new(matrix, buffers));
+        let [a, b, c] = gemm.matrices.map(|matrix| CublasOperand::new(matrix, buffers));
         let [m, n, k, batch] = gemm.extents.map(|extent| extent as c_int);
         let alpha = 1.0;
         let beta = 0.0;

@@ -2,7 +2,7 @@
 
 use super::assignment::LoadedGpu;
 use super::cublas::Cublas;
-use super::driver::{CudaEvent, Memory, PinnedMemory, Queue};
+use super::driver::{CudaEvent, CudaStream, DeviceMemory, PinnedMemory};
 use super::tma::{EncodedTensorMap, encode_tensor_map};
 use crate::device::{ChunkConsumer, ChunkProducer, RuntimeDevice};
 use crate::error::Result;
@@ -76,8 +76,8 @@ pub struct CudaDevice {
     pub rank: usize,
     /// For the compute stream, if the plan has a use for it.
     cublas: Option<Cublas>,
-    pub streams: Arc<PerStream<Queue>>,
-    arena: Memory,
+    pub streams: Arc<PerStream<CudaStream>>,
+    arena: DeviceMemory,
     events: Vec<CudaEvent>,
     timing_events: Vec<CudaEvent>,
     /// How many of those this call has recorded.
@@ -96,7 +96,7 @@ impl CudaDevice {
         let free = context.free_bytes()?;
         // The driver aligns an allocation to 256 bytes at least, as a plan needs.
         let arena = context.allocate(arena_bytes)?.ok_or_else(|| gpu.too_little_memory(free))?;
-        let streams = Arc::new(PerStream::try_new(|stream| context.queue(stream == Stream::Communication))?);
+        let streams = Arc::new(PerStream::try_new(|stream| context.stream(stream == Stream::Communication))?);
         let events = (0..event_count).map(|_| context.event()).collect::<Result<_, _>>()?;
 
         let staging_bytes = arena_bytes.next_multiple_of(ALIGNMENT).clamp(ALIGNMENT, MAX_STAGING_BYTES);

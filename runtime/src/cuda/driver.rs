@@ -1,6 +1,6 @@
 //! The calls of the CUDA driver that tg uses, with owners for its handles.
 //!
-//! Whatever creates or uses a handle must run while its context is [entered](Context::enter). Only what CUDA 12.0 has
+//! Whatever creates or uses a handle must run while its context is [entered](PrimaryContext::enter). Only what CUDA 12.0 has
 //! is called, because cudarc resolves a symbol at its first use and panics if it is missing.
 
 use crate::error::cuda::{CudaError, OLDEST_DRIVER};
@@ -37,13 +37,13 @@ fn out_param<T>(mut value: T, call: impl FnOnce(*mut T) -> CudaResult) -> CudaRe
 
 /// Proof that a recent enough driver is loaded and initialised.
 #[derive(Clone, Copy, Debug)]
-pub struct Driver {
+pub struct CudaDriver {
     /// 12080 is CUDA 12.8.
     pub version: u32,
     pub gpus: usize,
 }
 
-impl Driver {
+impl CudaDriver {
     pub fn open() -> CudaResult<Self> {
         let absent = |found: String| CudaError::NoDriver { found };
         // SAFETY: loading NVIDIA's library runs only its initialisers.
@@ -67,7 +67,7 @@ impl Driver {
         Ok(Self { version, gpus })
     }
 
-    pub fn gpu(self, ordinal: usize) -> CudaResult<Gpu> {
+    pub fn gpu(self, ordinal: usize) -> CudaResult<CudaGpu> {
         // SAFETY: it writes one handle, and refuses an ordinal that is out of range.
         let device = out_param(0, |device| unsafe { call!(cuDeviceGet(device, ordinal as i32)) })?;
         // SAFETY: it writes one integer about a device that exists.
@@ -78,12 +78,12 @@ impl Driver {
         let shared_bytes = get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as u32;
         let name = result::device::get_name(device)
             .map_err(|DriverError(status)| CudaError::Call { call: "cuDeviceGetName", cause: describe(status) })?;
-        Ok(Gpu { ordinal, device, name, capability, shared_bytes })
+        Ok(CudaGpu { ordinal, device, name, capability, shared_bytes })
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Gpu {
+pub struct CudaGpu {
     pub ordinal: usize,
     device: sys::CUdevice,
     pub name: String,
@@ -93,7 +93,7 @@ pub struct Gpu {
     pub shared_bytes: u32,
 }
 
-impl Gpu {
+impl CudaGpu {
     /// Its PCI address, such as `0000:3b:00.0`, if the driver has one to give.
     pub(crate) fn pci_bus_id(&self) -> Option<CString> {
         type GetBusId = unsafe extern "C" fn(*mut c_char, c_int, sys::CUdevice) -> c_int;
@@ -110,7 +110,7 @@ impl Gpu {
     }
 }
 
-impl std::fmt::Display for Gpu {
+impl std::fmt::Display for CudaGpu {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "GPU {} ({})", self.ordinal, self.name)
     }
@@ -118,15 +118,15 @@ impl std::fmt::Display for Gpu {
 
 /// A GPU's primary context, which is the one that NCCL uses too.
 #[derive(Debug)]
-pub struct Context {
-    pub gpu: Gpu,
+pub struct PrimaryContext {
+    pub gpu: CudaGpu,
     handle: sys::CUcontext,
 }
 
 // SAFETY: the driver's functions may be called from any threads, and a context may be current on several at once.
-unsafe impl Send for Context {}
+unsafe impl Send for PrimaryContext {}
 // SAFETY: as above.
-unsafe impl Sync for Context {}
+unsafe impl Sync for PrimaryContext {}
 
 /// Keeps a context current on this thread, and then puts back whichever was current before.
 pub struct EnteredContext(PhantomData<*const ()>);
@@ -138,15 +138,15 @@ impl Drop for EnteredContext {
     }
 }
 
-impl Drop for Context {
+impl Drop for PrimaryContext {
     fn drop(&mut self) {
         // SAFETY: this balances the retain in `new`, and every handle of ours in the context holds it alive.
         _ = unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.gpu.device) };
     }
 }
 
-impl Context {
-    pub fn new(gpu: Gpu) -> CudaResult<Arc<Self>> {
+impl PrimaryContext {
+    pub fn new(gpu: CudaGpu) -> CudaResult<Arc<Self>> {
         // SAFETY: it writes one handle.
         let handle = out_param(null_mut(), |context| unsafe { call!(cuDevicePrimaryCtxRetain(context, gpu.device)) })?;
         Ok(Arc::new(Self { gpu, handle }))
@@ -184,7 +184,7 @@ impl Context {
     }
 
     /// The memory, unless there is too little of it.
-    pub fn allocate(self: &Arc<Self>, bytes: u64) -> CudaResult<Option<Memory>> {
+    pub fn allocate(self: &Arc<Self>, bytes: u64) -> CudaResult<Option<DeviceMemory>> {
         let mut address = 0;
         // SAFETY: it writes one address. The size must not be zero.
         match unsafe { sys::cuMemAlloc_v2(&raw mut address, bytes.max(1) as usize) } {
@@ -206,7 +206,7 @@ impl Context {
     }
 
     /// A stream that does not synchronise with the default one. The blocks of one with high priority are scheduled first.
-    pub fn queue(self: &Arc<Self>, is_high_priority: bool) -> CudaResult<Queue> {
+    pub fn stream(self: &Arc<Self>, is_high_priority: bool) -> CudaResult<CudaStream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         let mut least = 0;
         // SAFETY: it writes two integers.
@@ -233,7 +233,7 @@ impl Context {
     }
 
     /// Loads a cubin, or compiles PTX. The error has the first line of the compiler's log.
-    pub fn load(self: &Arc<Self>, image: &[u8]) -> CudaResult<Module> {
+    pub fn load(self: &Arc<Self>, image: &[u8]) -> CudaResult<CudaModule> {
         use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
         const LOG_BYTES: usize = 1024;
         let image = [image, &[0]].concat();
@@ -269,16 +269,16 @@ impl Context {
 #[derive(Debug)]
 pub struct OwnedHandle<T: Copy> {
     pub handle: T,
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     destroy: unsafe fn(T) -> CUresult,
 }
 
-pub type Memory = OwnedHandle<sys::CUdeviceptr>;
+pub type DeviceMemory = OwnedHandle<sys::CUdeviceptr>;
 pub type PinnedMemory = OwnedHandle<*mut c_void>;
 /// A CUDA stream, as against one of the two streams of a plan.
-pub type Queue = OwnedHandle<sys::CUstream>;
+pub type CudaStream = OwnedHandle<sys::CUstream>;
 pub type CudaEvent = OwnedHandle<sys::CUevent>;
-pub type Module = OwnedHandle<sys::CUmodule>;
+pub type CudaModule = OwnedHandle<sys::CUmodule>;
 pub type GraphExec = OwnedHandle<sys::CUgraphExec>;
 
 // SAFETY: handles are not tied to a thread, and the driver locks around their use.
@@ -310,7 +310,7 @@ unsafe impl Send for CudaFunction {}
 // SAFETY: as for `OwnedHandle`.
 unsafe impl Sync for CudaFunction {}
 
-impl Module {
+impl CudaModule {
     /// Also makes a driver that loads lazily load the kernel now. Doing so at its first launch could wait for a running
     /// NCCL kernel, which in turn waits for that launch.
     pub fn function(&self, name: &str, grid: [u32; 3], block: [u32; 3], shared_bytes: u32) -> CudaResult<CudaFunction> {
@@ -341,7 +341,7 @@ impl CudaEvent {
     }
 }
 
-impl Queue {
+impl CudaStream {
     /// The event must be of this stream's context.
     pub fn record(&self, event: &CudaEvent) -> CudaResult {
         // SAFETY: both are alive.
@@ -373,7 +373,7 @@ impl Queue {
     }
 
     /// Copies into this stream's context from any context.
-    pub fn copy(&self, source: &Context, from: u64, to: u64, bytes: u64) -> CudaResult {
+    pub fn copy(&self, source: &PrimaryContext, from: u64, to: u64, bytes: u64) -> CudaResult {
         let destination = self.context.handle;
         let bytes = bytes as usize;
         // SAFETY: no host memory is involved, and the driver checks the ranges.

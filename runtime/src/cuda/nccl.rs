@@ -1,7 +1,7 @@
 //! The NCCL transport: a communicator for each group of the mesh, and one grouped call for each exchange.
 
 use super::device::CudaDevice;
-use super::driver::Context;
+use super::driver::PrimaryContext;
 use super::nccl_api::{Communicator, NcclApi, NcclCollective, UniqueId};
 use super::transport::GpuTransport;
 use crate::commands::{CommandKind, CommandLists, RankExchange};
@@ -36,7 +36,7 @@ impl ProcessGroup {
 
 /// What is done within one group.
 #[derive(Default)]
-struct GroupTraffic {
+struct NcclGroupUse {
     /// The numbers in the group of each sender and its receiver.
     pairs: BTreeSet<(usize, usize)>,
     /// The distinct library calls, in the order of their first use.
@@ -51,7 +51,7 @@ struct LocalGroupRank<'a> {
 
 /// A rank's communicators, by the axes of their groups.
 struct RankCommunicators {
-    context: Arc<Context>,
+    context: Arc<PrimaryContext>,
     by_axes: BTreeMap<Vec<AxisId>, Communicator>,
 }
 
@@ -110,7 +110,7 @@ impl NcclTransport {
     fn add_group(
         &mut self,
         group: &ProcessGroup,
-        traffic: &GroupTraffic,
+        traffic: &NcclGroupUse,
         devices: &[CudaDevice],
         id: Option<UniqueId>,
     ) -> Result<()> {
@@ -146,7 +146,7 @@ impl NcclTransport {
     /// Sends a byte between each pair of ranks, and rehearses each library call at its own size, on which NCCL's choice of
     /// algorithm depends. NCCL sets a connection up when it is first used, which allocates memory and blocks until the peer
     /// does the same. Neither belongs in a call, and still less in a capture. The arenas hold nothing yet.
-    fn warm_up(&self, axes: &[AxisId], local_ranks: &[LocalGroupRank], traffic: &GroupTraffic) -> Result<()> {
+    fn warm_up(&self, axes: &[AxisId], local_ranks: &[LocalGroupRank], traffic: &NcclGroupUse) -> Result<()> {
         let api = self.api;
         let group_size = self.mesh.group_size(axes);
 
@@ -203,7 +203,7 @@ impl NcclTransport {
 /// The axes of the groups of all the plan's collectives.
 fn collective_axes(plan: &Plan) -> BTreeSet<&[AxisId]> {
     let procedures = plan.programs.iter().flat_map(|program| &program.procedures);
-    let instructions = procedures.flat_map(|procedure| procedure.counted());
+    let instructions = procedures.flat_map(|procedure| procedure.instruction_counts());
     instructions.filter_map(|(instruction, _)| instruction.kind.collective()).map(|(_, axes)| axes).collect()
 }
 
@@ -233,8 +233,8 @@ fn exchange_unique_ids<'a>(
 }
 
 /// The traffic of each group, as far as the local ranks have a part in it.
-fn traffic_by_group(mesh: &Mesh, lists: &CommandLists) -> BTreeMap<ProcessGroup, GroupTraffic> {
-    let mut groups: BTreeMap<ProcessGroup, GroupTraffic> = BTreeMap::new();
+fn traffic_by_group(mesh: &Mesh, lists: &CommandLists) -> BTreeMap<ProcessGroup, NcclGroupUse> {
+    let mut groups: BTreeMap<ProcessGroup, NcclGroupUse> = BTreeMap::new();
     for (rank, commands) in lists.iter().flat_map(|ranks| ranks.iter().enumerate()) {
         for command in commands {
             match &command.kind {

@@ -3,7 +3,7 @@
 //! The library is loaded here and not through cudarc, which never tries `libnccl.so.2`, the only name that NCCL's wheel
 //! and its run-time packages have. The declarations follow `nccl.h`.
 
-use super::driver::{Context, CudaResult};
+use super::driver::{CudaResult, PrimaryContext};
 use crate::error::cuda::{CudaError, OLDEST_NCCL, format_nccl_version};
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use libloading::Library;
@@ -163,7 +163,7 @@ impl NcclApi {
         &self,
         id: UniqueId,
         size: usize,
-        joining: &[(usize, &Context)],
+        joining: &[(usize, &PrimaryContext)],
     ) -> CudaResult<Vec<Communicator>> {
         let mut communicators = vec![Communicator(std::ptr::null_mut()); joining.len()];
         let start = communicators.as_mut_ptr();

@@ -22,7 +22,7 @@ pub fn encode_tensor_map(map: &TmaDescriptor, buffer: u64) -> CudaResult<Encoded
     for (number, dimension) in map.dimensions.iter().enumerate() {
         extents[number] = dimension.extent;
         strides[number] = dimension.stride;
-        box_sizes[number] = dimension.size;
+        box_sizes[number] = dimension.box_size;
     }
     // SAFETY: it writes one map, and reads an entry of each array for each dimension, of which the verifier allows five. The
     // innermost has no stride. The address is only recorded.

@@ -44,10 +44,10 @@ pub struct DeviceProfile {
     #[serde(flatten)]
     pub sensors: Sensors,
     /// Those that take the most time come first. Copies count as a kernel.
-    pub kernels: Vec<Activity>,
-    pub collectives: Vec<Activity>,
+    pub kernels: Vec<ProfiledActivity>,
+    pub collectives: Vec<ProfiledActivity>,
     /// The last steps.
-    pub timeline: Vec<Span>,
+    pub timeline: Vec<TimelineSpan>,
 }
 
 /// What NVML says of a GPU, where it is installed.
@@ -60,7 +60,7 @@ pub struct Sensors {
 
 /// All runs of one kernel from one line, or of one collective.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Activity {
+pub struct ProfiledActivity {
     pub name: String,
     pub at: String,
     pub runs: f64,
@@ -76,11 +76,11 @@ pub struct Activity {
 /// The step, whether it is on the communication stream, its number among the device's kernels and then its collectives,
 /// and its start from that of the step, and its length.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Span(pub u64, pub bool, pub usize, pub Seconds, pub Seconds);
+pub struct TimelineSpan(pub u64, pub bool, pub usize, pub Seconds, pub Seconds);
 
 impl DeviceProfile {
-    pub fn activity(&self, span: &Span) -> Option<&Activity> {
-        let Span(_, _, number, ..) = *span;
+    pub fn activity(&self, span: &TimelineSpan) -> Option<&ProfiledActivity> {
+        let TimelineSpan(_, _, number, ..) = *span;
         self.kernels.get(number).or_else(|| self.collectives.get(number - self.kernels.len()))
     }
 }

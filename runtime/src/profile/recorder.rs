@@ -1,7 +1,7 @@
 //! Adds up the timed commands of a session's calls.
 
 use super::sensors::SensorReader;
-use super::{Activity, DeviceProfile, Profile, Sensors, Span, VERSION};
+use super::{DeviceProfile, Profile, ProfiledActivity, Sensors, TimelineSpan, VERSION};
 use crate::device::{CallLog, TimedCommand};
 use crate::error::Result;
 use crate::hosts::World;
@@ -108,7 +108,7 @@ fn activity_and_bytes(plan: &Plan, procedure: &Procedure, command: &TimedCommand
 }
 
 /// An activity's means over so many `steps`.
-fn mean_activity(plan: &Plan, key: ActivityKey, totals: ActivityTotals, steps: f64) -> Activity {
+fn mean_activity(plan: &Plan, key: ActivityKey, totals: ActivityTotals, steps: f64) -> ProfiledActivity {
     let (name, origin, axes) = match key {
         ActivityKey::Kernel(id, origin) => (plan.kernels[id.index()].name.clone(), origin, vec![]),
         ActivityKey::Copy(origin) => ("copy".into(), origin, vec![]),
@@ -118,7 +118,7 @@ fn mean_activity(plan: &Plan, key: ActivityKey, totals: ActivityTotals, steps: f
         }
     };
     let ActivityTotals { runs, time, bytes } = totals;
-    Activity {
+    ProfiledActivity {
         name,
         at: origin.locate(&plan.files),
         runs: runs as f64 / steps,
@@ -194,7 +194,7 @@ impl Recorder {
         let mut timeline = Vec::new();
         for span in record.timeline.iter().flatten() {
             let is_communication = span.stream == Stream::Communication;
-            timeline.push(Span(span.step, is_communication, numbers[&span.activity], span.start, span.length));
+            timeline.push(TimelineSpan(span.step, is_communication, numbers[&span.activity], span.start, span.length));
         }
 
         let compute_s: Seconds = kernels.iter().map(|kernel| kernel.time_s).sum();

@@ -3,7 +3,7 @@
 //! A profile does without whatever is missing: the library, one of its functions, or a GPU's sensor.
 
 use super::Sensors;
-use crate::cuda::driver::Driver;
+use crate::cuda::driver::CudaDriver;
 use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
@@ -94,7 +94,7 @@ pub struct SensorReader {
 impl SensorReader {
     pub fn open() -> Option<Self> {
         let api = NVML.as_ref()?;
-        let driver = Driver::open().ok()?;
+        let driver = CudaDriver::open().ok()?;
         // SAFETY: it takes nothing, and NVML counts how often it has been initialised.
         if unsafe { (api.init)() } != SUCCESS {
             return None;

@@ -1,6 +1,6 @@
 //! A profile's timelines in the Trace Event Format, which Perfetto and Chrome open.
 
-use super::{DeviceProfile, Profile, Span};
+use super::{DeviceProfile, Profile, TimelineSpan};
 use crate::error::Result;
 use crate::file::write_atomically;
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ impl Profile {
     /// For each step, the seconds that those before it took, each until its last span on any device ended.
     fn step_starts(&self) -> BTreeMap<u64, f64> {
         let mut step_lengths = BTreeMap::<u64, f64>::new();
-        for &Span(step, _, _, start, length) in self.devices.iter().flat_map(|device| &device.timeline) {
+        for &TimelineSpan(step, _, _, start, length) in self.devices.iter().flat_map(|device| &device.timeline) {
             let step_length = step_lengths.entry(step).or_default();
             *step_length = step_length.max((start + length).0);
         }
@@ -45,7 +45,7 @@ fn push_device_events(device: &DeviceProfile, step_starts: &BTreeMap<u64, f64>, 
     events.push(name_event("thread_name", pid, compute_tid, "compute"));
     events.push(name_event("thread_name", pid, communication_tid, "communication"));
 
-    for span @ &Span(step, is_communication, _, start, length) in &device.timeline {
+    for span @ &TimelineSpan(step, is_communication, _, start, length) in &device.timeline {
         let Some(activity) = device.activity(span) else { continue };
         events.push(json!({
             "ph": "X",

@@ -19,7 +19,7 @@ pub enum ElementKind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ElementType {
+pub struct StoredElementType {
     pub kind: ElementKind,
     /// In bytes.
     pub size: usize,
@@ -32,7 +32,7 @@ pub struct OutOfTypeRange {
     pub dtype: DType,
 }
 
-impl From<DType> for ElementType {
+impl From<DType> for StoredElementType {
     fn from(dtype: DType) -> Self {
         let kind = match dtype {
             DType::F64 | DType::F32 | DType::F16 => ElementKind::Float,
@@ -45,7 +45,7 @@ impl From<DType> for ElementType {
     }
 }
 
-impl fmt::Display for ElementType {
+impl fmt::Display for StoredElementType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let prefix = match self.kind {
             ElementKind::Float => "f",
@@ -58,7 +58,7 @@ impl fmt::Display for ElementType {
     }
 }
 
-impl ElementType {
+impl StoredElementType {
     /// The language's type for these values, whatever their byte order.
     pub fn dtype(self) -> Option<DType> {
         DType::VARIANTS.iter().copied().find(|&dtype| Self { big_endian: false, ..self } == dtype.into())
@@ -173,7 +173,7 @@ mod tests {
                 let mut stored = vec![0; from.size() as usize];
                 let mut out = vec![0; to.size() as usize];
                 Scalar::Float(value).write(from, &mut stored);
-                let converted = ElementType::from(from).convert(&stored, to.into(), &mut out);
+                let converted = StoredElementType::from(from).convert(&stored, to.into(), &mut out);
                 let before = Scalar::Float(value).cast(from);
                 let after = before.cast(to);
                 let overflows = before.as_f64().is_finite() && !after.as_f64().is_finite();

@@ -5,7 +5,7 @@ use super::source::TensorSource;
 use super::view::{TensorView, ViewData};
 use super::{StoredFormat, folder, npy, safetensors};
 use crate::error::{Error, Result, Role};
-use crate::file::Contents;
+use crate::file::FileContents;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -32,7 +32,7 @@ pub struct TensorFiles {
 
 struct OpenFile {
     path: PathBuf,
-    contents: Arc<Contents>,
+    contents: Arc<FileContents>,
 }
 
 struct FileTensor {
@@ -108,7 +108,7 @@ impl TensorFiles {
 
     /// Adds a file's tensors. If it is a shard of a checkpoint, they are only those that are `indexed` as being in it.
     fn add_file(&mut self, path: &Path, indexed: Option<&BTreeSet<String>>) -> Result<()> {
-        let contents = Arc::new(Contents::open(path)?);
+        let contents = Arc::new(FileContents::open(path)?);
         if indexed.is_none() && is_json(path, &contents) {
             return self.add_shards(path, &encoding::decode(&contents).text);
         }
@@ -158,7 +158,7 @@ impl TensorFiles {
     }
 
     /// The tensors of the file that is to be added next, by name. It also takes note of the file's metadata.
-    fn list_tensors(&mut self, path: &Path, contents: &Arc<Contents>) -> Result<Vec<(String, FileTensor)>, String> {
+    fn list_tensors(&mut self, path: &Path, contents: &Arc<FileContents>) -> Result<Vec<(String, FileTensor)>, String> {
         let file = self.files.len();
         let mut found = Vec::new();
         if contents.starts_with(npy::MAGIC) {

@@ -25,7 +25,7 @@ pub use view::{TensorReader, TensorView};
 
 use crate::error::Result;
 use crate::host_memory::zeroed_bytes;
-use element::ElementType;
+use element::StoredElementType;
 use tg_ir::plan::Port;
 use tg_ir::tensor::Tensor;
 use tg_ir::types::TensorType;
@@ -33,7 +33,7 @@ use tg_ir::types::TensorType;
 /// How a source stores a tensor.
 #[derive(Clone, Debug)]
 struct StoredFormat {
-    element: ElementType,
+    element: StoredElementType,
     shape: Vec<u64>,
     /// The first dimension varies fastest.
     column_major: bool,

@@ -5,7 +5,7 @@
 //! before it sees them.
 
 use super::StoredFormat;
-use super::element::{ElementKind, ElementType};
+use super::element::{ElementKind, StoredElementType};
 use ndarray_npy::npy::header::{Header, Layout};
 use std::io::{self, Read, Write};
 
@@ -98,15 +98,15 @@ fn stored_format(header: &Header) -> Result<StoredFormat, String> {
     Ok(StoredFormat { element, shape, column_major: header.layout.is_fortran() })
 }
 
-fn element_type(descr: &str) -> Option<ElementType> {
+fn element_type(descr: &str) -> Option<StoredElementType> {
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
     let (letter, kind, sizes) = TYPE_CODES.into_iter().find(|(letter, ..)| code.starts_with(*letter))?;
     let size = code.strip_prefix(letter)?.parse().ok().filter(|size| sizes.contains(size))?;
-    Some(ElementType { kind, size, big_endian: descr.starts_with('>') && size > 1 })
+    Some(StoredElementType { kind, size, big_endian: descr.starts_with('>') && size > 1 })
 }
 
 /// Writes the header for little-endian, row-major elements of a type that NumPy has.
-pub fn write_header(file: &mut dyn Write, element: ElementType, shape: &[u64]) -> io::Result<()> {
+pub fn write_header(file: &mut dyn Write, element: StoredElementType, shape: &[u64]) -> io::Result<()> {
     let type_code = TYPE_CODES.into_iter().find(|(_, kind, _)| *kind == element.kind);
     let (letter, ..) = type_code.expect("bf16 is written as f32");
     let byte_order = if element.size == 1 { '|' } else { '<' };

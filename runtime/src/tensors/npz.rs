@@ -2,7 +2,7 @@
 
 use super::{StoredFormat, npy};
 use crate::error::{Error, Result};
-use crate::file::Contents;
+use crate::file::FileContents;
 use crate::host_memory::zeroed_bytes;
 use std::io::{self, Cursor, Read};
 use std::path::Path;
@@ -16,7 +16,7 @@ pub const MAGIC: &[u8] = b"PK";
 pub const PICKLE_REFUSAL: &str = "it is a Python pickle, such as torch.save writes; save the tensors as safetensors";
 
 #[derive(Clone)]
-struct SharedContents(Arc<Contents>);
+struct SharedContents(Arc<FileContents>);
 
 impl AsRef<[u8]> for SharedContents {
     fn as_ref(&self) -> &[u8] {
@@ -39,7 +39,7 @@ pub struct ListedArray {
 }
 
 /// Reads only the header of each array.
-pub fn list(contents: &Arc<Contents>) -> Result<Vec<ListedArray>, String> {
+pub fn list(contents: &Arc<FileContents>) -> Result<Vec<ListedArray>, String> {
     fn damaged(error: ZipError) -> String {
         format!("it is a truncated or damaged .npz file: {error}")
     }
@@ -67,7 +67,7 @@ pub fn list(contents: &Arc<Contents>) -> Result<Vec<ListedArray>, String> {
 pub struct NpzArray<'a> {
     /// That of the archive.
     pub path: &'a Path,
-    pub contents: &'a Contents,
+    pub contents: &'a FileContents,
     pub entry: &'a NpzEntry,
     /// Those of its elements.
     pub bytes: u64,

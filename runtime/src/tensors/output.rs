@@ -2,7 +2,7 @@
 
 use super::{npy, safetensors};
 use crate::error::{Error, Result};
-use crate::file::{Staged, check_writable, write_atomically};
+use crate::file::{StagedFile, check_writable, write_atomically};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -81,11 +81,11 @@ pub fn stage_safetensors(
     types: &BTreeMap<String, TensorType>,
     tg_metadata: Option<String>,
     mut fetch: impl FnMut(&String) -> Result<Tensor>,
-) -> Result<Staged> {
+) -> Result<StagedFile> {
     // With the widest elements first, every tensor is aligned.
     let mut sorted: Vec<_> = types.iter().collect();
     sorted.sort_by_key(|(_, ty)| Reverse(ty.dtype.size()));
-    Staged::new(path, |file| {
+    StagedFile::new(path, |file| {
         file.write_all(&safetensors::encode_header(sorted.iter().copied(), tg_metadata)?)?;
         for (name, _) in &sorted {
             file.write_all(&fetch(name).map_err(io::Error::other)?.bytes)?;

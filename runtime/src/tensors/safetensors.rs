@@ -1,7 +1,7 @@
 //! The header of a safetensors file: its length, then JSON that gives each tensor's type, shape and range of bytes.
 
 use super::StoredFormat;
-use super::element::{ElementKind, ElementType};
+use super::element::{ElementKind, StoredElementType};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use std::io;
 use tg_ir::types::TensorType;
@@ -22,8 +22,10 @@ const TYPES: [(Dtype, ElementKind); 13] = [
     (Dtype::BOOL, ElementKind::Bool),
 ];
 
-fn elements() -> impl Iterator<Item = (Dtype, ElementType)> {
-    TYPES.into_iter().map(|(dtype, kind)| (dtype, ElementType { kind, size: dtype.bitsize() / 8, big_endian: false }))
+fn elements() -> impl Iterator<Item = (Dtype, StoredElementType)> {
+    TYPES
+        .into_iter()
+        .map(|(dtype, kind)| (dtype, StoredElementType { kind, size: dtype.bitsize() / 8, big_endian: false }))
 }
 
 /// The header's length is a little-endian u64.

@@ -1,11 +1,11 @@
 //! A tensor that has been found and not yet read, and the reading of any run of its elements.
 
-use super::element::{ElementType, OutOfTypeRange};
+use super::element::{OutOfTypeRange, StoredElementType};
 use super::generator::RandomGenerator;
 use super::npz::NpzArray;
 use super::{StoredFormat, zeros};
 use crate::error::{Error, Result};
-use crate::file::Contents;
+use crate::file::FileContents;
 use std::borrow::Cow;
 use std::ops::Range;
 use tg_ir::plan::Port;
@@ -20,7 +20,7 @@ pub struct TensorView<'a> {
 
 pub(super) enum ViewData<'a> {
     Memory(&'a [u8]),
-    File { contents: &'a Contents, start: usize },
+    File { contents: &'a FileContents, start: usize },
     Npz(NpzArray<'a>),
     Random(RandomGenerator),
 }
@@ -34,7 +34,7 @@ impl<'a> From<&'a Tensor> for TensorView<'a> {
 impl<'a> TensorView<'a> {
     /// Row-major, little-endian `bytes`. If they are a part of `file`, their pages are let go of once they are read.
     #[doc(hidden)]
-    pub fn within(file: &'a Contents, ty: &TensorType, bytes: &'a [u8]) -> Self {
+    pub fn within(file: &'a FileContents, ty: &TensorType, bytes: &'a [u8]) -> Self {
         let is_in_file = file.as_ptr_range().contains(&bytes.as_ptr()) && bytes.len() as u64 == ty.bytes().0;
         let data = if is_in_file {
             ViewData::File { contents: file, start: bytes.as_ptr().addr() - file.as_ptr().addr() }
@@ -101,15 +101,15 @@ impl<'a> TensorView<'a> {
 
 enum ReaderData<'a> {
     Memory(Cow<'a, [u8]>),
-    File { contents: &'a Contents, start: usize },
+    File { contents: &'a FileContents, start: usize },
     Random(RandomGenerator),
 }
 
 /// Hands out any run of a tensor's elements, to any number of threads.
 pub struct TensorReader<'a> {
     name: Cow<'a, str>,
-    from: ElementType,
-    to: ElementType,
+    from: StoredElementType,
+    to: StoredElementType,
     /// The shape, if the elements are not stored in row-major order.
     column_major_shape: Option<Vec<u64>>,
     data: ReaderData<'a>,

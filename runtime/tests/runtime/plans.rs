@@ -23,7 +23,7 @@ pub fn port(name: &str, dtype: DType, shape: &[u64], part: Placement) -> Port {
 }
 
 pub fn split(dim: usize, size: u64, devices: usize) -> Placement {
-    Placement::Split { dim, cut: ShardRanges::even(size, &[], devices) }
+    Placement::Split { dim, ranges: ShardRanges::even(size, &[], devices) }
 }
 
 /// Element `i` is `i`.
@@ -49,7 +49,7 @@ pub fn copy(from: u64, to: u64, bytes: u64) -> Instruction {
 
 pub fn exchange(sends: &[(Peer, ArenaAddress)], receives: &[(Peer, ArenaAddress)], bytes: u64) -> Instruction {
     let [sends, receives] = [sends, receives]
-        .map(|all| all.iter().map(|&(peer, place)| Transfer { peer, place, bytes: Bytes(bytes) }).collect());
+        .map(|all| all.iter().map(|&(peer, place)| Transfer { peer, address: place, bytes: Bytes(bytes) }).collect());
     let exchange = Exchange { collective: CollectiveId(0), axes: vec![AxisId(0)], sends, receives };
     on(Stream::Communication, InstructionKind::Exchange(exchange))
 }

@@ -27,7 +27,7 @@ fn a_gather_arrives_whole_and_is_counted() {
 
 #[test]
 fn any_layout_comes_back_as_it_went_in() {
-    let cut = |sets: [IndexSet; 3]| Placement::Split { dim: 1, cut: sets.into_iter().collect() };
+    let cut = |sets: [IndexSet; 3]| Placement::Split { dim: 1, ranges: sets.into_iter().collect() };
     let halo = cut([0..5, 3..9, 7..12].map(|range| IndexSet::interval(12, range)));
     let heads = cut([0..1, 1..4, 0..0].map(|range| IndexSet::periodic(12, 4, [range])));
     let parts = [Placement::Replicated, split(0, 2, 3), split(1, 12, 3), split(2, 5, 3), halo, heads];

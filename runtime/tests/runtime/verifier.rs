@@ -40,7 +40,7 @@ fn each_kind_of_fault_is_named() {
         (|plan| its_exchange(plan).sends[0].bytes.0 = 8, "sends 8 bytes of c0 where"),
         (|plan| _ = its_exchange(plan).receives.pop(), "never receives"),
         (|plan| its_exchange(plan).axes = vec![AxisId(1)], "an axis that the mesh lacks"),
-        (|plan| its_exchange(plan).sends[0].place.shift = Some(SlotId(3)), "no slot 3"),
+        (|plan| its_exchange(plan).sends[0].address.shift = Some(SlotId(3)), "no slot 3"),
     ];
     assert_eq!(gather(3, 4).verify(), Ok(()));
     for (edit, fault) in faults {

@@ -12,7 +12,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use tg_ir::units::Bytes;
 use tg_passes::cost::Collective;
-use tg_runtime::cli::{CliError, Guard};
+use tg_runtime::cli::{CliError, FileGuard};
 use tg_topology::{DetectedMachine, LoadError, Topology, detect_machine, to_toml};
 use time::CollectivePrediction;
 
@@ -104,7 +104,7 @@ pub enum TopoCommand {
 
 impl TopoCommand {
     /// Tells `guard` of the command's files.
-    pub fn guard(&self, guard: &mut Guard) -> Result<(), CliError> {
+    pub fn guard(&self, guard: &mut FileGuard) -> Result<(), CliError> {
         match self {
             Self::Show { flags, svg: Some(Some(file)), .. } => {
                 guard_topology(guard, &flags.topology)?;
@@ -167,7 +167,7 @@ fn detect(cpu_devices: Option<usize>, should_measure: bool) -> Result<Topology, 
 }
 
 /// Tells `guard` of the file that `-t` names, if it is no preset.
-pub fn guard_topology(guard: &mut Guard, spec: &str) -> Result<(), CliError> {
+pub fn guard_topology(guard: &mut FileGuard, spec: &str) -> Result<(), CliError> {
     if Topology::preset(spec).is_ok() { Ok(()) } else { guard.reads("the topology", spec.as_ref()) }
 }
 

@@ -4,7 +4,7 @@ use crate::report::topology::title;
 use serde_json::{Value, json};
 use std::io::{self, Write};
 use tg_ir::units::{Bandwidth, Bytes, Seconds};
-use tg_passes::cost::{self, Algorithm, Collective, Fabric};
+use tg_passes::cost::{self, Collective, Fabric, LibraryAlgorithm};
 use tg_topology::Topology;
 use tg_topology::assignment::assign_devices;
 
@@ -23,10 +23,10 @@ pub(super) struct CollectivePrediction<'a> {
     topology: &'a Topology,
     bytes: Bytes,
     /// The algorithm that a library would choose, and its time.
-    chosen: Algorithm,
+    chosen: LibraryAlgorithm,
     time: Seconds,
     /// Every algorithm that applies.
-    algorithms: Vec<(Algorithm, Seconds)>,
+    algorithms: Vec<(LibraryAlgorithm, Seconds)>,
 }
 
 impl<'a> CollectivePrediction<'a> {
@@ -36,7 +36,7 @@ impl<'a> CollectivePrediction<'a> {
         let fabric = Fabric::new(topology, &[group]);
         let (chosen, time) = fabric.library_time(collective, bytes);
         let mut algorithms = Vec::new();
-        for algorithm in Algorithm::ALL {
+        for algorithm in LibraryAlgorithm::ALL {
             if let Some(time) = fabric.collective_time(collective, algorithm, bytes) {
                 algorithms.push((algorithm, time));
             }

@@ -1,8 +1,8 @@
 //! For each entry, its few bottlenecks and what fills memory at the peak.
 
 use super::{Explainer, Explanation};
-use crate::report::bottlenecks::{Bottleneck, bottlenecks};
-use crate::report::memory::MemoryUsage;
+use crate::report::bottlenecks::{CriticalPathFinding, bottlenecks};
+use crate::report::memory::ArenaUsage;
 use crate::report::phrases::percent;
 use crate::report::pins::PinTracer;
 use crate::report::terminal::{Left, ReportTable, Right};
@@ -18,7 +18,7 @@ const MAX_HOLDINGS: usize = 8;
 struct EntryOverview<'a> {
     signature: &'a Signature,
     exposed_communication: Seconds,
-    bottlenecks: Vec<Bottleneck>,
+    bottlenecks: Vec<CriticalPathFinding>,
     /// The device with the largest arena, which the rest is about.
     device: DeviceId,
     arena: Bytes,
@@ -44,7 +44,7 @@ impl Explainer<'_> {
     fn entry_overview(&self, entry: usize, tracer: &PinTracer<'_>) -> EntryOverview<'_> {
         let plan = self.planned.outline();
         let timeline = CallTimeline::simulate(self.planned, entry);
-        let usage = MemoryUsage::of_fullest_rank(plan, &timeline);
+        let usage = ArenaUsage::of_fullest_rank(plan, &timeline);
         let at_peak = usage.holdings_at(usage.peak_time());
         EntryOverview {
             signature: &plan.entries[entry],

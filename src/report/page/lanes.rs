@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tg_ir::graph::Origin;
 use tg_ir::plan::Stream;
 use tg_ir::units::Seconds;
-use tg_runtime::profile::Span;
+use tg_runtime::profile::TimelineSpan;
 
 /// Devices are shown until there are this many. Those with a program of their own go on to [`MAX_DEVICES`].
 const USUAL_DEVICES: usize = 8;
@@ -170,16 +170,16 @@ impl PageBuilder<'_> {
         let plan = self.planned.outline();
         let profile = self.profile.filter(|profile| profile.entry == plan.entries[entry].name)?;
         let device = profile.devices.iter().find(|profiled| profiled.device == plan.mesh.devices[rank])?;
-        let &Span(last_step, ..) = device.timeline.last()?;
+        let &TimelineSpan(last_step, ..) = device.timeline.last()?;
 
         // A profile has only the text of each location.
         let mut origins = FxHashMap::default();
-        for (instruction, _) in plan.program(rank).procedures[entry].counted() {
+        for (instruction, _) in plan.program(rank).procedures[entry].instruction_counts() {
             origins.insert(instruction.origin.locate(&plan.files), instruction.origin);
         }
         let mut bars = Vec::new();
         for span in &device.timeline {
-            let &Span(step, is_on_communication_stream, activity_index, start, duration) = span;
+            let &TimelineSpan(step, is_on_communication_stream, activity_index, start, duration) = span;
             if step != last_step || is_on_communication_stream != (stream == Stream::Communication) {
                 continue;
             }

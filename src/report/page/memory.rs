@@ -1,7 +1,7 @@
 //! One device's curve of live memory, and what it holds at the peak.
 
 use super::PageBuilder;
-use crate::report::memory::{MemoryLevel, MemoryUsage};
+use crate::report::memory::{ArenaUsage, MemoryLevel};
 use crate::report::timeline::CallTimeline;
 use serde_json::{Value, json};
 use tg_ir::module::StorageKind;
@@ -27,7 +27,7 @@ fn downsampled(levels: &[MemoryLevel], call_time: Seconds) -> Vec<MemoryLevel> {
 }
 
 impl PageBuilder<'_> {
-    pub(super) fn memory(&self, timeline: &CallTimeline<'_>, usage: &MemoryUsage<'_>) -> Value {
+    pub(super) fn memory(&self, timeline: &CallTimeline<'_>, usage: &ArenaUsage<'_>) -> Value {
         let levels = downsampled(&usage.levels(), timeline.simulation.time);
         let peak_time = usage.peak_time();
         let mut holdings = Vec::new();

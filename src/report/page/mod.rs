@@ -17,7 +17,7 @@ use super::bottlenecks::bottlenecks;
 use super::collectives::{self, CollectiveTimes, RepeatedCollective};
 use super::conflict::LayoutConflict;
 use super::figures::{EntryFigures, PlanTotals};
-use super::memory::MemoryUsage;
+use super::memory::ArenaUsage;
 use super::model_text::ModelText;
 use super::phrases::{family_name, strategy};
 use super::pins::PinTracer;
@@ -204,11 +204,11 @@ impl PageBuilder<'_> {
     }
 
     /// That of one rank for each program, the largest arena first.
-    fn memory_usages<'t>(&'t self, timeline: &'t CallTimeline<'t>) -> Vec<MemoryUsage<'t>> {
+    fn memory_usages<'t>(&'t self, timeline: &'t CallTimeline<'t>) -> Vec<ArenaUsage<'t>> {
         let plan = self.planned.outline();
         let by_program = group_by(timeline.ranks(), |&rank| plan.ranks[rank].program);
         let mut ranks: Vec<usize> = by_program.iter().map(|ranks| ranks[0]).collect();
         ranks.sort_by_key(|&rank| Reverse(plan.program(rank).arena));
-        ranks.into_iter().take(MAX_DEVICES).map(|rank| MemoryUsage::of_rank(plan, timeline, rank)).collect()
+        ranks.into_iter().take(MAX_DEVICES).map(|rank| ArenaUsage::of_rank(plan, timeline, rank)).collect()
     }
 }

@@ -4,7 +4,7 @@ use super::PageBuilder;
 use super::graph::{Caption, DrawableNode, draw};
 use crate::report::OrderedSet;
 use crate::report::collectives::describe_algorithm;
-use crate::report::memory::{BytesProducer, MemoryUsage};
+use crate::report::memory::{ArenaUsage, BytesProducer};
 use crate::report::phrases::abridged;
 use crate::report::timeline::TimedInstruction;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -48,7 +48,7 @@ fn node_title<O>(node: &Node<O>, op: String) -> String {
 }
 
 fn local_op_name(op: &LocalOp) -> String {
-    first_word(&dump::local_op(op))
+    first_word(&dump::local_op_text(op))
 }
 
 /// A param, a state or an input, in the graph of instructions.
@@ -59,7 +59,7 @@ struct PreloadedTensor<'a> {
 
 impl PageBuilder<'_> {
     /// `usage` is that of the rank whose own graphs are shown.
-    pub(super) fn graphs(&self, entry: usize, usage: &MemoryUsage<'_>) -> Value {
+    pub(super) fn graphs(&self, entry: usize, usage: &ArenaUsage<'_>) -> Value {
         let rank = usage.rank;
         json!([
             { "passes": ["parse"], "rank": null, "drawing": self.module_graph(&self.model.module, entry) },
@@ -130,7 +130,7 @@ impl PageBuilder<'_> {
         let best = &self.planned.found.best;
         let graphs = lower::DeviceGraphs::new(&best.module, &self.planned.topology, best.tactics);
         // Of the routines of a pipeline stage, the largest stands for all.
-        let routines = graphs.of(rank).filter(|graph| graph.entry == entry).map(|graph| graph.local);
+        let routines = graphs.graphs_of_rank(rank).filter(|graph| graph.entry == entry).map(|graph| graph.local);
         let Some(local) = routines.max_by_key(|local| local.graph.len()) else {
             return draw(&[], |_| unreachable!("there is no node"));
         };
@@ -151,7 +151,7 @@ impl PageBuilder<'_> {
     }
 
     /// The plan's params and state, and then the entry's inputs.
-    fn preloaded_tensors(&self, entry: usize, usage: &MemoryUsage<'_>) -> Vec<PreloadedTensor<'_>> {
+    fn preloaded_tensors(&self, entry: usize, usage: &ArenaUsage<'_>) -> Vec<PreloadedTensor<'_>> {
         let plan = self.planned.outline();
         let module = self.tracer.partitioned;
         let mut declarations = module.storage.iter().filter(|storage| storage.layout.is_some());
@@ -171,7 +171,7 @@ impl PageBuilder<'_> {
 
     /// One rank's instructions, with an edge from each to those that read what it wrote. The nodes are the preloaded
     /// tensors and then the instructions.
-    fn instruction_graph(&self, entry: usize, usage: &MemoryUsage<'_>) -> Value {
+    fn instruction_graph(&self, entry: usize, usage: &ArenaUsage<'_>) -> Value {
         let preloaded = self.preloaded_tensors(entry, usage);
         // A routine's instructions come once for each call, and those of the first stand for all.
         let mut first_runs = FxHashMap::default();
@@ -214,7 +214,7 @@ impl PageBuilder<'_> {
         })
     }
 
-    fn instruction_caption(&self, entry: usize, usage: &MemoryUsage<'_>, timed: &TimedInstruction<'_>) -> Caption {
+    fn instruction_caption(&self, entry: usize, usage: &ArenaUsage<'_>, timed: &TimedInstruction<'_>) -> Caption {
         let plan = self.planned.outline();
         let mut after_fuse = String::new();
         let mut after_select = String::new();

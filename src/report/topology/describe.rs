@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use std::io::{self, Write};
 use tg_ir::ids::DeviceId;
 use tg_passes::cost;
-use tg_topology::{Device, GpuSpec, Link, Machine, Preset, Processor, Topology};
+use tg_topology::{Device, GpuSpec, Machine, PhysicalLink, Preset, Processor, Topology};
 
 /// The text shows the matrix of this many devices at most.
 const MAX_COLUMNS: usize = 16;
@@ -38,8 +38,8 @@ fn device_summary(device: &Device) -> String {
 }
 
 /// Each distinct link of a machine, widest first, with how many there are.
-pub(super) fn link_counts(machine: &Machine) -> Vec<(&Link, usize)> {
-    let mut counts: Vec<(&Link, usize)> = Vec::new();
+pub(super) fn link_counts(machine: &Machine) -> Vec<(&PhysicalLink, usize)> {
+    let mut counts: Vec<(&PhysicalLink, usize)> = Vec::new();
     for (_, _, link) in machine.links() {
         match counts.iter_mut().find(|(known, _)| is_shown_alike(known, link)) {
             Some((_, count)) => *count += 1,
@@ -50,7 +50,7 @@ pub(super) fn link_counts(machine: &Machine) -> Vec<(&Link, usize)> {
     counts
 }
 
-fn is_shown_alike(a: &Link, b: &Link) -> bool {
+fn is_shown_alike(a: &PhysicalLink, b: &PhysicalLink) -> bool {
     a.kind == b.kind && a.bandwidth == b.bandwidth && a.latency == b.latency
 }
 
@@ -74,7 +74,7 @@ pub fn catalogue_json() -> Value {
 
 pub fn write_text(topology: &Topology, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "{}\nPredicted times rest on {}.", title(topology), cost::basis(topology))?;
-    for (machine, copies) in topology.designs() {
+    for (machine, copies) in topology.machine_types() {
         writeln!(out, "\n{} with", plural(copies, "machine"))?;
         for equal in machine.devices().chunk_by(|a, b| a == b) {
             writeln!(out, "{:>5} × {}: {}", equal.len(), equal[0].kind, device_summary(&equal[0]))?;

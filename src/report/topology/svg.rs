@@ -3,7 +3,7 @@
 use super::describe::{link_counts, title};
 use super::tree::TreeLayout;
 use crate::report::phrases::plural;
-use tg_topology::{ComponentId, ComponentKind, Link, LinkKind, Machine, Topology};
+use tg_topology::{ComponentId, ComponentKind, LinkKind, Machine, PhysicalLink, Topology};
 
 // In pixels.
 const COLUMN_WIDTH: f64 = 92.0;
@@ -28,7 +28,7 @@ pub fn to_svg(topology: &Topology) -> String {
     let title_width = 2.0 * MARGIN + TITLE_CHARACTER_WIDTH * title.chars().count() as f64;
     let mut canvas = Canvas { elements: Vec::new(), width: MIN_WIDTH.max(title_width), y: MARGIN + LINE_HEIGHT / 2.0 };
     canvas.text(MARGIN, canvas.y, r#"font-size="16" font-weight="bold""#, &title);
-    for (machine, copies) in topology.designs() {
+    for (machine, copies) in topology.machine_types() {
         canvas.y += 1.5 * LINE_HEIGHT;
         canvas.text(MARGIN, canvas.y, r#"font-size="13""#, &format!("{} like this", plural(copies, "machine")));
         canvas.machine(machine);
@@ -44,7 +44,7 @@ pub fn to_svg(topology: &Topology) -> String {
 }
 
 /// The colours are Okabe and Ito's, which the colour-blind can tell apart. A wider line is a faster link.
-fn stroke(link: &Link) -> String {
+fn stroke(link: &PhysicalLink) -> String {
     let colour = match link.kind {
         LinkKind::NvLink | LinkKind::NvSwitch => "#009e73",
         LinkKind::Pcie => "#0072b2",
@@ -107,7 +107,7 @@ impl Canvas {
         self.elements.push(format!(r#"<text x="{x}" y="{y}" {style}>{}</text>"#, escaped(text)));
     }
 
-    fn path(&mut self, commands: String, link: &Link) {
+    fn path(&mut self, commands: String, link: &PhysicalLink) {
         self.elements.push(format!(r#"<path d="{commands}" {}/>"#, stroke(link)));
     }
 

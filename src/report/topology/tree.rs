@@ -1,7 +1,7 @@
 //! Lays out a machine's PCIe tree on a grid, for the SVG and for the page: the leaves side by side in the bottom row, and
 //! each parent centred above its children.
 
-use tg_topology::{ComponentId, ComponentKind, Link, LinkKind, Machine};
+use tg_topology::{ComponentId, ComponentKind, LinkKind, Machine, PhysicalLink};
 
 /// A longer chain of switches than this goes on as a tree of its own, which bounds the recursion.
 const MAX_DEPTH: usize = 32;
@@ -19,7 +19,7 @@ pub struct TreeLayout<'a> {
     pub column_count: f64,
 }
 
-fn is_nvlink(link: &Link) -> bool {
+fn is_nvlink(link: &PhysicalLink) -> bool {
     matches!(link.kind, LinkKind::NvLink | LinkKind::NvSwitch)
 }
 
@@ -67,7 +67,7 @@ impl<'a> TreeLayout<'a> {
         }
     }
 
-    fn all_links(&self, id: ComponentId, test: fn(&Link) -> bool) -> bool {
+    fn all_links(&self, id: ComponentId, test: fn(&PhysicalLink) -> bool) -> bool {
         self.machine.links_of(id).all(|(_, link)| test(link))
     }
 

@@ -2,7 +2,7 @@
 
 use super::driver::GpuProperties;
 use super::library::{QueryError, call, open, string_in};
-use crate::Link;
+use crate::PhysicalLink;
 use crate::matrix::CommonAncestor;
 use libloading::Library;
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
@@ -18,7 +18,7 @@ pub(super) struct GpuWiring {
     /// How many NVLinks run to NVSwitches.
     pub switched_nvlinks: u32,
     /// Its PCIe link, at the best generation and lane count of its slot.
-    pub slot: Option<Link>,
+    pub slot: Option<PhysicalLink>,
 }
 
 /// `nvmlDevice_t`.
@@ -80,12 +80,12 @@ fn query_gpu(nvml: &Library, gpu: Handle, all_gpus: &[Handle]) -> Result<GpuWiri
     Ok(wiring)
 }
 
-fn slot(nvml: &Library, gpu: Handle) -> Option<Link> {
+fn slot(nvml: &Library, gpu: Handle) -> Option<PhysicalLink> {
     let mut generation = 0;
     let mut lanes = 0;
     call!(nvml, nvmlDeviceGetMaxPcieLinkGeneration(gpu => Handle, &mut generation => *mut c_uint)).ok()?;
     call!(nvml, nvmlDeviceGetMaxPcieLinkWidth(gpu => Handle, &mut lanes => *mut c_uint)).ok()?;
-    (generation > 0 && lanes > 0).then(|| Link::pcie(generation, lanes))
+    (generation > 0 && lanes > 0).then(|| PhysicalLink::pcie(generation, lanes))
 }
 
 fn common_ancestor(nvml: &Library, gpu: Handle, other: Handle) -> Result<CommonAncestor, QueryError> {

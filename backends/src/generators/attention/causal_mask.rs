@@ -11,7 +11,7 @@ use tg_ir::kernel::AttentionLoops;
 
 /// Whether the terms are on the lesser side of the mask's comparison, as keys are. Without a mask they count as such.
 pub fn terms_are_keys(attention: &AttentionLoops) -> bool {
-    attention.seen_term == 0
+    attention.reduced_position == 0
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ impl<'k> CausalTileTest<'k> {
         key_extremum: Extremum,
         query_extremum: Extremum,
     ) -> Option<Self> {
-        let [key_position, query_position] = attention.seen?;
+        let [key_position, query_position] = attention.causal_positions?;
         Some(if terms_are_keys(attention) {
             let row_bound = extremum_over(point, query_position, rows, query_extremum);
             Self { row_bound, term_position: key_position, term_extremum: key_extremum, terms_are_keys: true }
@@ -72,7 +72,7 @@ fn extremum_over<'k>(
 ) -> KernelValue<'k> {
     let k = point.k;
     let value_at = |offset: KernelValue<'k>| point.at(range.axis, range.start + offset).value(expr);
-    let is_monotonic = point.nest.rises_along(expr, range.axis, range.max_count);
+    let is_monotonic = point.nest.is_monotonic_along(expr, range.axis, range.max_count);
     if is_monotonic {
         return match extremum {
             Extremum::Min => value_at(k.index(0)),

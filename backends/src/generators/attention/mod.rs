@@ -43,5 +43,5 @@ pub fn output_stores<'a>(nest: &'a Nest, attention: &AttentionLoops) -> impl Ite
 }
 
 fn is_log_sum_exp(attention: &AttentionLoops, expr: ExprId) -> bool {
-    matches!(attention.weighting, Weighting::Softmax { log_total: Some(log_sum_exp), .. } if log_sum_exp == expr)
+    matches!(attention.weighting, Weighting::Softmax { log_sum_exp: Some(log_sum_exp), .. } if log_sum_exp == expr)
 }

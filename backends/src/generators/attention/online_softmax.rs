@@ -27,7 +27,7 @@ pub fn finish_row<'k>(
     row_max: KernelValue<'k>,
     row_sum: KernelValue<'k>,
 ) -> Option<KernelValue<'k>> {
-    let Weighting::Softmax { is_guarded, log_total: log_sum_exp, .. } = attention.weighting else {
+    let Weighting::Softmax { is_guarded, log_sum_exp, .. } = attention.weighting else {
         return None;
     };
     if let Some(expr) = log_sum_exp {

@@ -68,7 +68,7 @@ impl<'k> GemvTask<'_, 'k> {
 
     fn epilogue(&self, row: KernelValue<'k>) {
         let [a, b] = &self.matmul.sides;
-        let row_point = self.point.at(&a.axis, row).hoist_invariants(&self.point.nest.stored());
+        let row_point = self.point.at(&a.axis, row).hoist_invariants(&self.point.nest.stored_exprs());
         let accumulators = self.accumulators.at(row * self.config.columns);
         self.columns.for_each_vector(self.config.lanes, |offset, lanes| {
             let mut point = row_point.vector_at(&b.axis, self.columns.start + offset, lanes);

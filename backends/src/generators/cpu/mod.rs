@@ -14,7 +14,7 @@ use tg_ir::kernel::CpuSchedule;
 
 pub fn generate(origin: &NestPoint, schedule: &CpuSchedule) {
     match schedule {
-        CpuSchedule::PointwiseOrReduction { sweep: config, items: items_per_task } => {
+        CpuSchedule::PointwiseOrReduction { tiling: config, items: items_per_task } => {
             pointwise_reduction::generate(origin, config, *items_per_task)
         }
         CpuSchedule::PackedGemm(config) => packed_gemm::generate(origin, &matmul_loops(origin, config.swapped), config),

@@ -29,7 +29,7 @@ pub fn generate(origin: &NestPoint, config: &PointwiseOrReduction, items_per_tas
             let across = LoopRange::tile(&across_axis, item.across * lanes, lanes);
             return tiled_transpose(&item.point, config, along, across);
         }
-        let point = item.point.at(&across_axis, item.across).hoist_invariants(&nest.stored());
+        let point = item.point.at(&across_axis, item.across).hoist_invariants(&nest.stored_exprs());
         along.for_each_vector(config.lanes, |offset, vector| {
             rows.generate(point.vector_at(&along_axis, along.start + offset, vector));
         });

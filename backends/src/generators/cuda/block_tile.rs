@@ -5,7 +5,7 @@ use super::shared_tile::{GlobalTile, TileEdge};
 use crate::builder::{KernelValue, Pointer};
 use crate::generators::loop_range::bounds_check;
 use crate::generators::point::{NestPoint, VectorLanes};
-use tg_ir::kernel::{MatmulLoops, MatmulSide, slab_pitch};
+use tg_ir::kernel::{MatmulLoops, MatmulSide, epilogue_pitch};
 
 /// Grouped ordering, as `GROUP_SIZE_M` in Triton's matmul: consecutive blocks go down this many tiles before they move
 /// to the next columns. Those that run at once then cover a square of C, and find one another's operands in L2.
@@ -84,7 +84,7 @@ impl<'a, 'k> BlockTile<'a, 'k> {
         let column = self.first_column + staged_column;
         k.when_all(bounds_check(column_axis, column, self.tile_n), || {
             let column_point = self.point.vector_at(column_axis, column, VectorLanes::new(lanes));
-            let column_point = column_point.hoist_invariants(&self.point.nest.stored());
+            let column_point = column_point.hoist_invariants(&self.point.nest.stored_exprs());
             k.for_unrolled(row_count.div_ceil(rows_per_pass).into(), EPILOGUE_UNROLL, |pass| {
                 let staged_row = pass * rows_per_pass + k.thread_index() / vectors_per_row;
                 let row = self.first_row + row_offset + staged_row;
@@ -92,7 +92,7 @@ impl<'a, 'k> BlockTile<'a, 'k> {
                 let guards = [has_row, bounds_check(row_axis, row, self.tile_m)];
                 k.when_all(guards.into_iter().flatten(), || {
                     let mut point = column_point.at(row_axis, row);
-                    let sums = staged.at(staged_row * slab_pitch(self.tile_n) + staged_column).load(lanes);
+                    let sums = staged.at(staged_row * epilogue_pitch(self.tile_n) + staged_column).load(lanes);
                     point.define(self.matmul.dot, sums);
                     point.store_results();
                 });

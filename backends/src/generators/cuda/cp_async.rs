@@ -44,7 +44,7 @@ pub fn copy_tile_async<'k>(
     threads: u32,
 ) {
     let k = point.k;
-    let address = point.nest.copyable(expr, source.columns.axis).expect("the operand is copyable");
+    let address = point.nest.cp_async_address(expr, source.columns.axis).expect("the operand is copyable");
     let rows = CopyDimension {
         edge: source.rows,
         tile_size: destination.rows,

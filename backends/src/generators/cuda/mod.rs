@@ -18,7 +18,7 @@ use tg_ir::kernel::{CudaSchedule, TmaDescriptor};
 
 pub fn generate(origin: &NestPoint, schedule: &CudaSchedule, tma_descriptors: &[TmaDescriptor]) {
     match schedule {
-        CudaSchedule::PointwiseOrReduction { sweep: config, threads, team: team_size } => {
+        CudaSchedule::PointwiseOrReduction { tiling: config, threads, team: team_size } => {
             pointwise_reduction::generate(origin, config, *threads, *team_size)
         }
         CudaSchedule::TiledTranspose(config) => tiled_transpose::generate(origin, config),

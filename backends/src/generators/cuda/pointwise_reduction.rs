@@ -45,7 +45,12 @@ pub fn generate(origin: &NestPoint, config: &PointwiseOrReduction, threads: u32,
         caches
             .push(k.local_array(ElementType::for_compute(origin.dtype(expr)).vector(config.lanes), vectors_per_thread));
     }
-    let team =
-        ThreadTeam::new(team_size, thread_stride, rank, has_row, config.exchange_bytes(nest, threads, team_size));
+    let team = ThreadTeam::new(
+        team_size,
+        thread_stride,
+        rank,
+        has_row,
+        config.cross_warp_reduction_bytes(nest, threads, team_size),
+    );
     RowGenerator { config, caches, team: Some(team) }.generate(row);
 }

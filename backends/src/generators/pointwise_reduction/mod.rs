@@ -44,7 +44,7 @@ pub struct WorkItem<'k> {
 
 impl<'k> WorkItem<'k> {
     pub fn locate(origin: &NestPoint<'k>, config: &PointwiseOrReduction, item_index: KernelValue<'k>) -> Self {
-        let [outer, chunk, across] = item_index.delinearize(config.digits(origin.nest));
+        let [outer, chunk, across] = item_index.delinearize(config.item_grid(origin.nest));
         Self { point: origin.at(&outer_axis(origin.nest, config), outer), chunk, across }
     }
 }
@@ -67,8 +67,8 @@ struct RunningSum<'k> {
 impl<'k> RowGenerator<'_, 'k> {
     pub fn generate(&self, row: NestPoint<'k>) {
         match row.nest.kind() {
-            NestKind::Map | NestKind::Scatter => self.pointwise(&row),
-            NestKind::Rows | NestKind::Matmul => self.reduction(row),
+            NestKind::Pointwise | NestKind::Scatter => self.pointwise(&row),
+            NestKind::Reduction | NestKind::Matmul => self.reduction(row),
             NestKind::TopK => self.top_k(&row),
             NestKind::Attention => unreachable!("attention has schedules of its own"),
         }
@@ -77,7 +77,7 @@ impl<'k> RowGenerator<'_, 'k> {
     /// A scatter is a pointwise kernel inside its serial loops.
     fn pointwise(&self, row: &NestPoint<'k>) {
         self.if_row_exists(row, || {
-            let hoisted = row.hoist_invariants(&row.nest.stored());
+            let hoisted = row.hoist_invariants(&row.nest.stored_exprs());
             let serial_loops = row.nest.loops_of(&[LoopRole::Serial]);
             for_nested_loops(&hoisted, &serial_loops, &mut |mut point| point.store_results());
         });
@@ -86,7 +86,7 @@ impl<'k> RowGenerator<'_, 'k> {
     fn reduction(&self, mut row: NestPoint<'k>) {
         let nest = row.nest;
         let mut cached = Vec::new();
-        for reductions in nest.passes() {
+        for reductions in nest.reduction_passes() {
             self.reduction_pass(&mut row, &reductions, &mut cached);
         }
 

@@ -88,7 +88,7 @@ fn match_group(
                 None => format!("{} never makes this call", list.plan.mesh.devices[rank]),
             };
             let place = list.locate(UnrolledPosition { rank: busiest, index: expected.index });
-            return Err(InvalidPlan { place, fault });
+            return Err(InvalidPlan { entity: place, fault });
         }
         collectives.push(participants);
     }

@@ -55,7 +55,7 @@ fn verify_list(list: &UnrolledList, representatives: &[usize]) -> Result<(), Inv
     let mut names = cycle.into_iter().take(MOST_NAMED).map(|instruction| list.locate(instruction));
     let first = names.next().unwrap_or_default();
     let others = names.collect::<Vec<_>>().join(" and ");
-    Err(InvalidPlan { place: first, fault: format!("it waits in a cycle with {others}") })
+    Err(InvalidPlan { entity: first, fault: format!("it waits in a cycle with {others}") })
 }
 
 /// Some instructions that wait for one another, if there are any.

@@ -47,8 +47,9 @@ pub fn accesses(plan: &Plan, kind: &InstructionKind) -> Vec<ArenaAccess> {
             accesses.push(ArenaAccess::write(*to, bytes.0));
         }
         InstructionKind::Exchange(exchange) => {
-            accesses.extend(exchange.sends.iter().map(|send| ArenaAccess::read(send.place, send.bytes.0)));
-            accesses.extend(exchange.receives.iter().map(|receive| ArenaAccess::write(receive.place, receive.bytes.0)));
+            accesses.extend(exchange.sends.iter().map(|send| ArenaAccess::read(send.address, send.bytes.0)));
+            accesses
+                .extend(exchange.receives.iter().map(|receive| ArenaAccess::write(receive.address, receive.bytes.0)));
         }
         InstructionKind::Library(call) => {
             let [read, written] = call.extents(plan.mesh.group_size(&call.axes));
@@ -77,7 +78,7 @@ impl Plan {
                 stored_ranges.push(offset..offset + elements * stored.port.ty.dtype.size());
             }
         }
-        for (instruction, _) in program.procedures[entry].counted() {
+        for (instruction, _) in program.procedures[entry].instruction_counts() {
             for access in accesses(self, &instruction.kind) {
                 // A base leads only to the activations of a micro-batch.
                 if !access.is_write || access.address.base.is_some() {

@@ -364,7 +364,7 @@ impl<'a> ArenaVerifier<'a> {
         let mut call_effects: FxHashMap<(RoutineId, &[u64]), Rc<MemoryEffect>> = FxHashMap::default();
 
         for instruction in &instructions {
-            let error = |rank, fault| InvalidPlan { place: plan.locate(entry, rank, instruction.position), fault };
+            let error = |rank, fault| InvalidPlan { entity: plan.locate(entry, rank, instruction.position), fault };
             let effect = match &*instruction.kind {
                 InstructionKind::Record(event) => {
                     order.record(instruction.stream, *event);

@@ -16,10 +16,10 @@ use super::{InstructionPosition, Plan, Rank};
 
 /// What is wrong with a plan, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the plan is invalid: {place}: {fault}")]
+#[error("the plan is invalid: {entity}: {fault}")]
 pub struct InvalidPlan {
     /// The entity at fault, such as ``instruction 7 of `main` on device 2 (mlp.tg:14)``.
-    pub place: String,
+    pub entity: String,
     pub fault: String,
 }
 
@@ -37,7 +37,7 @@ use require;
 
 /// Names the entity that failed a check. The name is made only then.
 fn blame(entity: impl FnOnce() -> String, result: CheckResult) -> Result<(), InvalidPlan> {
-    result.map_err(|fault| InvalidPlan { place: entity(), fault })
+    result.map_err(|fault| InvalidPlan { entity: entity(), fault })
 }
 
 impl Plan {

@@ -224,17 +224,17 @@ impl<'a> TransferIndex<'a> {
             if send.collective != receive.collective || send.bytes != receive.bytes {
                 let receiver = self.locate(pair.receiver, receive);
                 let fault = format!("it sends {} where {receiver} receives {}", send.describe(), receive.describe());
-                return Err(InvalidPlan { place: self.locate(pair.sender, send), fault });
+                return Err(InvalidPlan { entity: self.locate(pair.sender, send), fault });
             }
         }
         let devices = &self.list.plan.mesh.devices;
         if let Some(unmatched) = sends.get(receives.len()) {
             let fault = format!("{} never receives what it sends", devices[pair.receiver]);
-            return Err(InvalidPlan { place: self.locate(pair.sender, unmatched), fault });
+            return Err(InvalidPlan { entity: self.locate(pair.sender, unmatched), fault });
         }
         if let Some(unmatched) = receives.get(sends.len()) {
             let fault = format!("{} never sends what it receives", devices[pair.sender]);
-            return Err(InvalidPlan { place: self.locate(pair.receiver, unmatched), fault });
+            return Err(InvalidPlan { entity: self.locate(pair.receiver, unmatched), fault });
         }
         Ok(())
     }

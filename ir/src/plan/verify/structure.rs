@@ -326,7 +326,7 @@ impl ListVerifier<'_> {
                 Peer::Ahead(steps) => steps <= group_size,
             };
             require!(exists, "a group of {group_size} has no {:?}", transfer.peer);
-            self.check_addresses([&transfer.place])?;
+            self.check_addresses([&transfer.address])?;
         }
         Ok(())
     }

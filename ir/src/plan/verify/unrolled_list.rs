@@ -25,7 +25,7 @@ pub struct UnrolledList<'a> {
 
 impl<'a> UnrolledList<'a> {
     pub fn new(plan: &'a Plan, entry: usize, list: Option<RoutineId>, reaches: &'a [Reach]) -> Self {
-        Self { plan, entry, reaches, by_program: plan.script(entry, list, reaches) }
+        Self { plan, entry, reaches, by_program: plan.unrolled_programs(entry, list, reaches) }
     }
 
     pub fn program_of(&self, rank: usize) -> usize {

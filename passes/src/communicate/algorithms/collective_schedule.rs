@@ -4,7 +4,7 @@ use super::hierarchical::{self, RankHierarchy};
 use super::spanning_tree::SpanningTree;
 use super::{binary_tree, butterfly, ring_all_reduce};
 use std::ops::Range;
-use tg_ir::layout::even_piece;
+use tg_ir::layout::even_chunk;
 use tg_ir::plan::{CollectiveAlgorithm, LibraryOp};
 
 /// An algorithm, and into how many chunks it divides each block to pipeline them down the tree.
@@ -147,7 +147,7 @@ impl CollectiveSchedule {
 }
 
 fn even_length(range: &Range<u64>, parts: usize, number: usize) -> u64 {
-    let part = even_piece(range, parts, number);
+    let part = even_chunk(range, parts, number);
     part.end - part.start
 }
 

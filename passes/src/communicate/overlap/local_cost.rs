@@ -1,7 +1,7 @@
 //! Rough times of a partitioned graph's ops on the first rank, before any kernel exists.
 
 use crate::communicate::layout_of;
-use crate::cost::{Work, kernel_time, launch_time, memory_time};
+use crate::cost::{KernelWork, kernel_time, launch_time, memory_time};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::layout::Mesh;
 use tg_ir::op::{Op, Subscripts};
@@ -71,7 +71,7 @@ impl LocalCostModel<'_> {
                 n *= chunk_extent(label, extent);
             }
         }
-        Some(kernel_time(self.device, &Work::Matmul { dtype: left.ty.dtype, batch, m, n, k }))
+        Some(kernel_time(self.device, &KernelWork::Matmul { dtype: left.ty.dtype, batch, m, n, k }))
     }
 
     /// A time that the node takes at least, once fused. Erring low starts collectives early rather than late.

@@ -5,24 +5,24 @@ use tg_ir::layout::{Layout, Placement};
 use tg_ir::plan::CollectiveKind;
 
 /// What a reshard does along one mesh axis on which the placements differ.
-pub struct Role {
+pub struct AxisReshard {
     /// Data moves along the axis. If not, each rank has all that it needs.
-    pub moves: bool,
+    pub communicates: bool,
     /// Partial results are reduced along it.
     pub is_reduced: bool,
     /// They are, and all its ranks want the same total.
-    pub is_shared: bool,
+    pub is_all_reduced: bool,
     /// The result is partial along it and the operand is not.
     pub becomes_partial: bool,
 }
 
-impl Role {
+impl AxisReshard {
     pub fn of(before: &Placement, after: &Placement) -> Self {
         let is_reduced = matches!(before, Placement::Partial(_));
         Self {
-            moves: !matches!(before, Placement::Replicated),
+            communicates: !matches!(before, Placement::Replicated),
             is_reduced,
-            is_shared: is_reduced && !matches!(after, Placement::Split { .. }),
+            is_all_reduced: is_reduced && !matches!(after, Placement::Split { .. }),
             becomes_partial: matches!(after, Placement::Partial(_)),
         }
     }
@@ -30,7 +30,7 @@ impl Role {
 
 /// The mesh axes of a reshard, by what they do.
 #[derive(Clone, Debug, Default)]
-pub struct Roles {
+pub struct ReshardAxes {
     /// Data moves along these, so they make the process group.
     pub group: Vec<AxisId>,
     /// Those of the group along which partial results are reduced.
@@ -41,21 +41,21 @@ pub struct Roles {
     pub made_partial: Vec<AxisId>,
 }
 
-impl Roles {
+impl ReshardAxes {
     pub fn of(from: &Layout, to: &Layout) -> Self {
         let mut axes = Self::default();
         for ((axis, before), after) in from.placements().zip(&to.0) {
             if before == after {
                 continue;
             }
-            let reshard = Role::of(before, after);
-            if reshard.moves {
+            let reshard = AxisReshard::of(before, after);
+            if reshard.communicates {
                 axes.group.push(axis);
             }
             if reshard.is_reduced {
                 axes.reduced.push(axis);
             }
-            if reshard.is_shared {
+            if reshard.is_all_reduced {
                 axes.all_reduced.push(axis);
             }
             if reshard.becomes_partial {
@@ -92,7 +92,7 @@ impl Roles {
     /// Whether one rank of the group has all that the group has.
     fn is_on_one_rank(&self, layout: &Layout) -> bool {
         self.group.iter().all(|axis| {
-            let Placement::Split { cut: ranges, .. } = &layout.0[axis.index()] else { return false };
+            let Placement::Split { ranges, .. } = &layout.0[axis.index()] else { return false };
             let holders = ranges.0.iter().filter(|indices| !indices.is_empty());
             ranges.0.len() > 1 && holders.count() == 1
         })

@@ -5,12 +5,12 @@
 //! *one-shot* all-reduce. Where many ranks need the same large total, each reduces a slice of it and they then
 //! all-gather the slices, which is a *two-shot* all-reduce.
 
-use super::axes::Roles;
+use super::axes::ReshardAxes;
 use crate::communicate::fragment::FragmentBuilder;
-use crate::communicate::local_graph::{LocalOp, Piece};
-use crate::communicate::strided_copy::{self, Move};
+use crate::communicate::local_graph::{LocalOp, PeerRange};
+use crate::communicate::strided_copy::{self, StridedCopy};
 use tg_ir::ids::{AxisId, ValueId};
-use tg_ir::layout::{IndexSet, Layout, Mesh, Placement, Shard, ShardRanges, even_piece};
+use tg_ir::layout::{IndexSet, Layout, Mesh, Placement, Shard, ShardRanges, even_chunk};
 use tg_ir::op::{Elementwise, Op, Reduction};
 use tg_ir::plan::Peer;
 use tg_ir::types::{DType, Scalar, TensorType};
@@ -29,7 +29,7 @@ const KEPT_OPERAND: usize = 1;
 
 /// Whether `replicas` ranks that each want the same `bytes` of a total of `partials` partial results should reduce a
 /// slice each and then all-gather, instead of each fetching every partial result.
-pub fn reduces_in_pieces(bytes: Bytes, partials: usize, replicas: usize) -> bool {
+pub fn is_two_shot_reduction(bytes: Bytes, partials: usize, replicas: usize) -> bool {
     let partials = partials as f64;
     let replicas = replicas as f64;
     // What a rank receives, in multiples of the total's size.
@@ -47,7 +47,7 @@ fn two_shot_slice(shard: &Shard, replicas: usize, replica: usize) -> Shard {
         (padded_length * IMBALANCE_RESOLUTION).checked_div(indices.len())
     });
     if let Some(indices) = most_even {
-        *indices = indices.members_at(even_piece(&(0..indices.len()), replicas, replica));
+        *indices = indices.members_at(even_chunk(&(0..indices.len()), replicas, replica));
     }
     slice
 }
@@ -71,7 +71,7 @@ impl<'a> ElementOwners<'a> {
     fn new(mesh: &'a Mesh, from: &'a Layout, group_axes: &[AxisId]) -> Self {
         let mut axes = Vec::new();
         for &axis in group_axes {
-            if let Placement::Split { dim, cut: ranges } = &from.0[axis.index()] {
+            if let Placement::Split { dim, ranges } = &from.0[axis.index()] {
                 let overlaps = ranges.0.iter().map(IndexSet::len).sum::<u64>() > ranges.size();
                 axes.push(OwnerAxis { axis, dim: *dim, ranges, overlaps });
             }
@@ -147,7 +147,7 @@ impl ExchangePeers {
 /// What an exchange sends from, and the range of it for each receiver.
 struct SendBuffer {
     value: ValueId,
-    sends: Vec<Piece>,
+    sends: Vec<PeerRange>,
 }
 
 impl FragmentBuilder<'_> {
@@ -155,12 +155,12 @@ impl FragmentBuilder<'_> {
     pub fn reshard_directly(&mut self, value: ValueId, shape: &[u64], from: &Layout, to: &Layout) -> ValueId {
         let mesh = self.mesh;
         let dtype = self.dtype(value);
-        let axes = Roles::of(from, to);
+        let axes = ReshardAxes::of(from, to);
         let partials = mesh.group_size(&axes.reduced);
         let replicas = mesh.group_size(&axes.all_reduced);
         // All ranks must agree on the variant, so it goes by the shard of the first.
         let result_bytes = Bytes(to.shard(shape, mesh, 0).elements() * dtype.size());
-        let is_two_shot = reduces_in_pieces(result_bytes, partials, replicas);
+        let is_two_shot = is_two_shot_reduction(result_bytes, partials, replicas);
         let wanted_by = |rank: usize| {
             let shard = to.shard(shape, mesh, rank);
             if is_two_shot { two_shot_slice(&shard, replicas, mesh.group_rank(rank, &axes.all_reduced)) } else { shard }
@@ -257,7 +257,7 @@ impl FragmentBuilder<'_> {
         let mut received_elements = 0;
         for &sender in &peers.senders {
             let elements = exchange.incoming[sender].elements();
-            receives.push(Piece { peer: peers.address(sender), offset: received_elements, elements });
+            receives.push(PeerRange { peer: peers.address(sender), offset: received_elements, elements });
             copies.extend(self.unpack_block(exchange, sender, RECEIVED_OPERAND, received_elements));
             received_elements += elements;
         }
@@ -265,7 +265,7 @@ impl FragmentBuilder<'_> {
             if peers.is_among_all { vec![] } else { self.unpack_block(exchange, peers.group_rank, KEPT_OPERAND, 0) };
 
         // If the result is nothing but contiguous blocks, each is received in its final position, and no copy remains.
-        if kept_copies.is_empty() && copies.len() == receives.len() && copies.iter().all(Move::is_contiguous) {
+        if kept_copies.is_empty() && copies.len() == receives.len() && copies.iter().all(StridedCopy::is_contiguous) {
             for (receive, copy) in receives.iter_mut().zip(&mut copies) {
                 receive.offset = copy.to.offset as u64;
                 copy.from.offset = copy.to.offset;
@@ -291,7 +291,13 @@ impl FragmentBuilder<'_> {
     }
 
     /// The copies that put the block of `sender`, which is in `operand` from `offset` on, in its row of the result.
-    fn unpack_block(&self, exchange: &DirectExchange<'_>, sender: usize, operand: usize, offset: u64) -> Vec<Move> {
+    fn unpack_block(
+        &self,
+        exchange: &DirectExchange<'_>,
+        sender: usize,
+        operand: usize,
+        offset: u64,
+    ) -> Vec<StridedCopy> {
         let sender_rank = self.mesh.peer(self.rank, exchange.axes, sender);
         let row = self.mesh.group_rank(sender_rank, exchange.partial_axes) as u64;
         let row_start = row * exchange.wanted.elements();
@@ -300,7 +306,7 @@ impl FragmentBuilder<'_> {
 
     /// A buffer in which each receiver's block is contiguous. That is `value` itself if they all are already.
     fn pack_for_peers(&mut self, value: ValueId, exchange: &DirectExchange<'_>, peers: &ExchangePeers) -> SendBuffer {
-        let mut copies_by_block: Vec<Vec<Move>> = Vec::new();
+        let mut copies_by_block: Vec<Vec<StridedCopy>> = Vec::new();
         let mut packed_elements = 0;
         let mut packed_sends = Vec::new();
         let mut in_place_sends = Vec::new();
@@ -316,11 +322,11 @@ impl FragmentBuilder<'_> {
                 previous_block = Some(block);
             }
             let peer = peers.address(receiver);
-            packed_sends.push(Piece { peer, offset: packed_elements - elements, elements });
+            packed_sends.push(PeerRange { peer, offset: packed_elements - elements, elements });
             if let Some([copy]) = copies_by_block.last().map(Vec::as_slice)
                 && copy.is_contiguous()
             {
-                in_place_sends.push(Piece { peer, offset: copy.from.offset as u64, elements });
+                in_place_sends.push(PeerRange { peer, offset: copy.from.offset as u64, elements });
             }
         }
         if in_place_sends.len() == packed_sends.len() {

@@ -1,7 +1,7 @@
 //! A collective as calls of the devices' library, NCCL.
 
 use crate::communicate::fragment::FragmentBuilder;
-use crate::communicate::local_graph::{LocalOp, Piece};
+use crate::communicate::local_graph::{LocalOp, PeerRange};
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::op::{Op, Reduction};
 use tg_ir::plan::{LibraryOp, Peer};
@@ -37,8 +37,8 @@ impl FragmentBuilder<'_> {
     fn library_call(&mut self, packed: ValueId, axes: &[AxisId], collective: LibraryOp, block_length: u64) -> ValueId {
         let dtype = self.dtype(packed);
         let [bytes_read, bytes_written] = collective.extents(dtype, block_length, self.mesh.group_size(axes));
-        let send = Piece { peer: Peer::Ahead(0), offset: 0, elements: bytes_read.0 / dtype.size() };
-        let receive = Piece { elements: bytes_written.0 / dtype.size(), ..send };
+        let send = PeerRange { peer: Peer::Ahead(0), offset: 0, elements: bytes_read.0 / dtype.size() };
+        let receive = PeerRange { elements: bytes_written.0 / dtype.size(), ..send };
         let call = LocalOp::unassigned_exchange(axes, vec![send], vec![receive], Some((collective, dtype)));
         self.builder.push(call, &[packed], TensorType::new(dtype, [receive.elements]))
     }

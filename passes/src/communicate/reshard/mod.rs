@@ -16,14 +16,14 @@ mod library;
 mod rank_steps;
 mod steps;
 
-pub use axes::{Role, Roles};
-pub use direct::reduces_in_pieces;
+pub use axes::{AxisReshard, ReshardAxes};
+pub use direct::is_two_shot_reduction;
 pub use library::library_can_reduce;
 pub use steps::{GroupShards, ReshardStep, decompose};
 
 use super::algorithms::CollectiveSchedule;
 use super::fragment::FragmentBuilder;
-use super::strided_copy::{self, Move};
+use super::strided_copy::{self, StridedCopy};
 use tg_ir::ids::ValueId;
 use tg_ir::plan::CollectiveAlgorithm;
 
@@ -82,7 +82,7 @@ impl FragmentBuilder<'_> {
             copies.extend(strided_copy::pack(&block, held, offset));
             // Any element will do as padding, since nobody reads what becomes of it.
             if length > elements && held.elements() > 0 {
-                copies.push(Move::filler(offset + elements, length - elements));
+                copies.push(StridedCopy::filler(offset + elements, length - elements));
             }
             offset += length;
         }

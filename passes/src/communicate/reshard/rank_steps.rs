@@ -6,8 +6,8 @@
 
 use crate::communicate::algorithms::{CollectiveSchedule, PeerMessage};
 use crate::communicate::fragment::FragmentBuilder;
-use crate::communicate::local_graph::{LocalOp, Piece};
-use crate::communicate::strided_copy::{self, Move};
+use crate::communicate::local_graph::{LocalOp, PeerRange};
+use crate::communicate::strided_copy::{self, StridedCopy};
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::op::Reduction;
 use tg_ir::plan::Peer;
@@ -112,12 +112,12 @@ impl RankSteps<'_, '_> {
     }
 
     /// The ranges of a buffer in which the messages lie one after another.
-    fn end_to_end(&self, messages: &[PeerMessage<'_>], peer_of: fn(&PeerMessage<'_>) -> usize) -> Vec<Piece> {
+    fn end_to_end(&self, messages: &[PeerMessage<'_>], peer_of: fn(&PeerMessage<'_>) -> usize) -> Vec<PeerRange> {
         let mut ranges = Vec::with_capacity(messages.len());
         let mut offset = 0;
         for message in messages {
             let elements = self.schedule.message_elements(message);
-            ranges.push(Piece { peer: Peer::Member(peer_of(message)), offset, elements });
+            ranges.push(PeerRange { peer: Peer::Member(peer_of(message)), offset, elements });
             offset += elements;
         }
         ranges
@@ -131,7 +131,7 @@ impl RankSteps<'_, '_> {
     /// The one vector that an exchange sends from. If each message is already one range of the same vector, that
     /// serves, and `sends` are pointed at those ranges. Otherwise the messages are packed end to end, where `sends`
     /// expect them.
-    fn send_buffer(&mut self, outgoing: &[PeerMessage<'_>], sends: &mut [Piece]) -> ValueId {
+    fn send_buffer(&mut self, outgoing: &[PeerMessage<'_>], sends: &mut [PeerRange]) -> ValueId {
         let locations: Vec<Vec<VectorRange>> = outgoing.iter().map(|message| self.locate(message)).collect();
         let vector = locations.first().map_or(self.input, |ranges| ranges[0].vector);
         let is_in_place = locations.iter().all(|ranges| ranges.len() == 1 && ranges[0].vector == vector);
@@ -154,7 +154,7 @@ impl RankSteps<'_, '_> {
             if operand == operands.len() {
                 operands.push(range.vector);
             }
-            copies.push(Move::contiguous(operand, range.offset, length, range.elements));
+            copies.push(StridedCopy::contiguous(operand, range.offset, length, range.elements));
             length += range.elements;
         }
         if operands.is_empty() {

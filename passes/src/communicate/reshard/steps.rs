@@ -39,7 +39,8 @@ impl ReshardStep {
         for (axis, placement) in from.placements() {
             if *placement != to.0[axis.index()] {
                 axes.push(axis);
-                has_overlapping_shards |= matches!(placement, Placement::Split { cut, .. } if !cut.is_partition());
+                has_overlapping_shards |=
+                    matches!(placement, Placement::Split { ranges, .. } if !ranges.is_partition());
             }
         }
         if axes.is_empty() {

@@ -19,7 +19,7 @@ impl FragmentBuilder<'_> {
         table_shard: &Shard,
         ty: TensorType,
     ) -> ValueId {
-        let (Op::Gather(subscripts), Some(dim)) = (op, op.looked_up()) else { unreachable!("the op is a gather") };
+        let (Op::Gather(subscripts), Some(dim)) = (op, op.lookup_dim()) else { unreachable!("the op is a gather") };
         let rows = &table_shard.0[dim];
         if rows.is_empty() && rows.size() > 0 {
             return self.builder.splat(ROW_OF_ANOTHER_RANK, ty);

@@ -128,7 +128,7 @@ impl FragmentBuilder<'_> {
             Op::Gather(_) if ty.dtype.is_float() => self.float_gather(sharded.op, &operands, &operand_shards[0], ty),
             op => {
                 // An index of another rank's row falls out of range, so a gather gives zero and a scatter drops it.
-                if let Some(dim) = op.looked_up() {
+                if let Some(dim) = op.lookup_dim() {
                     operands[1] = self.local_indices(operands[1], &operand_shards[0].0[dim]);
                 }
                 self.builder.add(op.clone(), &operands, ty)

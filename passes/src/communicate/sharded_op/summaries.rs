@@ -48,7 +48,7 @@ impl SummaryGather {
             let sets = (0..mesh.size(axis)).map(|coordinate| {
                 IndexSet::new(total_length, ranges_at_coordinate(mesh, &group, &summaries, axis, coordinate))
             });
-            from.0[axis.index()] = Placement::Split { dim, cut: sets.collect() };
+            from.0[axis.index()] = Placement::Split { dim, ranges: sets.collect() };
             to.0[axis.index()] = Placement::Replicated;
         }
         let group_rank = mesh.group_rank(rank, &axes);

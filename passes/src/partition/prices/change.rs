@@ -1,7 +1,7 @@
 //! The time to change a tensor from one layout to another. It mirrors what the communicate pass will do.
 
 use super::{DimId, LayoutId, Prices};
-use crate::communicate::{Role, reduces_in_pieces};
+use crate::communicate::{AxisReshard, is_two_shot_reduction};
 use crate::cost::Fabric;
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
@@ -100,12 +100,12 @@ impl Prices<'_> {
             source.axes.iter().zip(&target.axes).enumerate().filter(|(_, (a, b))| a.part != b.part)
         {
             let parts = (&source.layout.0[number], &target.layout.0[number]);
-            let (role, size) = (Role::of(parts.0, parts.1), self.mesh.axes[number].size);
-            if role.is_shared {
+            let (role, size) = (AxisReshard::of(parts.0, parts.1), self.mesh.axes[number].size);
+            if role.is_all_reduced {
                 shared.insert(AxisId::new(number));
                 sharers *= size;
             }
-            if role.moves {
+            if role.communicates {
                 group.insert(AxisId::new(number));
                 (members, terms, unevenness) = (
                     members * size,
@@ -118,7 +118,7 @@ impl Prices<'_> {
             }
         }
         let pieces =
-            if reduces_in_pieces(Bytes(target.bytes[0] as u64), terms, sharers) { sharers as f64 } else { 1.0 };
+            if is_two_shot_reduction(Bytes(target.bytes[0] as u64), terms, sharers) { sharers as f64 } else { 1.0 };
         let (held, wanted, [launch, pass]) = (source.most_bytes, target.most_bytes, target.copying);
         // NCCL adds while it sends.
         let is_added_in_flight = unevenness == 1.0 && matches!(self.devices[0].processor, Processor::Cuda { .. });

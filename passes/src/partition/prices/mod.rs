@@ -8,7 +8,7 @@ pub use change::AxisSet;
 
 use super::parts::{PartId, PartTable};
 use crate::Interner;
-use crate::cost::{Work, kernel_time, launch_time};
+use crate::cost::{KernelWork, kernel_time, launch_time};
 use change::Changes;
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
@@ -98,12 +98,13 @@ fn samples(mesh: &Mesh, topology: &Topology) -> Vec<usize> {
 
 /// The time to pass `bytes` through memory and do `flops` on the way, without a launch.
 pub fn streaming(device: &Device, bytes: f64, flops: f64) -> Seconds {
-    kernel_time(device, &Work::Stream { bytes: Bytes(bytes as u64), flops: Flops(flops) }) - launch_time(device)
+    kernel_time(device, &KernelWork::PointwiseOrReduction { bytes: Bytes(bytes as u64), flops: Flops(flops) })
+        - launch_time(device)
 }
 
 fn cuts<'a>(table: &'a PartTable, axes: &[(AxisId, PartId)]) -> Vec<(AxisId, &'a ShardRanges)> {
     let cut = |&(axis, part): &(AxisId, PartId)| {
-        if let Placement::Split { cut, .. } = &table[part].part { Some((axis, cut)) } else { None }
+        if let Placement::Split { ranges: cut, .. } = &table[part].part { Some((axis, cut)) } else { None }
     };
     axes.iter().filter_map(cut).collect()
 }
@@ -176,7 +177,7 @@ impl<'a> Prices<'a> {
             ];
             let outermost = ty.shape.iter().position(|&size| size > 1).unwrap_or(0);
             let along = |&part: &PartId| match &table[part].part {
-                Placement::Split { dim, cut } => Along {
+                Placement::Split { dim, ranges: cut } => Along {
                     part,
                     is_scattered: *dim > outermost && dims[..*dim].iter().any(|&outer| self[outer].lengths[0] > 1)
                         || cut.0[0].period() < cut.size(),

@@ -41,7 +41,7 @@ impl CpuSelector {
     pub(super) fn flash_attention(&self, attention: &AttentionLoops) -> CpuFlashAttention {
         let lanes = self.lanes();
         let rows = attention.rows.extent();
-        let terms = attention.terms.extent();
+        let terms = attention.reduced.extent();
 
         let tile_vectors = if self.vector_bytes == AVX2_BYTES { AVX2_TILE_VECTORS } else { TILE_VECTORS };
         let tile_columns = u64::from(lanes) * tile_vectors;

@@ -4,7 +4,7 @@
 //! fewest predicted cycles on the device's threads. A **panel** is the part of the right operand that is as wide as a
 //! tile and as deep as a block.
 
-use super::microkernel::{FMA_PIPES, RegisterTile};
+use super::microkernel::{FMA_PIPES, RegisterTileShape};
 use super::packing::{ContiguousDepth, UNHIDDEN_SHARE, lhs_in_place};
 use super::{CacheShare, CpuSelector, F32_BYTES, TASKS_PER_THREAD, balanced_block_size};
 use crate::select::access::AccessAnalysis;
@@ -52,7 +52,7 @@ const MIN_TASKS_PER_THREAD: u64 = TASKS_PER_THREAD * TASKS_PER_THREAD;
 /// The predicted cycles of one block of the result, over the whole depth.
 struct BlockCycles<'a> {
     cpu: &'a CpuSelector,
-    tile: RegisterTile,
+    tile: RegisterTileShape,
     depth: f64,
     /// The depth, and the overhead of starting a tile for each block of it.
     steps: f64,
@@ -109,7 +109,7 @@ impl CpuSelector {
                 lanes,
                 tile: [tile.rows, tile.columns],
                 block: [m, n, depth],
-                sources: [lhs_packing, rhs_packing],
+                packing: [lhs_packing, rhs_packing],
                 segment: segment.unwrap_or(depth),
                 blocks: 1,
             };
@@ -124,7 +124,7 @@ impl CpuSelector {
     }
 
     /// The depth at which two panels and the left operand's block stay in L2, and a narrow panel in L1.
-    fn max_block_depth(&self, tile: RegisterTile, m: u64, rhs_packing: OperandPacking) -> u64 {
+    fn max_block_depth(&self, tile: RegisterTileShape, m: u64, rhs_packing: OperandPacking) -> u64 {
         if rhs_packing == OperandPacking::InPlace && m == tile.rows {
             let depth = LONE_TILE_LHS_SHARE_OF_L2.f32_elements(self.l2_bytes) / m;
             return depth.next_multiple_of(self.lanes().into());
@@ -139,7 +139,7 @@ impl CpuSelector {
         &self,
         accesses: &AccessAnalysis,
         matmul: &MatmulLoops,
-        tile: RegisterTile,
+        tile: RegisterTileShape,
         gemm: PackedGemm,
     ) -> Costed<PackedGemm> {
         let [m, n, k] = matmul.extents();
@@ -151,7 +151,7 @@ impl CpuSelector {
 
         // A left operand that is read along its side is packed in whole vectors of rows.
         let lanes = u64::from(gemm.lanes);
-        let row_unit = match gemm.sources[LHS] {
+        let row_unit = match gemm.packing[LHS] {
             OperandPacking::AlongSide => tile.rows * lanes / gcd(tile.rows, lanes),
             _ => tile.rows,
         };
@@ -182,13 +182,13 @@ impl CpuSelector {
         &self,
         accesses: &AccessAnalysis,
         matmul: &MatmulLoops,
-        tile: RegisterTile,
+        tile: RegisterTileShape,
         gemm: &PackedGemm,
     ) -> BlockCycles<'_> {
         let k = matmul.depth.extent();
         let [_, _, block_depth] = gemm.block;
-        let mut lhs_fetch = self.fetch_cycles(accesses, matmul, LHS, gemm.sources[LHS]);
-        if gemm.sources[LHS] == OperandPacking::InPlace && block_depth >= k {
+        let mut lhs_fetch = self.fetch_cycles(accesses, matmul, LHS, gemm.packing[LHS]);
+        if gemm.packing[LHS] == OperandPacking::InPlace && block_depth >= k {
             // A thread's next block finds the rows in its cache.
             lhs_fetch *= UNHIDDEN_SHARE;
         }
@@ -198,7 +198,7 @@ impl CpuSelector {
             depth: k as f64,
             steps: k as f64 + TILE_OVERHEAD_STEPS * k.div_ceil(block_depth) as f64,
             lhs_fetch,
-            rhs_fetch: self.fetch_cycles(accesses, matmul, RHS, gemm.sources[RHS]),
+            rhs_fetch: self.fetch_cycles(accesses, matmul, RHS, gemm.packing[RHS]),
             epilogue: accesses.epilogue_cost(matmul, gemm.lanes),
         }
     }

@@ -2,7 +2,7 @@
 
 use super::CpuSelector;
 use super::flash_attention::packed_width;
-use super::microkernel::RegisterTile;
+use super::microkernel::RegisterTileShape;
 use crate::select::access::AccessAnalysis;
 use crate::select::{LHS, RHS};
 use tg_ir::kernel::{
@@ -38,7 +38,7 @@ impl InstructionCounts {
             cpu: CpuSelector { threads: 1, vector_bytes, l1_bytes: 0, l2_bytes: 0 },
         };
         match schedule {
-            CpuSchedule::PointwiseOrReduction { sweep: kernel, .. } => counter.pointwise_or_reduction(kernel),
+            CpuSchedule::PointwiseOrReduction { tiling: kernel, .. } => counter.pointwise_or_reduction(kernel),
             CpuSchedule::PackedGemm(gemm) => counter.packed_gemm(gemm),
             CpuSchedule::Gemv(gemv) => counter.gemv(gemv),
             CpuSchedule::FlashAttention(flash) => counter.flash_attention(flash),
@@ -69,10 +69,14 @@ impl InstructionCounter<'_> {
         // An operand is packed again for each block of the other side.
         let lhs_elements = m * n.div_ceil(block_columns);
         let rhs_elements = n * m.div_ceil(block_rows);
-        let lhs_fetch = self.cpu.fetch_cycles(&self.accesses, &matmul, LHS, gemm.sources[LHS]);
-        let rhs_fetch = self.cpu.fetch_cycles(&self.accesses, &matmul, RHS, gemm.sources[RHS]);
+        let lhs_fetch = self.cpu.fetch_cycles(&self.accesses, &matmul, LHS, gemm.packing[LHS]);
+        let rhs_fetch = self.cpu.fetch_cycles(&self.accesses, &matmul, RHS, gemm.packing[RHS]);
         let per_depth_step = InstructionCounts {
-            tile_cycles: self.cpu.cycles_per_depth_step(RegisterTile { rows: tile_rows, columns: tile_columns }, m, n),
+            tile_cycles: self.cpu.cycles_per_depth_step(
+                RegisterTileShape { rows: tile_rows, columns: tile_columns },
+                m,
+                n,
+            ),
             instructions: lhs_fetch * lhs_elements as f64 + rhs_fetch * rhs_elements as f64,
         };
         self.whole_matmul(&matmul, per_depth_step)
@@ -107,14 +111,14 @@ impl InstructionCounter<'_> {
         let attention = self.nest.attention().expect("only attention has its schedule");
         let batch = attention.batch.extent() as f64;
         let rows = attention.rows.extent();
-        let terms = attention.terms.extent();
+        let terms = attention.reduced.extent();
         let lanes = f64::from(flash.lanes);
 
         // The scores are a matmul over the inner loop, and the outputs one over the terms.
         let [tile_rows, tile_terms, tile_columns] = flash.tile;
         let columns = flash.pitch(&attention.columns);
-        let score_tile = RegisterTile { rows: tile_rows, columns: tile_terms };
-        let output_tile = RegisterTile { rows: tile_rows, columns: tile_columns.min(columns) };
+        let score_tile = RegisterTileShape { rows: tile_rows, columns: tile_terms };
+        let output_tile = RegisterTileShape { rows: tile_rows, columns: tile_columns.min(columns) };
         let score_steps = attention.scores.len() as f64 * attention.inner.extent() as f64;
         let output_steps = attention.outputs.len() as f64 * terms as f64;
         let score_cycles = self.cpu.cycles_per_depth_step(score_tile, rows, terms) * score_steps;

@@ -18,7 +18,7 @@ const VECTORS_THAT_HIDE_BROADCAST: u64 = 3;
 
 /// The part of a result whose sums stay in registers.
 #[derive(Clone, Copy)]
-pub struct RegisterTile {
+pub struct RegisterTileShape {
     pub rows: u64,
     pub columns: u64,
 }
@@ -49,14 +49,15 @@ const AVX512_TILES: &[TileShape] = &[
 
 impl CpuSelector {
     /// The register tile for a result of `m` by `n`. A prepacked weight fixes its `width`.
-    pub fn best_register_tile(&self, m: u64, n: u64, width: Option<u64>) -> RegisterTile {
+    pub fn best_register_tile(&self, m: u64, n: u64, width: Option<u64>) -> RegisterTileShape {
         let shapes = match self.vector_bytes {
             NEON_BYTES => NEON_TILES,
             AVX2_BYTES => AVX2_TILES,
             _ => AVX512_TILES,
         };
         let lanes = u64::from(self.lanes());
-        let tiles = shapes.iter().map(|shape| RegisterTile { rows: shape.rows.min(m), columns: shape.vectors * lanes });
+        let tiles =
+            shapes.iter().map(|shape| RegisterTileShape { rows: shape.rows.min(m), columns: shape.vectors * lanes });
         let allowed = tiles.filter(|tile| width.is_none_or(|width| width == tile.columns));
         let costed = allowed.map(|tile| {
             // Each step is charged one instruction more than its multiply-adds, which favours the larger tiles.
@@ -69,7 +70,7 @@ impl CpuSelector {
 
     /// The cycles that one step of the depth takes over `rows` by `columns` of the result. The last tile may have fewer
     /// rows, but is always of full width.
-    pub(super) fn cycles_per_depth_step(&self, tile: RegisterTile, rows: u64, columns: u64) -> f64 {
+    pub(super) fn cycles_per_depth_step(&self, tile: RegisterTileShape, rows: u64, columns: u64) -> f64 {
         let vectors = tile.columns / u64::from(self.lanes());
         let full_tiles = (rows / tile.rows) as f64 * self.issue_slots(tile.rows, vectors);
         let last_tile = self.issue_slots(rows % tile.rows, vectors);

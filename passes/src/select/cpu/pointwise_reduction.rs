@@ -35,7 +35,7 @@ impl CpuSelector {
         let across = accesses.across_loop(&along);
         let mut transposed = Vec::new();
         if let Some(across) = across
-            && nest.kind() == NestKind::Map
+            && nest.kind() == NestKind::Pointwise
             && nest.loops[across].extent >= MIN_TRANSPOSE_LANES.into()
             && lanes >= MIN_TRANSPOSE_LANES
         {
@@ -61,7 +61,7 @@ impl CpuSelector {
         } else if nest.kind() == NestKind::Matmul {
             kernel.across = skinny_loop(nest);
         }
-        CpuSchedule::PointwiseOrReduction { items: kernel.items(nest).div_ceil(tasks), sweep: kernel }
+        CpuSchedule::PointwiseOrReduction { items: kernel.items(nest).div_ceil(tasks), tiling: kernel }
     }
 }
 
@@ -88,6 +88,6 @@ fn vectors_per_item(nest: &Nest, kernel: &PointwiseOrReduction, tasks: u64) -> u
         return (ACROSS_LINES / u64::from(kernel.lanes)).clamp(1, vectors);
     }
     // The vectorised loops are cut only as far as the other loops have too few positions to give every task one.
-    let [other_positions, ..] = kernel.digits(nest);
+    let [other_positions, ..] = kernel.item_grid(nest);
     vectors.div_ceil(tasks.div_ceil(other_positions))
 }

@@ -3,7 +3,7 @@
 //! In the forward pass the **rows** are queries and the **terms** are keys. The gradients of keys and values have them
 //! the other way round. A **band** is the 16 rows of one tensor-core fragment.
 
-use super::{AMPERE, Gpu, HOPPER, MAX_F32_LANES, MAX_LANES, operand_lanes};
+use super::{AMPERE, GpuSelector, HOPPER, MAX_F32_LANES, MAX_LANES, operand_lanes};
 use tg_ir::kernel::{AttentionLoops, Cores, CudaFlashAttention, Nest, SWIZZLE_BYTES, WARP_SIZE};
 
 /// The registers that a thread's sums and scores may take. The others hold operands, addresses and weights.
@@ -54,7 +54,7 @@ const SHAPES: &[FlashShape] = &[
 
 impl FlashShape {
     fn rows_per_warp(&self) -> u32 {
-        self.bands_per_warp * CudaFlashAttention::BAND
+        self.bands_per_warp * CudaFlashAttention::BAND_ROWS
     }
 
     /// The registers of each thread that hold the sums of the outputs, and a tile of each score.
@@ -69,7 +69,7 @@ impl FlashShape {
     }
 }
 
-impl Gpu {
+impl GpuSelector {
     /// The distinct schedules for attention, from the one that is expected to be fastest.
     pub(super) fn flash_attentions(&self, nest: &Nest, attention: &AttentionLoops) -> Vec<CudaFlashAttention> {
         let [_, row_operand, _] = attention.scores[0];
@@ -96,7 +96,7 @@ impl Gpu {
                 cores: shape.cores,
                 warps: warps_with_rows.min(shape.warps.into()) as u32,
                 bands: shape.bands_per_warp,
-                terms: shape.terms.min(attention.terms.extent().next_power_of_two()).max(unit.into()) as u32,
+                reduced: shape.terms.min(attention.reduced.extent().next_power_of_two()).max(unit.into()) as u32,
                 columns: columns as u32,
                 stages,
                 lanes,
@@ -117,13 +117,13 @@ impl Gpu {
     /// Whether `cp.async` can bring the next terms and values while the present ones are used.
     fn can_prefetch_terms(&self, nest: &Nest, attention: &AttentionLoops) -> bool {
         self.capability >= AMPERE
-            && attention.scores.iter().all(|&[_, _, terms]| nest.copyable(terms, &attention.inner).is_some())
-            && attention.outputs.iter().all(|output| nest.copyable(output.values, &attention.columns).is_some())
+            && attention.scores.iter().all(|&[_, _, terms]| nest.cp_async_address(terms, &attention.inner).is_some())
+            && attention.outputs.iter().all(|output| nest.cp_async_address(output.values, &attention.columns).is_some())
     }
 
     /// Blocks of more rows read the terms less often, but there must be enough of them to go round.
     fn has_too_few_blocks(&self, flash: &CudaFlashAttention, attention: &AttentionLoops) -> bool {
-        flash.rows() > SMALL_BLOCK_ROWS && flash.digits(attention).iter().product::<u64>() < self.multiprocessors
+        flash.rows() > SMALL_BLOCK_ROWS && flash.block_grid(attention).iter().product::<u64>() < self.multiprocessors
     }
 
     fn has_low_occupancy(&self, flash: &CudaFlashAttention, attention: &AttentionLoops) -> bool {
@@ -139,14 +139,14 @@ impl Gpu {
         unit: u32,
     ) -> CudaFlashAttention {
         while !self.fits_shared_memory(flash.shared_bytes(attention)) {
-            if flash.terms > 2 * unit {
-                flash.terms /= 2;
+            if flash.reduced > 2 * unit {
+                flash.reduced /= 2;
             } else if flash.stages > 1 {
                 flash.stages = 1;
             } else if flash.warps > 1 {
                 flash.warps /= 2;
-            } else if flash.terms > unit {
-                flash.terms /= 2;
+            } else if flash.reduced > unit {
+                flash.reduced /= 2;
             } else if flash.columns > unit {
                 flash.columns = (flash.columns / 2).next_multiple_of(unit);
             } else {

@@ -3,7 +3,7 @@
 //! A multistage GEMM runs on tensor cores, fed by asynchronous copies through the stages of a software pipeline. Where
 //! the GPU or the operands do not allow that, a tiled GEMM has its threads evaluate the operands.
 
-use super::{AMPERE, Gpu, HOPPER, MAX_F32_LANES, operand_lanes, vector_lanes};
+use super::{AMPERE, GpuSelector, HOPPER, MAX_F32_LANES, operand_lanes, vector_lanes};
 use crate::select::access::AccessAnalysis;
 use crate::select::{LHS, RHS, Selected};
 use std::ops::RangeInclusive;
@@ -12,7 +12,7 @@ use tg_ir::types::DType;
 
 /// The part of the result that a block computes.
 #[derive(Clone, Copy)]
-struct BlockTile {
+struct BlockTileShape {
     rows: u32,
     columns: u32,
 }
@@ -77,9 +77,9 @@ struct OperandRead {
     lanes: u32,
 }
 
-impl Gpu {
+impl GpuSelector {
     /// Whether the operands are of a type that a multistage GEMM takes on this GPU.
-    pub fn pipelines(&self, nest: &Nest, matmul: &MatmulLoops) -> bool {
+    pub fn supports_multistage_gemm(&self, nest: &Nest, matmul: &MatmulLoops) -> bool {
         let dtype = nest.exprs[matmul.sides[LHS].operand.index()].dtype;
         self.capability >= AMPERE && (self.tf32 || dtype != DType::F32)
     }
@@ -127,11 +127,11 @@ impl Gpu {
         matmul: &MatmulLoops,
         swapped: bool,
     ) -> Result<Vec<MultistageGemm>, &'static str> {
-        if !self.pipelines(nest, matmul) {
+        if !self.supports_multistage_gemm(nest, matmul) {
             return Err("tg does not use this GPU's tensor cores for operands of this type");
         }
-        let lhs_along_depth = nest.copied_along_depth(matmul, LHS).ok_or("cp.async cannot copy the left operand")?;
-        let rhs_along_depth = nest.copied_along_depth(matmul, RHS).ok_or("cp.async cannot copy the right operand")?;
+        let lhs_along_depth = nest.cp_async_along_depth(matmul, LHS).ok_or("cp.async cannot copy the left operand")?;
+        let rhs_along_depth = nest.cp_async_along_depth(matmul, RHS).ok_or("cp.async cannot copy the right operand")?;
         let element_bytes = nest.exprs[matmul.sides[LHS].operand.index()].dtype.size() as u32;
         let lanes = epilogue_lanes(nest, matmul);
 
@@ -176,15 +176,15 @@ impl Gpu {
             return None;
         }
         let wgmma = MultistageGemm { cores: Cores::Wgmma, warps: [rows / WGMMA_ROWS_PER_WARP, 1], ..mma };
-        wgmma.tensor_maps(nest, matmul).is_some().then_some(wgmma)
+        wgmma.tma_descriptors(nest, matmul).is_some().then_some(wgmma)
     }
 
     /// The tiles for a tiled GEMM. Large ones load the least, so the first is the largest that gives every
     /// multiprocessor a block, or else the smallest.
-    fn tiled_gemm_tiles(&self, matmul: &MatmulLoops) -> Vec<BlockTile> {
+    fn tiled_gemm_tiles(&self, matmul: &MatmulLoops) -> Vec<BlockTileShape> {
         let [m, n, _] = matmul.extents();
         let side = |extent: u64| extent.next_power_of_two().clamp(MIN_TILED_SIDE.into(), MAX_TILED_SIDE.into()) as u32;
-        let mut tile = BlockTile { rows: side(m), columns: side(n) };
+        let mut tile = BlockTileShape { rows: side(m), columns: side(n) };
         let mut tiles = vec![tile];
         while tile.rows * tile.columns > MIN_TILED_AREA {
             if tile.columns > tile.rows {
@@ -194,7 +194,8 @@ impl Gpu {
             }
             tiles.push(tile);
         }
-        let fills_gpu = |tile: &BlockTile| matmul.blocks(tile.rows.into(), tile.columns.into()) >= self.multiprocessors;
+        let fills_gpu =
+            |tile: &BlockTileShape| matmul.blocks(tile.rows.into(), tile.columns.into()) >= self.multiprocessors;
         let best = tiles.iter().position(fills_gpu).unwrap_or(tiles.len() - 1);
         tiles.swap(0, best);
         tiles
@@ -206,7 +207,7 @@ impl Gpu {
         accesses: &AccessAnalysis,
         matmul: &MatmulLoops,
         swapped: bool,
-        tile: BlockTile,
+        tile: BlockTileShape,
     ) -> TiledGemm {
         let cores = self.cores_for(nest, matmul.sides[LHS].operand);
         let depth = if cores == Cores::Mma { MMA_TILED_DEPTH } else { SIMT_TILED_DEPTH };

@@ -36,14 +36,14 @@ const MAX_GEMV_ROWS: u64 = 4;
 const MIN_EPILOGUE_GAIN_TO_SWAP: f64 = 2.0;
 
 /// What selection needs to know about a GPU.
-pub struct Gpu {
+pub struct GpuSelector {
     capability: u32,
     multiprocessors: u64,
     shared_bytes: u64,
     tf32: bool,
 }
 
-impl Gpu {
+impl GpuSelector {
     pub fn of(processor: &Processor) -> Option<Self> {
         let Processor::Cuda { capability, multiprocessors, shared_bytes, tf32 } = *processor else { return None };
         Some(Self { capability, multiprocessors: multiprocessors.into(), shared_bytes: shared_bytes.0, tf32 })

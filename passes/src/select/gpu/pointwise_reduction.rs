@@ -2,7 +2,7 @@
 //!
 //! A **team** is the threads that share the reduced loops of one vector, and join their totals at the end.
 
-use super::{Gpu, MAX_F32_LANES, vector_lanes};
+use super::{GpuSelector, MAX_F32_LANES, vector_lanes};
 use crate::select::access::{AccessAnalysis, MAX_F32_SUM_TERMS, skinny_loop};
 use tg_ir::kernel::{CudaSchedule, ExprKind, LoopRole, Nest, NestKind, PointwiseOrReduction, WARP_SIZE};
 
@@ -42,7 +42,7 @@ const MAX_TRANSPOSED_ELEMENT_BYTES: u64 = 4;
 /// The most loads of one kernel that get such a tile.
 const MAX_TRANSPOSED_LOADS: usize = 8;
 
-impl Gpu {
+impl GpuSelector {
     /// The distinct schedules for a nest that needs no GEMM, from the one that is expected to be fastest.
     pub(super) fn pointwise_or_reductions(&self, nest: &Nest, accesses: &AccessAnalysis) -> Vec<CudaSchedule> {
         // The threads of a warp access memory together, as the lanes of a vector do.
@@ -145,7 +145,7 @@ fn with_team(nest: &Nest, accesses: &AccessAnalysis, mut kernel: PointwiseOrRedu
     }
     let all_threads = team_count(nest, &kernel) * u64::from(team);
     let block_threads = all_threads.next_power_of_two().clamp(WARP_SIZE.into(), BLOCK_THREADS.into()) as u32;
-    CudaSchedule::PointwiseOrReduction { sweep: kernel, threads: team.max(block_threads), team }
+    CudaSchedule::PointwiseOrReduction { tiling: kernel, threads: team.max(block_threads), team }
 }
 
 /// `kernel` with its strided loads passed through tiles in shared memory, if it is a map that has any worth that.
@@ -156,7 +156,7 @@ fn tiled_transpose(
 ) -> Option<PointwiseOrReduction> {
     let across = kernel.across?;
     let axis = nest.fused_loop(kernel.along.iter().copied());
-    if nest.kind() != NestKind::Map || nest.loops[across].extent.min(axis.extent()) < MIN_TRANSPOSE_EXTENT {
+    if nest.kind() != NestKind::Pointwise || nest.loops[across].extent.min(axis.extent()) < MIN_TRANSPOSE_EXTENT {
         return None;
     }
     let mut transposed = accesses.transposable_loads(&axis, across);

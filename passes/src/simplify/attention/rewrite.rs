@@ -3,14 +3,18 @@
 
 use super::dimensions::{LabelledTensor, MatmulDimensions};
 use super::pattern::{AttentionMatch, ScoreMask, ScoreMaskKind, SoftmaxGuard};
-use crate::simplify::builder::Builder;
+use crate::simplify::builder::SimplifyingBuilder;
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Attention, Elementwise, MultiResultOp, Op};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// The value that replaces the second matmul. `new_values` has the builder's value for each earlier one of the old
 /// graph.
-pub fn build_fused(builder: &mut Builder<Op>, found: &AttentionMatch<'_>, new_values: &[ValueId]) -> ValueId {
+pub fn build_fused(
+    builder: &mut SimplifyingBuilder<Op>,
+    found: &AttentionMatch<'_>,
+    new_values: &[ValueId],
+) -> ValueId {
     let first = &found.matmuls.first;
     let second = &found.matmuls.second;
     let sizes = first.sizes;
@@ -37,7 +41,7 @@ pub fn build_fused(builder: &mut Builder<Op>, found: &AttentionMatch<'_>, new_va
 
 /// An operand of a matmul, transposed to `order` and reshaped to `shape`.
 fn fused_operand(
-    builder: &mut Builder<Op>,
+    builder: &mut SimplifyingBuilder<Op>,
     new_values: &[ValueId],
     operand: LabelledTensor<'_>,
     order: &[u8],
@@ -48,7 +52,7 @@ fn fused_operand(
 }
 
 /// The fused op's output, in the shape and type that the second matmul gave.
-fn restore_output(builder: &mut Builder<Op>, output: ValueId, matmul: &MatmulDimensions<'_>) -> ValueId {
+fn restore_output(builder: &mut SimplifyingBuilder<Op>, output: ValueId, matmul: &MatmulDimensions<'_>) -> ValueId {
     let original = matmul.per_query;
     let shape: Vec<u64> = matmul.per_query_order.iter().filter_map(|&label| original.size_of(label)).collect();
     let reshaped = builder.reshape(output, shape);
@@ -56,14 +60,14 @@ fn restore_output(builder: &mut Builder<Op>, output: ValueId, matmul: &MatmulDim
     if builder.ty(transposed) == original.ty { transposed } else { builder.cast(transposed, original.ty.dtype) }
 }
 
-fn transpose_labels(builder: &mut Builder<Op>, value: ValueId, from: &[u8], to: &[u8]) -> ValueId {
+fn transpose_labels(builder: &mut SimplifyingBuilder<Op>, value: ValueId, from: &[u8], to: &[u8]) -> ValueId {
     let order: Vec<usize> = to.iter().filter_map(|label| from.iter().position(|other| other == label)).collect();
     let ty = builder.ty(value);
     let shape: Vec<u64> = order.iter().map(|&dim| ty.shape[dim]).collect();
     builder.add(Op::Transpose(order), &[value], TensorType::new(ty.dtype, shape))
 }
 
-fn zero_nan_rows(builder: &mut Builder<Op>, output: ValueId, log_sum_exp: ValueId) -> ValueId {
+fn zero_nan_rows(builder: &mut SimplifyingBuilder<Op>, output: ValueId, log_sum_exp: ValueId) -> ValueId {
     // The log-sum-exp is below +inf unless the row's softmax is NaN.
     let infinity = builder.constant(Scalar::Float(f64::INFINITY), DType::F32);
     let is_defined = builder.map(Elementwise::Lt, &[log_sum_exp, infinity]);
@@ -73,7 +77,7 @@ fn zero_nan_rows(builder: &mut Builder<Op>, output: ValueId, log_sum_exp: ValueI
 
 /// All the masks as one: bools if they only hide scores, and otherwise what they add or put in a score's place.
 fn combined_mask(
-    builder: &mut Builder<Op>,
+    builder: &mut SimplifyingBuilder<Op>,
     new_values: &[ValueId],
     masks: &[ScoreMask<'_>],
     scores_shape: &[u64],
@@ -104,7 +108,12 @@ fn combined_mask(
     combined.unwrap_or_else(|| builder.constant(Scalar::Int(1), DType::Bool))
 }
 
-fn accumulate(builder: &mut Builder<Op>, function: Elementwise, so_far: Option<ValueId>, next: ValueId) -> ValueId {
+fn accumulate(
+    builder: &mut SimplifyingBuilder<Op>,
+    function: Elementwise,
+    so_far: Option<ValueId>,
+    next: ValueId,
+) -> ValueId {
     match so_far {
         Some(so_far) => builder.map(function, &[so_far, next]),
         None => next,
@@ -113,7 +122,7 @@ fn accumulate(builder: &mut Builder<Op>, function: Elementwise, so_far: Option<V
 
 /// A mask that broadcasts to `from`, as one that broadcasts to `to`, which has as many elements. It is expanded only
 /// where dimensions that it has and lacks are merged.
-fn reshape_mask(builder: &mut Builder<Op>, mask: ValueId, from: &[u64], to: &[u64]) -> ValueId {
+fn reshape_mask(builder: &mut SimplifyingBuilder<Op>, mask: ValueId, from: &[u64], to: &[u64]) -> ValueId {
     let TensorType { dtype, shape } = builder.ty(mask).clone();
     let mut expanded_shape = [vec![1; from.len() - shape.len()], shape].concat();
     let mut final_shape = to.to_vec();

@@ -4,7 +4,7 @@
 //! The gradients repeat the ops that give the probabilities. The builder merges those with the forward pass's, so the
 //! probabilities are saved for the backward pass and not recomputed.
 
-use crate::simplify::builder::Builder;
+use crate::simplify::builder::SimplifyingBuilder;
 use Elementwise::{Add, Div, Eq, Exp, Le, Log, Mul, Select, Sub};
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, Reduction, Subscripts};
@@ -21,7 +21,7 @@ const KEYS_KEY_DIM: usize = 2;
 
 /// Builds one result of attention or of its backward op, which has the type `ty`.
 pub fn build_unfused(
-    builder: &mut Builder<Op>,
+    builder: &mut SimplifyingBuilder<Op>,
     attention: Attention,
     result: AttentionResult,
     operands: &[ValueId],
@@ -54,7 +54,13 @@ pub fn build_unfused(
     }
 }
 
-fn matmul(builder: &mut Builder<Op>, subscripts: &str, left: ValueId, right: ValueId, ty: TensorType) -> ValueId {
+fn matmul(
+    builder: &mut SimplifyingBuilder<Op>,
+    subscripts: &str,
+    left: ValueId,
+    right: ValueId,
+    ty: TensorType,
+) -> ValueId {
     builder.add(Op::Contract(Subscripts::parse(subscripts).expect("they are well formed")), &[left, right], ty)
 }
 
@@ -69,7 +75,7 @@ struct SoftmaxTerms {
 }
 
 struct UnfusedAttention<'a> {
-    builder: &'a mut Builder<Op>,
+    builder: &'a mut SimplifyingBuilder<Op>,
     attention: Attention,
     operands: &'a [ValueId],
     /// Scores and their softmax are in the widened type of the queries.
@@ -81,7 +87,7 @@ struct UnfusedAttention<'a> {
 }
 
 impl<'a> UnfusedAttention<'a> {
-    fn new(builder: &'a mut Builder<Op>, attention: Attention, operands: &'a [ValueId]) -> Self {
+    fn new(builder: &'a mut SimplifyingBuilder<Op>, attention: Attention, operands: &'a [ValueId]) -> Self {
         let queries = builder.ty(operands[Attention::Q]);
         let dtype = queries.dtype.widened();
         let mut scores_shape = queries.shape.clone();

@@ -3,7 +3,7 @@
 use clap::Parser;
 use std::fs;
 use std::path::{Path, PathBuf};
-use tg::verify::Reference;
+use tg::verify::ReferenceInterpreter;
 use tg::{Model, ModelOptions, SearchOptions, Topology};
 use tg_gpu_check::{Case, Error, SEED, plan_file, sample};
 use tg_ir::module::StorageKind;
@@ -142,7 +142,7 @@ type Results = Vec<(String, Tensor, f64)>;
 
 fn from_the_interpreter(model: &Model, plan: &Plan, entry: usize) -> Result<Results, Error> {
     let inputs = plan.entries[entry].inputs.iter().map(|port| Random::inputs(SEED).tensor(Role::Inputs, port));
-    let mut reference = Reference::new(model, plan, &Random::weights(SEED), None)?;
+    let mut reference = ReferenceInterpreter::new(model, plan, &Random::weights(SEED), None)?;
     let results = reference
         .call(entry, &inputs.collect::<Result<Vec<_>, _>>()?)
         .map_err(tg::runtime::Error::OutOfRange)?

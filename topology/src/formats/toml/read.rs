@@ -4,7 +4,9 @@ use super::FORMAT_VERSION;
 use super::fields::{TomlField, TomlTable};
 use super::settings::Settings;
 use crate::load_error::{ParseError, ParseResult};
-use crate::{Basis, ComponentId, ComponentKind, Device, GpuSpec, HostCpu, Interconnect, Link, LinkKind, Machine};
+use crate::{
+    Basis, ComponentId, ComponentKind, Device, GpuSpec, HostCpu, Interconnect, LinkKind, Machine, PhysicalLink,
+};
 use crate::{Processor, Server, Topology, TopologyError};
 use std::ops::Range;
 use toml::de::DeTable;
@@ -16,7 +18,7 @@ const WIRINGS: [&str; 4] = ["pcie", "pairs", "nvswitch", "custom"];
 struct DeclaredDevice {
     device: Device,
     /// The link of its slot.
-    slot: Link,
+    slot: PhysicalLink,
     /// None for a CPU device.
     gpu: Option<GpuSpec>,
     span: Range<usize>,
@@ -82,7 +84,7 @@ fn locate_error(error: TopologyError, machines: &[DeclaredMachine], machine_list
         _ => return machine_list.error(&error, "list some machines, with no more devices than that in all"),
     };
     let DeclaredMachine { machine, devices, .. } = &machines[machine_type];
-    let name = &machine.component(machine.device_part(slot)).name;
+    let name = &machine.component(machine.device_component(slot)).name;
     let message = format!("{name} is disconnected from the other {others}");
     ParseError::new(devices[slot].span.clone(), message, error.help())
 }
@@ -221,7 +223,7 @@ fn read_wiring(machine: &TomlTable, devices: &[DeclaredDevice]) -> ParseResult<D
 }
 
 /// All the NVLinks of whichever of `devices` has the least bandwidth. It is an error in `wiring` if one has none.
-fn slowest_nvlink(wiring: TomlField, kind: LinkKind, devices: &[DeclaredDevice]) -> ParseResult<Link> {
+fn slowest_nvlink(wiring: TomlField, kind: LinkKind, devices: &[DeclaredDevice]) -> ParseResult<PhysicalLink> {
     let mut links = Vec::new();
     for declared in devices {
         let Some(gpu) = declared.gpu_with_nvlinks() else {
@@ -230,7 +232,7 @@ fn slowest_nvlink(wiring: TomlField, kind: LinkKind, devices: &[DeclaredDevice])
         };
         links.push(gpu.nvlink(kind, gpu.nvlinks));
     }
-    Ok(links.into_iter().min_by(Link::compare_bandwidth).expect("a machine has devices"))
+    Ok(links.into_iter().min_by(PhysicalLink::compare_bandwidth).expect("a machine has devices"))
 }
 
 fn standard_machine(table: &TomlTable, devices: &[DeclaredDevice], interconnect: Interconnect) -> ParseResult<Machine> {
@@ -263,7 +265,7 @@ fn unwired_machine(table: &TomlTable, devices: &[DeclaredDevice]) -> ParseResult
 }
 
 /// A count of equal NICs, and the link from each to the network.
-fn read_nics(field: TomlField) -> ParseResult<(usize, Link)> {
+fn read_nics(field: TomlField) -> ParseResult<(usize, PhysicalLink)> {
     let table = field.table()?;
     let port = read_link(&table, &NETWORK_PORT)?;
     Ok((table.count(Machine::MAX_DEVICES)?, port))
@@ -293,9 +295,9 @@ const INTERNAL_LINK: LinkSyntax = LinkSyntax {
     kind_example: r#"kind = "pcie""#,
 };
 
-fn read_link(table: &TomlTable, syntax: &LinkSyntax) -> ParseResult<Link> {
+fn read_link(table: &TomlTable, syntax: &LinkSyntax) -> ParseResult<PhysicalLink> {
     // Every link has the same optional keys, so any link can list them.
-    let optional_keys = Settings::link(&mut Link::pcie(3, 1)).keys();
+    let optional_keys = Settings::link(&mut PhysicalLink::pcie(3, 1)).keys();
     table.deny_unknown_keys(&[syntax.other_keys, &["kind", "bandwidth"], &optional_keys].concat())?;
 
     let field = table.require("kind", syntax.kind_example)?;
@@ -308,7 +310,7 @@ fn read_link(table: &TomlTable, syntax: &LinkSyntax) -> ParseResult<Link> {
         }
     };
     let bandwidth = table.require("bandwidth", r#"bandwidth = "400 Gb/s""#)?.quantity()?;
-    let mut link = Link::new(kind, bandwidth);
+    let mut link = PhysicalLink::new(kind, bandwidth);
     Settings::link(&mut link).read_from(table)?;
     Ok(link)
 }

@@ -5,7 +5,7 @@
 
 use super::fields::{TomlField, TomlTable};
 use crate::load_error::ParseResult;
-use crate::{Device, Link, Processor};
+use crate::{Device, PhysicalLink, Processor};
 use std::ops::RangeInclusive;
 use tg_ir::quantity::Quantity;
 use tg_ir::units::{Bandwidth, Bytes, FlopRate, Seconds};
@@ -69,13 +69,13 @@ impl<'a> Settings<'a> {
         ]);
         if matches!(processor, Processor::Cuda { .. }) {
             settings.push(("attention_efficiency", SettingRef::Fraction(&mut fitted.attention_efficiency)));
-            settings.push(("sustained", SettingRef::Fraction(&mut fitted.sustained)));
+            settings.push(("sustained", SettingRef::Fraction(&mut fitted.throttled_share)));
         }
         Self(settings)
     }
 
     /// What a link has besides its kind and its bandwidth.
-    pub fn link(link: &'a mut Link) -> Self {
+    pub fn link(link: &'a mut PhysicalLink) -> Self {
         Self(vec![
             ("latency", SettingRef::Seconds(&mut link.latency)),
             ("ramp", SettingRef::Seconds(&mut link.ramp)),

@@ -2,14 +2,14 @@
 
 use super::FORMAT_VERSION;
 use super::settings::Settings;
-use crate::{Basis, ComponentId, ComponentKind, Device, GpuSpec, Link, Machine, Processor, Topology};
+use crate::{Basis, ComponentId, ComponentKind, Device, GpuSpec, Machine, PhysicalLink, Processor, Topology};
 use tg_ir::quantity::Quantity;
 use toml_writer::{ToTomlValue, TomlStringBuilder};
 
 /// The text of a topology file for `topology`. Its last machine is written whole, even if only part of it is in use.
 pub fn to_toml(topology: &Topology) -> String {
     let mut lines = vec![format!("version = {FORMAT_VERSION}"), format!("name = {}", quoted(topology.name()))];
-    for (machine, copies) in topology.designs() {
+    for (machine, copies) in topology.machine_types() {
         lines.push(format!("\n[[machines]]\ncount = {copies}\nwiring = \"custom\""));
         lines.extend(name_list("hosts", machine, ComponentKind::HostBridge));
         lines.extend(name_list("switches", machine, ComponentKind::Switch));
@@ -60,7 +60,7 @@ fn table_list(key: &str, tables: &[String]) -> Option<String> {
     Some(format!("{key} = [\n{rows}]"))
 }
 
-fn nic_tables(ports: &[&Link]) -> Vec<String> {
+fn nic_tables(ports: &[&PhysicalLink]) -> Vec<String> {
     let runs = ports.chunk_by(|a, b| a == b);
     runs.map(|equal| format!("count = {}, {}", equal.len(), link_fields(equal[0]))).collect()
 }
@@ -70,7 +70,7 @@ fn link_tables(machine: &Machine, nics: &[ComponentId]) -> Vec<String> {
     struct LinkGroup<'a> {
         from: Vec<String>,
         to: String,
-        link: &'a Link,
+        link: &'a PhysicalLink,
     }
 
     let mut groups: Vec<LinkGroup> = Vec::new();
@@ -102,8 +102,8 @@ fn name_in_file(machine: &Machine, nics: &[ComponentId], id: ComponentId) -> Opt
 }
 
 /// A link's kind and bandwidth, and whatever else differs from the defaults of that kind.
-fn link_fields(link: &Link) -> String {
-    let defaults = Settings::link(&mut Link::new(link.kind, link.bandwidth)).assignments();
+fn link_fields(link: &PhysicalLink) -> String {
+    let defaults = Settings::link(&mut PhysicalLink::new(link.kind, link.bandwidth)).assignments();
     let mut copy = *link;
     let assignments = Settings::link(&mut copy).assignments();
 

@@ -134,7 +134,7 @@ impl<'k> AttentionScratch<'k> {
     fn allocate(k: &'k KernelBuilder, attention: &AttentionLoops, config: &CpuFlashAttention) -> Self {
         let mut byte_offset = 0;
         let [packed_rows, packed_terms, packed_values, accumulators, scores, row_state] =
-            config.regions(attention).map(|region_sizes| {
+            config.scratch_regions(attention).map(|region_sizes| {
                 let mut regions = Vec::new();
                 for elements in region_sizes {
                     regions.push(k.scratch(byte_offset, ElementType::F32));
@@ -186,11 +186,11 @@ impl<'a, 'k> AttentionTask<'a, 'k> {
     /// Records which terms each tile of rows can see, and gives the interval that covers them all.
     fn record_visible_terms(&self) -> TermInterval<'k> {
         let k = self.k;
-        let hull = TermInterval::new(k, self.attention.terms.extent(), 0);
+        let hull = TermInterval::new(k, self.attention.reduced.extent(), 0);
         k.for_range(0, self.rows.count, self.blocking.tile_rows, |row_offset| {
             let visible = self.visible_terms(self.row_tile(row_offset));
             let start = visible.start.get();
-            let end = visible.end.get().at_most(self.attention.terms.extent());
+            let end = visible.end.get().at_most(self.attention.reduced.extent());
             self.visible_terms_entry(row_offset).store(start);
             self.visible_terms_entry(row_offset).at(1).store(end);
             k.when(start.lt(end), || {
@@ -204,7 +204,7 @@ impl<'a, 'k> AttentionTask<'a, 'k> {
     fn process_term_block(&self, first_term: KernelValue<'k>, end_term: KernelValue<'k>) {
         let k = self.k;
         let AttentionBlocking { tile_rows, tile_terms, block_terms, .. } = self.blocking;
-        let term_axis = &self.attention.terms;
+        let term_axis = &self.attention.reduced;
         k.for_range(first_term, end_term, tile_terms, |term| {
             self.pack_panel(LoopRange::tile(term_axis, term, tile_terms), term - first_term);
         });
@@ -337,7 +337,7 @@ impl<'a, 'k> AttentionTask<'a, 'k> {
                 if let Some(normalizer) = normalizer {
                     result = result * normalizer;
                 }
-                point.define(output.total, result);
+                point.define(output.expr, result);
             }
             point.store(output_stores(nest, attention));
         });

@@ -34,7 +34,7 @@ impl<'k> TermInterval<'k> {
 impl<'a, 'k> AttentionTask<'a, 'k> {
     /// The terms that count for any of `rows`, in whole panels. So the interval may end past the last term.
     pub(super) fn visible_terms(&self, rows: LoopRange<'_, 'k>) -> TermInterval<'k> {
-        let padded_terms = self.attention.terms.extent().next_multiple_of(self.blocking.tile_terms);
+        let padded_terms = self.attention.reduced.extent().next_multiple_of(self.blocking.tile_terms);
         let interval = TermInterval::new(self.k, 0, padded_terms);
         if let Some(any_visible) = CausalTileTest::any_visible(&self.point, self.attention, rows) {
             for edge in [IntervalEdge::Start, IntervalEdge::End] {
@@ -65,7 +65,7 @@ impl<'a, 'k> AttentionTask<'a, 'k> {
                 k.short_circuit_and(interval.start.get().lt(interval.end.get()), || {
                     // The last panel starts one step before the end.
                     let panel_start = position.get() + step.min(0);
-                    is_hidden(LoopRange::tile(&self.attention.terms, panel_start, width))
+                    is_hidden(LoopRange::tile(&self.attention.reduced, panel_start, width))
                 })
             },
             || position.set(position.get() + step),
@@ -98,7 +98,7 @@ impl<'a, 'k> AttentionTask<'a, 'k> {
         let is_excluded = |expr| matches!(point.kind(expr), ExprKind::Score(..) | ExprKind::IsVisible(..));
         for expr in point.nest.needed(&[logits], is_excluded) {
             let is_input = matches!(point.kind(expr), ExprKind::Load(_) | ExprKind::Index(_));
-            if is_input && self.attention.terms.loops().any(|index| point.context.depends_on_loop(expr, index)) {
+            if is_input && self.attention.reduced.loops().any(|index| point.context.depends_on_loop(expr, index)) {
                 return Some(logits);
             }
         }

@@ -163,7 +163,7 @@ impl<'a, 'k> OutputBlock<'a, 'k> {
                 tile_n: blocking.tile_n,
                 lanes: config.lanes,
             };
-            if config.streams(matmul) {
+            if config.is_bandwidth_bound(matmul) {
                 micro_kernel.run_streaming();
             } else {
                 micro_kernel.run(|step| prefetcher.prefetch((step_offset + step) / PREFETCH_INTERVAL));

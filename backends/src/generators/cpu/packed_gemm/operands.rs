@@ -94,11 +94,11 @@ impl<'k> PackedOperands<'_, 'k> {
     }
 
     fn a_packing(&self) -> OperandPacking {
-        self.config.sources[0]
+        self.config.packing[0]
     }
 
     pub fn b_packing(&self) -> OperandPacking {
-        self.config.sources[1]
+        self.config.packing[1]
     }
 
     fn address_of(&self, side: &MatmulSide) -> &'k Address {

@@ -53,7 +53,7 @@ impl<'k> AttentionBlock<'_, 'k> {
                         if let Some(normalizer) = normalizer {
                             result = result * normalizer;
                         }
-                        point.define(output.total, result);
+                        point.define(output.expr, result);
                     }
                     point.store(output_stores(point.nest, attention));
                 });

@@ -85,7 +85,7 @@ enum TileMasking {
 
 pub fn generate(origin: &NestPoint, attention: &AttentionLoops, config: &CudaFlashAttention) {
     let k = origin.k;
-    let grid = config.digits(attention);
+    let grid = config.block_grid(attention);
     let [_, row_blocks, _] = grid;
     let [batch, mut row_block, column_block] = k.task_index().delinearize(grid);
     if terms_are_keys(attention) {
@@ -121,13 +121,13 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
     }
 
     fn term_tile(&self, first_term: KernelValue<'k>) -> LoopRange<'a, 'k> {
-        LoopRange::tile(&self.attention.terms, first_term, self.config.terms.into())
+        LoopRange::tile(&self.attention.reduced, first_term, self.config.reduced.into())
     }
 
     fn main_loop(&self) -> Vec<RowState<'k>> {
         let k = self.k;
         let attention = self.attention;
-        let term_count = attention.terms.extent();
+        let term_count = attention.reduced.extent();
         let rows = LoopRange::tile(&attention.rows, self.first_row, self.config.rows().into());
         let any_visible = CausalTileTest::any_visible(&self.point, attention, rows);
         let all_visible = CausalTileTest::all_visible(&self.point, attention, rows);
@@ -141,7 +141,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
         let row_states = (0..self.config.bands).map(|index| self.new_row_state(index * MMA_M)).collect();
         let state = MainLoopState { any_visible, term, stage_offset, row_states };
 
-        let may_need_masking = all_visible.is_some() || !term_count.is_multiple_of(self.config.terms.into());
+        let may_need_masking = all_visible.is_some() || !term_count.is_multiple_of(self.config.reduced.into());
         k.while_loop(
             || term.get().lt(term_count),
             || {
@@ -167,12 +167,12 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
         let term = k.variable(first_term);
         k.while_loop(
             || {
-                k.short_circuit_and(term.get().lt(self.attention.terms.extent()), || {
+                k.short_circuit_and(term.get().lt(self.attention.reduced.extent()), || {
                     let tile = self.term_tile(term.get());
                     any_visible.map_or(k.boolean(false), |test| !test.holds_for(&self.point, tile))
                 })
             },
-            || term.set(term.get() + self.config.terms),
+            || term.set(term.get() + self.config.reduced),
         );
         term.get()
     }
@@ -180,7 +180,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
     /// Whether the tile at `term` is [`TileMasking::Unmasked`].
     fn is_unmasked(&self, all_visible: Option<CausalTileTest<'k>>, term: KernelVariable<'k>) -> KernelValue<'k> {
         let k = self.k;
-        let is_in_bounds = (term.get() + self.config.terms).le(self.attention.terms.extent());
+        let is_in_bounds = (term.get() + self.config.reduced).le(self.attention.reduced.extent());
         k.short_circuit_and(is_in_bounds, || {
             let tile = self.term_tile(term.get());
             all_visible.map_or(k.boolean(true), |test| test.holds_for(&self.point, tile))
@@ -204,7 +204,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
     /// Brings a tile of each score's terms, and of the values that have tiles of their own, into a stage.
     fn load_terms(&self, first_term: KernelValue<'k>, stage_offset: KernelValue<'k>) {
         let [inner_lanes, column_lanes, _] = self.config.lanes;
-        let terms = TileEdge { axis: &self.attention.terms, start: first_term };
+        let terms = TileEdge { axis: &self.attention.reduced, start: first_term };
         for (score, tile) in self.score_matmuls.iter().zip(&self.tiles.terms) {
             let source = GlobalTile { rows: terms, columns: self.inner_edge() };
             self.load_tile(score.term_operand, source, tile.offset_by(stage_offset), inner_lanes);
@@ -249,7 +249,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
     /// The body of the main loop.
     fn process_tile(&self, state: &MainLoopState<'k>, masking: TileMasking) {
         let stage_offset = state.stage_offset.get();
-        let next_term = self.skip_hidden_tiles(state.any_visible, state.term.get() + self.config.terms);
+        let next_term = self.skip_hidden_tiles(state.any_visible, state.term.get() + self.config.reduced);
         self.acquire_tile(state, stage_offset, next_term);
 
         // For each score matmul, and for each 16 of the warp's rows.
@@ -293,7 +293,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
         if self.is_double_buffered() {
             // The offset alternates between zero and the size of a stage.
             state.stage_offset.set(stage_offset ^ self.tiles.stage_bytes);
-            let has_next = next_term.lt(self.attention.terms.extent());
+            let has_next = next_term.lt(self.attention.reduced.extent());
             k.when(has_next, || self.load_terms(next_term, state.stage_offset.get()));
         }
     }

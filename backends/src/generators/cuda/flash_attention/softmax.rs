@@ -107,7 +107,7 @@ impl<'k> AttentionBlock<'_, 'k> {
         let lanes = if is_unmasked && !self.has_softmax() { 2 } else { 1 };
         let evaluation = WeightEvaluation { state, first_term, scores: &scores, weights: &weights, masking, lanes };
         let mut results: Vec<TileFragments> = vec![Vec::new(); weights.len()];
-        for fragment in 0..self.config.terms / MMA_N {
+        for fragment in 0..self.config.reduced / MMA_N {
             let mut pieces: Vec<Vec<KernelValue>> = vec![Vec::new(); weights.len()];
             for element in (0..FRAGMENT_ELEMENTS).step_by(lanes as usize) {
                 for (pieces, value) in pieces.iter_mut().zip(self.evaluate_weights(&evaluation, fragment, element)) {
@@ -132,11 +132,11 @@ impl<'k> AttentionBlock<'_, 'k> {
         element: u32,
     ) -> Vec<KernelValue<'k>> {
         let &WeightEvaluation { state, first_term, scores, weights, masking, lanes } = evaluation;
-        let term_axis = &self.attention.terms;
+        let term_axis = &self.attention.reduced;
         let mut term = first_term + self.lane % QUAD * 2 + (fragment * MMA_N + element % 2);
-        let is_in_bounds = bounds_check(term_axis, term, self.config.terms);
+        let is_in_bounds = bounds_check(term_axis, term, self.config.reduced);
         if masking == TileMasking::Masked {
-            term = clamp_to_axis(term_axis, term, self.config.terms);
+            term = clamp_to_axis(term_axis, term, self.config.reduced);
         }
         let row_point = &state.points[ROW_OF_ELEMENT[element as usize] as usize];
         let mut point = row_point.vector_at(term_axis, term, VectorLanes::new(lanes));

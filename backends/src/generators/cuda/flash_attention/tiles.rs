@@ -32,7 +32,7 @@ impl<'k> AttentionTiles<'k> {
 
         let mut values = Vec::new();
         for output in &attention.outputs {
-            values.push(match config.borrowed(attention, output) {
+            values.push(match config.score_sharing_tile(attention, output) {
                 Some(score) => ValueTile { tile: terms[score], is_shared_with_terms: true },
                 None => {
                     let tile = separate_tiles.next().expect("each output has a tile");

@@ -12,7 +12,7 @@ use super::mma_fragments::{FragmentRow, GemmOperand, MMA_M, mma_element};
 use super::shared_tile::{MmaOperandTile, SharedLayout, SharedTile};
 use crate::builder::{ElementType, KernelBuilder, KernelValue, KernelVariable};
 use crate::generators::point::NestPoint;
-use tg_ir::kernel::{Cores, MatmulLoops, MultistageGemm, SWIZZLE_BYTES, TmaDescriptor, slab_pitch};
+use tg_ir::kernel::{Cores, MatmulLoops, MultistageGemm, SWIZZLE_BYTES, TmaDescriptor, epilogue_pitch};
 
 /// A tile of K is 128 bytes deep, and one MMA or WGMMA takes 32 of them.
 const K_STEPS_PER_TILE: u32 = 4;
@@ -85,7 +85,7 @@ impl<'a, 'k> MultistageBlock<'a, 'k> {
     fn epilogue(&self) {
         let k = self.k;
         let [tile_m, tile_n] = self.config.tile;
-        let pitch = slab_pitch(tile_n);
+        let pitch = epilogue_pitch(tile_n);
         k.barrier();
         let staged = k.scratch(0, ElementType::F32);
         let warp_start = staged.at(self.warp_row * pitch + self.warp_column);

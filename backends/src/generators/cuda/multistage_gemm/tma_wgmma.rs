@@ -60,7 +60,7 @@ impl<'k> MultistageBlock<'_, 'k> {
     }
 
     fn mbarrier(&self, stage: KernelValue<'k>) -> Pointer<'k> {
-        self.k.scratch(self.config.barriers().into(), ElementType::I64).at(stage)
+        self.k.scratch(self.config.mbarrier_offset().into(), ElementType::I64).at(stage)
     }
 
     /// Runs `body` in one thread of the first warp, if the condition holds. The assembler knows that an elected lane is

@@ -59,10 +59,10 @@ fn epilogue<'k>(block: &BlockTile<'_, 'k>, config: &TiledGemm, warp_tile: &WarpT
     let [tile_m, _, _] = config.tile;
     let [_, _, result_lanes] = config.lanes;
     let slab = k.scratch(0, ElementType::F32);
-    k.for_range(0, tile_m, TiledGemm::SLAB.into(), |first_row| {
+    k.for_range(0, tile_m, TiledGemm::EPILOGUE_ROWS.into(), |first_row| {
         warp_tile.store_slab(first_row, slab);
         k.barrier();
-        block.epilogue(slab, first_row, TiledGemm::SLAB, result_lanes, config.threads());
+        block.epilogue(slab, first_row, TiledGemm::EPILOGUE_ROWS, result_lanes, config.threads());
         k.barrier();
     });
 }

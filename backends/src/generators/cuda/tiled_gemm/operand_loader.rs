@@ -102,7 +102,7 @@ impl<'a, 'k> OperandLoader<'a, 'k> {
     }
 
     pub fn store_to_shared(&self, k_tile: KernelValue<'k>) {
-        let (_, pitch) = self.config.staged(self.operand.index());
+        let (_, pitch) = self.config.shared_tile_shape(self.operand.index());
         let tile = self.shared_tile(k_tile);
         // SIMT cores read both operands along M or N, however they lie in global memory.
         let transposes = self.is_k_major != self.config.is_depth_minor(self.operand.index());
@@ -123,6 +123,6 @@ impl<'a, 'k> OperandLoader<'a, 'k> {
 }
 
 fn buffer_elements(config: &TiledGemm, operand: GemmOperand) -> u32 {
-    let (rows, pitch) = config.staged(operand.index());
+    let (rows, pitch) = config.shared_tile_shape(operand.index());
     rows * pitch
 }

@@ -17,7 +17,7 @@ use crate::generators::cuda::mma_fragments::{
     FRAGMENT_ELEMENTS, GemmOperand, LDMATRIX_SPAN, MMA_K, MMA_M, MMA_N, OperandQuadrant, QUAD, mma_element,
     register_pair,
 };
-use tg_ir::kernel::{Cores, TiledGemm, WARP_SIZE, slab_pitch};
+use tg_ir::kernel::{Cores, TiledGemm, WARP_SIZE, epilogue_pitch};
 use tg_ir::types::DType;
 
 /// The steps of K in one iteration of the SIMT loop.
@@ -79,7 +79,7 @@ impl<'a, 'k> WarpTile<'a, 'k> {
 
     /// The elements from one row of an operand's tile in shared memory to the next.
     fn pitch(&self, operand: GemmOperand) -> u32 {
-        let (_, pitch) = self.config.staged(operand.index());
+        let (_, pitch) = self.config.shared_tile_shape(operand.index());
         pitch
     }
 
@@ -159,7 +159,7 @@ impl<'a, 'k> WarpTile<'a, 'k> {
     /// Stores the accumulators of the block tile's rows from `first_row` on in a slab, if this warp has them.
     pub fn store_slab(&self, first_row: KernelValue<'k>, slab: Pointer<'k>) {
         let [_, tile_n, _] = self.config.tile;
-        let pitch = slab_pitch(tile_n);
+        let pitch = epilogue_pitch(tile_n);
         // The rows and the columns from one thread's elements to its neighbour's.
         let (thread_rows, thread_columns) = match self.config.cores {
             Cores::Mma => (1, 2),
@@ -168,10 +168,10 @@ impl<'a, 'k> WarpTile<'a, 'k> {
         let thread_start =
             slab.at(self.lane / QUAD * (thread_rows * pitch) + self.columns.start + self.lane % QUAD * thread_columns);
 
-        let slab_count = self.rows.size / TiledGemm::SLAB;
+        let slab_count = self.rows.size / TiledGemm::EPILOGUE_ROWS;
         let fragment_rows_per_slab = self.accumulators.len() / slab_count as usize;
         for (slab_index, fragments) in (0u32..).zip(self.accumulators.chunks(fragment_rows_per_slab)) {
-            let is_this_slab = first_row.eq(self.rows.start + slab_index * TiledGemm::SLAB);
+            let is_this_slab = first_row.eq(self.rows.start + slab_index * TiledGemm::EPILOGUE_ROWS);
             self.k.when(is_this_slab, || self.store_fragments(fragments, thread_start, pitch));
         }
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tg_gpu_check::Error;
 use tg_gpu_emulator::conformance::{Failure, Gpu, check_on, has_planted_fault};
 use tg_gpu_emulator::{Launch, TensorMap};
-use tg_runtime::driver::{self, Context, Memory, Module, Queue};
+use tg_runtime::driver::{self, CudaModule, CudaStream, DeviceMemory, PrimaryContext};
 use tg_runtime::{CudaError, ptx};
 
 pub fn check(folder: &Path, hardware: &Hardware) -> Result<Row, Error> {
@@ -35,18 +35,18 @@ pub fn check(folder: &Path, hardware: &Hardware) -> Result<Row, Error> {
         text = text.replacen(&format!(".version {version}"), &format!(".version {enough}"), 1);
         remark = format!("as PTX {enough}");
     }
-    let context = Context::new(gpu.clone())?;
+    let context = PrimaryContext::new(gpu.clone())?;
     let _entered = context.enter()?;
-    let (module, queue) = (context.load(text.as_bytes())?, context.queue(false)?);
+    let (module, queue) = (context.load(text.as_bytes())?, context.stream(false)?);
     check_on(folder, &mut Driven { context, module, queue, buffers: Vec::new() })?;
     Ok(Row::new(Verdict::Passed, remark))
 }
 
 struct Driven {
-    context: Arc<Context>,
-    module: Module,
-    queue: Queue,
-    buffers: Vec<Memory>,
+    context: Arc<PrimaryContext>,
+    module: CudaModule,
+    queue: CudaStream,
+    buffers: Vec<DeviceMemory>,
 }
 
 impl Driven {

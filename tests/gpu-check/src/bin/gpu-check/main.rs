@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 use tg_gpu_check::{Case, Error};
 use tg_runtime::TransportKind;
-use tg_runtime::driver::{Driver, Gpu};
+use tg_runtime::driver::{CudaDriver, CudaGpu};
 
 const SANITIZER: &str = "compute-sanitizer";
 
@@ -34,16 +34,16 @@ struct Command {
 }
 
 pub struct Hardware {
-    driver: Driver,
-    gpus: Vec<Gpu>,
+    driver: CudaDriver,
+    gpus: Vec<CudaGpu>,
     /// The time that anything takes in the emulator means nothing, so none is shown.
     emulated: bool,
 }
 
 impl Hardware {
     fn find() -> Result<Self, Error> {
-        let driver = Driver::open()?;
-        let gpus: Vec<Gpu> = (0..driver.gpus).map(|ordinal| driver.gpu(ordinal)).collect::<Result<_, _>>()?;
+        let driver = CudaDriver::open()?;
+        let gpus: Vec<CudaGpu> = (0..driver.gpus).map(|ordinal| driver.gpu(ordinal)).collect::<Result<_, _>>()?;
         let emulated =
             gpus.first().ok_or("the checks need a GPU, and this machine has none")?.name.starts_with("Emulated");
         Ok(Self { driver, gpus, emulated })
