@@ -37,7 +37,7 @@ pub fn remark(text: impl std::fmt::Display) {
     _ = writeln!(io::stderr(), "{text}");
 }
 
-/// Writes a whole file or none. The command's [`Guard`](tg_runtime::cli::Guard) must know of it.
+/// Writes a whole file or none. The command's [`FileGuard`](tg_runtime::cli::Guard) must know of it.
 pub fn write(path: &Path, bytes: &[u8]) -> CommandResult {
     Ok(prepare_write(path, bytes)?.commit()?)
 }

@@ -63,10 +63,10 @@ pub fn causal_share(rows: u64, terms: u64) -> f64 {
 ///
 /// ```
 /// use tg_ir::types::DType;
-/// use tg_passes::cost::{Work, kernel_time};
+/// use tg_passes::cost::{KernelWork, kernel_time};
 /// use tg_topology::GpuSpec;
 ///
-/// let work = Work::Matmul { dtype: DType::Bf16, batch: 1, m: 4096, n: 4096, k: 4096 };
+/// let work = KernelWork::Matmul { dtype: DType::Bf16, batch: 1, m: 4096, n: 4096, k: 4096 };
 /// let time = kernel_time(&GpuSpec::find("h100")?.device(), &work);
 /// assert!((160e-6..200e-6).contains(&time.0));
 /// # Ok::<(), tg_topology::TopologyError>(())

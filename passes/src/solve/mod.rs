@@ -109,12 +109,12 @@ pub struct Effort(pub u64);
 /// no variable of the result can move alone to a lower index for free.
 ///
 /// ```
-/// use tg_passes::solve::{Edge, Effort, Problem, Usage, Variable, solve};
+/// use tg_passes::solve::{DecisionVariable, Edge, Effort, MemoryUsage, PairwiseProblem, solve};
 ///
-/// let problem = Problem {
-///     variables: vec![Variable { costs: vec![1, 4] }, Variable { costs: vec![1, 2] }],
+/// let problem = PairwiseProblem {
+///     variables: vec![DecisionVariable { costs: vec![1, 4] }, DecisionVariable { costs: vec![1, 2] }],
 ///     edges: vec![Edge { ends: [0, 1], costs: [0, 9, 9, 0].into() }],
-///     usages: vec![Usage { variable: 0, interval: 0..1, bytes: [8, 4].into() }],
+///     usages: vec![MemoryUsage { variable: 0, interval: 0..1, bytes: [8, 4].into() }],
 ///     limit: Some(6),
 /// };
 /// let solution = solve(&problem, Effort(1_000_000)).unwrap();

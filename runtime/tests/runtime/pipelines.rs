@@ -27,7 +27,7 @@ fn call(bases: [u64; 2]) -> Instruction {
 }
 
 /// Three stages of two devices. `x: u8[5, 2, 256]` enters the first a micro-batch at a time, the two devices of each
-/// stage swap their rows, and `y` leaves the last. The hand-overs are in the routine or in the main list.
+/// stage swap their rows, and `y` leaves the last. The sends and receives are in the routine or in the main list.
 fn pipeline(inside: bool) -> Plan {
     let held = |name, stage| Port {
         layout: Layout(vec![Placement::Replicated, split(1, 2, 2)]),
