@@ -1,36 +1,40 @@
-//! Errors in a program, on their way up as a [`Stop`] and in the end as [`Diagnostics`].
+//! Errors in a program, on their way up as a [`EvalError`] and in the end as [`Diagnostics`].
 
-use crate::source::{Source, Span};
+use crate::source::{SourceText, TextSpan};
 use miette::{Diagnostic, GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteError, SourceCode, SourceSpan};
 use std::fmt::Display;
 
 /// Why an evaluation gave no value.
 #[derive(Debug)]
-pub enum Stop {
+pub enum EvalError {
     /// The innermost expression or statement reports this at its own place.
-    Fault(Box<Fault>),
+    Fault(Box<PendingProblem>),
     /// The cause has been reported already.
     Reported,
 }
 
-pub type Outcome<T> = Result<T, Stop>;
+pub type EvalResult<T> = Result<T, EvalError>;
 
 /// A mistake that has no place yet.
 #[derive(Debug)]
-pub struct Fault {
+pub struct PendingProblem {
     pub message: String,
     pub help: Option<String>,
     /// Whether a limit was passed, so that there is no sense in going on.
     pub fatal: bool,
 }
 
-impl Stop {
+impl EvalError {
     pub fn fault(message: String, help: Option<String>) -> Self {
-        Self::Fault(Box::new(Fault { message, help, fatal: false }))
+        Self::Fault(Box::new(PendingProblem { message, help, fatal: false }))
     }
 
     pub fn limit(what: &str, limit: impl Display) -> Self {
-        Self::Fault(Box::new(Fault { message: format!("{what}: the limit is {limit}"), help: None, fatal: true }))
+        Self::Fault(Box::new(PendingProblem {
+            message: format!("{what}: the limit is {limit}"),
+            help: None,
+            fatal: true,
+        }))
     }
 
     /// `name` is not among `known`.
@@ -39,22 +43,32 @@ impl Stop {
     }
 }
 
+/// Longer names are not compared, since an edit distance takes quadratic time.
+const MAX_SUGGESTED_NAME_BYTES: usize = 100;
+/// The most names that are listed when none is near.
+const MAX_LISTED_CHOICES: usize = 12;
+
 /// The nearest of the `known` names, or else all of them if they are few.
 pub fn suggestion<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
-    let short = |name: &&str| name.len() <= 100;
-    let known: Vec<&str> = known.into_iter().filter(short).collect();
-    let nearest = Some(name).filter(short).and_then(|name| tg_ir::spelling::nearest(name, known.iter().copied()));
-    let all = || (1..=12).contains(&known.len()).then(|| format!("the choices are `{}`", known.join("`, `")));
-    nearest.map(|nearest| format!("did you mean `{nearest}`?")).or_else(all)
+    let known: Vec<&str> = known.into_iter().filter(|name| name.len() <= MAX_SUGGESTED_NAME_BYTES).collect();
+    if name.len() <= MAX_SUGGESTED_NAME_BYTES
+        && let Some(nearest) = tg_ir::spelling::nearest(name, known.iter().copied())
+    {
+        return Some(format!("did you mean `{nearest}`?"));
+    }
+    if known.is_empty() || known.len() > MAX_LISTED_CHOICES {
+        return None;
+    }
+    Some(format!("the choices are `{}`", known.join("`, `")))
 }
 
 /// Returns a fault with this message and, after a semicolon, this help.
 macro_rules! refuse {
     ($message:literal $(, $argument:expr)*) => {
-        return Err($crate::diagnostics::Stop::fault(format!($message $(, $argument)*), None))
+        return Err($crate::diagnostics::EvalError::fault(format!($message $(, $argument)*), None))
     };
     ($message:literal $(, $argument:expr)*; $($help:tt)+) => {
-        return Err($crate::diagnostics::Stop::fault(format!($message $(, $argument)*), Some(format!($($help)+))))
+        return Err($crate::diagnostics::EvalError::fault(format!($message $(, $argument)*), Some(format!($($help)+))))
     };
 }
 pub(crate) use refuse;
@@ -73,19 +87,25 @@ impl Excerpt {
     /// The characters shown on either side of the start of the span.
     const REACH: usize = 160;
 
-    fn new(source: &Source, span: Span) -> Self {
+    fn new(source: &SourceText, span: TextSpan) -> Self {
         let (before, after) = source.around(span.start);
-        let printable = |c: char| if c.is_control() && c != '\t' { '?' } else { c };
         let column = before.chars().count();
         let mut text: String = before.chars().skip(column.saturating_sub(Self::REACH)).map(printable).collect();
         let start = text.len();
-        let (marked, rest) = after.split_at(after.len().min((span.end - span.start) as usize));
+        // A span of several lines is marked up to the end of its first.
+        let marked_bytes = after.len().min((span.end - span.start) as usize);
+        let (marked, rest) = after.split_at(marked_bytes);
         text.extend(marked.chars().take(Self::REACH).map(printable));
         let marked = SourceSpan::from(start..text.len());
         text.extend(rest.chars().take(Self::REACH.saturating_sub(marked.len())).map(printable));
         text.push('\n');
         Self { file: source.name.clone(), line: source.line(span.start) as usize, column, text, marked }
     }
+}
+
+/// A control character could move the terminal's cursor, so it is shown as `?`.
+fn printable(c: char) -> char {
+    if c.is_control() && c != '\t' { '?' } else { c }
 }
 
 impl SourceCode for Excerpt {
@@ -95,7 +115,8 @@ impl SourceCode for Excerpt {
         _: usize,
         _: usize,
     ) -> Result<Box<dyn miette::SpanContents<'a> + 'a>, MietteError> {
-        let (text, whole) = (self.text.as_bytes(), (0..self.text.len()).into());
+        let text = self.text.as_bytes();
+        let whole = SourceSpan::from(0..text.len());
         let contents =
             miette::MietteSpanContents::new_named(self.file.clone(), text, whole, self.line - 1, self.column, 1);
         Ok(Box::new(contents))
@@ -113,7 +134,12 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub(crate) fn new(message: String, notes: impl IntoIterator<Item = String>, source: &Source, span: Span) -> Self {
+    pub(crate) fn new(
+        message: String,
+        notes: impl IntoIterator<Item = String>,
+        source: &SourceText,
+        span: TextSpan,
+    ) -> Self {
         Self { excerpt: Some(Excerpt::new(source, span)), ..Self::unplaced(message, notes) }
     }
 
@@ -163,13 +189,15 @@ impl Diagnostics {
         let mut theme = GraphicalTheme::none();
         theme.characters.error = "error:".into();
         let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false);
-        let render = |problem: &Problem| {
-            let mut text = String::new();
-            handler
-                .render_report(&mut text, problem)
-                .map_or_else(|_| problem.to_string(), |()| text.trim_start().into())
-        };
-        self.0.iter().map(render).collect::<Vec<_>>().join("\n")
+        let mut reports = Vec::new();
+        for problem in &self.0 {
+            let mut report = String::new();
+            match handler.render_report(&mut report, problem) {
+                Ok(()) => reports.push(report.trim_start().to_string()),
+                Err(_) => reports.push(problem.to_string()),
+            }
+        }
+        reports.join("\n")
     }
 }
 

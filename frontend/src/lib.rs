@@ -38,7 +38,7 @@ pub struct Options {
 /// ```
 pub fn compile(name: &str, text: &str, options: &Options) -> Result<Module, Diagnostics> {
     let _span = tracing::info_span!("parse").entered();
-    within_limits(name, text, || elaborate::program(&source::Sources::new(name, text, &options.defines), options))
+    within_limits(name, text, || elaborate::program(&source::SourceMap::new(name, text, &options.defines), options))
 }
 
 /// The program as `tg fmt` lays it out, with the same kind of line ends. Only its syntax is checked.
@@ -49,8 +49,9 @@ pub fn compile(name: &str, text: &str, options: &Options) -> Result<Module, Diag
 /// ```
 pub fn format(name: &str, text: &str) -> Result<String, Diagnostics> {
     within_limits(name, text, || {
-        let (source, arena) = (source::Source::new(name, text), Default::default());
-        let (_, problems) = syntax::items(&arena, &source, source::File::Program);
+        let source = source::SourceText::new(name, text);
+        let arena = syntax::ast::AstArena::new();
+        let (_, problems) = syntax::items(&arena, &source, source::SourceId::Program);
         if !problems.is_empty() {
             return Err(Diagnostics::new(problems));
         }
@@ -59,6 +60,7 @@ pub fn format(name: &str, text: &str) -> Result<String, Diagnostics> {
     })
 }
 
+/// Does `work` on a deep stack, unless `text` is too large.
 fn within_limits<T: Send>(
     name: &str,
     text: &str,

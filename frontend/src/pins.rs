@@ -1,8 +1,8 @@
-//! Meshes and pins, whether the source or the command line gives them.
+//! Meshes and pins (sharding constraints), whether the source or the command line gives them.
 
 use crate::diagnostics::suggestion;
 use crate::limits;
-use crate::source::Source;
+use crate::source::SourceText;
 use crate::syntax::{self, ast};
 use tg_ir::graph::{Node, Origin};
 use tg_ir::ids::{AxisId, FileId};
@@ -47,15 +47,25 @@ pub enum PinError {
     Flag { flag: String, cause: Box<PinError> },
 }
 
+impl PinError {
+    /// The error, as that of a flag of the command line.
+    fn in_flag(self, flag: String) -> Self {
+        Self::Flag { flag, cause: Box::new(self) }
+    }
+}
+
 fn hint(help: &Option<String>) -> String {
     help.as_ref().map_or(String::new(), |help| format!("; {help}"))
 }
 
+fn is_identifier(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
 /// Appends an axis to a mesh.
 pub(crate) fn add_axis(axes: &mut Vec<MeshAxis>, name: &str, size: i64) -> Result<(), PinError> {
-    let is_word =
-        name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    if !is_word || name == "_" {
+    // In a pin, `_` stands for no axis.
+    if !is_identifier(name) || name == "_" {
         return Err(PinError::AxisName(name.into()));
     }
     if axes.iter().any(|axis| axis.name == name) {
@@ -64,34 +74,46 @@ pub(crate) fn add_axis(axes: &mut Vec<MeshAxis>, name: &str, size: i64) -> Resul
     if size < 1 {
         return Err(PinError::AxisSize { name: name.into(), size });
     }
-    if axes.iter().fold(size as u64, |devices, axis| devices.saturating_mul(axis.size as u64)) > limits::DEVICES {
+    let devices = axes.iter().fold(size as u64, |devices, axis| devices.saturating_mul(axis.size as u64));
+    if devices > limits::DEVICES {
         return Err(PinError::TooManyDevices);
     }
     axes.push(MeshAxis { name: name.into(), size: size as usize });
     Ok(())
 }
 
-/// Looks up the axes that `pin` names.
-pub(crate) fn resolve(pin: &ast::Pin<'_>, mesh: Option<&[MeshAxis]>) -> Result<Pin, PinError> {
+/// Looks up the axes that `pin` names. None may appear twice.
+pub(crate) fn resolve(pin: &ast::PinExpr<'_>, mesh: Option<&[MeshAxis]>) -> Result<Pin, PinError> {
     let mut used = Vec::new();
-    let mut find = |name: &ast::Name<'_>| {
-        let name = name.text;
-        let axes = mesh.ok_or_else(|| PinError::NoMesh(name.into()))?;
-        let number = axes.iter().position(|axis| axis.name == name).ok_or_else(|| PinError::UnknownAxis {
-            name: name.into(),
-            help: suggestion(name, axes.iter().map(|axis| axis.name.as_str())),
-        })?;
-        if name == "pipeline" {
-            return Err(PinError::Pipeline);
+    let mut dims = Vec::new();
+    for names in &pin.dims {
+        let Some(names) = names else {
+            dims.push(None);
+            continue;
+        };
+        let first_of_dim = used.len();
+        for name in names {
+            let axis = find_axis(name.text, mesh)?;
+            if used.contains(&axis) {
+                return Err(PinError::RepeatedAxis(name.text.into()));
+            }
+            used.push(axis);
         }
-        if used.contains(&number) {
-            return Err(PinError::RepeatedAxis(name.into()));
-        }
-        used.push(number);
-        Ok(AxisId::new(number))
+        dims.push(Some(used[first_of_dim..].into()));
+    }
+    Ok(Pin { dims })
+}
+
+fn find_axis(name: &str, mesh: Option<&[MeshAxis]>) -> Result<AxisId, PinError> {
+    let Some(axes) = mesh else { return Err(PinError::NoMesh(name.into())) };
+    let Some(number) = axes.iter().position(|axis| axis.name == name) else {
+        let help = suggestion(name, axes.iter().map(|axis| axis.name.as_str()));
+        return Err(PinError::UnknownAxis { name: name.into(), help });
     };
-    let dims = pin.dims.iter().map(|part| part.as_ref().map(|names| names.iter().map(&mut find).collect()).transpose());
-    Ok(Pin { dims: dims.collect::<Result<_, _>>()? })
+    if name == "pipeline" {
+        return Err(PinError::Pipeline);
+    }
+    Ok(AxisId::new(number))
 }
 
 /// The pin that asks for all that `pin` and `earlier` ask of the tensor `name`.
@@ -100,11 +122,20 @@ pub(crate) fn combine(pin: &Pin, earlier: Option<&Pin>, name: &str, ty: &TensorT
         return Err(PinError::Rank { name: name.into(), ty: ty.clone(), parts: pin.dims.len() });
     }
     let Some(earlier) = earlier else { return Ok(pin.clone()) };
-    let pairs = || pin.dims.iter().zip(&earlier.dims);
-    let dims: Vec<_> = pairs().map(|(a, b)| a.as_ref().or(b.as_ref()).cloned()).collect();
-    let mut axes: Vec<_> = dims.iter().flatten().flatten().collect();
+
+    // A dimension that one pin leaves open takes the other's axes. If both constrain it, they must agree.
+    let mut dims = Vec::new();
+    for (new, old) in pin.dims.iter().zip(&earlier.dims) {
+        if new.is_some() && old.is_some() && new != old {
+            return Err(PinError::Conflict(name.into()));
+        }
+        dims.push(new.as_ref().or(old.as_ref()).cloned());
+    }
+
+    // Each pin names an axis once, but the two may shard different dimensions over it.
+    let mut axes: Vec<&AxisId> = dims.iter().flatten().flatten().collect();
     axes.sort();
-    if pairs().any(|(a, b)| a.is_some() && b.is_some() && a != b) || axes.windows(2).any(|pair| pair[0] == pair[1]) {
+    if axes.windows(2).any(|pair| pair[0] == pair[1]) {
         return Err(PinError::Conflict(name.into()));
     }
     Ok(Pin { dims })
@@ -113,18 +144,21 @@ pub(crate) fn combine(pin: &Pin, earlier: Option<&Pin>, name: &str, ty: &TensorT
 /// Applies `--mesh data=2,model=4` and each `--pin 'NAME_GLOB=[_,model]'`. A glob, with `*` and `?`, is matched against
 /// the whole dotted names of params, state, inputs and outputs.
 pub fn pin_from_outside(module: &mut Module, mesh: Option<&str>, pins: &[String]) -> Result<(), PinError> {
-    let blame = |flag: String| move |cause| PinError::Flag { flag, cause: Box::new(cause) };
     if let Some(text) = mesh {
-        declare_mesh(module, text).map_err(blame(format!("--mesh {text}")))?;
+        declare_mesh(module, text).map_err(|error| error.in_flag(format!("--mesh {text}")))?;
     }
-    pins.iter().try_for_each(|text| apply_pin(module, text).map_err(blame(format!("--pin '{text}'"))))
+    for text in pins {
+        apply_pin(module, text).map_err(|error| error.in_flag(format!("--pin '{text}'")))?;
+    }
+    Ok(())
 }
 
 fn declare_mesh(module: &mut Module, text: &str) -> Result<(), PinError> {
     let mut axes = Vec::new();
-    for part in text.split(',') {
-        let (name, size) = part.split_once('=').ok_or(PinError::MeshSyntax)?;
-        add_axis(&mut axes, name.trim(), size.trim().parse().map_err(|_| PinError::MeshSyntax)?)?;
+    for axis in text.split(',') {
+        let (name, size) = axis.split_once('=').ok_or(PinError::MeshSyntax)?;
+        let size = size.trim().parse().map_err(|_| PinError::MeshSyntax)?;
+        add_axis(&mut axes, name.trim(), size)?;
     }
     match &module.mesh {
         Some(ModuleMesh::Placed(_)) => Err(PinError::Partitioned),
@@ -139,42 +173,58 @@ fn declare_mesh(module: &mut Module, text: &str) -> Result<(), PinError> {
     }
 }
 
-fn apply_pin(module: &mut Module, text: &str) -> Result<(), PinError> {
-    let (glob, layout) = text.rsplit_once('=').ok_or(PinError::PinSyntax)?;
+/// The names of the params, state, inputs and outputs.
+fn pinnable_names(module: &Module) -> impl Iterator<Item = &str> {
+    let stored = module.storage.iter().map(|stored| stored.name.as_str());
+    let inputs = module.entries.iter().flat_map(|entry| &entry.inputs).map(|input| input.name.as_str());
+    let outputs = module.entries.iter().flat_map(|entry| &entry.outputs).map(|(name, _)| name.as_str());
+    stored.chain(inputs).chain(outputs)
+}
+
+/// Parses a layout such as `[_, model]`, and looks its axes up in the module's mesh.
+fn parse_pin(module: &Module, layout: &str) -> Result<Pin, PinError> {
     let axes = match &module.mesh {
         Some(ModuleMesh::Placed(_)) => return Err(PinError::Partitioned),
         Some(ModuleMesh::Declared { axes, .. }) => Some(axes.as_slice()),
         None => None,
     };
-    let source = Source::new("--pin", layout);
-    let arena = ast::Arena::new();
-    let pin = resolve(&syntax::pin(&arena, &source).map_err(|_| PinError::PinSyntax)?, axes)?;
+    let source = SourceText::new("--pin", layout);
+    let arena = ast::AstArena::new();
+    let written = syntax::pin(&arena, &source).map_err(|_| PinError::PinSyntax)?;
+    resolve(&written, axes)
+}
+
+/// A tensor, as a message names it.
+fn describe_tensor(name: &str, origin: Origin, files: &[String]) -> String {
+    format!("`{name}` ({})", origin.locate(files))
+}
+
+fn apply_pin(module: &mut Module, text: &str) -> Result<(), PinError> {
+    let (glob, layout) = text.rsplit_once('=').ok_or(PinError::PinSyntax)?;
+    let pin = parse_pin(module, layout)?;
     let glob = glob.trim();
     let pattern = WildMatch::new(glob);
-    let stored = module.storage.iter().map(|stored| stored.name.as_str());
-    let inputs = module.entries.iter().flat_map(|entry| &entry.inputs).map(|input| input.name.as_str());
-    let outputs = module.entries.iter().flat_map(|entry| &entry.outputs).map(|output| output.0.as_str());
-    let names = stored.chain(inputs).chain(outputs);
-    if !names.clone().any(|name| pattern.matches(name)) {
-        return Err(PinError::NoMatch { glob: glob.into(), help: suggestion(glob, names) });
+    if !pinnable_names(module).any(|name| pattern.matches(name)) {
+        return Err(PinError::NoMatch { glob: glob.into(), help: suggestion(glob, pinnable_names(module)) });
     }
+
     let files = &module.files;
-    let pinned = |name: &str, origin: Origin, ty: &TensorType, earlier: Option<&Pin>| {
-        combine(&pin, earlier, &format!("`{name}` ({})", origin.locate(files)), ty)
-    };
     for stored in module.storage.iter_mut().filter(|stored| pattern.matches(&stored.name)) {
-        stored.pin = Some(pinned(&stored.name, stored.origin, &stored.ty, stored.pin.as_ref())?);
+        let what = describe_tensor(&stored.name, stored.origin, files);
+        stored.pin = Some(combine(&pin, stored.pin.as_ref(), &what, &stored.ty)?);
     }
     for entry in &mut module.entries {
         for input in entry.inputs.iter_mut().filter(|input| pattern.matches(&input.name)) {
-            input.pin = Some(pinned(&input.name, input.origin, &input.ty, input.pin.as_ref())?);
+            let what = describe_tensor(&input.name, input.origin, files);
+            input.pin = Some(combine(&pin, input.pin.as_ref(), &what, &input.ty)?);
         }
-        for (name, value) in entry.outputs.iter_mut().filter(|output| pattern.matches(&output.0)) {
+        // An output has no pin of its own, so a node is appended, unless its last one already asks for as much.
+        for (name, value) in entry.outputs.iter_mut().filter(|(name, _)| pattern.matches(name)) {
             let node = &entry.graph[*value];
             let earlier = if let Op::Pin(earlier) = &node.op { Some(earlier) } else { None };
-            let both = pinned(name, node.origin, &node.ty, earlier)?;
-            if earlier != Some(&both) {
-                *value = entry.graph.push(Node::new(Op::Pin(both), [*value], node.ty.clone(), node.origin));
+            let combined = combine(&pin, earlier, &describe_tensor(name, node.origin, files), &node.ty)?;
+            if earlier != Some(&combined) {
+                *value = entry.graph.push(Node::new(Op::Pin(combined), [*value], node.ty.clone(), node.origin));
                 entry.graph.name(*value, name.as_str().into());
             }
         }

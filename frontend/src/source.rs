@@ -16,7 +16,7 @@ const LIBRARY: [&str; 10] = [
 
 /// Which text something is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum File {
+pub enum SourceId {
     /// The value of the `-D` of this number.
     Define(u32),
     Program,
@@ -25,30 +25,30 @@ pub enum File {
 
 /// A range of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Span {
-    pub file: File,
+pub struct TextSpan {
+    pub file: SourceId,
     pub start: u32,
     pub end: u32,
 }
 
-impl Span {
-    pub fn new(file: File, start: usize, end: usize) -> Self {
+impl TextSpan {
+    pub fn new(file: SourceId, start: usize, end: usize) -> Self {
         Self { file, start: start as u32, end: end as u32 }
     }
 
     pub fn in_library(self) -> bool {
-        matches!(self.file, File::Library(_))
+        matches!(self.file, SourceId::Library(_))
     }
 }
 
 /// A text without a byte-order mark, whose lines end in `\n`.
-pub struct Source {
+pub struct SourceText {
     pub name: String,
     pub text: String,
     line_starts: Vec<u32>,
 }
 
-impl Source {
+impl SourceText {
     pub fn new(name: impl Into<String>, text: &str) -> Self {
         // A caller of the library may have read the file itself, and left its byte-order mark in.
         let text = tg_ir::encoding::decode(text.as_bytes()).text.replace("\r\n", "\n").replace('\r', "\n");
@@ -69,17 +69,17 @@ impl Source {
     }
 }
 
-pub struct Sources {
-    program: Source,
-    defines: Vec<Source>,
-    library: Vec<Source>,
+pub struct SourceMap {
+    program: SourceText,
+    defines: Vec<SourceText>,
+    library: Vec<SourceText>,
 }
 
-impl Sources {
+impl SourceMap {
     pub fn new(name: &str, text: &str, defines: &[(String, String)]) -> Self {
         Self {
-            program: Source::new(name, text),
-            defines: defines.iter().map(|(name, value)| Source::new(format!("-D {name}"), value)).collect(),
+            program: SourceText::new(name, text),
+            defines: defines.iter().map(|(name, value)| SourceText::new(format!("-D {name}"), value)).collect(),
             library: Vec::new(),
         }
         .with_library(&LIBRARY)
@@ -87,29 +87,29 @@ impl Sources {
 
     /// Adds texts to the standard library.
     pub fn with_library(mut self, texts: &[&str]) -> Self {
-        self.library.extend(texts.iter().map(|text| Source::new("the standard library", text)));
+        self.library.extend(texts.iter().map(|text| SourceText::new("the standard library", text)));
         self
     }
 
-    pub fn library_files(&self) -> impl Iterator<Item = File> {
-        (0..self.library.len() as u32).map(File::Library)
+    pub fn library_files(&self) -> impl Iterator<Item = SourceId> {
+        (0..self.library.len() as u32).map(SourceId::Library)
     }
 
     /// `FILE:LINE`.
-    pub fn locate(&self, span: Span) -> String {
+    pub fn locate(&self, span: TextSpan) -> String {
         let source = &self[span.file];
         format!("{}:{}", source.name, source.line(span.start))
     }
 }
 
-impl std::ops::Index<File> for Sources {
-    type Output = Source;
+impl std::ops::Index<SourceId> for SourceMap {
+    type Output = SourceText;
 
-    fn index(&self, file: File) -> &Source {
+    fn index(&self, file: SourceId) -> &SourceText {
         match file {
-            File::Program => &self.program,
-            File::Define(number) => &self.defines[number as usize],
-            File::Library(number) => &self.library[number as usize],
+            SourceId::Program => &self.program,
+            SourceId::Define(number) => &self.defines[number as usize],
+            SourceId::Library(number) => &self.library[number as usize],
         }
     }
 }

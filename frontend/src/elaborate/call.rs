@@ -1,152 +1,233 @@
 //! Calls, which are inlined, and the types that functions may declare.
 
-use super::Elaborator;
-use crate::diagnostics::{Outcome, Stop, refuse};
-use crate::lower::value::Value;
-use crate::source::Span;
-use crate::syntax::ast::{Item, Name, Parameter, Passing};
+use super::{CallSite, Elaborator};
+use crate::diagnostics::{EvalError, EvalResult, refuse};
+use crate::lower::value::ExprValue;
+use crate::source::TextSpan;
+use crate::syntax::ast::{AstItem, CallArgument, FunctionDecl, Name, Parameter, Passing, StructDecl};
 
-/// A value, with its label if it has one.
-pub(super) type Argument<'a> = (Option<Name<'a>>, Value);
+/// Looking this many arguments up in one parameter takes about as long as a step.
+const ARGUMENTS_PER_STEP: usize = 16;
+/// The name of a struct that takes constants shows this many characters of them.
+const MAX_SHOWN_CONSTANT_CHARS: usize = 100;
+
+pub type EvaluatedArgument<'a> = CallArgument<'a, ExprValue>;
 
 impl<'a> Elaborator<'a> {
-    pub(super) fn call(&mut self, callee: &Value, arguments: Vec<Argument<'a>>, site: Span) -> Outcome<Value> {
-        let definition = if let Value::Callable(number) = callee { Some(&self.definitions[*number]) } else { None };
-        let (item, name, parameters) = match definition.map(|definition| definition.item) {
-            Some(item @ Item::Function(function)) => (item, function.name, &function.parameters),
-            Some(item @ Item::Struct(record)) => (item, record.name, &record.parameters),
-            _ => refuse!("{} is not a function", self.build.describe(callee)),
+    /// Inlines a call of a function, or makes the type of a struct that takes constants.
+    pub(super) fn call(
+        &mut self,
+        callee: &ExprValue,
+        arguments: Vec<EvaluatedArgument<'a>>,
+        span: TextSpan,
+    ) -> EvalResult<ExprValue> {
+        let item = match callee {
+            ExprValue::Callable(number) => Some(self.definitions[*number].item),
+            _ => None,
         };
-        let given = self.arrange(name.text, parameters, arguments)?;
-        self.in_frame(Some((name, site)), |this| {
-            let mut values = Vec::new();
-            for (parameter, given) in parameters.iter().zip(given) {
-                let value = this.argument(name.text, parameter, given)?;
-                this.declare(parameter.name.text, Some(value.clone()), parameter.mutable);
-                values.push(value);
+        match item {
+            Some(AstItem::Function(function)) => {
+                let given = self.match_arguments(function.name.text, &function.parameters, arguments)?;
+                let call = CallSite { function: function.name, span };
+                self.in_frame(Some(call), |this| this.inline_function(function, given, span))
             }
-            match item {
-                Item::Struct(record) => {
-                    if let Some(tensor) = values.iter().find(|value| !value.is_constant()) {
-                        return this.build.expected(&format!("constants for `{}`", name.text), tensor);
-                    }
-                    let shown: Vec<String> = values.iter().map(|value| this.build.show(value)).collect();
-                    this.record(record, format!("{}({:.100})", name.text, shown.join(", ")))
-                }
-                Item::Function(function) => {
-                    let start = this.build.graph.len();
-                    let mut result = match &function.body {
-                        Some(body) => this.block(body)?,
-                        None => this.at(name.span, |this| this.intrinsic(name.text, &values, site))?,
-                    };
-                    // Apart from those that only rearrange trees, a builtin gives new values even if it has no work.
-                    let rearranges = name.text == "map" || name.text == "concat" && result.as_tree().is_some();
-                    if name.span.in_library() && !site.in_library() && !rearranges && !result.is_constant() {
-                        result = this.fresh(result, start)?;
-                    }
-                    let check =
-                        |this: &mut Self, ty| this.conform(&result, &ty, &format!("the result of `{}`", name.text));
-                    function.result.map_or(Ok(result.clone()), |ty| this.eval_as(ty, check))
-                }
-                _ => unreachable!("only functions and structs are called"),
+            Some(AstItem::Struct(record)) => {
+                let given = self.match_arguments(record.name.text, &record.parameters, arguments)?;
+                let call = CallSite { function: record.name, span };
+                self.in_frame(Some(call), |this| this.instantiate_struct(record, given))
             }
-        })
+            _ => refuse!("{} is not a function", self.builder.describe(callee)),
+        }
     }
 
-    /// `result`, with a copy for each leaf that is among the first `start` nodes or is a shared constant.
-    pub(super) fn fresh(&mut self, result: Value, start: usize) -> Outcome<Value> {
-        self.map_leaves(&[result], &mut |this, leaf| this.build.fresh(&leaf[0], start))
+    fn instantiate_struct(
+        &mut self,
+        record: &'a StructDecl<'a>,
+        given: Vec<Option<ExprValue>>,
+    ) -> EvalResult<ExprValue> {
+        let name = record.name.text;
+        let constants = self.bind_parameters(name, &record.parameters, given)?;
+        if let Some(tensor) = constants.iter().find(|value| !value.is_constant()) {
+            return self.builder.expected(&format!("constants for `{name}`"), tensor);
+        }
+        let shown: Vec<String> = constants.iter().map(|value| self.builder.show(value)).collect();
+        self.struct_type(record, format!("{name}({:.MAX_SHOWN_CONSTANT_CHARS$})", shown.join(", ")))
+    }
+
+    fn inline_function(
+        &mut self,
+        function: &'a FunctionDecl<'a>,
+        given: Vec<Option<ExprValue>>,
+        call_span: TextSpan,
+    ) -> EvalResult<ExprValue> {
+        let name = function.name;
+        let arguments = self.bind_parameters(name.text, &function.parameters, given)?;
+        let first_new_node = self.builder.graph.len();
+        let mut result = match &function.body {
+            Some(body) => self.eval_block(body)?,
+            None => self.at(name.span, |this| this.intrinsic(name.text, &arguments, call_span))?,
+        };
+
+        // Apart from those that only rearrange trees, a builtin gives new values even if it has no work. What `grad`
+        // takes to be one value then does not depend on the shapes.
+        let program_calls_builtin = name.span.in_library() && !call_span.in_library();
+        let only_rearranges = name.text == "map" || name.text == "concat" && result.as_tree().is_some();
+        if program_calls_builtin && !only_rearranges && !result.is_constant() {
+            result = self.fresh(result, first_new_node)?;
+        }
+
+        let Some(declared_type) = function.result else { return Ok(result) };
+        self.eval_as(declared_type, |this, ty| this.conform(&result, &ty, &format!("the result of `{}`", name.text)))
+    }
+
+    /// `result`, with a copy for each leaf that comes before `first_new_node` or is a shared constant.
+    pub(super) fn fresh(&mut self, result: ExprValue, first_new_node: usize) -> EvalResult<ExprValue> {
+        self.map_leaves(&[result], &mut |this, leaf| this.builder.fresh(&leaf[0], first_new_node))
     }
 
     /// Gives each parameter its argument, or none where the default applies.
-    fn arrange(
+    fn match_arguments(
         &mut self,
         function: &str,
         parameters: &'a [Parameter<'a>],
-        arguments: Vec<Argument<'a>>,
-    ) -> Outcome<Vec<Option<Value>>> {
-        self.spend(parameters.len() * (1 + arguments.len() / 16))?;
-        let mut given = vec![None; parameters.len()];
-        let is_positional = |at: &usize| !matches!(parameters[*at].passing, Passing::Default(_));
-        let mut open = (0..parameters.len()).filter(is_positional).peekable();
-        let (labelled, positional): (Vec<_>, Vec<_>) = arguments.into_iter().partition(|argument| argument.0.is_some());
-        let count = positional.len();
-        let mut positional = positional.into_iter().map(|argument| argument.1);
-        for at in open.by_ref() {
-            given[at] = match parameters[at].passing {
-                Passing::Rest => Some(Value::list(positional.by_ref())?),
-                _ => positional.next(),
-            };
+        arguments: Vec<EvaluatedArgument<'a>>,
+    ) -> EvalResult<Vec<Option<ExprValue>>> {
+        self.spend(parameters.len() * (1 + arguments.len() / ARGUMENTS_PER_STEP))?;
+        let mut positional = Vec::new();
+        let mut labelled = Vec::new();
+        for CallArgument { label, value } in arguments {
+            match label {
+                Some(label) => labelled.push((label, value)),
+                None => positional.push(value),
+            }
         }
-        if positional.len() > 0 {
-            let message = format!(
-                "`{function}` takes {} argument(s) by position, but {count} are given",
-                count - positional.len()
-            );
-            let default = parameters.iter().find(|parameter| matches!(parameter.passing, Passing::Default(_)));
-            let help =
-                default.map(|default| format!("defaults are passed by name, as in `{}: ...`", default.name.text));
-            return Err(Stop::fault(message, help));
+        let mut given = match_positional(function, parameters, positional)?;
+        for (label, value) in labelled {
+            self.at(label.span, |_| match_labelled(function, parameters, label, value, &mut given))?;
         }
-        let mut names = parameters.iter().map(|parameter| parameter.name.text);
-        for (label, value) in labelled.into_iter().filter_map(|(label, value)| Some((label?, value))) {
-            self.at(label.span, |_| match names.clone().position(|name| name == label.text) {
-                Some(at) if given[at].replace(value).is_none() => Ok(()),
-                Some(_) => refuse!("`{}` is given twice", label.text),
-                None => Err(Stop::unknown(
-                    format!("`{function}` has no parameter `{}`", label.text),
-                    label.text,
-                    &mut names,
-                )),
-            })?;
-        }
-        let lacks = |at: &usize| given[*at].is_none() && matches!(parameters[*at].passing, Passing::Required);
-        if let Some(missing) = (0..parameters.len()).find(lacks) {
-            refuse!("`{function}` needs an argument for `{}`", parameters[missing].name.text);
+        for (parameter, argument) in parameters.iter().zip(&given) {
+            if argument.is_none() && parameter.is_required() {
+                refuse!("`{function}` needs an argument for `{}`", parameter.name.text);
+            }
         }
         Ok(given)
     }
 
-    fn argument(&mut self, function: &str, parameter: &'a Parameter<'a>, given: Option<Value>) -> Outcome<Value> {
-        let mut value = match (given, parameter.passing) {
+    /// Declares the parameters one by one, so that a type or a default can use those before it. Gives their values.
+    fn bind_parameters(
+        &mut self,
+        function: &str,
+        parameters: &'a [Parameter<'a>],
+        given: Vec<Option<ExprValue>>,
+    ) -> EvalResult<Vec<ExprValue>> {
+        let mut values = Vec::new();
+        for (parameter, argument) in parameters.iter().zip(given) {
+            let value = self.parameter_value(function, parameter, argument)?;
+            self.declare(parameter.name.text, Some(value.clone()), parameter.mutable);
+            values.push(value);
+        }
+        Ok(values)
+    }
+
+    /// The argument or else the default, with the parameter's type and pin applied.
+    fn parameter_value(
+        &mut self,
+        function: &str,
+        parameter: &'a Parameter<'a>,
+        argument: Option<ExprValue>,
+    ) -> EvalResult<ExprValue> {
+        let mut value = match (argument, parameter.passing) {
             (Some(value), _) => value,
             (None, Passing::Default(default)) => self.eval(default)?,
-            (None, _) => Value::None,
+            (None, _) => ExprValue::None,
         };
-        let left_out = value == Value::None && !matches!(parameter.passing, Passing::Required);
-        if let Some(ty) = parameter.ty.filter(|_| !left_out) {
+        let is_left_out = value == ExprValue::None && !parameter.is_required();
+        if is_left_out {
+            return Ok(value);
+        }
+        if let Some(ty) = parameter.ty {
             let ty = self.eval(ty)?;
             value = self.conform(&value, &ty, &format!("`{}` of `{function}`", parameter.name.text))?;
         }
         match &parameter.pin {
-            Some(pin) if !left_out => self.pinned(value, pin),
-            _ => Ok(value),
+            Some(pin) => self.apply_pin(value, pin),
+            None => Ok(value),
         }
     }
 
     /// Checks `value` against a type, which a literal takes. An element type alone allows any shape, and constants.
-    pub(super) fn conform(&mut self, value: &Value, ty: &Value, what: &str) -> Outcome<Value> {
+    pub(super) fn conform(&mut self, value: &ExprValue, ty: &ExprValue, what: &str) -> EvalResult<ExprValue> {
         self.spend(1)?;
-        let build = &mut self.build;
-        Ok(match (value, ty) {
-            (Value::Tree(tree), Value::Tree(types)) if tree.is_like(types) => {
-                let items = tree.items.iter().zip(&types.items).enumerate();
-                let items =
-                    items.map(|(at, (item, ty))| self.conform(item, ty, &format!("{what}, at `{}`,", tree.key(at))));
-                Value::tree(types.record.clone(), items.collect::<Outcome<_>>()?)?
+        let builder = &mut self.builder;
+        match (value, ty) {
+            (ExprValue::Tree(tree), ExprValue::Tree(types)) if tree.is_like(types) => {
+                let mut items = Vec::new();
+                for (position, (item, ty)) in tree.items.iter().zip(&types.items).enumerate() {
+                    items.push(self.conform(item, ty, &format!("{what}, at `{}`,", tree.key(position)))?);
+                }
+                ExprValue::tree(types.record.clone(), items)
             }
-            (Value::Tensor(tensor), Value::Type(ty)) if build.ty(*tensor) == &**ty => value.clone(),
-            (Value::Tensor(tensor), Value::DType(dtype)) if build.ty(*tensor).dtype == *dtype => value.clone(),
-            (_, Value::Type(ty)) if ty.rank() == 0 && build.fits(value, ty.dtype) => {
-                let scalar = build.tensor_of(value, ty.dtype)?;
-                Value::Tensor(build.copy(scalar)?)
+            (ExprValue::Tensor(tensor), ExprValue::Type(ty)) if builder.ty(*tensor) == &**ty => Ok(value.clone()),
+            (ExprValue::Tensor(tensor), ExprValue::DType(dtype)) if builder.ty(*tensor).dtype == *dtype => {
+                Ok(value.clone())
             }
-            (Value::Int(number), Value::DType(dtype)) if dtype.is_float() => Value::Float(*number as f64),
-            (_, Value::DType(dtype)) if build.fits(value, *dtype) => value.clone(),
-            (_, Value::Tree(_) | Value::Type(_) | Value::DType(_)) => {
-                refuse!("{what} must be {}, but is {}", build.show(ty), build.describe(value))
+            (_, ExprValue::Type(ty)) if ty.rank() == 0 && builder.fits(value, ty.dtype) => {
+                // Equal constants share a node, but each of these must have a gradient of its own.
+                let scalar = builder.tensor_of(value, ty.dtype)?;
+                builder.copy(scalar).map(ExprValue::Tensor)
             }
-            _ => return build.expected(&format!("a type for {what}"), ty),
-        })
+            (ExprValue::Int(number), ExprValue::DType(dtype)) if dtype.is_float() => {
+                Ok(ExprValue::Float(*number as f64))
+            }
+            (_, ExprValue::DType(dtype)) if builder.fits(value, *dtype) => Ok(value.clone()),
+            (_, ExprValue::Tree(_) | ExprValue::Type(_) | ExprValue::DType(_)) => {
+                refuse!("{what} must be {}, but is {}", builder.show(ty), builder.describe(value))
+            }
+            _ => builder.expected(&format!("a type for {what}"), ty),
+        }
     }
+}
+
+/// For each parameter, the one of `arguments` that it takes by position.
+fn match_positional(
+    function: &str,
+    parameters: &[Parameter<'_>],
+    arguments: Vec<ExprValue>,
+) -> EvalResult<Vec<Option<ExprValue>>> {
+    let count = arguments.len();
+    let mut remaining = arguments.into_iter();
+    let mut given = Vec::with_capacity(parameters.len());
+    for parameter in parameters {
+        given.push(match parameter.passing {
+            Passing::Required | Passing::Optional => remaining.next(),
+            Passing::Rest => Some(ExprValue::list(remaining.by_ref())?),
+            Passing::Default(_) => None,
+        });
+    }
+    if remaining.len() == 0 {
+        return Ok(given);
+    }
+    let taken = count - remaining.len();
+    let message = format!("`{function}` takes {taken} argument(s) by position, but {count} are given");
+    let first_default = parameters.iter().find(|parameter| !parameter.is_positional());
+    let help = first_default.map(|default| format!("defaults are passed by name, as in `{}: ...`", default.name.text));
+    Err(EvalError::fault(message, help))
+}
+
+/// Puts `value` into the slot of `given` that belongs to the parameter named `label`.
+fn match_labelled(
+    function: &str,
+    parameters: &[Parameter<'_>],
+    label: Name<'_>,
+    value: ExprValue,
+    given: &mut [Option<ExprValue>],
+) -> EvalResult<()> {
+    let names = parameters.iter().map(|parameter| parameter.name.text);
+    let Some(position) = names.clone().position(|name| name == label.text) else {
+        return Err(EvalError::unknown(format!("`{function}` has no parameter `{}`", label.text), label.text, names));
+    };
+    if given[position].replace(value).is_some() {
+        refuse!("`{}` is given twice", label.text);
+    }
+    Ok(())
 }

@@ -1,23 +1,25 @@
-//! Items: constants, structs, params, state, the mesh and entries.
+//! Evaluates items: constants, structs, params, state and the mesh.
+//!
+//! A param, a state or an input may be a struct or an array. The module knows only its leaves, as tensors with
+//! dotted names.
 
-use super::{Effects, Elaborator, Progress, every};
-use crate::diagnostics::{Outcome, Stop, refuse};
-use crate::lower::value::{Field, Record, Value};
-use crate::source::Span;
-use crate::syntax::ast::{self, Declaration, Expr, Function, Item, Name, Parameter, Passing, Struct};
+use super::{DefinitionState, Elaborator, collect_all};
+use crate::diagnostics::{EvalError, EvalResult, refuse};
+use crate::lower::value::{ExprValue, StructField, StructType, ValueTree};
+use crate::source::TextSpan;
+use crate::syntax::ast::{AstItem, Declaration, ExprRef, Name, Parameter, PinExpr, StructDecl};
 use crate::{limits, pins};
 use std::rc::Rc;
-use tg_autodiff::original;
-use tg_ir::graph::{Graph, Node};
-use tg_ir::ids::{StorageId, ValueId};
+use tg_ir::ids::StorageId;
 use tg_ir::layout::Pin;
-use tg_ir::module::{Entry, Input, ModuleMesh, Storage, StorageKind};
+use tg_ir::module::{Input, ModuleMesh, Storage, StorageKind};
 use tg_ir::op::Op;
+use tg_ir::types::TensorType;
 
 /// Declaring a tensor takes about as long as this many steps.
 const STEPS_PER_LEAF: usize = 16;
 
-impl From<pins::PinError> for Stop {
+impl From<pins::PinError> for EvalError {
     fn from(error: pins::PinError) -> Self {
         Self::fault(error.to_string(), None)
     }
@@ -25,86 +27,137 @@ impl From<pins::PinError> for Stop {
 
 /// Which names the leaves of a type get.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Naming {
+pub(super) enum LeafNaming {
+    /// Those that `from` gives, for params and state.
     Checkpoint,
+    /// Those of the fields, for inputs.
     Source,
 }
 
-fn dotted(prefix: &str, name: &str) -> String {
+/// A pin, and where it is written.
+pub(super) struct WrittenPin {
+    pub pin: Pin,
+    pub span: TextSpan,
+}
+
+/// The state of a walk over a type that lists its tensors.
+pub(super) struct LeafCollector<'l> {
+    pub naming: LeafNaming,
+    /// The pins on the declaration and on the fields around the present type, outermost first.
+    pub enclosing_pins: Vec<WrittenPin>,
+    pub leaves: &'l mut Vec<Input>,
+}
+
+/// `prefix.name`, where either may be empty.
+pub(super) fn dotted(prefix: &str, name: &str) -> String {
     if prefix.is_empty() || name.is_empty() { format!("{prefix}{name}") } else { format!("{prefix}.{name}") }
 }
 
 impl<'a> Elaborator<'a> {
-    /// The value of a definition: for a param or state, its type.
-    pub(super) fn force(&mut self, number: usize) -> Outcome<Value> {
+    /// The value of a definition, which is evaluated on first use. For a param or state, it is its type.
+    pub(super) fn definition_value(&mut self, number: usize) -> EvalResult<ExprValue> {
         let definition = &mut self.definitions[number];
-        let (item, name) = (definition.item, definition.name);
-        match &definition.progress {
-            Progress::Done(value) => return Ok(value.clone()),
-            Progress::Failed => return Err(Stop::Reported),
-            Progress::Running => refuse!("`{}` is defined in terms of itself", name.text),
-            Progress::Waiting => definition.progress = Progress::Running,
+        let name = definition.name;
+        match &definition.state {
+            DefinitionState::Done(value) => return Ok(value.clone()),
+            DefinitionState::Failed => return Err(EvalError::Reported),
+            DefinitionState::Running => refuse!("`{}` is defined in terms of itself", name.text),
+            DefinitionState::Waiting => definition.state = DefinitionState::Running,
         }
-        let outcome = self.in_frame(None, |this| {
-            this.at(name.span, |this| match item {
-                Item::Const(_, value) => this.constant(name, value, this.definitions[number].replacement),
-                Item::Struct(record) if record.parameters.is_empty() => this.record(record, record.name.text.into()),
-                Item::Struct(record) => this.signature(&record.parameters).map(|()| Value::Callable(number)),
-                Item::Function(function) if function.body.is_none() && !name.span.in_library() => {
-                    refuse!("the function `{}` has no body", name.text)
+        let result = self.in_frame(None, |this| this.at(name.span, |this| this.eval_definition(number)));
+        self.definitions[number].state = match &result {
+            Ok(value) => DefinitionState::Done(value.clone()),
+            Err(_) => DefinitionState::Failed,
+        };
+        result
+    }
+
+    fn eval_definition(&mut self, number: usize) -> EvalResult<ExprValue> {
+        let definition = &self.definitions[number];
+        let name = definition.name;
+        match definition.item {
+            AstItem::Const(_, default) => self.eval_constant(name, default, definition.replacement),
+            AstItem::Struct(record) if record.parameters.is_empty() => self.struct_type(record, name.text.into()),
+            AstItem::Struct(record) => {
+                self.check_parameter_names(&record.parameters)?;
+                Ok(ExprValue::Callable(number))
+            }
+            AstItem::Function(function) => {
+                // Only the library may declare intrinsics.
+                if function.body.is_none() && !name.span.in_library() {
+                    refuse!("the function `{}` has no body", name.text);
                 }
-                Item::Function(function) => this.signature(&function.parameters).map(|()| Value::Callable(number)),
-                Item::Stored(kind, declaration) => this.stored(number, *kind, declaration),
-                Item::Mesh(_, axes) => this.declare_mesh(axes).map(|()| Value::Nothing),
-                Item::Entry(_) | Item::Broken => Ok(Value::Nothing),
-            })
-        });
-        self.definitions[number].progress =
-            outcome.as_ref().map_or(Progress::Failed, |value| Progress::Done(value.clone()));
-        outcome
+                self.check_parameter_names(&function.parameters)?;
+                Ok(ExprValue::Callable(number))
+            }
+            AstItem::Stored(kind, declaration) => self.declare_storage(number, *kind, declaration),
+            AstItem::Mesh(_, axes) => {
+                self.declare_mesh(axes)?;
+                Ok(ExprValue::Nothing)
+            }
+            AstItem::Entry(_) | AstItem::Broken => Ok(ExprValue::Nothing),
+        }
     }
 
-    fn signature(&mut self, parameters: &'a [Parameter<'a>]) -> Outcome<()> {
-        self.distinct(parameters.iter().map(|parameter| parameter.name), "parameter")
+    pub(super) fn check_parameter_names(&mut self, parameters: &'a [Parameter<'a>]) -> EvalResult<()> {
+        self.check_distinct(parameters.iter().map(|parameter| parameter.name), "parameter")
     }
 
-    fn constant(&mut self, name: Name<'a>, written: Expr<'a>, replacement: Option<Expr<'a>>) -> Outcome<Value> {
-        let value = self.eval(replacement.unwrap_or(written))?;
+    /// The value of a `const`: the `replacement` that `-D` gives, or else its `default`.
+    fn eval_constant(
+        &mut self,
+        name: Name<'a>,
+        default: ExprRef<'a>,
+        replacement: Option<ExprRef<'a>>,
+    ) -> EvalResult<ExprValue> {
+        let value = self.eval(replacement.unwrap_or(default))?;
         self.spend(value.size())?;
-        if !value.is_constant() || value == Value::Nothing {
-            return self.build.expected(&format!("a constant for `{}`", name.text), &value);
+        if !value.is_constant() || value == ExprValue::Nothing {
+            return self.builder.expected(&format!("a constant for `{}`", name.text), &value);
         }
         // Only a literal says what kind `-D` must give: any other default may be meaningless once it is replaced.
-        let Some(replacement) = replacement.filter(|_| written.is_literal()) else { return Ok(value) };
-        let written = self.eval(written)?;
-        self.at(replacement.span, |this| match (&written, &value) {
-            (Value::Float(_), Value::Int(number)) => Ok(Value::Float(*number as f64)),
-            (Value::Bool(_), Value::Int(number @ (0 | 1))) => Ok(Value::Bool(*number == 1)),
-            (Value::Int(_), Value::Float(_)) | (Value::None, _) | (_, Value::None) => Ok(value),
-            _ if std::mem::discriminant(&written) == std::mem::discriminant(&value) => Ok(value),
-            _ => refuse!(
-                "-D {} gives {} in place of {}",
-                name.text,
-                this.build.describe(&value),
-                this.build.describe(&written)
-            ),
-        })
+        match replacement {
+            Some(replacement) if default.is_literal() => {
+                let default = self.eval(default)?;
+                self.at(replacement.span, |this| this.coerce_define(name.text, &default, value))
+            }
+            _ => Ok(value),
+        }
     }
 
-    fn declare_mesh(&mut self, written: &'a [(Name<'a>, Expr<'a>)]) -> Outcome<()> {
+    /// The `value` of a `-D`, as the same kind of constant as the `default`.
+    fn coerce_define(&self, name: &str, default: &ExprValue, value: ExprValue) -> EvalResult<ExprValue> {
+        match (default, &value) {
+            (ExprValue::Float(_), ExprValue::Int(number)) => Ok(ExprValue::Float(*number as f64)),
+            (ExprValue::Bool(_), ExprValue::Int(number @ (0 | 1))) => Ok(ExprValue::Bool(*number == 1)),
+            (ExprValue::Int(_), ExprValue::Float(_)) | (ExprValue::None, _) | (_, ExprValue::None) => Ok(value),
+            _ if default.is_same_kind(&value) => Ok(value),
+            _ => {
+                let given = self.builder.describe(&value);
+                refuse!("-D {name} gives {given} in place of {}", self.builder.describe(default))
+            }
+        }
+    }
+
+    fn declare_mesh(&mut self, written: &'a [(Name<'a>, ExprRef<'a>)]) -> EvalResult<()> {
         let mut axes = Vec::new();
-        every(written.iter().map(|(name, size)| {
-            let size = self.eval_as(size, |this, size| this.build.integer(&size, "the size of a mesh axis"))?;
+        collect_all(written.iter().map(|(name, size)| {
+            let size = self.eval_integer(size, "the size of a mesh axis")?;
+            // The new axis is compared with each earlier one.
             self.spend(axes.len())?;
             self.at(name.span, |_| Ok(pins::add_axis(&mut axes, name.text, size)?))
         }))?;
-        self.module.mesh = Some(ModuleMesh::Declared { axes, origin: self.build.origin });
+        self.module.mesh = Some(ModuleMesh::Declared { axes, origin: self.builder.origin });
         Ok(())
     }
 
-    pub(super) fn pin(&mut self, pin: &ast::Pin<'a>) -> Outcome<Pin> {
+    /// Looks the axes of `pin` up in the mesh.
+    pub(super) fn resolve_pin(&mut self, pin: &PinExpr<'a>) -> EvalResult<Pin> {
         self.at(pin.span, |this| {
-            this.mesh.map(|mesh| this.force(mesh)).transpose()?;
+            // The mesh may come later in the file.
+            if let Some(mesh) = this.mesh {
+                this.definition_value(mesh)?;
+            }
             let axes = match &this.module.mesh {
                 Some(ModuleMesh::Declared { axes, .. }) => Some(axes.as_slice()),
                 _ => None,
@@ -114,215 +167,185 @@ impl<'a> Elaborator<'a> {
     }
 
     /// A tensor type, or a struct or array of them.
-    fn eval_type(&mut self, ty: Expr<'a>) -> Outcome<Value> {
+    pub(super) fn eval_type(&mut self, ty: ExprRef<'a>) -> EvalResult<ExprValue> {
         self.eval_as(ty, |this, ty| {
             this.spend(ty.size())?;
-            match ty.leaves().into_iter().find(|leaf| !matches!(leaf, Value::Type(_))) {
-                None => Ok(ty),
-                Some(Value::DType(dtype)) => refuse!("`{dtype}` lacks a shape"; "a scalar is `{dtype}[]`"),
-                Some(Value::Callable(number)) if matches!(this.definitions[*number].item, Item::Struct(_)) => {
-                    let name = this.definitions[*number].name.text;
-                    refuse!("the struct `{name}` takes constants"; "write `{name}(...)`")
-                }
-                Some(other) => this.build.expected("a type", other),
+            for leaf in ty.leaves() {
+                this.check_is_tensor_type(leaf)?;
             }
+            Ok(ty)
         })
     }
 
-    fn field(&mut self, declaration: &'a Declaration<'a>) -> Outcome<(Field, Value)> {
-        let Declaration { name, ty, from, pin } = declaration;
-        let (ty, pin) = (self.eval_type(ty), pin.as_ref().map(|pin| self.pin(pin)).transpose());
-        let stored = match from {
+    fn check_is_tensor_type(&self, value: &ExprValue) -> EvalResult<()> {
+        match value {
+            ExprValue::Type(_) => Ok(()),
+            ExprValue::DType(dtype) => refuse!("`{dtype}` lacks a shape"; "a scalar is `{dtype}[]`"),
+            ExprValue::Callable(number) if matches!(self.definitions[*number].item, AstItem::Struct(_)) => {
+                let name = self.definitions[*number].name.text;
+                refuse!("the struct `{name}` takes constants"; "write `{name}(...)`")
+            }
+            _ => self.builder.expected("a type", value),
+        }
+    }
+
+    /// What the declaration of a field, a param or a state says, and its type.
+    fn eval_declaration(&mut self, declaration: &'a Declaration<'a>) -> EvalResult<(StructField, ExprValue)> {
+        let name = declaration.name;
+        // Errors in the type and the pin are passed on only at the end, so that each clause reports its own.
+        let ty = self.eval_type(declaration.ty);
+        let pin = declaration.pin.as_ref().map(|pin| self.resolve_pin(pin)).transpose();
+        let stored = match declaration.from {
             None => name.text.into(),
             Some(from) => self.eval_as(from, |this, from| match from {
-                Value::Text(text) => Ok(text),
-                _ => this.build.expected("a string", &from),
+                ExprValue::Text(text) => Ok(text),
+                _ => this.builder.expected("a string", &from),
             })?,
         };
         let span = declaration.pin.as_ref().map_or(name.span, |pin| pin.span);
-        Ok((Field { name: name.text.into(), stored, pin: pin?, span }, ty?))
+        let field = StructField { name: name.text.into(), stored, pin: pin?, span };
+        Ok((field, ty?))
     }
 
     /// The type that a struct stands for, with its constants in scope.
-    pub(super) fn record(&mut self, record: &'a Struct<'a>, name: String) -> Outcome<Value> {
-        self.distinct(record.fields.iter().map(|field| field.name), "field")?;
-        let (fields, types) = every(record.fields.iter().map(|field| self.field(field)))?.into_iter().unzip();
-        Value::tree(Some(Rc::new(Record { name, fields })), types)
+    pub(super) fn struct_type(&mut self, record: &'a StructDecl<'a>, name: String) -> EvalResult<ExprValue> {
+        self.check_distinct(record.fields.iter().map(|field| field.name), "field")?;
+        let declarations = collect_all(record.fields.iter().map(|field| self.eval_declaration(field)))?;
+        let (fields, types) = declarations.into_iter().unzip();
+        ExprValue::tree(Some(Rc::new(StructType { name, fields })), types)
     }
 
-    /// Lists the tensors of a type, each with its dotted name and all that the `pins` around it ask of it.
-    fn leaves(
-        &mut self,
-        ty: &Value,
-        name: String,
-        naming: Naming,
-        pins: &mut Vec<(Pin, Span)>,
-        found: &mut Vec<Input>,
-    ) -> Outcome<()> {
+    /// Counts the making of a dotted name against the limits.
+    pub(super) fn spend_on_name(&mut self, name: &str) -> EvalResult<()> {
         self.spend(STEPS_PER_LEAF)?;
         if name.len() > limits::NAME_BYTES {
-            return Err(Stop::limit("the name of a tensor has too many bytes", limits::NAME_BYTES));
-        }
-        if let Value::Type(ty) = ty {
-            if name.is_empty() {
-                refuse!("`from \"\"` leaves a tensor with no name");
-            }
-            let mut pin = None;
-            for (outer, span) in pins.iter().rev() {
-                pin = Some(self.at(*span, |_| Ok(pins::combine(outer, pin.as_ref(), &format!("`{name}`"), ty)?))?);
-            }
-            found.push(Input { name, ty: (**ty).clone(), origin: self.build.origin, pin });
-        } else if let Some(tree) = ty.as_tree() {
-            for (position, item) in tree.items.iter().enumerate() {
-                let (field, around) = (tree.record.as_ref().map(|record| &record.fields[position]), pins.len());
-                let key = match field {
-                    Some(field) if naming == Naming::Checkpoint => field.stored.to_string(),
-                    _ => tree.key(position),
-                };
-                pins.extend(field.and_then(|field| Some((field.pin.clone()?, field.span))));
-                let outer = self.build.origin;
-                self.build.origin = field.map_or(outer, |field| self.origin(field.span));
-                self.leaves(item, dotted(&name, &key), naming, pins, found)?;
-                self.build.origin = outer;
-                pins.truncate(around);
-            }
+            return Err(EvalError::limit("the name of a tensor has too many bytes", limits::NAME_BYTES));
         }
         Ok(())
     }
 
-    fn stored(&mut self, number: usize, kind: StorageKind, declaration: &'a Declaration<'a>) -> Outcome<Value> {
-        let (Field { stored, pin, span, .. }, ty) = self.field(declaration)?;
+    /// Lists the tensors of a type, each with its dotted name and all that the pins around it ask of it.
+    pub(super) fn collect_leaves(
+        &mut self,
+        ty: &ExprValue,
+        name: String,
+        collector: &mut LeafCollector<'_>,
+    ) -> EvalResult<()> {
+        self.spend_on_name(&name)?;
+        match ty {
+            ExprValue::Type(ty) => self.collect_tensor(ty, name, collector),
+            ExprValue::Tree(tree) => self.collect_items(tree, &name, collector),
+            _ => Ok(()),
+        }
+    }
+
+    fn collect_tensor(&mut self, ty: &TensorType, name: String, collector: &mut LeafCollector<'_>) -> EvalResult<()> {
+        if name.is_empty() {
+            refuse!("`from \"\"` leaves a tensor with no name");
+        }
+        // The innermost pin goes first, so that a conflict is reported at the outer one.
+        let mut pin: Option<Pin> = None;
+        for outer in collector.enclosing_pins.iter().rev() {
+            let what = format!("`{name}`");
+            let combined = self.at(outer.span, |_| Ok(pins::combine(&outer.pin, pin.as_ref(), &what, ty)?))?;
+            pin = Some(combined);
+        }
+        collector.leaves.push(Input { name, ty: ty.clone(), origin: self.builder.origin, pin });
+        Ok(())
+    }
+
+    fn collect_items(&mut self, tree: &ValueTree, name: &str, collector: &mut LeafCollector<'_>) -> EvalResult<()> {
+        for (position, item) in tree.items.iter().enumerate() {
+            let field = tree.record.as_ref().map(|record| &record.fields[position]);
+            let key = match field {
+                Some(field) if collector.naming == LeafNaming::Checkpoint => field.stored.to_string(),
+                _ => tree.key(position),
+            };
+            let outer_pin_count = collector.enclosing_pins.len();
+            let outer_origin = self.builder.origin;
+            if let Some(field) = field {
+                self.builder.origin = self.origin(field.span);
+                if let Some(pin) = &field.pin {
+                    collector.enclosing_pins.push(WrittenPin { pin: pin.clone(), span: field.span });
+                }
+            }
+            self.collect_leaves(item, dotted(name, &key), collector)?;
+            self.builder.origin = outer_origin;
+            collector.enclosing_pins.truncate(outer_pin_count);
+        }
+        Ok(())
+    }
+
+    /// Adds the leaves of a param or state to the module's storage, and gives its type.
+    fn declare_storage(
+        &mut self,
+        number: usize,
+        kind: StorageKind,
+        declaration: &'a Declaration<'a>,
+    ) -> EvalResult<ExprValue> {
+        let (field, ty) = self.eval_declaration(declaration)?;
+        let enclosing_pins = Vec::from_iter(field.pin.map(|pin| WrittenPin { pin, span: field.span }));
         let mut leaves = Vec::new();
-        let mut pins = Vec::from_iter(pin.map(|pin| (pin, span)));
-        self.leaves(&ty, stored.to_string(), Naming::Checkpoint, &mut pins, &mut leaves)?;
+        let mut collector = LeafCollector { naming: LeafNaming::Checkpoint, enclosing_pins, leaves: &mut leaves };
+        self.collect_leaves(&ty, field.stored.to_string(), &mut collector)?;
+
         self.definitions[number].first_leaf = self.module.storage.len();
         for Input { name, ty, origin, pin } in leaves {
-            let first = *self.stored_names.entry(name.clone()).or_insert(self.module.storage.len());
-            self.module.storage.push(Storage { name, kind, ty, origin, pin, layout: None });
-            let (other, new) = (&self.module.storage[first], self.module.storage.len() - 1);
-            let both_params = kind == StorageKind::Param && other.kind == kind;
-            if first != new && !(both_params && other.ty.shape == self.module.storage[new].ty.shape) {
-                refuse!(
-                    "the stored name {:?} is taken by the {} at {}",
-                    other.name, other.kind, self.module.locate(other.origin);
-                    "only params of one shape may share a name"
-                );
-            }
+            self.add_storage(Storage { name, kind, ty, origin, pin, layout: None })?;
         }
         Ok(ty)
     }
 
+    /// Params of one shape may share a name, and are then loaded from the same tensor of a checkpoint.
+    fn add_storage(&mut self, storage: Storage) -> EvalResult<()> {
+        let number = self.module.storage.len();
+        let first_of_name = *self.stored_names.entry(storage.name.clone()).or_insert(number);
+        self.module.storage.push(storage);
+        if first_of_name == number {
+            return Ok(());
+        }
+        let first = &self.module.storage[first_of_name];
+        let new = &self.module.storage[number];
+        let are_both_params = first.kind == StorageKind::Param && new.kind == StorageKind::Param;
+        if !are_both_params || first.ty.shape != new.ty.shape {
+            refuse!(
+                "the stored name {:?} is taken by the {} at {}",
+                first.name, first.kind, self.module.locate(first.origin);
+                "only params of one shape may share a name"
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether a definition is that of a param or a state.
+    pub(super) fn is_stored(&self, number: usize) -> bool {
+        matches!(self.definitions[number].item, AstItem::Stored(..))
+    }
+
     /// The value that a param or state has now. The first use in an entry reads it.
-    pub(super) fn stored_value(&mut self, number: usize) -> Outcome<Value> {
+    pub(super) fn stored_value(&mut self, number: usize) -> EvalResult<ExprValue> {
         if let Some(value) = self.effects.stored.get(&number) {
             return Ok(value.clone());
         }
-        let ty = self.force(number)?;
-        let mut next = self.definitions[number].first_leaf;
+        let ty = self.definition_value(number)?;
+        // The leaves are visited in the order in which they were added to the storage.
+        let mut next_leaf = self.definitions[number].first_leaf;
         let value = self.map_leaves(&[ty], &mut |this, _| {
-            let Storage { name, ty, origin, .. } = this.module.storage[next].clone();
-            next += 1;
-            this.source_node(Op::Read(StorageId::new(next - 1)), Input { name, ty, origin, pin: None })
+            let read = Op::Read(StorageId::new(next_leaf));
+            let Storage { name, ty, origin, .. } = this.module.storage[next_leaf].clone();
+            next_leaf += 1;
+            this.add_leaf_node(read, Input { name, ty, origin, pin: None })
         })?;
         self.effects.stored.insert(number, value.clone());
         Ok(value)
     }
 
-    fn source_node(&mut self, op: Op, declared: Input) -> Outcome<Value> {
-        let outer = std::mem::replace(&mut self.build.origin, declared.origin);
-        let tensor = self.build.add(op, &[], declared.ty)?;
-        self.build.origin = outer;
-        self.build.graph.name(tensor, declared.name.into());
-        Ok(Value::Tensor(tensor))
+    /// Appends the node of an input or a stored tensor, with the name and the origin of its declaration.
+    pub(super) fn add_leaf_node(&mut self, op: Op, declared: Input) -> EvalResult<ExprValue> {
+        let outer_origin = std::mem::replace(&mut self.builder.origin, declared.origin);
+        let tensor = self.builder.add(op, &[], declared.ty)?;
+        self.builder.origin = outer_origin;
+        self.builder.graph.name(tensor, declared.name.into());
+        Ok(ExprValue::Tensor(tensor))
     }
-
-    fn input(&mut self, parameter: &'a Parameter<'a>, inputs: &mut Vec<Input>) -> Outcome<Value> {
-        let name = parameter.name.text;
-        let (Some(ty), Passing::Required) = (parameter.ty, parameter.passing) else {
-            refuse!("the input `{name}` needs a type, and takes no default"; "write, for example, `{name}: f32[2, 3]`");
-        };
-        let ty = self.eval_type(ty)?;
-        let mut pins =
-            Vec::from_iter(parameter.pin.as_ref().map(|pin| self.pin(pin).map(|own| (own, pin.span))).transpose()?);
-        let mut next = inputs.len();
-        self.leaves(&ty, name.into(), Naming::Source, &mut pins, inputs)?;
-        self.map_leaves(&[ty], &mut |this, _| {
-            next += 1;
-            this.source_node(Op::Input(next - 1), inputs[next - 1].clone())
-        })
-    }
-
-    pub(super) fn output(&mut self, name: String, value: &Value) -> Outcome<()> {
-        self.spend(STEPS_PER_LEAF)?;
-        if name.len() > limits::NAME_BYTES {
-            return Err(Stop::limit("the name of a tensor has too many bytes", limits::NAME_BYTES));
-        }
-        if let Some(tree) = value.as_tree() {
-            let mut items = tree.items.iter().enumerate();
-            return items.try_for_each(|(position, item)| self.output(dotted(&name, &tree.key(position)), item));
-        }
-        let tensor = self.build.tensor(value)?;
-        self.build.graph.name(tensor, name.as_str().into());
-        self.effects.outputs.push((name, tensor));
-        Ok(())
-    }
-
-    pub(super) fn entry(&mut self, entry: &'a Function<'a>) {
-        self.build.finish();
-        self.effects = Effects::default();
-        let mut inputs = Vec::new();
-        let outcome = self.in_frame(None, |this| {
-            this.signature(&entry.parameters)?;
-            for parameter in &entry.parameters {
-                let value = this.at(parameter.name.span, |this| this.input(parameter, &mut inputs));
-                this.declare(parameter.name.text, value.ok(), parameter.mutable);
-            }
-            let Some(body) = &entry.body else { return Ok(()) };
-            if this.block(body)? == Value::Nothing {
-                return Ok(());
-            }
-            let span = body.result.map_or(entry.name.span, |result| result.span);
-            this.at(span, |_| refuse!("an entry has outputs, not a result"; "write `output name = value;`"))
-        });
-        if outcome.is_err() || !self.problems.is_empty() {
-            return;
-        }
-        let pending = std::mem::take(&mut self.build.checks);
-        let graph = self.build.finish();
-        let mut writes = Vec::new();
-        for (&number, value) in &self.effects.stored {
-            for (storage, leaf) in (self.definitions[number].first_leaf..).map(StorageId::new).zip(value.leaves()) {
-                match leaf {
-                    Value::Tensor(tensor) if graph[original(&graph, *tensor)].op != Op::Read(storage) => {
-                        writes.push((storage, *tensor))
-                    }
-                    _ => {}
-                }
-            }
-        }
-        let outputs = std::mem::take(&mut self.effects.outputs);
-        let mut entry = Entry { name: entry.name.text.into(), inputs, graph, outputs, writes, ..Entry::default() };
-        // A checked value may itself come of a lookup, whose check was made earlier.
-        let unguarded = pending.iter().filter(|check| check.guarded.is_none()).map(|check| check.value);
-        let needed = entry.graph.needed_by(entry.results().chain(unguarded));
-        entry.checks = pending.iter().filter_map(|check| check.if_live(&needed)).collect();
-        self.module.entries.push(without_dead_nodes(&entry));
-    }
-}
-
-/// Drops copies, and what no result needs, so that a param is read only if it matters.
-fn without_dead_nodes(entry: &Entry) -> Entry {
-    let needed = entry.graph.needed_by(entry.results());
-    let (mut graph, mut numbers) = (Graph::default(), vec![ValueId(0); needed.len()]);
-    for (value, node) in entry.graph.nodes().filter(|(value, _)| needed[value.index()]) {
-        let source = original(&entry.graph, value);
-        if source != value {
-            numbers[value.index()] = numbers[source.index()];
-            node.name.iter().for_each(|name| graph.name(numbers[source.index()], name.clone()));
-            continue;
-        }
-        let operands = node.operands.iter().map(|operand| numbers[operand.index()]).collect();
-        numbers[value.index()] = graph.push(Node { operands, ..node.clone() });
-    }
-    entry.with_graph(graph, |value| numbers[value.index()])
 }

@@ -2,19 +2,21 @@
 //!
 //! An error poisons what depends on it and nothing else, so that one run reports each independent mistake once.
 
+mod assignment;
 mod call;
 mod declaration;
+mod entry;
 mod expression;
 mod gradient;
 mod intrinsic;
 pub mod library;
 mod statement;
 
-use crate::diagnostics::{Diagnostics, Fault, Outcome, Problem, Stop, refuse, suggestion};
-use crate::lower::Builder;
-use crate::lower::value::Value;
-use crate::source::{File, Sources, Span};
-use crate::syntax::ast::{Arena, Expr, Function, Item, Name};
+use crate::diagnostics::{Diagnostics, EvalError, EvalResult, PendingProblem, Problem, refuse, suggestion};
+use crate::lower::EntryBuilder;
+use crate::lower::value::ExprValue;
+use crate::source::{SourceId, SourceMap, TextSpan};
+use crate::syntax::ast::{AstArena, AstItem, ExprRef, FunctionDecl, Name};
 use crate::{Options, limits, syntax};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -22,102 +24,128 @@ use tg_ir::graph::Origin;
 use tg_ir::ids::{FileId, ValueId};
 use tg_ir::module::Module;
 
+/// The innermost calls that an error lists. The outermost one is always listed too.
+const MAX_SHOWN_CALLS: usize = 8;
+/// A fault that is met again and again must not cost more time than the limit on steps allows.
+const STEPS_PER_FAULT: u64 = 5000;
+
 /// An item. It is evaluated when first needed, so the order of items does not matter.
 struct Definition<'a> {
-    item: &'a Item<'a>,
+    item: &'a AstItem<'a>,
     name: Name<'a>,
     /// What `-D` puts in the place of a constant's value.
-    replacement: Option<Expr<'a>>,
-    progress: Progress,
+    replacement: Option<ExprRef<'a>>,
+    state: DefinitionState,
     /// Where the leaves of a param or state start in the module's storage.
     first_leaf: usize,
 }
 
-enum Progress {
+enum DefinitionState {
     Waiting,
     Running,
-    Done(Value),
+    Done(ExprValue),
     Failed,
 }
 
-struct Variable {
+struct LocalVariable {
     /// `None` if it is poisoned.
-    value: Option<Value>,
+    value: Option<ExprValue>,
     mutable: bool,
+}
+
+/// A function, and where it was called.
+#[derive(Clone, Copy)]
+struct CallSite<'a> {
+    function: Name<'a>,
+    span: TextSpan,
 }
 
 /// A call in progress, or the evaluation of an item.
 #[derive(Default)]
-struct Frame<'a> {
-    /// The function, and where it was called.
-    call: Option<(Name<'a>, Span)>,
+struct CallFrame<'a> {
+    call: Option<CallSite<'a>>,
     /// The variables of each name; the last one hides the others.
-    variables: FxHashMap<&'a str, Vec<Variable>>,
+    variables: FxHashMap<&'a str, Vec<LocalVariable>>,
+    /// The names in scope, in the order of their declaration.
     declared: Vec<&'a str>,
 }
 
 /// What the entry being elaborated has done so far.
 #[derive(Default)]
-struct Effects<'a> {
+struct EntryEffects<'a> {
     /// The value of each param and state that it has named, by definition.
-    stored: BTreeMap<usize, Value>,
+    stored: BTreeMap<usize, ExprValue>,
     outputs: Vec<(String, ValueId)>,
     output_names: FxHashSet<&'a str>,
 }
 
+/// An interpreter of the syntax tree, in which an operation on tensors appends nodes to a graph.
 struct Elaborator<'a> {
-    sources: &'a Sources,
+    sources: &'a SourceMap,
     definitions: Vec<Definition<'a>>,
+    /// The number of each of the library's definitions.
     builtins: FxHashMap<&'a str, usize>,
+    /// The number of each of the program's definitions.
     globals: FxHashMap<&'a str, usize>,
+    /// The number of the mesh's definition.
     mesh: Option<usize>,
     /// For each entry, whether it is to be compiled.
     selected: FxHashMap<&'a str, bool>,
     module: Module,
     /// The first stored tensor of each name.
     stored_names: FxHashMap<String, usize>,
-    build: Builder,
-    effects: Effects<'a>,
-    frames: Vec<Frame<'a>>,
+    builder: EntryBuilder,
+    effects: EntryEffects<'a>,
+    frames: Vec<CallFrame<'a>>,
     problems: Vec<Problem>,
     /// The places that have an error, of which a loop or a second call would only report more.
-    blamed: FxHashSet<Span>,
+    blamed: FxHashSet<TextSpan>,
+    /// The work so far, which [`limits::STEPS`] bounds.
     steps: u64,
+    /// The depth of recursion, which [`limits::EVALUATION_DEPTH`] bounds.
     depth: usize,
+    /// Whether a limit has been passed, so that nothing more is evaluated.
     halted: bool,
 }
 
-pub fn program(sources: &Sources, options: &Options) -> Result<Module, Diagnostics> {
-    let arena = Arena::new();
-    let (mut items, mut problems) = (Vec::new(), Vec::new());
-    for file in sources.library_files().chain([File::Program]) {
-        let (parsed, errors) = syntax::items(&arena, &sources[file], file);
-        problems.extend(errors);
+/// Parses the standard library and the program, and elaborates the entries that `options` ask for.
+pub fn program(sources: &SourceMap, options: &Options) -> Result<Module, Diagnostics> {
+    let arena = AstArena::new();
+    let mut items = Vec::new();
+    let mut problems = Vec::new();
+    for file in sources.library_files().chain([SourceId::Program]) {
+        let (parsed, syntax_errors) = syntax::items(&arena, &sources[file], file);
+        problems.extend(syntax_errors);
         match parsed {
             Some(parsed) => items.extend(parsed),
             None => return Err(Diagnostics::new(problems)),
         }
     }
-    let mut this = Elaborator::new(sources, problems);
-    let entries = this.collect(&items);
-    let is_wanted = |entry| options.entries.is_empty() || options.entries.iter().any(|name| name == entry);
-    this.selected = entries.iter().map(|entry| (entry.name.text, is_wanted(entry.name.text))).collect();
-    for (number, (name, _)) in options.defines.iter().enumerate() {
-        this.define(&arena, name, File::Define(number as u32));
+
+    let mut elaborator = Elaborator::new(sources, problems);
+    let entries = elaborator.register_items(&items);
+    for entry in &entries {
+        let name = entry.name.text;
+        let is_selected = options.entries.is_empty() || options.entries.iter().any(|wanted| wanted == name);
+        elaborator.selected.insert(name, is_selected);
     }
-    for definition in 0..this.definitions.len() {
-        if !this.definitions[definition].name.span.in_library() {
-            this.force(definition).ok();
+    for (number, (name, _)) in options.defines.iter().enumerate() {
+        elaborator.apply_define(&arena, name, SourceId::Define(number as u32));
+    }
+    // The program's items are checked even if no entry uses them. An error is among the problems by now.
+    for number in 0..elaborator.definitions.len() {
+        if !elaborator.definitions[number].name.span.in_library() {
+            elaborator.definition_value(number).ok();
         }
     }
-    for entry in this.select(entries, &options.entries) {
-        this.entry(entry);
+    for entry in elaborator.select_entries(entries, &options.entries) {
+        elaborator.elaborate_entry(entry);
     }
-    if this.problems.is_empty() { Ok(this.module) } else { Err(Diagnostics::new(this.problems)) }
+    if elaborator.problems.is_empty() { Ok(elaborator.module) } else { Err(Diagnostics::new(elaborator.problems)) }
 }
 
 impl<'a> Elaborator<'a> {
-    fn new(sources: &'a Sources, problems: Vec<Problem>) -> Self {
+    fn new(sources: &'a SourceMap, problems: Vec<Problem>) -> Self {
         Self {
             sources,
             definitions: Vec::new(),
@@ -125,10 +153,10 @@ impl<'a> Elaborator<'a> {
             globals: FxHashMap::default(),
             mesh: None,
             selected: FxHashMap::default(),
-            module: Module { files: vec![sources[File::Program].name.clone()], ..Module::default() },
+            module: Module { files: vec![sources[SourceId::Program].name.clone()], ..Module::default() },
             stored_names: FxHashMap::default(),
-            build: Builder::new(Origin { file: FileId(0), line: 1 }),
-            effects: Effects::default(),
+            builder: EntryBuilder::new(Origin { file: FileId(0), line: 1 }),
+            effects: EntryEffects::default(),
             frames: Vec::new(),
             problems,
             blamed: FxHashSet::default(),
@@ -139,67 +167,70 @@ impl<'a> Elaborator<'a> {
     }
 
     /// Enters every item under its name, and returns the entries, which have a namespace of their own.
-    fn collect(&mut self, items: &'a [Item<'a>]) -> Vec<&'a Function<'a>> {
-        let (mut entries, mut entry_names) = (Vec::new(), FxHashMap::default());
+    fn register_items(&mut self, items: &'a [AstItem<'a>]) -> Vec<&'a FunctionDecl<'a>> {
+        let mut entries = Vec::new();
+        let mut entry_names = FxHashMap::default();
         for item in items {
-            let name = match item {
-                Item::Const(name, _) => *name,
-                Item::Struct(record) => record.name,
-                Item::Stored(_, declaration) => declaration.name,
-                Item::Function(function) | Item::Entry(function) => function.name,
-                Item::Mesh(span, _) => Name { text: "mesh", span: *span },
-                Item::Broken => continue,
-            };
+            let Some(name) = item.name() else { continue };
             let number = self.definitions.len();
             let first = *match item {
-                Item::Mesh(..) => self.mesh.get_or_insert(number),
-                Item::Entry(_) => entry_names.entry(name.text).or_insert(number),
+                AstItem::Mesh(..) => self.mesh.get_or_insert(number),
+                AstItem::Entry(_) => entry_names.entry(name.text).or_insert(number),
                 _ if name.span.in_library() => self.builtins.entry(name.text).or_insert(number),
                 _ => self.globals.entry(name.text).or_insert(number),
             };
             if first != number {
                 let help = format!("the first is at {}", self.sources.locate(self.definitions[first].name.span));
-                self.report(name.span, Stop::fault(format!("`{}` is defined twice", name.text), Some(help)));
+                self.report(name.span, EvalError::fault(format!("`{}` is defined twice", name.text), Some(help)));
                 continue;
             }
-            if let Item::Entry(entry) = item {
+            if let AstItem::Entry(entry) = item {
                 entries.push(entry);
             }
-            self.definitions.push(Definition {
-                item,
-                name,
-                replacement: None,
-                progress: Progress::Waiting,
-                first_leaf: 0,
-            });
+            let state = DefinitionState::Waiting;
+            self.definitions.push(Definition { item, name, replacement: None, state, first_leaf: 0 });
         }
         entries
     }
 
-    /// Takes note of a `-D`.
-    fn define(&mut self, arena: &'a Arena<'a>, name: &str, file: File) {
-        let is_constant = |definition: &usize| matches!(self.definitions[*definition].item, Item::Const(..));
-        let Some(definition) = self.globals.get(name).copied().filter(is_constant) else {
-            let constants = (0..self.definitions.len()).filter(is_constant).map(|number| self.definitions[number].name);
-            let help = suggestion(name, constants.filter(|name| !name.span.in_library()).map(|name| name.text));
-            let message = format!("-D {name}: {} has no constant `{name}`", self.module.files[0]);
-            return self.problems.push(Problem::unplaced(message, help));
-        };
-        let is_text = matches!(self.definitions[definition].item, Item::Const(_, value) if value.is_text());
-        match syntax::value(arena, &self.sources[file], file, is_text) {
-            Ok(value) => self.definitions[definition].replacement = Some(value),
+    /// Takes note of `-D name=VALUE`, whose value is the text `file`.
+    fn apply_define(&mut self, arena: &'a AstArena<'a>, name: &str, file: SourceId) {
+        let Some(&number) = self.globals.get(name) else { return self.report_unknown_define(name) };
+        let definition = &mut self.definitions[number];
+        let AstItem::Const(_, default) = definition.item else { return self.report_unknown_define(name) };
+        match syntax::value(arena, &self.sources[file], file, default.is_text()) {
+            Ok(value) => definition.replacement = Some(value),
             Err(problems) => {
                 self.problems.extend(problems);
-                self.definitions[definition].progress = Progress::Failed;
+                definition.state = DefinitionState::Failed;
             }
         }
     }
 
-    fn select(&mut self, mut entries: Vec<&'a Function<'a>>, wanted: &[String]) -> Vec<&'a Function<'a>> {
-        let (file, names) = (&self.module.files[0], entries.iter().map(|entry| entry.name.text));
-        for name in wanted.iter().filter(|name| !names.clone().any(|known| known == *name)) {
-            let help = suggestion(name, names.clone());
-            self.problems.push(Problem::unplaced(format!("{file} has no entry `{name}`"), help));
+    fn report_unknown_define(&mut self, name: &str) {
+        let mut constants = Vec::new();
+        for definition in &self.definitions {
+            if matches!(definition.item, AstItem::Const(..)) && !definition.name.span.in_library() {
+                constants.push(definition.name.text);
+            }
+        }
+        let message = format!("-D {name}: {} has no constant `{name}`", self.module.files[0]);
+        self.problems.push(Problem::unplaced(message, suggestion(name, constants)));
+    }
+
+    /// The entries to compile. Each of `wanted` must be among them.
+    fn select_entries(
+        &mut self,
+        mut entries: Vec<&'a FunctionDecl<'a>>,
+        wanted: &[String],
+    ) -> Vec<&'a FunctionDecl<'a>> {
+        let file = &self.module.files[0];
+        let names: Vec<&str> = entries.iter().map(|entry| entry.name.text).collect();
+        for name in wanted {
+            if !names.contains(&name.as_str()) {
+                let help = suggestion(name, names.iter().copied());
+                self.problems.push(Problem::unplaced(format!("{file} has no entry `{name}`"), help));
+            }
         }
         if entries.is_empty() && self.problems.is_empty() {
             let help = "add one, such as `entry main(x: f32[4]) { output y = x + 1; }`".to_string();
@@ -209,34 +240,37 @@ impl<'a> Elaborator<'a> {
         entries
     }
 
-    fn frame(&mut self) -> &mut Frame<'a> {
+    fn frame(&mut self) -> &mut CallFrame<'a> {
         self.frames.last_mut().expect("code runs in a frame")
     }
 
+    /// Does `work` in a new frame, which sees none of the caller's variables.
     fn in_frame<T>(
         &mut self,
-        call: Option<(Name<'a>, Span)>,
-        work: impl FnOnce(&mut Self) -> Outcome<T>,
-    ) -> Outcome<T> {
+        call: Option<CallSite<'a>>,
+        work: impl FnOnce(&mut Self) -> EvalResult<T>,
+    ) -> EvalResult<T> {
         if self.frames.len() > limits::CALL_DEPTH {
-            return Err(Stop::limit("calls nest too deeply", limits::CALL_DEPTH));
+            return Err(EvalError::limit("calls nest too deeply", limits::CALL_DEPTH));
         }
-        self.frames.push(Frame { call, ..Frame::default() });
-        let outcome = work(self);
+        self.frames.push(CallFrame { call, ..CallFrame::default() });
+        let result = work(self);
         self.frames.pop();
-        outcome
+        result
     }
 
-    /// Does `work` and reports its fault, if any, at `span`.
-    fn at<T>(&mut self, span: Span, work: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
-        let outer = self.build.origin;
-        self.build.origin = self.origin(span);
-        let outcome = match self.depth > limits::EVALUATION_DEPTH {
-            true => Err(Stop::limit("expressions nest too deeply", limits::EVALUATION_DEPTH)),
-            false => self.spend(1).and_then(|()| self.deeper(work)),
+    /// Does `work` as the code at `span`, which becomes the origin of its nodes and the place of its fault, if any.
+    /// It costs one step.
+    fn at<T>(&mut self, span: TextSpan, work: impl FnOnce(&mut Self) -> EvalResult<T>) -> EvalResult<T> {
+        let outer_origin = self.builder.origin;
+        self.builder.origin = self.origin(span);
+        let result = if self.depth > limits::EVALUATION_DEPTH {
+            Err(EvalError::limit("expressions nest too deeply", limits::EVALUATION_DEPTH))
+        } else {
+            self.spend(1).and_then(|()| self.deeper(work))
         };
-        self.build.origin = outer;
-        outcome.map_err(|stop| self.report(span, stop))
+        self.builder.origin = outer_origin;
+        result.map_err(|error| self.report(span, error))
     }
 
     /// Counts one more level of recursion while `work` runs.
@@ -248,67 +282,83 @@ impl<'a> Elaborator<'a> {
     }
 
     /// The line of `span` if it is in the program, and else the line that the program has got to.
-    fn origin(&self, span: Span) -> Origin {
+    fn origin(&self, span: TextSpan) -> Origin {
         match span.file {
-            File::Program => Origin { file: FileId(0), line: self.sources[span.file].line(span.start) },
-            _ => self.build.origin,
+            SourceId::Program => Origin { file: FileId(0), line: self.sources[span.file].line(span.start) },
+            _ => self.builder.origin,
         }
     }
 
-    fn spend(&mut self, steps: usize) -> Outcome<()> {
+    /// Counts work against the limit on steps.
+    fn spend(&mut self, steps: usize) -> EvalResult<()> {
         self.steps += steps as u64;
         if self.halted {
-            Err(Stop::Reported)
+            Err(EvalError::Reported)
         } else if self.steps > limits::STEPS {
-            Err(Stop::limit("the unrolled program takes too many steps to compile", limits::STEPS))
+            Err(EvalError::limit("the unrolled program takes too many steps to compile", limits::STEPS))
         } else {
             Ok(())
         }
     }
 
     /// Records a fault. One inside the standard library is put at the program's call of it.
-    fn report(&mut self, mut span: Span, stop: Stop) -> Stop {
-        const SHOWN_CALLS: usize = 8;
-        const STEPS_PER_FAULT: u64 = 5000;
-        let Stop::Fault(fault) = stop else { return stop };
-        // A fault that is met again and again must not cost more time than the limit on steps allows.
+    fn report(&mut self, mut span: TextSpan, error: EvalError) -> EvalError {
+        let EvalError::Fault(fault) = error else { return error };
         self.steps += STEPS_PER_FAULT;
-        let Fault { mut message, help, fatal } = *fault;
-        let mut calls = self.frames.iter().rev().map_while(|frame| frame.call).filter(|call| !call.1.in_library());
+        let PendingProblem { mut message, help, fatal } = *fault;
+
+        // The calls that led here, innermost first. They end at the item or entry that is being evaluated, and
+        // those that the library makes mean nothing to the user.
+        let all_calls = self.frames.iter().rev().map_while(|frame| frame.call);
+        let mut calls = all_calls.filter(|call| !call.span.in_library());
         if span.in_library()
-            && let Some((builtin, site)) = calls.next()
+            && let Some(builtin_call) = calls.next()
         {
-            if builtin.text != "assert" {
-                message = format!("`{}`: {message}", builtin.text);
+            // The message of an `assert` is the user's own.
+            if builtin_call.function.text != "assert" {
+                message = format!("`{}`: {message}", builtin_call.function.text);
             }
-            span = site;
+            span = builtin_call.span;
         }
         if self.blamed.insert(span) {
-            let mut notes = Vec::from_iter(help);
-            let note =
-                |call: (Name<'_>, Span)| format!("in `{}`, called at {}", call.0.text, self.sources.locate(call.1));
-            notes.extend(calls.by_ref().take(SHOWN_CALLS).map(note));
-            notes.extend(calls.enumerate().last().map(|(skipped, outermost)| match skipped {
-                0 => note(outermost),
-                _ => format!("({skipped} more)\n{}", note(outermost)),
-            }));
+            let calls: Vec<CallSite<'_>> = calls.collect();
+            let notes = help.into_iter().chain(self.backtrace_notes(&calls));
             self.problems.push(Problem::new(message, notes, &self.sources[span.file], span));
         }
         self.halted |= fatal || self.problems.len() >= limits::ERRORS;
-        Stop::Reported
+        EvalError::Reported
+    }
+
+    /// A note for each of the innermost `calls`, and one for the outermost.
+    fn backtrace_notes(&self, calls: &[CallSite<'_>]) -> Vec<String> {
+        let (shown, rest) = calls.split_at(calls.len().min(MAX_SHOWN_CALLS));
+        let mut notes: Vec<String> = shown.iter().map(|call| self.call_note(call)).collect();
+        match rest {
+            [] => {}
+            [outermost] => notes.push(self.call_note(outermost)),
+            [skipped @ .., outermost] => notes.push(format!("({} more)\n{}", skipped.len(), self.call_note(outermost))),
+        }
+        notes
+    }
+
+    fn call_note(&self, call: &CallSite<'_>) -> String {
+        format!("in `{}`, called at {}", call.function.text, self.sources.locate(call.span))
     }
 
     /// Refuses the second of two equal names.
-    fn distinct(&mut self, names: impl IntoIterator<Item = Name<'a>>, what: &str) -> Outcome<()> {
+    fn check_distinct(&mut self, names: impl IntoIterator<Item = Name<'a>>, what: &str) -> EvalResult<()> {
         let mut seen = FxHashSet::default();
-        match names.into_iter().find(|name| name.text != "_" && !seen.insert(name.text)) {
-            Some(name) => self.at(name.span, |_| refuse!("the {what} `{}` appears twice", name.text)),
-            None => Ok(()),
+        for name in names {
+            if name.text != "_" && !seen.insert(name.text) {
+                return self.at(name.span, |_| refuse!("the {what} `{}` appears twice", name.text));
+            }
         }
+        Ok(())
     }
 }
 
-/// All the values, having computed every one, so that each reports its own errors.
-fn every<T>(outcomes: impl IntoIterator<Item = Outcome<T>>) -> Outcome<Vec<T>> {
-    outcomes.into_iter().collect::<Vec<_>>().into_iter().collect()
+/// Like `collect`, but goes on after an error, so that each of `results` reports its own.
+fn collect_all<T>(results: impl IntoIterator<Item = EvalResult<T>>) -> EvalResult<Vec<T>> {
+    let results: Vec<EvalResult<T>> = results.into_iter().collect();
+    results.into_iter().collect()
 }

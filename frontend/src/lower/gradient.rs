@@ -1,8 +1,8 @@
 //! Calls the autodiff pass on the graph that is being built.
 
-use super::Builder;
-use super::value::Value;
-use crate::diagnostics::{Outcome, Stop};
+use super::EntryBuilder;
+use super::value::ExprValue;
+use crate::diagnostics::{EvalError, EvalResult};
 use crate::limits;
 use rustc_hash::FxHashMap;
 use tg_autodiff::{AutodiffError, Composite, Request};
@@ -10,7 +10,7 @@ use tg_ir::ids::ValueId;
 use tg_ir::microbatch::Phase;
 use tg_ir::types::TensorType;
 
-impl Builder {
+impl EntryBuilder {
     /// Appends the backward pass. What follows it is the update.
     pub fn backward(
         &mut self,
@@ -26,12 +26,12 @@ impl Builder {
         gradients
     }
 
-    pub fn zeros(&mut self, ty: &TensorType) -> Outcome<ValueId> {
-        let zero = self.cast(&Value::Int(0), ty.dtype)?;
+    pub fn zeros(&mut self, ty: &TensorType) -> EvalResult<ValueId> {
+        let zero = self.cast(&ExprValue::Int(0), ty.dtype)?;
         self.broadcast(zero, &ty.shape)
     }
 
-    fn number(&self, value: &Value) -> Outcome<f64> {
+    fn number(&self, value: &ExprValue) -> EvalResult<f64> {
         match value.literal() {
             Some((number, _)) => Ok(number.as_f64()),
             None => self.expected("a constant number", value),
@@ -39,7 +39,7 @@ impl Builder {
     }
 
     /// The function of `x` that the library's `_composite` names, with what it saves.
-    pub fn composite(&self, name: &str, x: ValueId, saved: &[Value]) -> Outcome<Composite> {
+    pub fn composite(&self, name: &str, x: ValueId, saved: &[ExprValue]) -> EvalResult<Composite> {
         Ok(match (name, saved) {
             ("relu", []) => Composite::Relu,
             ("sigmoid", []) => Composite::Sigmoid,
@@ -51,16 +51,17 @@ impl Builder {
             ("gelu", [tanh]) => Composite::Gelu { is_tanh_approximation: self.truth(tanh, "`tanh`")? },
             ("softmax", [axis]) => Composite::Softmax { axes: self.sorted_axes(x, axis)? },
             ("log_softmax", [axis]) => Composite::LogSoftmax { axes: self.sorted_axes(x, axis)? },
-            ("cross_entropy", &[Value::Tensor(shifted), Value::Tensor(log_sum_exp), Value::Tensor(classes)]) => {
-                Composite::CrossEntropy { shifted, log_sum_exp, classes }
-            }
-            ("normalise", &[Value::Tensor(inverse_deviation), Value::Bool(is_centred)]) => {
+            (
+                "cross_entropy",
+                &[ExprValue::Tensor(shifted), ExprValue::Tensor(log_sum_exp), ExprValue::Tensor(classes)],
+            ) => Composite::CrossEntropy { shifted, log_sum_exp, classes },
+            ("normalise", &[ExprValue::Tensor(inverse_deviation), ExprValue::Bool(is_centred)]) => {
                 Composite::Normalise { inverse_deviation, is_centred }
             }
-            ("max_pool", [Value::Tensor(input), axes]) => {
+            ("max_pool", [ExprValue::Tensor(input), axes]) => {
                 Composite::MaxPool { input: *input, axes: self.sorted_axes(x, axes)? }
             }
-            _ => return Err(Stop::fault(format!("`{name}` is no function with a gradient of its own"), None)),
+            _ => return Err(EvalError::fault(format!("`{name}` is no function with a gradient of its own"), None)),
         })
     }
 }

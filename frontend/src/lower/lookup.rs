@@ -1,12 +1,12 @@
 //! Gathers and scatters, and the indices that they take.
 
 use super::shape::{index_dtype, without};
-use super::value::Value;
-use super::{Builder, check_size};
-use crate::diagnostics::{Outcome, refuse};
+use super::value::ExprValue;
+use super::{EntryBuilder, check_size};
+use crate::diagnostics::{EvalResult, refuse};
 use tg_ir::check::{CheckedTensor, Interval, RangeCheck, RangeRule};
 use tg_ir::ids::ValueId;
-use tg_ir::op::{Elementwise, Op, Subscripts, from_end};
+use tg_ir::op::{Elementwise, Op, Subscripts, broadcast_shapes, from_end};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// `count` labels, from `first` on.
@@ -21,7 +21,7 @@ fn spliced<T: Copy>(items: &[T], axis: usize, others: &[T]) -> Vec<T> {
 
 /// What becomes of an index that is out of range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+pub enum OutOfRangeMode {
     /// The call fails. It is clipped too, since the host learns of it only around the call.
     Raise,
     Clip,
@@ -44,133 +44,208 @@ impl PendingCheck {
     }
 }
 
-/// Where a window of `window` elements among `size` may start. A negative start counts from the end.
-fn allowed_starts(size: i64, window: i64) -> Vec<Interval> {
-    match window {
-        _ if window > size => vec![],
-        0 | 1 => vec![Interval::new(-size, size - window)],
-        _ => vec![Interval::new(0, size - window), Interval::new(-size, -window)],
+/// The dimension that indices point into. Each index is the start of a window.
+#[derive(Clone, Copy)]
+pub struct IndexedDim<'a> {
+    /// What messages call an index.
+    pub noun: &'a str,
+    pub size: u64,
+    /// The number of elements that are taken from each index on.
+    pub window: u64,
+    pub mode: OutOfRangeMode,
+}
+
+impl IndexedDim<'_> {
+    /// The last start at which the window fits. It is negative if there is none.
+    fn last_start(self) -> i64 {
+        self.size as i64 - self.window as i64
+    }
+
+    /// Where a window may start. A negative start counts from the end.
+    fn allowed_starts(self) -> Vec<Interval> {
+        let size = self.size as i64;
+        let window = self.window as i64;
+        match window {
+            _ if window > size => vec![],
+            0 | 1 => vec![Interval::new(-size, self.last_start())],
+            // A window that starts just before the end would run over it, so there is a gap below 0.
+            _ => vec![Interval::new(0, self.last_start()), Interval::new(-size, -window)],
+        }
+    }
+
+    /// A constant index, counted from the front. It is checked now, not when the model runs.
+    fn resolve_constant(self, index: i64) -> EvalResult<i64> {
+        let Self { size, window, mode, .. } = self;
+        let last_start = self.last_start();
+        let start = from_end(index, size as i64);
+        if (0..=last_start).contains(&start) {
+            return Ok(start);
+        }
+        match mode {
+            OutOfRangeMode::Clip if last_start >= 0 => Ok(start.clamp(0, last_start)),
+            // It stays out of range, but comes near enough to fit the index type.
+            OutOfRangeMode::Drop => Ok(start.clamp(-(window as i64), size as i64)),
+            _ if window == 1 => refuse!("the index {index} is out of range for a size of {size}"),
+            _ => refuse!("{window} elements from {index} on are out of range for a size of {size}"),
+        }
     }
 }
 
-impl Builder {
-    pub fn mode(&self, value: &Value) -> Outcome<Mode> {
+/// The labels and the type of `take(table, indices, axis)`, which its gather and its scatter share.
+struct TakeSignature {
+    table_labels: Vec<u8>,
+    index_labels: Vec<u8>,
+    row_labels: Vec<u8>,
+    rows_type: TensorType,
+}
+
+/// The dimensions but `axis` in which `shape` is broadcast to `result_shape`.
+fn broadcast_dims(shape: &[u64], result_shape: &[u64], axis: usize) -> Vec<usize> {
+    (0..shape.len()).filter(|&dim| dim != axis && shape[dim] != result_shape[dim]).collect()
+}
+
+impl EntryBuilder {
+    /// Reads the argument `mode`.
+    pub fn mode(&self, value: &ExprValue) -> EvalResult<OutOfRangeMode> {
         match value {
-            Value::Text(text) if &**text == "raise" => Ok(Mode::Raise),
-            Value::Text(text) if &**text == "clip" => Ok(Mode::Clip),
-            Value::Text(text) if &**text == "drop" => Ok(Mode::Drop),
+            ExprValue::Text(text) if &**text == "raise" => Ok(OutOfRangeMode::Raise),
+            ExprValue::Text(text) if &**text == "clip" => Ok(OutOfRangeMode::Clip),
+            ExprValue::Text(text) if &**text == "drop" => Ok(OutOfRangeMode::Drop),
             _ => self.expected(r#""raise", "clip" or "drop" for `mode`"#, value),
         }
     }
 
     /// Makes a call fail unless each element of `value` is in one of the `intervals`, a list of `[least, greatest]`.
-    pub fn check(&mut self, guarded: Option<ValueId>, value: ValueId, noun: &str, intervals: &Value) -> Outcome<()> {
+    pub fn check(
+        &mut self,
+        guarded: Option<ValueId>,
+        value: ValueId,
+        noun: &str,
+        intervals: &ExprValue,
+    ) -> EvalResult<()> {
         if !self.ty(value).dtype.is_integer() {
-            return self.expected("integers", &Value::Tensor(value));
+            return self.expected("integers", &ExprValue::Tensor(value));
         }
         let mut allowed = Vec::new();
         for interval in self.list(intervals)? {
             let [least, greatest] = self.list(interval)? else { unreachable!("the library gives pairs") };
             let interval = Interval::new(self.integer(least, "a bound")?, self.integer(greatest, "a bound")?);
-            allowed.extend((interval.least <= interval.greatest).then_some(interval));
+            if interval.least <= interval.greatest {
+                allowed.push(interval);
+            }
         }
         let rule = RangeRule { noun: noun.into(), allowed, origin: self.origin };
         self.checks.push(PendingCheck { guarded, value, rule });
         Ok(())
     }
 
-    /// Starts of windows of `window` elements in a dimension of `size`, counted from the front. Messages call one a `noun`.
-    pub fn indices(&mut self, value: &Value, noun: &str, size: u64, window: u64, mode: Mode) -> Outcome<ValueId> {
-        let last = size as i64 - window as i64;
-        let ids = match value {
-            Value::Int(index) => {
-                let start = match (from_end(*index, size as i64), mode) {
-                    (start, _) if (0..=last).contains(&start) => start,
-                    (start, Mode::Clip) if last >= 0 => start.clamp(0, last),
-                    (start, Mode::Drop) => start.clamp(-(window as i64), size as i64),
-                    _ if window == 1 => refuse!("the index {index} is out of range for a size of {size}"),
-                    _ => refuse!("{window} elements from {index} on are out of range for a size of {size}"),
-                };
-                return self.scalar(Scalar::Int(start), index_dtype(size));
+    /// Turns a constant, a list or a tensor into indices that count from the front of `dim`, as its mode says.
+    pub fn indices(&mut self, value: &ExprValue, dim: IndexedDim<'_>) -> EvalResult<ValueId> {
+        match value {
+            ExprValue::Int(index) => {
+                let start = dim.resolve_constant(*index)?;
+                self.scalar(Scalar::Int(start), index_dtype(dim.size))
             }
-            Value::Tree(_) => return self.listed_indices(value, noun, size, window, mode),
-            Value::Tensor(ids) if self.ty(*ids).dtype.is_integer() => *ids,
-            _ => return self.expected("integer indices", value),
-        };
-        if mode != Mode::Drop && last < 0 && self.ty(ids).elements() > 0 {
-            refuse!("{window} element(s) cannot be taken from a size of {size}");
+            ExprValue::Tree(_) => self.listed_indices(value, dim),
+            ExprValue::Tensor(tensor) if self.ty(*tensor).dtype.is_integer() => self.computed_indices(*tensor, dim),
+            _ => self.expected("integer indices", value),
         }
-        let dtype = if self.ty(ids).dtype == DType::I64 { DType::I64 } else { index_dtype(size) };
-        let wide = Value::Tensor(self.cast(value, dtype)?);
-        let counted = if mode == Mode::Drop {
-            let negative = self.elementwise(Elementwise::Lt, &[wide.clone(), Value::Int(0)])?;
-            let wrapped = self.elementwise(Elementwise::Add, &[wide.clone(), Value::Int(size as i64)])?;
-            self.elementwise(Elementwise::Select, &[negative, wrapped, wide])?
-        } else {
-            self.elementwise(Elementwise::Index, &[wide, Value::Int(size as i64), Value::Int(last)])?
-        };
-        let counted = self.tensor(&counted)?;
-        if mode == Mode::Raise {
-            let rule = RangeRule {
-                noun: noun.into(),
-                allowed: allowed_starts(size as i64, window as i64),
-                origin: self.origin,
-            };
-            self.checks.push(PendingCheck { guarded: Some(counted), value: ids, rule });
-        }
-        Ok(counted)
     }
 
-    fn listed_indices(&mut self, list: &Value, noun: &str, size: u64, window: u64, mode: Mode) -> Outcome<ValueId> {
-        let rows = self.list(list)?.iter().map(|item| self.indices(item, noun, size, window, mode).map(Value::Tensor));
-        let rows = rows.collect::<Outcome<Vec<_>>>()?;
+    fn computed_indices(&mut self, given: ValueId, dim: IndexedDim<'_>) -> EvalResult<ValueId> {
+        let IndexedDim { noun, size, window, mode } = dim;
+        if mode != OutOfRangeMode::Drop && dim.last_start() < 0 && self.ty(given).elements() > 0 {
+            refuse!("{window} element(s) cannot be taken from a size of {size}");
+        }
+        // Indices of i64 are never narrowed, since one that is out of range could wrap into range.
+        let dtype = if self.ty(given).dtype == DType::I64 { DType::I64 } else { index_dtype(size) };
+        let widened = ExprValue::Tensor(self.cast(&ExprValue::Tensor(given), dtype)?);
+        let size = ExprValue::Int(size as i64);
+        let from_front = if mode == OutOfRangeMode::Drop {
+            // `Elementwise::Index` clips, which would make a scatter write what it is to skip.
+            let is_negative = self.elementwise(Elementwise::Lt, &[widened.clone(), ExprValue::Int(0)])?;
+            let wrapped = self.elementwise(Elementwise::Add, &[widened.clone(), size])?;
+            self.elementwise(Elementwise::Select, &[is_negative, wrapped, widened])?
+        } else {
+            self.elementwise(Elementwise::Index, &[widened, size, ExprValue::Int(dim.last_start())])?
+        };
+        let from_front = self.tensor(&from_front)?;
+        if mode == OutOfRangeMode::Raise {
+            let rule = RangeRule { noun: noun.into(), allowed: dim.allowed_starts(), origin: self.origin };
+            self.checks.push(PendingCheck { guarded: Some(from_front), value: given, rule });
+        }
+        Ok(from_front)
+    }
+
+    fn listed_indices(&mut self, list: &ExprValue, dim: IndexedDim<'_>) -> EvalResult<ValueId> {
+        let mut rows = Vec::new();
+        for item in self.list(list)? {
+            rows.push(ExprValue::Tensor(self.indices(item, dim)?));
+        }
         if rows.is_empty() {
             return self.iota(0, DType::I32);
         }
-        let joined = self.stack(&Value::list(rows)?, &Value::Int(0))?;
-        self.tensor(&joined)
+        let stacked = self.stack(&ExprValue::list(rows)?, &ExprValue::Int(0))?;
+        self.tensor(&stacked)
     }
 
-    /// The labels of a table, of indices into its `axis` and of the rows that they select, and the rows' type.
-    fn rows(&self, table: ValueId, ids: ValueId, axis: usize) -> Outcome<([Vec<u8>; 3], TensorType)> {
-        let (table, ids) = (self.ty(table), self.ty(ids));
-        let ty = TensorType::new(table.dtype, spliced(&table.shape, axis, &ids.shape));
-        check_size(&ty)?;
-        let (table, ids) = (labels(b'a', table.rank()), labels(b'A', ids.rank()));
-        let rows = spliced(&table, axis, &ids);
-        Ok(([table, ids, rows], ty))
+    fn take_signature(&self, table: ValueId, indices: ValueId, axis: usize) -> EvalResult<TakeSignature> {
+        let table = self.ty(table);
+        let indices = self.ty(indices);
+        let rows_type = TensorType::new(table.dtype, spliced(&table.shape, axis, &indices.shape));
+        check_size(&rows_type)?;
+        let table_labels = labels(b'a', table.rank());
+        let index_labels = labels(b'A', indices.rank());
+        let row_labels = spliced(&table_labels, axis, &index_labels);
+        Ok(TakeSignature { table_labels, index_labels, row_labels, rows_type })
     }
 
     /// NumPy's `take`, for indices that are in range.
-    pub fn gather(&mut self, table: ValueId, ids: ValueId, axis: usize) -> Outcome<ValueId> {
-        let ([table_labels, id_labels, result], ty) = self.rows(table, ids, axis)?;
-        self.add(Op::Gather(Subscripts { operands: vec![table_labels, id_labels], result }), &[table, ids], ty)
+    pub fn gather(&mut self, table: ValueId, indices: ValueId, axis: usize) -> EvalResult<ValueId> {
+        let take = self.take_signature(table, indices, axis)?;
+        let subscripts = Subscripts { operands: vec![take.table_labels, take.index_labels], result: take.row_labels };
+        self.add(Op::Gather(subscripts), &[table, indices], take.rows_type)
     }
 
     /// NumPy's `take_along_axis`, for indices that are in range. The other dimensions broadcast.
-    pub fn gather_along(&mut self, x: ValueId, ids: ValueId, axis: usize) -> Outcome<ValueId> {
-        let shapes = [self.shape(x), self.shape(ids)];
-        let others = shapes.each_ref().map(|shape| without(shape, &[axis]));
-        let rank = shapes[0].len();
-        let Some(mut shape) = tg_ir::op::broadcast_shapes(&others[0], &others[1]).filter(|_| shapes[1].len() == rank)
-        else {
-            refuse!("{} and the indices {} may differ only along axis {axis}", self.ty(x), self.ty(ids));
+    pub fn gather_along(&mut self, table: ValueId, indices: ValueId, axis: usize) -> EvalResult<ValueId> {
+        let table_shape = self.shape(table);
+        let index_shape = self.shape(indices);
+        let other_dims = broadcast_shapes(&without(&table_shape, &[axis]), &without(&index_shape, &[axis]));
+        let mut shape = match other_dims {
+            Some(shape) if index_shape.len() == table_shape.len() => shape,
+            _ => refuse!("{} and the indices {} may differ only along axis {axis}", self.ty(table), self.ty(indices)),
         };
-        shape.insert(axis, shapes[1][axis]);
-        let repeated = shapes.map(|own| (0..rank).filter(|&dim| dim != axis && own[dim] != shape[dim]).collect());
-        let [x_repeated, ids_repeated]: [Vec<usize>; 2] = repeated;
-        let result = labels(b'a', rank);
-        let operands = vec![without(&spliced(&result, axis, b"z"), &x_repeated), without(&result, &ids_repeated)];
-        let tensors = [self.squeeze(x, &x_repeated)?, self.squeeze(ids, &ids_repeated)?];
-        self.derive(Op::Gather(Subscripts { operands, result }), &tensors, shape)
+        shape.insert(axis, index_shape[axis]);
+
+        // A gather broadcasts an operand along the labels that it lacks, so such dimensions are squeezed out.
+        let table_broadcast = broadcast_dims(&table_shape, &shape, axis);
+        let index_broadcast = broadcast_dims(&index_shape, &shape, axis);
+        let result = labels(b'a', shape.len());
+        // The indexed dimension is the one whose label the result does not have.
+        let table_labels = without(&spliced(&result, axis, b"z"), &table_broadcast);
+        let index_labels = without(&result, &index_broadcast);
+        let table = self.squeeze(table, &table_broadcast)?;
+        let indices = self.squeeze(indices, &index_broadcast)?;
+        let subscripts = Subscripts { operands: vec![table_labels, index_labels], result };
+        self.derive(Op::Gather(subscripts), &[table, indices], shape)
     }
 
     /// Adds `rows` to those that `take` would select, or replaces them.
-    pub fn scatter(&mut self, x: ValueId, ids: ValueId, rows: &Value, axis: usize, add: bool) -> Outcome<ValueId> {
-        let (labels, ty) = self.rows(x, ids, axis)?;
-        let rows = self.tensor_of(rows, ty.dtype)?;
-        let rows = self.broadcast(rows, &ty.shape)?;
-        let subscripts = Subscripts { result: labels[0].clone(), operands: labels.into() };
-        self.derive(Op::Scatter { subscripts, add }, &[x, ids, rows], self.shape(x))
+    pub fn scatter(
+        &mut self,
+        table: ValueId,
+        indices: ValueId,
+        rows: &ExprValue,
+        axis: usize,
+        add: bool,
+    ) -> EvalResult<ValueId> {
+        let take = self.take_signature(table, indices, axis)?;
+        let rows = self.tensor_of(rows, take.rows_type.dtype)?;
+        let rows = self.broadcast(rows, &take.rows_type.shape)?;
+        let result = take.table_labels.clone();
+        let operands = vec![take.table_labels, take.index_labels, take.row_labels];
+        let scatter = Op::Scatter { subscripts: Subscripts { operands, result }, add };
+        self.derive(scatter, &[table, indices, rows], self.shape(table))
     }
 }

@@ -1,52 +1,102 @@
 //! `x[...]` on lists as in Python, on tensors as in NumPy, and on element types, where it makes a tensor type.
 
 use super::shape::index_dtype;
-use super::value::Value;
-use super::{Builder, Mode, check_size, position};
-use crate::diagnostics::{Outcome, refuse};
-use crate::syntax::ast::Subscript;
+use super::value::ExprValue;
+use super::{EntryBuilder, IndexedDim, OutOfRangeMode, check_size, position};
+use crate::diagnostics::{EvalResult, refuse};
+use crate::syntax::ast::{SliceBounds, Subscript};
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Elementwise, Op, Stride, from_end};
-use tg_ir::types::TensorType;
+use tg_ir::types::{DType, TensorType};
 
-/// What subscripts pick out of a tensor.
-struct Selection {
-    /// The stride and the count for each dimension of the tensor.
-    slices: Vec<(Stride, u64)>,
-    /// The shape once single positions are dropped and `None`s inserted.
-    shape: Vec<u64>,
-    /// Indices that are not single constants, each with its dimension of `shape`.
-    lookups: Vec<(usize, Value)>,
+/// The positions that are taken from one dimension, or from a list.
+#[derive(Clone, Copy, PartialEq)]
+struct DimSlice {
+    stride: Stride,
+    count: u64,
 }
 
-impl Builder {
-    pub fn subscript(&mut self, value: &Value, subscripts: &[Subscript<Value>]) -> Outcome<Value> {
-        match (value, value.as_list(), subscripts) {
-            (Value::Tensor(x), ..) => {
-                let start = self.graph.len();
-                let part = self.select(*x, subscripts)?;
-                self.fresh(&Value::Tensor(part), start)
+impl DimSlice {
+    fn whole(size: u64) -> Self {
+        Self { stride: Stride::WHOLE, count: size }
+    }
+}
+
+/// An index that is not a single constant, and so needs a gather. NumPy calls it an advanced index.
+struct AdvancedIndex {
+    /// A dimension of [`TensorSelection::shape`].
+    axis: usize,
+    indices: ExprValue,
+}
+
+/// What subscripts pick out of a tensor: a slice, then a reshape, then gathers.
+#[derive(Default)]
+struct TensorSelection {
+    /// One for each dimension of the tensor.
+    slices: Vec<DimSlice>,
+    /// The shape once single positions are dropped and `None`s inserted.
+    shape: Vec<u64>,
+    advanced: Vec<AdvancedIndex>,
+}
+
+impl TensorSelection {
+    /// Slices the next dimension, which stays in the result.
+    fn keep_dim(&mut self, slice: DimSlice) {
+        self.shape.push(slice.count);
+        self.slices.push(slice);
+    }
+}
+
+/// The number of runs of adjacent indices, between which stand slices, `...` or `None`.
+fn count_index_runs(subscripts: &[Subscript<ExprValue>]) -> usize {
+    let runs = subscripts.split(|subscript| !matches!(subscript, Subscript::At(index) if *index != ExprValue::None));
+    runs.filter(|run| !run.is_empty()).count()
+}
+
+impl EntryBuilder {
+    pub fn subscript(&mut self, value: &ExprValue, subscripts: &[Subscript<ExprValue>]) -> EvalResult<ExprValue> {
+        match value {
+            ExprValue::Tensor(x) => {
+                let first_new_node = self.graph.len();
+                let selected = self.subscript_tensor(*x, subscripts)?;
+                self.fresh(&ExprValue::Tensor(selected), first_new_node)
             }
-            (Value::DType(dtype), ..) => {
-                let size = |subscript: &Subscript<Value>| match subscript {
-                    Subscript::At(size) => self.count(size, "a size"),
-                    _ => refuse!("a tensor type lists its sizes, as in `{dtype}[2, 3]`"),
-                };
-                let ty = TensorType::new(*dtype, subscripts.iter().map(size).collect::<Outcome<Vec<_>>>()?);
-                check_size(&ty)?;
-                Ok(Value::Type(ty.into()))
-            }
-            (_, Some(items), [Subscript::At(index)]) => Ok(items[self.item_number(items, index)?].clone()),
-            (_, Some(items), [Subscript::Slice(bounds)]) => {
-                let (Stride { start, step }, count) = self.stride(bounds, items.len() as u64)?;
-                Value::list((0..count as i64).map(|at| items[(start as i64 + at * step) as usize].clone()))
-            }
-            (_, Some(_), _) => refuse!("a list takes one index or one slice"),
-            _ => self.expected("a tensor or a list", value),
+            ExprValue::DType(dtype) => self.tensor_type(*dtype, subscripts),
+            _ => match value.as_list() {
+                Some(items) => self.subscript_list(items, subscripts),
+                None => self.expected("a tensor or a list", value),
+            },
         }
     }
 
-    pub fn item_number(&self, items: &[Value], index: &Value) -> Outcome<usize> {
+    /// The type `dtype[sizes]`.
+    fn tensor_type(&self, dtype: DType, sizes: &[Subscript<ExprValue>]) -> EvalResult<ExprValue> {
+        let mut shape = Vec::new();
+        for subscript in sizes {
+            let Subscript::At(size) = subscript else {
+                refuse!("a tensor type lists its sizes, as in `{dtype}[2, 3]`");
+            };
+            shape.push(self.count(size, "a size")?);
+        }
+        let ty = TensorType::new(dtype, shape);
+        check_size(&ty)?;
+        Ok(ExprValue::Type(ty.into()))
+    }
+
+    fn subscript_list(&self, items: &[ExprValue], subscripts: &[Subscript<ExprValue>]) -> EvalResult<ExprValue> {
+        match subscripts {
+            [Subscript::At(index)] => Ok(items[self.item_number(items, index)?].clone()),
+            [Subscript::Slice(bounds)] => {
+                let DimSlice { stride, count } = self.resolve_slice(bounds, items.len() as u64)?;
+                let positions = (0..count as i64).map(|index| stride.start as i64 + index * stride.step);
+                ExprValue::list(positions.map(|position| items[position as usize].clone()))
+            }
+            _ => refuse!("a list takes one index or one slice"),
+        }
+    }
+
+    /// The position among `items` that `index` means, counted from the end if it is negative.
+    pub fn item_number(&self, items: &[ExprValue], index: &ExprValue) -> EvalResult<usize> {
         let index = self.integer(index, "an index into a list")?;
         match position(index, items.len() as u64) {
             Some(position) => Ok(position as usize),
@@ -54,117 +104,161 @@ impl Builder {
         }
     }
 
-    /// Python's `slice.indices`, as a stride and a count.
-    fn stride(&self, bounds: &[Option<Value>; 3], size: u64) -> Outcome<(Stride, u64)> {
-        let given = |at: usize| match &bounds[at] {
-            None | Some(Value::None) => Ok(None),
-            Some(bound @ Value::Tensor(_)) => refuse!(
+    /// A start, a stop or a step, unless it is left out.
+    fn slice_bound(&self, bound: Option<&ExprValue>) -> EvalResult<Option<i64>> {
+        match bound {
+            None | Some(ExprValue::None) => Ok(None),
+            Some(bound @ ExprValue::Tensor(_)) => refuse!(
                 "the bounds of a slice must be constant, but one is {}", self.show(bound);
                 "use `dynamic_slice(x, start, size: n, axis: a)`"
             ),
             Some(bound) => self.integer(bound, "a slice").map(Some),
-        };
-        let (size, step) = (size as i64, given(2)?.unwrap_or(1));
+        }
+    }
+
+    /// Python's `slice.indices`.
+    fn resolve_slice(&self, bounds: &SliceBounds<ExprValue>, size: u64) -> EvalResult<DimSlice> {
+        let size = size as i64;
+        let step = self.slice_bound(bounds.step.as_ref())?.unwrap_or(1);
         if step == 0 {
             refuse!("the step of a slice cannot be 0");
         }
-        let (first, last) = if step > 0 { (0, size) } else { (size - 1, -1) };
-        let clamped = |bound: i64| from_end(bound, size).clamp(first.min(last), first.max(last));
-        let (start, stop) = (given(0)?.map_or(first, clamped), given(1)?.map_or(last, clamped));
-        let count = (((stop - start) * step.signum()).max(0) as u64).div_ceil(step.unsigned_abs());
-        Ok((Stride { start: if count > 0 { start as u64 } else { 0 }, step: if count > 1 { step } else { 1 } }, count))
+        // The stop is exclusive, so a slice that runs backwards stops at -1.
+        let default_start = if step > 0 { 0 } else { size - 1 };
+        let default_stop = if step > 0 { size } else { -1 };
+        let lowest = default_start.min(default_stop);
+        let highest = default_start.max(default_stop);
+        let clamp = |bound: i64| from_end(bound, size).clamp(lowest, highest);
+        let start = self.slice_bound(bounds.start.as_ref())?.map_or(default_start, clamp);
+        let stop = self.slice_bound(bounds.stop.as_ref())?.map_or(default_stop, clamp);
+        let distance = ((stop - start) * step.signum()).max(0) as u64;
+        let count = distance.div_ceil(step.unsigned_abs());
+
+        // A start or a step that has no effect is normalised, so that equal slices are equal ops.
+        let start = if count > 0 { start as u64 } else { 0 };
+        let step = if count > 1 { step } else { 1 };
+        Ok(DimSlice { stride: Stride { start, step }, count })
     }
 
-    fn selection(&self, ty: &TensorType, subscripts: &[Subscript<Value>]) -> Outcome<Selection> {
-        let ellipses = subscripts.iter().filter(|subscript| matches!(subscript, Subscript::Ellipsis)).count();
-        let new = subscripts.iter().filter(|subscript| matches!(subscript, Subscript::At(Value::None))).count();
-        let given = subscripts.len() - ellipses - new;
-        if given > ty.rank() {
-            refuse!("{given} subscript(s) are too many for {ty}");
+    fn resolve_subscripts(&self, ty: &TensorType, subscripts: &[Subscript<ExprValue>]) -> EvalResult<TensorSelection> {
+        let mut ellipses = 0;
+        let mut indexed_dims = 0;
+        for subscript in subscripts {
+            match subscript {
+                Subscript::Ellipsis => ellipses += 1,
+                Subscript::At(ExprValue::None) => {}
+                Subscript::At(_) | Subscript::Slice(_) => indexed_dims += 1,
+            }
+        }
+        if indexed_dims > ty.rank() {
+            refuse!("{indexed_dims} subscript(s) are too many for {ty}");
         }
         if ellipses > 1 {
             refuse!("`...` may appear only once");
         }
-        let mut selection = Selection { slices: Vec::new(), shape: Vec::new(), lookups: Vec::new() };
-        let implied = (ellipses == 0).then_some(&Subscript::Ellipsis);
-        for subscript in subscripts.iter().chain(implied) {
-            let sizes = &ty.shape[selection.slices.len()..];
-            let kept = match subscript {
-                Subscript::At(Value::None) => {
-                    selection.shape.push(1);
-                    vec![]
-                }
-                Subscript::At(Value::Int(index)) => {
-                    let Some(start) = position(*index, sizes[0]) else {
-                        refuse!("the index {index} is out of range for axis {} of {ty}", selection.slices.len());
+
+        let mut selection = TensorSelection::default();
+        // Dimensions that no subscript reaches are kept whole, as if `...` came last.
+        let implied_ellipsis = (ellipses == 0).then_some(&Subscript::Ellipsis);
+        for subscript in subscripts.iter().chain(implied_ellipsis) {
+            let dim = selection.slices.len();
+            match subscript {
+                Subscript::At(ExprValue::None) => selection.shape.push(1),
+                Subscript::At(ExprValue::Int(index)) => {
+                    let Some(start) = position(*index, ty.shape[dim]) else {
+                        refuse!("the index {index} is out of range for axis {dim} of {ty}");
                     };
-                    selection.slices.push((Stride { start, step: 1 }, 1));
-                    vec![]
+                    selection.slices.push(DimSlice { stride: Stride { start, step: 1 }, count: 1 });
                 }
-                Subscript::At(ids) => {
-                    selection.lookups.push((selection.shape.len(), ids.clone()));
-                    vec![(Stride::WHOLE, sizes[0])]
+                Subscript::At(indices) => {
+                    selection.advanced.push(AdvancedIndex { axis: selection.shape.len(), indices: indices.clone() });
+                    selection.keep_dim(DimSlice::whole(ty.shape[dim]));
                 }
-                Subscript::Slice(bounds) => vec![self.stride(bounds, sizes[0])?],
-                Subscript::Ellipsis => sizes[..ty.rank() - given].iter().map(|&size| (Stride::WHOLE, size)).collect(),
-            };
-            selection.shape.extend(kept.iter().map(|slice| slice.1));
-            selection.slices.extend(kept);
+                Subscript::Slice(bounds) => selection.keep_dim(self.resolve_slice(bounds, ty.shape[dim])?),
+                Subscript::Ellipsis => {
+                    for &size in &ty.shape[dim..dim + ty.rank() - indexed_dims] {
+                        selection.keep_dim(DimSlice::whole(size));
+                    }
+                }
+            }
         }
         Ok(selection)
     }
 
-    pub(super) fn slice(&mut self, x: ValueId, slices: &[(Stride, u64)]) -> Outcome<ValueId> {
-        let (strides, shape): (Vec<Stride>, Vec<u64>) = slices.iter().copied().unzip();
-        let whole = shape == self.ty(x).shape && strides.iter().all(|&stride| stride == Stride::WHOLE);
-        if whole { Ok(x) } else { self.derive(Op::Slice(strides), &[x], shape) }
+    fn slice(&mut self, x: ValueId, slices: &[DimSlice]) -> EvalResult<ValueId> {
+        let strides: Vec<Stride> = slices.iter().map(|slice| slice.stride).collect();
+        let shape: Vec<u64> = slices.iter().map(|slice| slice.count).collect();
+        let is_whole = shape == self.ty(x).shape && strides.iter().all(|&stride| stride == Stride::WHOLE);
+        if is_whole { Ok(x) } else { self.derive(Op::Slice(strides), &[x], shape) }
     }
 
-    fn select(&mut self, x: ValueId, subscripts: &[Subscript<Value>]) -> Outcome<ValueId> {
-        let Selection { slices, shape, lookups } = self.selection(self.ty(x), subscripts)?;
+    fn subscript_tensor(&mut self, x: ValueId, subscripts: &[Subscript<ExprValue>]) -> EvalResult<ValueId> {
+        let TensorSelection { slices, shape, advanced } = self.resolve_subscripts(self.ty(x), subscripts)?;
         let sliced = self.slice(x, &slices)?;
-        let mut x = self.reshape(sliced, &shape)?;
-        let mut arrays = 0;
-        for (axis, ids) in lookups.iter().rev() {
-            let ids = self.indices(ids, "index", shape[*axis], 1, Mode::Raise)?;
-            arrays += usize::from(self.ty(ids).rank() > 0);
-            x = self.gather(x, ids, *axis)?;
+        let mut selected = self.reshape(sliced, &shape)?;
+
+        // The last axis goes first, since a gather renumbers the axes that follow its own.
+        let mut index_arrays = 0;
+        for AdvancedIndex { axis, indices } in advanced.iter().rev() {
+            let indexed = IndexedDim { noun: "index", size: shape[*axis], window: 1, mode: OutOfRangeMode::Raise };
+            let indices = self.indices(indices, indexed)?;
+            if self.ty(indices).rank() > 0 {
+                index_arrays += 1;
+            }
+            selected = self.gather(selected, indices, *axis)?;
         }
-        // NumPy pairs several arrays of indices up, and moves the dimensions of separated ones to the front.
-        let picks = |subscript: &Subscript<Value>| matches!(subscript, Subscript::At(index) if *index != Value::None);
-        let groups = subscripts.split(|subscript| !picks(subscript)).filter(|group| !group.is_empty()).count();
-        if arrays > 1 || arrays == 1 && groups > 1 {
+
+        // NumPy pairs several arrays of indices up, and moves the dimensions of separated ones to the front. One
+        // gather after another would give something else, so those cases are refused.
+        if index_arrays > 1 || index_arrays == 1 && count_index_runs(subscripts) > 1 {
             refuse!(
                 "a tensor of indices goes only with slices and with single indices right next to it";
                 "use `take` or `take_along_axis` for one axis at a time"
             );
         }
-        Ok(x)
+        Ok(selected)
     }
 
     /// `x` after `x[subscripts] = value`.
-    pub fn overwrite(&mut self, x: ValueId, subscripts: &[Subscript<Value>], value: &Value) -> Outcome<ValueId> {
-        let Selection { slices, shape, lookups } = self.selection(self.ty(x), subscripts)?;
-        if !lookups.is_empty() {
+    pub fn overwrite(
+        &mut self,
+        x: ValueId,
+        subscripts: &[Subscript<ExprValue>],
+        value: &ExprValue,
+    ) -> EvalResult<ValueId> {
+        let TensorSelection { slices, shape, advanced } = self.resolve_subscripts(self.ty(x), subscripts)?;
+        if !advanced.is_empty() {
             refuse!("an assignment takes only constant subscripts"; "use `update` or `scatter_add`");
         }
-        let patch = self.tensor_of(value, self.ty(x).dtype)?;
-        let patch = self.broadcast(patch, &shape)?;
-        let mut patch = self.reshape(patch, &slices.iter().map(|slice| slice.1).collect::<Vec<_>>())?;
-        // The patch grows to full size one dimension at a time.
+        let full_rank_shape: Vec<u64> = slices.iter().map(|slice| slice.count).collect();
+        let mut patch = self.tensor_of(value, self.ty(x).dtype)?;
+        patch = self.broadcast(patch, &shape)?;
+        patch = self.reshape(patch, &full_rank_shape)?;
+
+        // A scatter indexes one axis, so the patch grows to full size one dimension at a time: it is scattered into
+        // the region of `x` that is whole along that dimension too.
         let mut region = slices;
         for (axis, size) in self.shape(x).into_iter().enumerate() {
-            let (stride, count) = std::mem::replace(&mut region[axis], (Stride::WHOLE, size));
-            if (stride, count) != region[axis] {
-                let mut ids = Value::Tensor(self.iota(count, index_dtype(size))?);
-                if stride.step != 1 {
-                    ids = self.elementwise(Elementwise::Mul, &[ids, Value::Int(stride.step)])?;
-                }
-                let ids = self.elementwise(Elementwise::Add, &[ids, Value::Int(stride.start as i64)])?;
-                let (base, ids) = (self.slice(x, &region)?, self.tensor(&ids)?);
-                patch = self.scatter(base, ids, &Value::Tensor(patch), axis, false)?;
+            let slice = region[axis];
+            if slice == DimSlice::whole(size) {
+                continue;
             }
+            region[axis] = DimSlice::whole(size);
+            let positions = self.slice_positions(slice, size)?;
+            let base = self.slice(x, &region)?;
+            patch = self.scatter(base, positions, &ExprValue::Tensor(patch), axis, false)?;
         }
         Ok(patch)
+    }
+
+    /// The vector `start + step * iota(count)`, in a type that can index a dimension of `size`.
+    fn slice_positions(&mut self, slice: DimSlice, size: u64) -> EvalResult<ValueId> {
+        let Stride { start, step } = slice.stride;
+        let mut offsets = ExprValue::Tensor(self.iota(slice.count, index_dtype(size))?);
+        if step != 1 {
+            offsets = self.elementwise(Elementwise::Mul, &[offsets, ExprValue::Int(step)])?;
+        }
+        let positions = self.elementwise(Elementwise::Add, &[offsets, ExprValue::Int(start as i64)])?;
+        self.tensor(&positions)
     }
 }

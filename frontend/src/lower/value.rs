@@ -2,16 +2,16 @@
 //!
 //! A struct or array *type* is a tree whose leaves are tensor types, so types and values share their machinery.
 
-use crate::diagnostics::{Outcome, Stop};
+use crate::diagnostics::{EvalError, EvalResult};
 use crate::limits;
-use crate::source::Span;
+use crate::source::TextSpan;
 use std::rc::Rc;
 use tg_ir::ids::ValueId;
 use tg_ir::layout::Pin;
 use tg_ir::types::{DType, Scalar, TensorType};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Value {
+pub enum ExprValue {
     /// The result of a block that has none.
     Nothing,
     None,
@@ -24,44 +24,47 @@ pub enum Value {
     /// A function, or a struct that takes constants, by the number of its definition.
     Callable(usize),
     Tensor(ValueId),
-    Tree(Rc<Tree>),
+    Tree(Rc<ValueTree>),
 }
 
 /// A list or a struct.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tree {
+pub struct ValueTree {
     /// Present for a struct.
-    pub record: Option<Rc<Record>>,
-    pub items: Vec<Value>,
+    pub record: Option<Rc<StructType>>,
+    pub items: Vec<ExprValue>,
     /// The number of items at all depths.
     size: usize,
     depth: usize,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Record {
+pub struct StructType {
     pub name: String,
-    pub fields: Vec<Field>,
+    pub fields: Vec<StructField>,
 }
 
 /// What a declaration says apart from its type.
 #[derive(Debug, PartialEq)]
-pub struct Field {
+pub struct StructField {
     pub name: String,
     /// Its name in a checkpoint.
     pub stored: Rc<str>,
     pub pin: Option<Pin>,
-    pub span: Span,
+    pub span: TextSpan,
 }
 
-impl Tree {
+impl ValueTree {
     /// Whether the two have the same fields, or are lists of one length.
     pub fn is_like(&self, other: &Self) -> bool {
-        self.items.len() == other.items.len()
-            && match (&self.record, &other.record) {
-                (Some(a), Some(b)) => a.fields.iter().zip(&b.fields).all(|(a, b)| a.name == b.name),
-                (a, b) => a.is_none() && b.is_none(),
-            }
+        if self.items.len() != other.items.len() {
+            return false;
+        }
+        match (&self.record, &other.record) {
+            (Some(a), Some(b)) => a.fields.iter().zip(&b.fields).all(|(a, b)| a.name == b.name),
+            (None, None) => true,
+            _ => false,
+        }
     }
 
     /// The field's name or the item's number.
@@ -70,19 +73,28 @@ impl Tree {
     }
 }
 
-impl Value {
-    pub fn tree(record: Option<Rc<Record>>, items: Vec<Value>) -> Outcome<Self> {
+impl ExprValue {
+    pub fn tree(record: Option<Rc<StructType>>, items: Vec<ExprValue>) -> EvalResult<Self> {
         let size = items.iter().map(Self::size).sum();
         let depth = items.iter().filter_map(Self::as_tree).map(|tree| tree.depth).max().unwrap_or(0) + 1;
         check_items(size)?;
         if depth > limits::NESTING {
-            return Err(Stop::limit("lists and structs nest too deeply", limits::NESTING));
+            return Err(EvalError::limit("lists and structs nest too deeply", limits::NESTING));
         }
-        Ok(Self::Tree(Rc::new(Tree { record, items, size, depth })))
+        Ok(Self::Tree(Rc::new(ValueTree { record, items, size, depth })))
     }
 
-    pub fn list(items: impl IntoIterator<Item = Value>) -> Outcome<Self> {
+    pub fn list(items: impl IntoIterator<Item = ExprValue>) -> EvalResult<Self> {
         Self::tree(None, items.into_iter().collect())
+    }
+
+    /// The literal for an element of `dtype`.
+    pub fn from_scalar(element: Scalar, dtype: DType) -> Self {
+        match element {
+            Scalar::Int(truth) if dtype == DType::Bool => Self::Bool(truth != 0),
+            Scalar::Int(number) => Self::Int(number),
+            Scalar::Float(number) => Self::Float(number),
+        }
     }
 
     /// The number of values that this one consists of, itself included.
@@ -90,16 +102,18 @@ impl Value {
         1 + self.as_tree().map_or(0, |tree| tree.size)
     }
 
-    pub fn as_tree(&self) -> Option<&Tree> {
+    pub fn as_tree(&self) -> Option<&ValueTree> {
         if let Self::Tree(tree) = self { Some(tree) } else { None }
     }
 
-    pub fn as_list(&self) -> Option<&[Value]> {
+    pub fn as_list(&self) -> Option<&[ExprValue]> {
         self.as_tree().filter(|tree| tree.record.is_none()).map(|tree| tree.items.as_slice())
     }
 
-    pub fn leaves(&self) -> Vec<&Value> {
-        let (mut leaves, mut pending) = (Vec::new(), vec![self]);
+    /// The values that are not trees, in the order in which they are written.
+    pub fn leaves(&self) -> Vec<&ExprValue> {
+        let mut leaves = Vec::new();
+        let mut pending = vec![self];
         while let Some(value) = pending.pop() {
             match value.as_tree() {
                 Some(tree) => pending.extend(tree.items.iter().rev()),
@@ -123,6 +137,11 @@ impl Value {
         }
     }
 
+    /// Whether both are integers, or both floats, and so on. Lists and structs count as one kind.
+    pub fn is_same_kind(&self, other: &Self) -> bool {
+        std::mem::discriminant(self) == std::mem::discriminant(other)
+    }
+
     /// Equality of constants, under which 1 is 1.0.
     pub fn equals(&self, other: &Self) -> bool {
         match (self, other) {
@@ -133,6 +152,10 @@ impl Value {
     }
 }
 
-pub fn check_items(count: usize) -> Outcome<()> {
-    if count > limits::ITEMS { Err(Stop::limit("a list or struct has too many items", limits::ITEMS)) } else { Ok(()) }
+pub fn check_items(count: usize) -> EvalResult<()> {
+    if count > limits::ITEMS {
+        Err(EvalError::limit("a list or struct has too many items", limits::ITEMS))
+    } else {
+        Ok(())
+    }
 }

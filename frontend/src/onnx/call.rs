@@ -10,20 +10,19 @@
 //! | `outputs` | The number of the node's outputs |
 //! | `element_type` | That of its first input |
 
+use super::constant_folding::{MAX_FOLDED_ELEMENTS, ModelTensorKind, Provenance};
 use super::error::{OnnxError, Result};
-use super::host::{SMALL, Source};
-use super::proto::{self, AttributeKind};
+use super::importer::{Attributes, Importer};
+use super::proto::{self, AttributeType};
 use super::tensors::{Weight, element_type};
-use super::walk::{Attributes, Importer};
-use crate::lower::value::Value;
-use crate::syntax::ast::Passing;
+use crate::lower::value::ExprValue;
+use crate::syntax::ast::{CallArgument, FunctionDecl, Name};
 use tg_ir::ids::ValueId;
 use tg_ir::op::Op;
 use tg_ir::tensor::Tensor;
-use tg_ir::types::{DType, Scalar};
 
 /// Inputs that decide a shape or a branch. They get a number or a list of numbers.
-const CONSTANT: [&str; 17] = [
+const CONSTANT_INPUTS: [&str; 17] = [
     "axes",
     "axis",
     "delta",
@@ -47,100 +46,135 @@ const CONSTANT_IF_SCALAR: [&str; 4] = ["constant_value", "exponent", "position",
 /// Attributes that get an element type in place of its number.
 const ELEMENT_TYPES: [&str; 4] = ["dtype", "softmax_precision", "stash_type", "to"];
 
-fn list(items: impl Iterator<Item = Value>) -> Result<Value> {
-    Value::list(items).map_err(|_| OnnxError::Invalid("a list has too many items".into()))
+fn list(items: impl Iterator<Item = ExprValue>) -> Result<ExprValue> {
+    ExprValue::list(items).map_err(|_| OnnxError::Invalid("a list has too many items".into()))
 }
 
-fn constant(tensor: &Tensor) -> Result<Value> {
-    let mut numbers = tensor.scalars().map(|element| match element {
-        Scalar::Int(truth) if tensor.ty.dtype == DType::Bool => Value::Bool(truth != 0),
-        Scalar::Int(number) => Value::Int(number),
-        Scalar::Float(number) => Value::Float(number),
-    });
+/// A scalar as a number, and any other tensor as a flat list of them.
+fn tensor_to_constant(tensor: &Tensor) -> Result<ExprValue> {
+    let mut numbers = tensor.scalars().map(|element| ExprValue::from_scalar(element, tensor.ty.dtype));
     if tensor.ty.rank() == 0 { Ok(numbers.next().expect("a scalar has an element")) } else { list(numbers) }
+}
+
+fn find_parameter<'a>(function: &FunctionDecl<'a>, name: &str) -> Option<Name<'a>> {
+    function.parameters.iter().map(|parameter| parameter.name).find(|parameter| parameter.text == name)
 }
 
 impl Importer<'_, '_, '_> {
     /// The elements of a value that must be known when compiling.
-    pub fn known(&mut self, value: ValueId, what: &str) -> Result<&Tensor> {
-        let graph = &self.library.build().graph;
-        if self.host.source(graph, value) == Source::Input {
+    pub fn require_constant(&mut self, value: ValueId, what: &str) -> Result<&Tensor> {
+        let graph = &self.library.builder().graph;
+        if self.folder.provenance(graph, value) == Provenance::Input {
             let needed = graph.needed_by([value]);
-            let inputs = graph.nodes().filter_map(|(source, node)| match node.op {
-                Op::Input(number) if needed[source.index()] => Some(self.inputs[number].name.clone()),
-                _ => None,
-            });
-            return Err(OnnxError::NotConstant { what: what.into(), inputs: inputs.collect() });
+            let mut inputs = Vec::new();
+            for (source, node) in graph.nodes() {
+                if let Op::Input(number) = node.op
+                    && needed[source.index()]
+                {
+                    inputs.push(self.inputs[number].name.clone());
+                }
+            }
+            return Err(OnnxError::NotConstant { what: what.into(), inputs });
         }
-        self.host.fix(graph, value);
-        self.host.value(graph, value, Source::Trained)?.ok_or_else(|| {
-            OnnxError::Invalid(format!(
-                "{what} must be known when compiling, but depends on a tensor of more than {SMALL} elements"
-            ))
-        })
+        self.folder.fix(graph, value);
+        match self.folder.evaluate(graph, value, Provenance::Trained)? {
+            Some(tensor) => Ok(tensor),
+            None => Err(OnnxError::Invalid(format!(
+                "{what} must be known when compiling, but depends on a tensor of more than \
+                 {MAX_FOLDED_ELEMENTS} elements"
+            ))),
+        }
     }
 
-    fn input(&mut self, parameter: &str, value: ValueId) -> Result<Value> {
-        if CONSTANT.contains(&parameter) {
-            return constant(self.known(value, &format!("its input `{parameter}`"))?);
+    /// An input of a node, as a tensor or as a constant, whichever the name of its `parameter` asks for.
+    fn input_argument(&mut self, parameter: &str, value: ValueId) -> Result<ExprValue> {
+        if CONSTANT_INPUTS.contains(&parameter) {
+            return tensor_to_constant(self.require_constant(value, &format!("its input `{parameter}`"))?);
         }
-        let graph = &self.library.build().graph;
-        let wanted = CONSTANT_IF_SCALAR.contains(&parameter) && graph[value].ty.rank() == 0;
-        if wanted && self.host.source(graph, value) == Source::Constants {
-            return constant(self.known(value, parameter)?);
+        let graph = &self.library.builder().graph;
+        let prefers_constant = CONSTANT_IF_SCALAR.contains(&parameter) && graph[value].ty.rank() == 0;
+        if prefers_constant && self.folder.provenance(graph, value) == Provenance::Constants {
+            return tensor_to_constant(self.require_constant(value, parameter)?);
         }
-        Ok(Value::Tensor(value))
+        Ok(ExprValue::Tensor(value))
     }
 
-    fn attribute(&mut self, node: &proto::Node, name: &str, attribute: &proto::Attribute) -> Result<Value> {
+    fn attribute_argument(
+        &mut self,
+        node: &proto::NodeProto,
+        name: &str,
+        attribute: &proto::AttributeProto,
+    ) -> Result<ExprValue> {
         let what = || format!("the attribute {name:?}");
         if let Some(tensor) = &attribute.tensor {
             let weight = Weight::new(node.outputs.first().unwrap_or(&node.name), tensor)?;
-            return self.read(weight, false, false).map(Value::Tensor);
+            return self.read_weight(weight, ModelTensorKind::Attribute).map(ExprValue::Tensor);
         }
         match attribute.kind() {
-            AttributeKind::Int if ELEMENT_TYPES.contains(&name) => element_type(attribute.int, what).map(Value::DType),
-            AttributeKind::Int => Ok(Value::Int(attribute.int)),
-            AttributeKind::Float => Ok(Value::Float(attribute.float.into())),
-            AttributeKind::Text => Ok(Value::Text(String::from_utf8_lossy(&attribute.text).into())),
-            AttributeKind::Ints => list(attribute.ints.iter().map(|&number| Value::Int(number))),
-            AttributeKind::Floats => list(attribute.floats.iter().map(|&number| Value::Float(number.into()))),
-            AttributeKind::Other => Err(OnnxError::Type { what: what(), found: format!("number {}", attribute.kind) }),
+            AttributeType::Int if ELEMENT_TYPES.contains(&name) => {
+                element_type(attribute.int, what).map(ExprValue::DType)
+            }
+            AttributeType::Int => Ok(ExprValue::Int(attribute.int)),
+            AttributeType::Float => Ok(ExprValue::Float(attribute.float.into())),
+            AttributeType::Text => Ok(ExprValue::Text(String::from_utf8_lossy(&attribute.text).into())),
+            AttributeType::Ints => list(attribute.ints.iter().map(|&number| ExprValue::Int(number))),
+            AttributeType::Floats => list(attribute.floats.iter().map(|&number| ExprValue::Float(number.into()))),
+            AttributeType::Other => Err(OnnxError::Type { what: what(), found: format!("number {}", attribute.kind) }),
         }
     }
 
     /// Lowers a node of a supported operator, and gives its outputs.
-    pub fn operator(
+    pub fn call_operator(
         &mut self,
-        node: &proto::Node,
+        node: &proto::NodeProto,
         inputs: &[Option<ValueId>],
         attributes: &Attributes<'_>,
         opset: i64,
     ) -> Result<Vec<ValueId>> {
         let function = self.library.function(&node.operator).expect("the operators have been checked");
-        let parameter = |name: &str| function.parameters.iter().map(|each| each.name).find(|each| each.text == name);
-        let mut positional = function.parameters.iter().filter(|each| !matches!(each.passing, Passing::Default(_)));
         let mut arguments = Vec::new();
-        for input in &inputs[..inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1)] {
-            let name = positional.next().map_or("", |parameter| parameter.name.text);
-            arguments.push((None, input.map_or(Ok(Value::None), |value| self.input(name, value))?));
+
+        // Inputs that are left out at the end are not passed, so that an attribute can take their place.
+        let given_count = inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        let mut positional = function.parameters.iter().filter(|parameter| parameter.is_positional());
+        for input in &inputs[..given_count] {
+            let parameter = positional.next().map_or("", |parameter| parameter.name.text);
+            let value = match input {
+                Some(input) => self.input_argument(parameter, *input)?,
+                None => ExprValue::None,
+            };
+            arguments.push(CallArgument { label: None, value });
         }
-        let first = inputs.first().copied().flatten();
-        let context = [
-            ("opset", Value::Int(opset)),
-            ("outputs", Value::Int(node.outputs.len() as i64)),
-            ("element_type", first.map_or(Value::None, |first| Value::DType(self.library.build().ty(first).dtype))),
-        ];
-        arguments.extend(context.into_iter().filter_map(|(name, value)| Some((Some(parameter(name)?), value))));
-        for (name, attribute) in attributes {
-            let unsupported = || OnnxError::Invalid(format!("the attribute {name:?} is not supported"));
-            arguments.push((Some(parameter(name).ok_or_else(unsupported)?), self.attribute(node, name, attribute)?));
-        }
-        let result = self.library.call(function, arguments).map_err(OnnxError::Invalid)?;
-        let tensor = |leaf: &Value| match leaf {
-            Value::Tensor(tensor) => Ok(*tensor),
-            _ => Err(OnnxError::Invalid("an input is missing, or is given as an attribute".into())),
+
+        let first_dtype = match inputs.first() {
+            Some(&Some(first)) => ExprValue::DType(self.library.builder().ty(first).dtype),
+            _ => ExprValue::None,
         };
-        result.leaves().into_iter().map(tensor).collect()
+        let output_count = ExprValue::Int(node.outputs.len() as i64);
+        for (name, value) in
+            [("opset", ExprValue::Int(opset)), ("outputs", output_count), ("element_type", first_dtype)]
+        {
+            if let Some(label) = find_parameter(function, name) {
+                arguments.push(CallArgument { label: Some(label), value });
+            }
+        }
+
+        for (name, attribute) in attributes {
+            let Some(label) = find_parameter(function, name) else {
+                return Err(OnnxError::Invalid(format!("the attribute {name:?} is not supported")));
+            };
+            let value = self.attribute_argument(node, name, attribute)?;
+            arguments.push(CallArgument { label: Some(label), value });
+        }
+
+        let result = self.library.call(function, arguments).map_err(OnnxError::Invalid)?;
+        let mut outputs = Vec::new();
+        for leaf in result.leaves() {
+            let ExprValue::Tensor(tensor) = leaf else {
+                return Err(OnnxError::Invalid("an input is missing, or is given as an attribute".into()));
+            };
+            outputs.push(*tensor);
+        }
+        Ok(outputs)
     }
 }

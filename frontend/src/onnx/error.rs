@@ -43,21 +43,33 @@ pub enum OnnxError {
 
 pub type Result<T> = std::result::Result<T, OnnxError>;
 
+/// The most nodes of an unsupported operator that the error names.
+const MAX_SHOWN_NODES: usize = 4;
+
+/// A line for each operator, with its first nodes.
 fn list_operators(operators: &BTreeMap<String, Vec<String>>) -> String {
-    const SHOWN: usize = 4;
-    let line = |(operator, nodes): (&String, &Vec<String>)| {
-        let shown: Vec<String> = nodes.iter().take(SHOWN).map(|node| format!("{node:?}")).collect();
-        let more = if nodes.len() > SHOWN { format!(" and {} more", nodes.len() - SHOWN) } else { String::new() };
-        format!("\n  {}: {}{more}", printable(operator), shown.join(", "))
-    };
-    operators.iter().map(line).collect()
+    let mut text = String::new();
+    for (operator, nodes) in operators {
+        let shown: Vec<String> = nodes.iter().take(MAX_SHOWN_NODES).map(|node| format!("{node:?}")).collect();
+        text += &format!("\n  {}: {}", printable(operator), shown.join(", "));
+        if nodes.len() > MAX_SHOWN_NODES {
+            text += &format!(" and {} more", nodes.len() - MAX_SHOWN_NODES);
+        }
+    }
+    text
 }
 
 /// Flags as they are typed into a shell.
 fn list_flags(flag: &str, names: &[String], suffix: &str) -> String {
-    let spell = |name: &String| match name.chars().all(|c| c.is_alphanumeric() || "_./:-".contains(c)) {
-        true => format!("{flag} {name}{suffix}"),
-        false => format!("{flag} '{}{suffix}'", printable(name).replace('\'', r"'\''")),
-    };
-    names.iter().map(spell).collect::<Vec<_>>().join(" ")
+    let mut flags = Vec::new();
+    for name in names {
+        let needs_quotes = !name.chars().all(|c| c.is_alphanumeric() || "_./:-".contains(c));
+        if needs_quotes {
+            let escaped = printable(name).replace('\'', r"'\''");
+            flags.push(format!("{flag} '{escaped}{suffix}'"));
+        } else {
+            flags.push(format!("{flag} {name}{suffix}"));
+        }
+    }
+    flags.join(" ")
 }

@@ -1,25 +1,26 @@
 //! Imports ONNX models. It does no I/O, and reads the elements of small tensors only.
 //!
-//! Each operator is a function of its own name in `operators/`, written in `.tg` on top of the standard library. `walk`
-//! goes through the nodes, inlining functions and choosing branches, and `call` passes a node's inputs and attributes
-//! to its operator. `host` computes the values that decide shapes, `scalars` says which small initializers stay
-//! params, and `finish` keeps what the outputs need.
+//! Each operator is a function of its own name in `operators/`, written in `.tg` on top of the standard library.
+//! `importer` goes through the nodes, inlining functions and choosing branches, and `call` passes a node's inputs and
+//! attributes to its operator. `constant_folding` computes the values that decide shapes, `scalar_params` says which
+//! small initializers stay params, and `finish` keeps what the outputs need.
 
 mod call;
+mod constant_folding;
 mod error;
 mod finish;
-mod host;
+mod importer;
 mod proto;
-mod scalars;
+mod scalar_params;
 mod signature;
 mod tensors;
-mod walk;
 
 pub use error::OnnxError;
 pub use prost::bytes::Bytes;
 pub use tensors::{Data, Weight};
 
 use crate::elaborate::library::with_library;
+use constant_folding::ConstantFolder;
 use prost::Message;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -76,11 +77,12 @@ pub type ReadExternal<'a> = &'a (dyn Fn(&Path, u64, u64) -> Result<Vec<u8>, Stri
 /// Imports the model in `bytes`, which origins call `name`.
 pub fn import(name: &str, bytes: Bytes, options: &Options, external: ReadExternal<'_>) -> Result<Imported, OnnxError> {
     let _span = tracing::info_span!("import").entered();
-    let work = || {
-        let model = proto::Model::decode(bytes).map_err(|error| OnnxError::Malformed(error.to_string()))?;
-        with_library(&OPERATORS, |library| walk::import(name, &model, options, library, host::Host::new(external)))
-    };
-    crate::on_deep_stack(work).map_err(OnnxError::Thread)?
+    let imported = crate::on_deep_stack(|| {
+        let model = proto::ModelProto::decode(bytes).map_err(|error| OnnxError::Malformed(error.to_string()))?;
+        let folder = ConstantFolder::new(external);
+        with_library(&OPERATORS, |library| importer::import(name, &model, options, library, folder))
+    });
+    imported.map_err(OnnxError::Thread)?
 }
 
 /// The names of the operators that are supported, sorted.
@@ -90,7 +92,12 @@ pub fn import(name: &str, bytes: Bytes, options: &Options, external: ReadExterna
 /// ```
 pub fn operators() -> Vec<String> {
     let mut names: Vec<String> = with_library(&OPERATORS, |library| {
-        library.names().chain([walk::IF]).filter(|name| walk::is_operator(&library, name)).map(Into::into).collect()
+        library
+            .names()
+            .chain([importer::IF])
+            .filter(|name| importer::is_operator(&library, name))
+            .map(Into::into)
+            .collect()
     });
     names.sort();
     names

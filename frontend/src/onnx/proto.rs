@@ -1,20 +1,21 @@
-//! The messages of an ONNX file, with only the fields that are read. Raw tensor data is borrowed, never copied.
+//! The messages of `onnx.proto`, under its names, with only the fields that are read. Raw tensor data is borrowed,
+//! never copied.
 
 use prost::Message;
 use prost::bytes::Bytes;
 
 #[derive(Message)]
-pub struct Model {
+pub struct ModelProto {
     #[prost(message, optional, tag = "7")]
-    pub graph: Option<Graph>,
+    pub graph: Option<GraphProto>,
     #[prost(message, repeated, tag = "8")]
-    pub opsets: Vec<Opset>,
+    pub opsets: Vec<OperatorSetIdProto>,
     #[prost(message, repeated, tag = "25")]
-    pub functions: Vec<Function>,
+    pub functions: Vec<FunctionProto>,
 }
 
 #[derive(Message)]
-pub struct Opset {
+pub struct OperatorSetIdProto {
     #[prost(string, tag = "1")]
     pub domain: String,
     #[prost(int64, tag = "2")]
@@ -22,21 +23,21 @@ pub struct Opset {
 }
 
 #[derive(Message)]
-pub struct Graph {
+pub struct GraphProto {
     #[prost(message, repeated, tag = "1")]
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<NodeProto>,
     #[prost(message, repeated, tag = "5")]
-    pub initializers: Vec<Tensor>,
+    pub initializers: Vec<TensorProto>,
     #[prost(message, repeated, tag = "11")]
-    pub inputs: Vec<Port>,
+    pub inputs: Vec<ValueInfoProto>,
     #[prost(message, repeated, tag = "12")]
-    pub outputs: Vec<Port>,
+    pub outputs: Vec<ValueInfoProto>,
     #[prost(bytes = "bytes", repeated, tag = "15")]
     pub sparse_initializers: Vec<Bytes>,
 }
 
 #[derive(Message)]
-pub struct Function {
+pub struct FunctionProto {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(string, repeated, tag = "4")]
@@ -44,19 +45,19 @@ pub struct Function {
     #[prost(string, repeated, tag = "5")]
     pub outputs: Vec<String>,
     #[prost(message, repeated, tag = "7")]
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<NodeProto>,
     #[prost(message, repeated, tag = "9")]
-    pub opsets: Vec<Opset>,
+    pub opsets: Vec<OperatorSetIdProto>,
     #[prost(string, tag = "10")]
     pub domain: String,
     #[prost(message, repeated, tag = "11")]
-    pub defaults: Vec<Attribute>,
+    pub defaults: Vec<AttributeProto>,
     #[prost(string, tag = "13")]
     pub overload: String,
 }
 
 #[derive(Message)]
-pub struct Node {
+pub struct NodeProto {
     #[prost(string, repeated, tag = "1")]
     pub inputs: Vec<String>,
     #[prost(string, repeated, tag = "2")]
@@ -66,17 +67,18 @@ pub struct Node {
     #[prost(string, tag = "4")]
     pub operator: String,
     #[prost(message, repeated, tag = "5")]
-    pub attributes: Vec<Attribute>,
+    pub attributes: Vec<AttributeProto>,
     #[prost(string, tag = "7")]
     pub domain: String,
     #[prost(string, tag = "8")]
     pub overload: String,
 }
 
-impl Node {
+impl NodeProto {
     /// Its name or, since names are optional, that of its first output.
     pub fn label(&self) -> &str {
-        [&self.name].into_iter().chain(&self.outputs).find(|name| !name.is_empty()).unwrap_or(&self.operator)
+        let mut names = std::iter::once(&self.name).chain(&self.outputs);
+        names.find(|name| !name.is_empty()).unwrap_or(&self.operator)
     }
 }
 
@@ -86,7 +88,7 @@ pub fn is_standard(domain: &str) -> bool {
 }
 
 #[derive(Message)]
-pub struct Attribute {
+pub struct AttributeProto {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(float, tag = "2")]
@@ -96,14 +98,14 @@ pub struct Attribute {
     #[prost(bytes = "bytes", tag = "4")]
     pub text: Bytes,
     #[prost(message, optional, tag = "5")]
-    pub tensor: Option<Tensor>,
+    pub tensor: Option<TensorProto>,
     #[prost(message, optional, tag = "6")]
-    pub graph: Option<Graph>,
+    pub graph: Option<GraphProto>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
-    #[prost(enumeration = "AttributeKind", tag = "20")]
+    #[prost(enumeration = "AttributeType", tag = "20")]
     pub kind: i32,
     /// In a function, the attribute of its caller that this one stands for.
     #[prost(string, tag = "21")]
@@ -111,7 +113,7 @@ pub struct Attribute {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub enum AttributeKind {
+pub enum AttributeType {
     Other = 0,
     Float = 1,
     Int = 2,
@@ -121,7 +123,7 @@ pub enum AttributeKind {
 }
 
 #[derive(Message)]
-pub struct Tensor {
+pub struct TensorProto {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
@@ -140,13 +142,13 @@ pub struct Tensor {
     #[prost(double, repeated, tag = "10")]
     pub doubles: Vec<f64>,
     #[prost(message, repeated, tag = "13")]
-    pub external: Vec<Setting>,
+    pub external: Vec<StringStringEntryProto>,
     #[prost(bool, tag = "14")]
     pub is_external: bool,
 }
 
 #[derive(Message)]
-pub struct Setting {
+pub struct StringStringEntryProto {
     #[prost(string, tag = "1")]
     pub key: String,
     #[prost(string, tag = "2")]
@@ -154,35 +156,37 @@ pub struct Setting {
 }
 
 #[derive(Message)]
-pub struct Port {
+pub struct ValueInfoProto {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, optional, tag = "2")]
-    pub ty: Option<Type>,
+    pub ty: Option<TypeProto>,
 }
 
 #[derive(Message)]
-pub struct Type {
+pub struct TypeProto {
     #[prost(message, optional, tag = "1")]
-    pub tensor: Option<TensorType>,
+    pub tensor: Option<TensorTypeProto>,
 }
 
+/// `TypeProto.Tensor`.
 #[derive(Message)]
-pub struct TensorType {
+pub struct TensorTypeProto {
     #[prost(int32, tag = "1")]
     pub element_type: i32,
     #[prost(message, optional, tag = "2")]
-    pub shape: Option<Shape>,
+    pub shape: Option<TensorShapeProto>,
 }
 
 #[derive(Message)]
-pub struct Shape {
+pub struct TensorShapeProto {
     #[prost(message, repeated, tag = "1")]
-    pub dims: Vec<Dimension>,
+    pub dims: Vec<DimensionProto>,
 }
 
+/// `TensorShapeProto.Dimension`.
 #[derive(Message)]
-pub struct Dimension {
+pub struct DimensionProto {
     #[prost(int64, optional, tag = "1")]
     pub size: Option<i64>,
     #[prost(string, tag = "2")]

@@ -2,108 +2,195 @@
 
 use super::error::{OnnxError, Result};
 use super::tensors::element_type;
-use super::{Options, proto};
+use super::{ENTRY, Options, proto};
 use crate::diagnostics::suggestion;
-use std::collections::BTreeMap;
+use rustc_hash::FxHashSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use tg_ir::spelling::printable;
 use tg_ir::tensor::Tensor;
 use tg_ir::types::{DType, TensorType};
 
-pub enum Argument {
+/// What an input of the ONNX graph becomes.
+pub enum GraphInput {
     Input(TensorType),
     /// An input that `--const` has fixed.
     Constant(Tensor),
 }
 
-/// A size, or the name by which `-D` gives it.
-type Dimension = std::result::Result<u64, String>;
+/// The size of each symbolic dimension.
+type SymbolSizes = BTreeMap<String, u64>;
 
-struct Declared<'m> {
+enum InputDimension {
+    Fixed(u64),
+    /// The name by which `-D` gives its size.
+    Symbolic(String),
+}
+
+impl InputDimension {
+    fn new(dim: &proto::DimensionProto, input: &str, axis: usize) -> Self {
+        // Some exporters write a negative size, or the name `?`, for a size that is not known.
+        match dim.size.map(u64::try_from) {
+            Some(Ok(size)) => Self::Fixed(size),
+            _ if dim.symbol.is_empty() || dim.symbol == "?" => Self::Symbolic(format!("{input}.{axis}")),
+            _ => Self::Symbolic(dim.symbol.clone()),
+        }
+    }
+}
+
+impl fmt::Display for InputDimension {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(size) => write!(f, "{size}"),
+            Self::Symbolic(symbol) => write!(f, "{symbol}"),
+        }
+    }
+}
+
+/// An input as the model declares it.
+struct DeclaredInput<'m> {
     name: &'m str,
     dtype: DType,
-    dims: Vec<Dimension>,
+    dims: Vec<InputDimension>,
 }
 
-impl<'m> Declared<'m> {
-    fn new(port: &'m proto::Port) -> Result<Self> {
-        let what = || format!("the input {:?}", port.name);
-        let unsupported = |found: &str| OnnxError::Type { what: what(), found: found.into() };
-        let ty = port.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
-        let ty = ty.ok_or_else(|| unsupported("sequence, map, optional or sparse tensor"))?;
+impl<'m> DeclaredInput<'m> {
+    fn new(info: &'m proto::ValueInfoProto) -> Result<Self> {
+        let name = info.name.as_str();
+        let what = || format!("the input {name:?}");
+        let Some(ty) = info.ty.as_ref().and_then(|ty| ty.tensor.as_ref()) else {
+            return Err(OnnxError::Type { what: what(), found: "sequence, map, optional or sparse tensor".into() });
+        };
         let dtype = element_type(ty.element_type.into(), what)?;
-        let shape = ty.shape.as_ref().ok_or_else(|| unsupported("tensor of unknown rank"))?;
-        let dims = shape.dims.iter().enumerate().map(|(axis, dim)| match dim.size.map(u64::try_from) {
-            Some(Ok(size)) => Ok(size),
-            _ if ["", "?"].contains(&dim.symbol.as_str()) => Err(format!("{}.{axis}", port.name)),
-            _ => Err(dim.symbol.clone()),
-        });
-        Ok(Self { name: &port.name, dtype, dims: dims.collect() })
+        let Some(shape) = &ty.shape else {
+            return Err(OnnxError::Type { what: what(), found: "tensor of unknown rank".into() });
+        };
+        let dims = shape.dims.iter().enumerate().map(|(axis, dim)| InputDimension::new(dim, name, axis)).collect();
+        Ok(Self { name, dtype, dims })
     }
 
-    /// `tensor` in the declared element type. Its shape gives sizes to the symbols that have none.
-    fn fix(&self, tensor: &Tensor, sizes: &mut BTreeMap<String, u64>) -> Result<Tensor> {
-        let mut size =
-            |dim: &Dimension, found: u64| dim.clone().unwrap_or_else(|name| *sizes.entry(name).or_insert(found));
-        let shape: Vec<u64> = self.dims.iter().zip(&tensor.ty.shape).map(|(dim, &found)| size(dim, found)).collect();
-        let converts = tensor.ty.dtype.is_float() == self.dtype.is_float()
-            && (self.dtype.is_float() || tensor.scalars().all(|element| element.cast(self.dtype) == element));
-        if converts && shape == tensor.ty.shape && shape.len() == self.dims.len() {
-            if let Some(value) = tensor.scalars().find(|element| element.overflows(self.dtype)) {
-                let fault = format!("holds {value}, which does not fit in {}", self.dtype);
-                return Err(OnnxError::Tensor { name: self.name.into(), fault });
-            }
-            return Ok(Tensor::from_scalars(TensorType::new(self.dtype, shape), tensor.scalars()));
+    /// The type, once all its symbols have `sizes`.
+    fn tensor_type(&self, sizes: &SymbolSizes) -> TensorType {
+        let mut shape = Vec::new();
+        for dim in &self.dims {
+            shape.push(match dim {
+                InputDimension::Fixed(size) => *size,
+                InputDimension::Symbolic(symbol) => sizes[symbol],
+            });
         }
-        let dims: Vec<String> =
-            self.dims.iter().map(|dim| dim.clone().map_or_else(|name| name, |n| n.to_string())).collect();
-        let declared = tg_ir::spelling::printable(&format!("{}[{}]", self.dtype, dims.join(", ")));
-        Err(OnnxError::ConstantType { name: self.name.into(), found: tensor.ty.clone(), declared })
+        TensorType::new(self.dtype, shape)
+    }
+
+    /// The `tensor` of a `--const`, in the declared element type. Its shape gives sizes to the symbols that have none.
+    fn bind_constant(&self, tensor: &Tensor, sizes: &mut SymbolSizes) -> Result<Tensor> {
+        if tensor.ty.rank() != self.dims.len() {
+            return Err(self.mismatch(tensor));
+        }
+        for (dim, &size) in self.dims.iter().zip(&tensor.ty.shape) {
+            if let InputDimension::Symbolic(symbol) = dim {
+                sizes.entry(symbol.clone()).or_insert(size);
+            }
+        }
+        let ty = self.tensor_type(sizes);
+        if ty.shape != tensor.ty.shape || !self.can_convert(tensor) {
+            return Err(self.mismatch(tensor));
+        }
+        if let Some(value) = tensor.scalars().find(|element| element.overflows(self.dtype)) {
+            let fault = format!("holds {value}, which does not fit in {}", self.dtype);
+            return Err(OnnxError::Tensor { name: self.name.into(), fault });
+        }
+        Ok(Tensor::from_scalars(ty, tensor.scalars()))
+    }
+
+    /// Floats may be rounded to another float type, but integers must keep their values.
+    fn can_convert(&self, tensor: &Tensor) -> bool {
+        if self.dtype.is_float() {
+            return tensor.ty.dtype.is_float();
+        }
+        !tensor.ty.dtype.is_float() && tensor.scalars().all(|element| element.cast(self.dtype) == element)
+    }
+
+    fn mismatch(&self, tensor: &Tensor) -> OnnxError {
+        let dims: Vec<String> = self.dims.iter().map(ToString::to_string).collect();
+        let declared = printable(&format!("{}[{}]", self.dtype, dims.join(", ")));
+        OnnxError::ConstantType { name: self.name.into(), found: tensor.ty.clone(), declared }
     }
 }
 
-fn unknown<'a>(flag: &str, name: &str, kind: &str, known: impl IntoIterator<Item = &'a str>) -> OnnxError {
+/// The error for a `flag` that names a `kind` of thing which is not among `known`.
+fn unknown_name<'a>(flag: &str, name: &str, kind: &str, known: impl IntoIterator<Item = &'a str>) -> OnnxError {
     let help = suggestion(name, known).map(|help| format!("; {help}")).unwrap_or_default();
-    let fault = tg_ir::spelling::printable(&format!("the model has no such {kind}{help}"));
+    let fault = printable(&format!("the model has no such {kind}{help}"));
     OnnxError::Flag { flag: format!("{flag} {name}"), fault }
 }
 
-/// The inputs of `graph`, but for those that an initializer supplies and `--const` does not replace.
-pub fn arguments<'m>(graph: &'m proto::Graph, options: &Options) -> Result<Vec<(&'m str, Argument)>> {
-    if let Some(name) = options.entries.iter().find(|name| *name != super::ENTRY) {
-        return Err(unknown("--entry", name, "entry", [super::ENTRY]));
+/// Refuses an `--entry` or a `--const` that names nothing in the model.
+fn check_flag_names(graph: &proto::GraphProto, options: &Options) -> Result<()> {
+    if let Some(name) = options.entries.iter().find(|name| *name != ENTRY) {
+        return Err(unknown_name("--entry", name, "entry", [ENTRY]));
     }
-    let names = graph.inputs.iter().map(|port| port.name.as_str());
-    if let Some(name) = options.constants.keys().find(|name| !names.clone().any(|known| known == *name)) {
-        return Err(unknown("--const", name, "input", names));
-    }
-    let supplied: rustc_hash::FxHashSet<&String> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
-    let open =
-        graph.inputs.iter().filter(|port| !supplied.contains(&port.name) || options.constants.contains_key(&port.name));
-    let declared = open.map(Declared::new).collect::<Result<Vec<_>>>()?;
-    let mut symbols: Vec<&str> =
-        declared.iter().flat_map(|input| &input.dims).filter_map(|dim| Some(dim.as_ref().err()?.as_str())).collect();
-    symbols.sort_unstable();
-    symbols.dedup();
-
-    let mut sizes = BTreeMap::new();
-    for (name, text) in &options.defines {
-        if !symbols.contains(&name.as_str()) {
-            return Err(unknown("-D", name, "symbolic dimension", symbols));
+    let input_names: Vec<&str> = graph.inputs.iter().map(|input| input.name.as_str()).collect();
+    for name in options.constants.keys() {
+        if !input_names.contains(&name.as_str()) {
+            return Err(unknown_name("--const", name, "input", input_names));
         }
-        let fault = "the size of a dimension is a whole number, 0 or more".into();
-        let size = text.trim().parse().map_err(|_| OnnxError::Flag { flag: format!("-D {name}={text}"), fault })?;
+    }
+    Ok(())
+}
+
+/// The sizes that `-D` gives to `symbols`.
+fn defined_sizes(defines: &[(String, String)], symbols: &BTreeSet<&str>) -> Result<SymbolSizes> {
+    let mut sizes = SymbolSizes::new();
+    for (name, text) in defines {
+        if !symbols.contains(name.as_str()) {
+            return Err(unknown_name("-D", name, "symbolic dimension", symbols.iter().copied()));
+        }
+        let Ok(size) = text.trim().parse() else {
+            let fault = "the size of a dimension is a whole number, 0 or more".into();
+            return Err(OnnxError::Flag { flag: format!("-D {name}={text}"), fault });
+        };
         sizes.insert(name.clone(), size);
     }
-    let fixed = declared
-        .iter()
-        .map(|input| options.constants.get(input.name).map(|tensor| input.fix(tensor, &mut sizes)).transpose());
-    let fixed = fixed.collect::<Result<Vec<_>>>()?;
+    Ok(sizes)
+}
+
+/// The inputs of `graph`, but for those that an initializer supplies and `--const` does not replace.
+pub fn graph_inputs<'m>(graph: &'m proto::GraphProto, options: &Options) -> Result<Vec<(&'m str, GraphInput)>> {
+    check_flag_names(graph, options)?;
+    let initialized: FxHashSet<&String> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
+    let mut declared = Vec::new();
+    for input in &graph.inputs {
+        if !initialized.contains(&input.name) || options.constants.contains_key(&input.name) {
+            declared.push(DeclaredInput::new(input)?);
+        }
+    }
+    let mut symbols = BTreeSet::new();
+    for dim in declared.iter().flat_map(|input| &input.dims) {
+        if let InputDimension::Symbolic(symbol) = dim {
+            symbols.insert(symbol.as_str());
+        }
+    }
+
+    // Every constant is bound before any type is made, since its shape may give a size to another input's symbol.
+    let mut sizes = defined_sizes(&options.defines, &symbols)?;
+    let mut constants = BTreeMap::new();
+    for input in &declared {
+        if let Some(tensor) = options.constants.get(input.name) {
+            constants.insert(input.name, input.bind_constant(tensor, &mut sizes)?);
+        }
+    }
     symbols.retain(|symbol| !sizes.contains_key(*symbol));
     if !symbols.is_empty() {
         return Err(OnnxError::Unbound(symbols.into_iter().map(Into::into).collect()));
     }
-    let argument = |(input, fixed): (&Declared<'m>, Option<Tensor>)| {
-        let shape: Vec<u64> = input.dims.iter().map(|dim| dim.clone().unwrap_or_else(|name| sizes[&name])).collect();
-        (input.name, fixed.map_or(Argument::Input(TensorType::new(input.dtype, shape)), Argument::Constant))
-    };
-    Ok(declared.iter().zip(fixed).map(argument).collect())
+
+    let mut inputs = Vec::new();
+    for input in &declared {
+        let bound = match constants.remove(input.name) {
+            Some(tensor) => GraphInput::Constant(tensor),
+            None => GraphInput::Input(input.tensor_type(&sizes)),
+        };
+        inputs.push((input.name, bound));
+    }
+    Ok(inputs)
 }

@@ -24,7 +24,7 @@ pub enum Data {
     External { location: PathBuf, offset: u64 },
 }
 
-/// The type that ONNX gives the number `code`. `what` names its owner, should it be refused.
+/// The type that `TensorProto.DataType` numbers `code`. `what` names its owner, should it be refused.
 pub fn element_type(code: i64, what: impl FnOnce() -> String) -> Result<DType> {
     let found = match code {
         1 => return Ok(DType::F32),
@@ -57,7 +57,7 @@ impl Weight {
         Self { name: name.into(), ty: tensor.ty, data: Data::Inline(tensor.bytes.into()) }
     }
 
-    pub(super) fn new(name: &str, tensor: &proto::Tensor) -> Result<Self> {
+    pub(super) fn new(name: &str, tensor: &proto::TensorProto) -> Result<Self> {
         let refuse = |fault: String| OnnxError::Tensor { name: name.into(), fault };
         let dtype = element_type(tensor.element_type.into(), || format!("the tensor {name:?}"))?;
         // A negative size becomes one that is beyond the limits.
@@ -66,19 +66,24 @@ impl Weight {
             return Err(refuse(format!("cannot have the shape {:?}", tensor.dims)));
         }
         let (data, length) = if tensor.is_external {
-            external(&tensor.external).map_err(refuse)?
+            external_data(&tensor.external).map_err(refuse)?
         } else {
-            let bytes = inline(tensor, dtype);
-            (Data::Inline(bytes.clone()), Some(bytes.len() as u64))
+            let bytes = inline_bytes(tensor, dtype);
+            let length = bytes.len() as u64;
+            (Data::Inline(bytes), Some(length))
         };
-        match length.filter(|&length| length != ty.bytes().0) {
-            Some(length) => Err(refuse(format!("is {ty}, which takes {} bytes, but has {length}", ty.bytes().0))),
-            None => Ok(Self { name: name.into(), ty, data }),
+        let expected_length = ty.bytes().0;
+        if let Some(length) = length
+            && length != expected_length
+        {
+            return Err(refuse(format!("is {ty}, which takes {expected_length} bytes, but has {length}")));
         }
+        Ok(Self { name: name.into(), ty, data })
     }
 }
 
-fn inline(tensor: &proto::Tensor, dtype: DType) -> Bytes {
+/// The elements, from `raw_data` or else from the field for their type.
+fn inline_bytes(tensor: &proto::TensorProto, dtype: DType) -> Bytes {
     match dtype {
         _ if !tensor.raw.is_empty() => tensor.raw.clone(),
         DType::F32 => tensor.floats.iter().flat_map(|x| x.to_le_bytes()).collect(),
@@ -88,15 +93,22 @@ fn inline(tensor: &proto::Tensor, dtype: DType) -> Bytes {
     }
 }
 
-/// Where the elements are, and their length if it is given.
-fn external(settings: &[proto::Setting]) -> std::result::Result<(Data, Option<u64>), String> {
-    let setting = |key: &str| settings.iter().find(|setting| setting.key == key).map(|setting| &setting.value);
-    let number = |key: &str| {
-        setting(key).map(|text| text.parse::<u64>().map_err(|_| format!("has the {key} {text:?}"))).transpose()
-    };
-    let location = PathBuf::from(setting("location").ok_or("is external, but names no file")?);
-    if !location.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+/// Where the elements are, and their length if it is given. The error says what is wrong with the tensor.
+fn external_data(entries: &[proto::StringStringEntryProto]) -> std::result::Result<(Data, Option<u64>), String> {
+    let location = PathBuf::from(find_entry(entries, "location").ok_or("is external, but names no file")?);
+    if !location.components().all(|component| matches!(component, Component::Normal(_) | Component::CurDir)) {
         return Err(format!("is in {location:?}, which is outside the model's folder"));
     }
-    Ok((Data::External { location, offset: number("offset")?.unwrap_or(0) }, number("length")?))
+    let offset = find_number(entries, "offset")?.unwrap_or(0);
+    let length = find_number(entries, "length")?;
+    Ok((Data::External { location, offset }, length))
+}
+
+fn find_entry<'m>(entries: &'m [proto::StringStringEntryProto], key: &str) -> Option<&'m str> {
+    entries.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str())
+}
+
+fn find_number(entries: &[proto::StringStringEntryProto], key: &str) -> std::result::Result<Option<u64>, String> {
+    let Some(text) = find_entry(entries, key) else { return Ok(None) };
+    text.parse().map(Some).map_err(|_| format!("has the {key} {text:?}"))
 }

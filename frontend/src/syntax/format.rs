@@ -1,115 +1,168 @@
 //! `tg fmt`. It sets the indentation and the spaces between tokens, and keeps the author's line breaks and comments.
 //! It never changes a token.
 
-use super::token::{Token, tokens};
+use super::token::{SourceToken, SpannedToken, tokens};
 
 const INDENT: &str = "    ";
+const OPENING_BRACKETS: &str = "( [ {";
+const CLOSING_BRACKETS: &str = ") ] }";
 
 /// A token or a comment, with the white space that stood before it.
-struct Piece<'a> {
+struct Lexeme<'a> {
     gap: &'a str,
     text: &'a str,
-    token: Option<Token<'a>>,
+    /// A comment has none.
+    token: Option<SourceToken<'a>>,
 }
 
-fn pieces(text: &str) -> Vec<Piece<'_>> {
-    let (mut all, mut end) = (Vec::new(), 0);
-    let tokens = tokens(text).into_iter().map(|(start, token, end)| (start..end, Some(token)));
-    for (span, token) in tokens.chain([(text.len()..text.len(), None)]) {
-        let mut between = &text[end..span.start];
-        while let Some((gap, rest)) = between.find('/').map(|at| between.split_at(at)) {
-            let length = match rest.strip_prefix("/*") {
-                Some(inside) => inside.find("*/").map(|at| at + "/**/".len()),
-                None => rest.find('\n'),
-            };
-            let (comment, after) = rest.split_at(length.unwrap_or(rest.len()));
-            all.push(Piece { gap, text: comment.trim_end(), token: None });
-            between = after;
-        }
-        end = span.end;
-        all.extend(token.map(|_| Piece { gap: between, text: &text[span], token }));
+fn lexemes(text: &str) -> Vec<Lexeme<'_>> {
+    let mut lexemes = Vec::new();
+    let mut previous_end = 0;
+    for SpannedToken { start, token, end } in tokens(text) {
+        let gap = push_comments(&text[previous_end..start], &mut lexemes);
+        lexemes.push(Lexeme { gap, text: &text[start..end], token: Some(token) });
+        previous_end = end;
     }
-    all
+    push_comments(&text[previous_end..], &mut lexemes);
+    lexemes
 }
 
-fn is_one_of(token: Option<Token<'_>>, symbols: &str) -> bool {
-    matches!(token, Some(Token::Fixed(own)) if symbols.split(' ').any(|symbol| symbol == own))
+/// Finds the comments in what the lexer skipped between two tokens, and gives the white space after the last.
+fn push_comments<'a>(mut skipped: &'a str, lexemes: &mut Vec<Lexeme<'a>>) -> &'a str {
+    while let Some(start) = skipped.find('/') {
+        let (gap, rest) = skipped.split_at(start);
+        let length = match rest.strip_prefix("/*") {
+            Some(inside) => inside.find("*/").map(|inside_length| inside_length + "/**/".len()),
+            None => rest.find('\n'),
+        };
+        let (comment, after) = rest.split_at(length.unwrap_or(rest.len()));
+        lexemes.push(Lexeme { gap, text: comment.trim_end(), token: None });
+        skipped = after;
+    }
+    skipped
 }
 
-fn ends_operand(token: Option<Token<'_>>) -> bool {
-    !matches!(token, None | Some(Token::Fixed(_))) || is_one_of(token, ") ] true false")
+/// Whether `token` is among `symbols`, which have spaces between them.
+fn is_one_of(token: Option<SourceToken<'_>>, symbols: &str) -> bool {
+    matches!(token, Some(SourceToken::Fixed(text)) if symbols.split(' ').any(|symbol| symbol == text))
+}
+
+fn ends_operand(token: Option<SourceToken<'_>>) -> bool {
+    match token {
+        None => false,
+        Some(SourceToken::Fixed(_)) => is_one_of(token, ") ] true false"),
+        Some(_) => true,
+    }
+}
+
+/// Whether two tokens would be read otherwise with no space between them, as `..` and `.5` would.
+fn would_merge(first: &str, second: &str) -> bool {
+    tokens(&[first, second].concat())[0].end != first.len()
+}
+
+struct OpenBracket<'a> {
+    text: &'a str,
+    /// The indentation of the line that it belongs to.
+    level: usize,
 }
 
 #[derive(Default)]
-struct Writer<'a> {
+struct SourceFormatter<'a> {
     text: String,
-    /// Each bracket that is open, with the level of the line that it belongs to.
-    open: Vec<(&'a str, usize)>,
-    /// The level of the present line, without and with that for continuing a statement.
-    levels: [usize; 2],
-    /// The last token, and the one before it.
-    last: [Option<Token<'a>>; 2],
+    open_brackets: Vec<OpenBracket<'a>>,
+    /// The indentation that the brackets around the present line call for.
+    block_level: usize,
+    /// That of the line itself, which is one more if it continues a statement.
+    line_level: usize,
+    last_token: Option<SourceToken<'a>>,
+    token_before_last: Option<SourceToken<'a>>,
 }
 
-impl<'a> Writer<'a> {
-    fn start_line(&mut self, piece: &Piece<'a>, previous: &Piece<'a>) {
-        let closes = is_one_of(piece.token, ") ] }");
-        let is_apart = piece.gap.matches('\n').count() > 1 && !closes && !is_one_of(previous.token, "( [ {");
-        let level = self.open.last().map_or(0, |bracket| bracket.1 + usize::from(!closes));
-        let is_new = self.last[0].is_none() || is_one_of(self.last[0], "; , ( [ { }") || is_one_of(piece.token, "{");
-        self.levels = [level, level + usize::from(!is_new && !closes)];
-        self.text += if is_apart { "\n\n" } else { "\n" };
-        self.text += &INDENT.repeat(self.levels[1]);
+impl<'a> SourceFormatter<'a> {
+    fn start_line(&mut self, previous: &Lexeme<'a>, first: &Lexeme<'a>) {
+        let closes_bracket = is_one_of(first.token, CLOSING_BRACKETS);
+        self.block_level = match self.open_brackets.last() {
+            None => 0,
+            Some(bracket) if closes_bracket => bracket.level,
+            Some(bracket) => bracket.level + 1,
+        };
+        let follows_separator = self.last_token.is_none() || is_one_of(self.last_token, "; , ( [ { }");
+        let is_continuation = !follows_separator && !closes_bracket && !is_one_of(first.token, "{");
+        self.line_level = if is_continuation { self.block_level + 1 } else { self.block_level };
+
+        // Blank lines shrink to one, and to none just inside a bracket.
+        let had_blank_line = first.gap.matches('\n').count() > 1;
+        let keeps_blank_line = had_blank_line && !closes_bracket && !is_one_of(previous.token, OPENING_BRACKETS);
+        self.text += if keeps_blank_line { "\n\n" } else { "\n" };
+        self.text += &INDENT.repeat(self.line_level);
     }
 
-    fn is_tight(&self, next: Option<Token<'a>>) -> bool {
-        let [last, before] = self.last;
-        let is_in_subscript = self.open.last().is_some_and(|bracket| bracket.0 == "[");
-        !is_one_of(last, ",") && is_one_of(next, ", ; : . .. ... ?")
+    /// Whether `next` follows the last token with no space.
+    fn is_tight(&self, next: Option<SourceToken<'a>>) -> bool {
+        let last = self.last_token;
+        let is_in_subscript = self.open_brackets.last().is_some_and(|bracket| bracket.text == "[");
+        let is_before_punctuation = !is_one_of(last, ",") && is_one_of(next, ", ; : . .. ... ?");
+        let is_after_unary_operator = is_one_of(last, "- + !") && !ends_operand(self.token_before_last);
+        let is_after_slice_colon = is_one_of(last, ":") && is_in_subscript;
+        let is_empty_block = is_one_of(last, "{") && is_one_of(next, "}");
+        let is_call_or_subscript = ends_operand(last) && is_one_of(next, "( [");
+        is_before_punctuation
             || is_one_of(next, ") ]")
             || is_one_of(last, "( [ . ..")
-            || is_one_of(last, "- + !") && !ends_operand(before)
-            || is_one_of(last, ":") && is_in_subscript
-            || is_one_of(last, "{") && is_one_of(next, "}")
-            || ends_operand(last) && is_one_of(next, "( [")
+            || is_after_unary_operator
+            || is_after_slice_colon
+            || is_empty_block
+            || is_call_or_subscript
     }
 
-    fn separate(&mut self, previous: &Piece<'a>, piece: &Piece<'a>) {
-        if piece.gap.contains('\n') {
-            return self.start_line(piece, previous);
+    /// Writes the white space between two lexemes.
+    fn separate(&mut self, previous: &Lexeme<'a>, next: &Lexeme<'a>) {
+        if next.gap.contains('\n') {
+            return self.start_line(previous, next);
         }
-        // Comments at the ends of lines are often lined up. And some tokens would merge, as `..` and `.5` do.
-        let stay_apart = || tokens(&[previous.text, piece.text].concat())[0].2 == previous.text.len();
-        let spaces = match (previous.token, piece.token) {
-            (_, None) => piece.gap.replace('\t', INDENT).chars().count().max(1),
-            (None, _) => usize::from(!is_one_of(piece.token, ", ; ) ]")),
-            _ => usize::from(!(self.is_tight(piece.token) && stay_apart())),
+        if next.token.is_none() {
+            // Comments at the ends of lines are often lined up, so they keep their distance.
+            let spaces = next.gap.replace('\t', INDENT).chars().count().max(1);
+            self.text += &" ".repeat(spaces);
+            return;
+        }
+        let is_tight = match previous.token {
+            None => is_one_of(next.token, ", ; ) ]"),
+            Some(_) => self.is_tight(next.token) && !would_merge(previous.text, next.text),
         };
-        self.text += &" ".repeat(spaces);
+        if !is_tight {
+            self.text.push(' ');
+        }
     }
 
-    fn write(&mut self, piece: &Piece<'a>) {
-        self.text += piece.text;
-        if is_one_of(piece.token, "( [ {") {
-            self.open.push((piece.text, self.levels[usize::from(piece.text != "{")]));
-        } else if is_one_of(piece.token, ") ] }") {
-            let level = self.open.pop().map_or(0, |bracket| bracket.1);
-            self.levels = self.levels.map(|own| own.min(level));
+    fn write(&mut self, lexeme: &Lexeme<'a>) {
+        self.text += lexeme.text;
+        if is_one_of(lexeme.token, OPENING_BRACKETS) {
+            // A block lines up with its statement, even if it opens on a line that continues it.
+            let level = if lexeme.text == "{" { self.block_level } else { self.line_level };
+            self.open_brackets.push(OpenBracket { text: lexeme.text, level });
+        } else if is_one_of(lexeme.token, CLOSING_BRACKETS) {
+            // The rest of the line belongs to the line that opened the bracket.
+            let level = self.open_brackets.pop().map_or(0, |bracket| bracket.level);
+            self.block_level = self.block_level.min(level);
+            self.line_level = self.line_level.min(level);
         }
-        if piece.token.is_some() {
-            self.last = [piece.token, self.last[0]];
+        if lexeme.token.is_some() {
+            self.token_before_last = self.last_token;
+            self.last_token = lexeme.token;
         }
     }
 }
 
 /// The formatted form of a text that parses.
 pub fn format(text: &str) -> String {
-    let (pieces, mut writer) = (pieces(text), Writer::default());
-    for (number, piece) in pieces.iter().enumerate() {
-        if number > 0 {
-            writer.separate(&pieces[number - 1], piece);
-        }
-        writer.write(piece);
+    let lexemes = lexemes(text);
+    let Some(first) = lexemes.first() else { return String::new() };
+    let mut formatter = SourceFormatter::default();
+    formatter.write(first);
+    for (previous, next) in lexemes.iter().zip(&lexemes[1..]) {
+        formatter.separate(previous, next);
+        formatter.write(next);
     }
-    writer.text + if pieces.is_empty() { "" } else { "\n" }
+    formatter.text + "\n"
 }

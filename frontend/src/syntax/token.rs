@@ -1,13 +1,14 @@
-//! Cuts text into tokens, and decides which words are keywords where they stand.
+//! Splits text into tokens, and decides which words are keywords where they stand.
 
 use crate::limits;
 use logos::Logos;
+use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Logos)]
 // Pasted and concatenated text has no-break spaces, of normal width and of none.
 #[logos(skip r"[ \t\n\x0c\u{a0}\u{feff}]+")]
 #[logos(skip(r"//[^\n]*", allow_greedy = true))]
-pub enum Token<'a> {
+pub enum SourceToken<'a> {
     #[regex("[A-Za-z_][A-Za-z0-9_]*")]
     Name(&'a str),
     #[regex("[0-9][0-9_]*", |lexer| lexer.slice().replace('_', "").parse().ok())]
@@ -24,11 +25,12 @@ pub enum Token<'a> {
     Fixed(&'a str),
     /// Something that no rule of the grammar takes.
     #[token("/*", comment)]
-    Invalid(Flaw),
+    Invalid(LexError),
 }
 
+/// Why a stretch of text is no token.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Flaw {
+pub enum LexError {
     Character,
     Number,
     OpenString,
@@ -37,70 +39,96 @@ pub enum Flaw {
     Length,
 }
 
-pub type Spanned<'a> = (usize, Token<'a>, usize);
+/// A token with the range of its bytes.
+#[derive(Clone, Copy)]
+pub struct SpannedToken<'a> {
+    pub start: usize,
+    pub token: SourceToken<'a>,
+    pub end: usize,
+}
 
 const KEYWORDS: [&str; 14] =
     ["const", "else", "false", "fn", "for", "from", "if", "in", "let", "mesh", "mut", "on", "struct", "true"];
 /// These are keywords only in front of the name that they declare, since they make natural names of variables.
-const DECLARERS: [&str; 4] = ["entry", "output", "param", "state"];
+const CONTEXTUAL_KEYWORDS: [&str; 4] = ["entry", "output", "param", "state"];
 
-fn float<'a>(lexer: &mut logos::Lexer<'a, Token<'a>>) -> Option<f64> {
+fn float<'a>(lexer: &mut logos::Lexer<'a, SourceToken<'a>>) -> Option<f64> {
     lexer.slice().replace('_', "").parse().ok().filter(|number: &f64| number.is_finite())
 }
 
-fn comment<'a>(lexer: &mut logos::Lexer<'a, Token<'a>>) -> logos::Filter<Flaw> {
-    let end = lexer.remainder().find("*/");
-    lexer.bump(end.map_or(lexer.remainder().len(), |end| end + 2));
-    if end.is_some() { logos::Filter::Skip } else { logos::Filter::Emit(Flaw::OpenComment) }
+/// Skips a `/* */` comment, whose opening has been read.
+fn comment<'a>(lexer: &mut logos::Lexer<'a, SourceToken<'a>>) -> logos::Filter<LexError> {
+    match lexer.remainder().find("*/") {
+        Some(end) => {
+            lexer.bump(end + "*/".len());
+            logos::Filter::Skip
+        }
+        None => {
+            lexer.bump(lexer.remainder().len());
+            logos::Filter::Emit(LexError::OpenComment)
+        }
+    }
 }
 
 /// The tokens of `text`. They end early where a limit is passed.
-pub fn tokens(text: &str) -> Vec<Spanned<'_>> {
-    let mut tokens = Vec::new();
+pub fn tokens(text: &str) -> Vec<SpannedToken<'_>> {
+    let mut tokens: Vec<SpannedToken<'_>> = Vec::new();
     let mut depth = 0usize;
-    for (token, span) in Token::lexer(text).spanned() {
-        let token = token.unwrap_or(Token::Invalid(match text.as_bytes()[span.start] {
-            b'0'..=b'9' => Flaw::Number,
-            b'"' => Flaw::OpenString,
-            _ => Flaw::Character,
+    for (lexed, Range { start, end }) in SourceToken::lexer(text).spanned() {
+        // The lexer does not say why it failed, but the first byte does.
+        let token = lexed.unwrap_or(SourceToken::Invalid(match text.as_bytes()[start] {
+            b'0'..=b'9' => LexError::Number,
+            b'"' => LexError::OpenString,
+            _ => LexError::Character,
         }));
         match token {
-            Token::Fixed("(" | "[" | "{") => depth += 1,
-            Token::Fixed(")" | "]" | "}") => depth = depth.saturating_sub(1),
+            SourceToken::Fixed("(" | "[" | "{") => depth += 1,
+            SourceToken::Fixed(")" | "]" | "}") => depth = depth.saturating_sub(1),
             _ => {}
         }
         if depth > limits::NESTING || tokens.len() == limits::TOKENS {
-            let flaw = if depth > limits::NESTING { Flaw::Nesting } else { Flaw::Length };
-            tokens.push((span.start, Token::Invalid(flaw), span.end));
+            let error = if depth > limits::NESTING { LexError::Nesting } else { LexError::Length };
+            tokens.push(SpannedToken { start, token: SourceToken::Invalid(error), end });
             break;
         }
         // `1.` is a float only here, once it is known not to be the start of `1..2`.
-        match (tokens.last().copied(), token) {
-            (Some((start, Token::Int(number), end)), Token::Fixed(".")) if end == span.start => {
-                tokens.pop();
-                tokens.push((start, Token::Float(number as f64), span.end));
-            }
-            _ => tokens.push((span.start, token, span.end)),
+        if token == SourceToken::Fixed(".")
+            && let Some(previous) = tokens.last_mut()
+            && let SourceToken::Int(number) = previous.token
+            && previous.end == start
+        {
+            previous.token = SourceToken::Float(number as f64);
+            previous.end = end;
+        } else {
+            tokens.push(SpannedToken { start, token, end });
         }
     }
-    for at in 0..tokens.len() {
-        if let Token::Name(word) = tokens[at].1
-            && is_keyword(word, &tokens[..at], &tokens[at + 1..])
+    for position in 0..tokens.len() {
+        if let SourceToken::Name(word) = tokens[position].token
+            && is_keyword(word, &tokens[..position], &tokens[position + 1..])
         {
-            tokens[at].1 = Token::Fixed(word);
+            tokens[position].token = SourceToken::Fixed(word);
         }
     }
     tokens
 }
 
-/// Fields, labels and outputs may be spelt like any keyword.
-fn is_keyword(word: &str, before: &[Spanned<'_>], after: &[Spanned<'_>]) -> bool {
-    use Token::{Fixed, Name};
-    let next = |ahead: usize| after.get(ahead).map(|token| token.1);
-    match (before.last().map(|token| token.1), next(0)) {
-        (Some(Fixed("." | "output")), _) | (_, Some(Fixed(":"))) => false,
-        (_, Some(Name("in" | "on"))) if DECLARERS.contains(&word) => matches!(next(1), Some(Fixed("=" | ":"))),
-        (_, Some(Name(_))) if DECLARERS.contains(&word) => true,
-        _ => KEYWORDS.contains(&word),
+/// Whether `word` is a keyword here. Those `before` it have been decided, and those `after` it are still names.
+fn is_keyword(word: &str, before: &[SpannedToken<'_>], after: &[SpannedToken<'_>]) -> bool {
+    use SourceToken::{Fixed, Name};
+    let previous = before.last().map(|spanned| spanned.token);
+    let next = after.first().map(|spanned| spanned.token);
+    // Fields, labels and outputs may be spelt like any keyword.
+    if matches!(previous, Some(Fixed("." | "output"))) || next == Some(Fixed(":")) {
+        return false;
+    }
+    if !CONTEXTUAL_KEYWORDS.contains(&word) {
+        return KEYWORDS.contains(&word);
+    }
+    match next {
+        // `for param in ...` and `state on [...]` use a variable, but `param in: ...` declares one.
+        Some(Name("in" | "on")) => matches!(after.get(1).map(|spanned| spanned.token), Some(Fixed("=" | ":"))),
+        Some(Name(_)) => true,
+        _ => false,
     }
 }
