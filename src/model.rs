@@ -59,7 +59,7 @@ impl Model {
 
     fn import(path: &Path, options: &ModelOptions, initializers: BTreeMap<String, Tensor>) -> Result<Self, Error> {
         let ModelOptions { defines, entries, constants, .. } = options.clone();
-        let (module, weights) = onnx::open(path, &onnx::Options { defines, entries, constants, initializers })?;
+        let (module, weights) = onnx::open(path, &onnx::ImportOptions { defines, entries, constants, initializers })?;
         Self { module, weights: Some(weights.into()) }.pinned(options)
     }
 
@@ -93,7 +93,7 @@ impl Model {
         if let Some(input) = constants.into_keys().next() {
             return Err(Error::ConstantInput(input));
         }
-        let module = tg_frontend::compile(name, text, &tg_frontend::Options { defines, entries })?;
+        let module = tg_frontend::compile(name, text, &tg_frontend::SourceOptions { defines, entries })?;
         Self { module, weights: None }.pinned(options)
     }
 
@@ -103,7 +103,7 @@ impl Model {
     }
 
     fn pinned(mut self, options: &ModelOptions) -> Result<Self, Error> {
-        tg_frontend::pin_from_outside(&mut self.module, options.mesh.as_deref(), &options.pins)?;
+        tg_frontend::apply_pin_flags(&mut self.module, options.mesh.as_deref(), &options.pins)?;
         after("parse", self.module.verify())?;
         Ok(self)
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-pub use tg_frontend::onnx::Options;
-use tg_frontend::onnx::{Bytes, Data, Imported, Weight, import};
+pub use tg_frontend::onnx::ImportOptions;
+use tg_frontend::onnx::{Bytes, ImportedModel, Weight, WeightData, import};
 use tg_ir::module::Module;
 use tg_ir::plan::Embedded;
 use tg_runtime::{FileContents, Port, TensorSource, TensorView};
@@ -64,13 +64,13 @@ impl fmt::Debug for OnnxWeights {
     }
 }
 
-pub fn open(path: &Path, options: &Options) -> Result<(Module, OnnxWeights), Error> {
+pub fn open(path: &Path, options: &ImportOptions) -> Result<(Module, OnnxWeights), Error> {
     let model = Arc::new(FileContents::open(path)?);
     let read = |location: &Path, offset, length| {
         read_external(path, location, offset, length).map_err(|error| error.to_string())
     };
     let bytes = Bytes::from_owner(MappedModel(Arc::clone(&model)));
-    let Imported { module, weights, external, embedded, optional_inputs, .. } =
+    let ImportedModel { module, weights, external, embedded, optional_inputs, .. } =
         import(&path.to_string_lossy(), bytes, options, &read)
             .map_err(|cause| Error::Onnx { path: path.into(), cause: cause.into() })?;
     let external = external.into_iter().map(|location| (location, OnceLock::new())).collect();
@@ -121,8 +121,8 @@ impl TensorSource for OnnxWeights {
     fn find(&self, port: &Port) -> RuntimeResult<Option<TensorView<'_>>> {
         let Some(Weight { ty, data, .. }) = self.tensors.get(&port.name) else { return Ok(None) };
         let (contents, bytes): (&FileContents, &[u8]) = match data {
-            Data::Inline(bytes) => (&self.model, bytes),
-            Data::External { location, offset } => {
+            WeightData::Inline(bytes) => (&self.model, bytes),
+            WeightData::External { location, offset } => {
                 let contents = self.external_contents(location)?;
                 (contents, byte_range(contents, &self.path.with_file_name(location), *offset, ty.bytes().0)?)
             }

@@ -14,13 +14,13 @@ mod source;
 mod syntax;
 
 pub use diagnostics::{Diagnostics, Problem};
-pub use pins::{PinError, pin_from_outside};
+pub use pins::{PinError, apply_pin_flags};
 
 use tg_ir::module::Module;
 
 /// What the command line may change about a program.
 #[derive(Clone, Debug, Default)]
-pub struct Options {
+pub struct SourceOptions {
     /// The name and the text of each `-D NAME=VALUE`. Of two for one name, the later counts.
     pub defines: Vec<(String, String)>,
     /// The entries to compile; with none, all of them.
@@ -36,7 +36,7 @@ pub struct Options {
 /// assert_eq!(entry.graph[entry.outputs[0].1].ty.to_string(), "f32[3]");
 /// # Ok::<(), tg_frontend::Diagnostics>(())
 /// ```
-pub fn compile(name: &str, text: &str, options: &Options) -> Result<Module, Diagnostics> {
+pub fn compile(name: &str, text: &str, options: &SourceOptions) -> Result<Module, Diagnostics> {
     let _span = tracing::info_span!("parse").entered();
     within_limits(name, text, || elaborate::program(&source::SourceMap::new(name, text, &options.defines), options))
 }

@@ -143,7 +143,7 @@ pub(crate) fn combine(pin: &Pin, earlier: Option<&Pin>, name: &str, ty: &TensorT
 
 /// Applies `--mesh data=2,model=4` and each `--pin 'NAME_GLOB=[_,model]'`. A glob, with `*` and `?`, is matched against
 /// the whole dotted names of params, state, inputs and outputs.
-pub fn pin_from_outside(module: &mut Module, mesh: Option<&str>, pins: &[String]) -> Result<(), PinError> {
+pub fn apply_pin_flags(module: &mut Module, mesh: Option<&str>, pins: &[String]) -> Result<(), PinError> {
     if let Some(text) = mesh {
         declare_mesh(module, text).map_err(|error| error.in_flag(format!("--mesh {text}")))?;
     }

@@ -69,7 +69,7 @@ pub use sidecar::weights_beside;
 pub use tensors::random_tensor;
 pub use tensors::{OutputFile, Random, TensorFiles, TensorSource, TensorView};
 pub use tg_ir::check::{Interval, OutOfRange};
-pub use tg_ir::plan::{Plan, Port};
+pub use tg_ir::plan::{Plan, Port, ValueDomain};
 pub use tg_ir::tensor::Tensor;
 pub use tg_ir::types::{DType, Scalar, TensorType};
 pub use tg_ir::units::Bytes;

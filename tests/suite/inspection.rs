@@ -158,3 +158,27 @@ fn unknown_names_get_the_nearest_and_odd_ones_stay_text() {
         assert!(text.contains("[31m") && !text.contains(|c: char| c.is_control() && c != '\n'), "{command}: {text:?}");
     }
 }
+
+#[test]
+fn tg_log_shows_decisions_and_the_time_of_each_pass() {
+    let logged = |filter: &str| {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_tg"));
+        command.arg("plan").arg(file("examples/pinned.tg")).args(["-t", "dgx-h100", "--json"]).env("TG_LOG", filter);
+        let output = command.output().unwrap();
+        (output.status.code(), output.stdout, String::from_utf8(output.stderr).unwrap())
+    };
+    let (status, plan, log) = logged("tg_passes=debug");
+    assert_eq!((status, plan, String::new()), logged(""), "tracing changes nothing else");
+    for pass in
+        ["simplify", "partition", "communicate", "fuse", "arrange", "select", "schedule", "allocate", "simulate"]
+    {
+        let closes = |line: &str| line.contains(&format!("{pass}: tg_passes")) && line.contains("close time.busy=");
+        assert!(log.lines().any(closes), "{pass} has no time in\n{log}");
+    }
+    assert!(log.lines().any(|line| line.contains("DEBUG") && line.contains("tg_passes::fuse")));
+
+    let (_, _, log) = logged("tg_passes::fuse=debug");
+    assert!(!log.is_empty() && log.lines().all(|line| line.contains("tg_passes::fuse")), "{log}");
+    let (status, _, message) = logged("tg_passes=loud");
+    assert!(status == Some(2) && message.contains("TG_LOG"), "{message}");
+}

@@ -103,8 +103,9 @@ fn the_search_of_a_training_step_does_not_grow_with_its_layers_or_its_stages() {
     let by_layers = [12, 24].map(|layers| decisions(format!("-t dgx-h100:2 --spread -D LAYERS={layers}")));
     let sizes = "-D LAYERS=24 -D D=2048 -D HEADS=16 -D T=bf16 -D VOCAB=1024";
     let strategy = "tp=2,pp=2,micro_batch=2,recompute=none,schedule=1f1b";
-    let by_stages =
-        [1, 4].map(|virtual_stages| decisions(format!("-t dgx-h100:4 {sizes} --strategy {strategy},interleave={virtual_stages}")));
+    let by_stages = [1, 4].map(|virtual_stages| {
+        decisions(format!("-t dgx-h100:4 {sizes} --strategy {strategy},interleave={virtual_stages}"))
+    });
     for [few, many] in [by_layers, by_stages] {
         assert!(few > 0 && few == many, "{few} and {many}");
     }

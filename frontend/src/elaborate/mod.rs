@@ -17,7 +17,7 @@ use crate::lower::EntryBuilder;
 use crate::lower::value::ExprValue;
 use crate::source::{SourceId, SourceMap, TextSpan};
 use crate::syntax::ast::{AstArena, AstItem, ExprRef, FunctionDecl, Name};
-use crate::{Options, limits, syntax};
+use crate::{SourceOptions, limits, syntax};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use tg_ir::graph::Origin;
@@ -109,7 +109,7 @@ struct Elaborator<'a> {
 }
 
 /// Parses the standard library and the program, and elaborates the entries that `options` ask for.
-pub fn program(sources: &SourceMap, options: &Options) -> Result<Module, Diagnostics> {
+pub fn program(sources: &SourceMap, options: &SourceOptions) -> Result<Module, Diagnostics> {
     let arena = AstArena::new();
     let mut items = Vec::new();
     let mut problems = Vec::new();

@@ -5,7 +5,7 @@
 
 use super::ReadExternal;
 use super::error::{OnnxError, Result};
-use super::tensors::{Data, Weight};
+use super::tensors::{Weight, WeightData};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use tg_ir::graph::{Graph, Node};
@@ -154,8 +154,8 @@ impl<'r> ConstantFolder<'r> {
 
     fn load(&self, weight: &Weight) -> Result<Tensor> {
         let bytes = match &weight.data {
-            Data::Inline(bytes) => bytes.to_vec(),
-            Data::External { location, offset } => {
+            WeightData::Inline(bytes) => bytes.to_vec(),
+            WeightData::External { location, offset } => {
                 let read = (self.read_external)(location, *offset, weight.ty.bytes().0);
                 read.map_err(|cause| OnnxError::Tensor {
                     name: weight.name.clone(),

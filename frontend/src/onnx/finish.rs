@@ -4,7 +4,7 @@
 use super::constant_folding::{ConstantFolder, ModelTensor, Provenance};
 use super::error::{OnnxError, Result};
 use super::scalar_params::replaceable;
-use super::{Data, ENTRY, Imported, Weight};
+use super::{ENTRY, ImportedModel, Weight, WeightData};
 use crate::lower::PendingCheck;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
@@ -118,7 +118,7 @@ fn runtime_checks(
         if !are_indices_folded && !is_lookup_folded {
             remaining.extend(live_check);
         } else if let Some(indices) = folder.evaluate(&lowered.graph, pending.value, Provenance::Trained)?
-            && let Some(offender) = pending.rule.offender(indices)
+            && let Some(offender) = pending.rule.first_violation(indices)
         {
             return Err(OnnxError::Invalid(pending.rule.broken_by(offender, &lowered.files).to_string()));
         }
@@ -206,14 +206,14 @@ fn renumber_gradients(lowered: &CustomGradients, folded: &FoldedValues, new_ids:
 fn external_files(tensors: &[ModelTensor]) -> BTreeSet<PathBuf> {
     let mut files = BTreeSet::new();
     for tensor in tensors {
-        if let Data::External { location, .. } = &tensor.weight.data {
+        if let WeightData::External { location, .. } = &tensor.weight.data {
             files.insert(location.clone());
         }
     }
     files
 }
 
-pub fn finish(lowered: LoweredModel, mut folder: ConstantFolder<'_>) -> Result<Imported> {
+pub fn finish(lowered: LoweredModel, mut folder: ConstantFolder<'_>) -> Result<ImportedModel> {
     let folded = fold_constants(&lowered, &mut folder)?;
     let mut checks = runtime_checks(&lowered, &folded.needed, &mut folder)?;
     let embedded = embedded_tensors(&lowered.graph, &folded.needed, &mut folder)?;
@@ -249,7 +249,7 @@ pub fn finish(lowered: LoweredModel, mut folder: ConstantFolder<'_>) -> Result<I
 
     let entry = Entry { name: ENTRY.into(), inputs, outputs: lowered.outputs, checks, ..Entry::default() };
     let entries = vec![entry.with_graph(graph, |value| new_ids[value.index()])];
-    Ok(Imported {
+    Ok(ImportedModel {
         module: Module { files: origins.files, storage: params.storage, entries, ..Module::default() },
         custom_gradients: renumber_gradients(&lowered.custom_gradients, &folded, &new_ids),
         weights: params.weights,

@@ -5,7 +5,7 @@ use super::error::{OnnxError, Result};
 use super::finish::{LoweredModel, finish};
 use super::signature::{GraphInput, graph_inputs};
 use super::tensors::Weight;
-use super::{Imported, LATEST_OPSET, Options, proto};
+use super::{ImportOptions, ImportedModel, LATEST_OPSET, proto};
 use crate::diagnostics::EvalError;
 use crate::elaborate::library::BuiltinLibrary;
 use crate::limits;
@@ -111,10 +111,10 @@ fn check_distinct_names(infos: &[proto::ValueInfoProto]) -> Result<()> {
 pub fn import(
     name: &str,
     model: &proto::ModelProto,
-    options: &Options,
+    options: &ImportOptions,
     library: BuiltinLibrary<'_>,
     folder: ConstantFolder<'_>,
-) -> Result<Imported> {
+) -> Result<ImportedModel> {
     let graph = model.graph.as_ref().ok_or_else(|| OnnxError::Malformed("it has no graph".into()))?;
     if model.opsets.is_empty() || graph.outputs.is_empty() {
         return Err(OnnxError::Malformed("it names no opset, or has no output".into()));
@@ -144,7 +144,7 @@ pub fn import(
 
 impl<'m> Importer<'m, '_, '_> {
     /// Makes the module whose outputs, those of the main `graph`, are `results`.
-    fn into_imported(self, graph: &proto::GraphProto, results: Vec<ValueId>) -> Result<Imported> {
+    fn into_imported(self, graph: &proto::GraphProto, results: Vec<ValueId>) -> Result<ImportedModel> {
         let Self { mut library, folder, inputs, files, .. } = self;
         let outputs = graph.outputs.iter().map(|output| output.name.clone()).zip(results).collect();
         let required: FxHashSet<&String> = inputs.iter().map(|input| &input.name).collect();
@@ -155,7 +155,7 @@ impl<'m> Importer<'m, '_, '_> {
         let checks = std::mem::take(&mut builder.checks);
         let custom_gradients = std::mem::take(&mut builder.custom_gradients);
         let lowered = LoweredModel { graph: builder.finish(), custom_gradients, files, inputs, outputs, checks };
-        Ok(Imported { optional_inputs, ..finish(lowered, folder)? })
+        Ok(ImportedModel { optional_inputs, ..finish(lowered, folder)? })
     }
 
     /// The function of the model that `node` calls, if it is not an operator.

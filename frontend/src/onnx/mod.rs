@@ -17,7 +17,7 @@ mod tensors;
 
 pub use error::OnnxError;
 pub use prost::bytes::Bytes;
-pub use tensors::{Data, Weight};
+pub use tensors::{Weight, WeightData};
 
 use crate::elaborate::library::with_library;
 use constant_folding::ConstantFolder;
@@ -45,7 +45,7 @@ const OPERATORS: [&str; 7] = [
 
 /// What the command line may change about a model.
 #[derive(Clone, Debug, Default)]
-pub struct Options {
+pub struct ImportOptions {
     /// The name and the size of each symbolic dimension. One that has no name is called `INPUT.AXIS`.
     pub defines: Vec<(String, String)>,
     /// The entries that are asked for. There is only `main`.
@@ -57,7 +57,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Debug)]
-pub struct Imported {
+pub struct ImportedModel {
     pub module: Module,
     /// What [`tg_autodiff::differentiate`] needs to know besides, to train the model.
     pub custom_gradients: tg_autodiff::CustomGradients,
@@ -75,7 +75,12 @@ pub struct Imported {
 pub type ReadExternal<'a> = &'a (dyn Fn(&Path, u64, u64) -> Result<Vec<u8>, String> + Sync);
 
 /// Imports the model in `bytes`, which origins call `name`.
-pub fn import(name: &str, bytes: Bytes, options: &Options, external: ReadExternal<'_>) -> Result<Imported, OnnxError> {
+pub fn import(
+    name: &str,
+    bytes: Bytes,
+    options: &ImportOptions,
+    external: ReadExternal<'_>,
+) -> Result<ImportedModel, OnnxError> {
     let _span = tracing::info_span!("import").entered();
     let imported = crate::on_deep_stack(|| {
         let model = proto::ModelProto::decode(bytes).map_err(|error| OnnxError::Malformed(error.to_string()))?;

@@ -2,7 +2,7 @@
 
 use super::error::{OnnxError, Result};
 use super::tensors::element_type;
-use super::{ENTRY, Options, proto};
+use super::{ENTRY, ImportOptions, proto};
 use crate::diagnostics::suggestion;
 use rustc_hash::FxHashSet;
 use std::collections::{BTreeMap, BTreeSet};
@@ -125,7 +125,7 @@ fn unknown_name<'a>(flag: &str, name: &str, kind: &str, known: impl IntoIterator
 }
 
 /// Refuses an `--entry` or a `--const` that names nothing in the model.
-fn check_flag_names(graph: &proto::GraphProto, options: &Options) -> Result<()> {
+fn check_flag_names(graph: &proto::GraphProto, options: &ImportOptions) -> Result<()> {
     if let Some(name) = options.entries.iter().find(|name| *name != ENTRY) {
         return Err(unknown_name("--entry", name, "entry", [ENTRY]));
     }
@@ -155,7 +155,7 @@ fn defined_sizes(defines: &[(String, String)], symbols: &BTreeSet<&str>) -> Resu
 }
 
 /// The inputs of `graph`, but for those that an initializer supplies and `--const` does not replace.
-pub fn graph_inputs<'m>(graph: &'m proto::GraphProto, options: &Options) -> Result<Vec<(&'m str, GraphInput)>> {
+pub fn graph_inputs<'m>(graph: &'m proto::GraphProto, options: &ImportOptions) -> Result<Vec<(&'m str, GraphInput)>> {
     check_flag_names(graph, options)?;
     let initialized: FxHashSet<&String> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
     let mut declared = Vec::new();

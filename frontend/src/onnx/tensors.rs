@@ -12,12 +12,12 @@ use tg_ir::types::{DType, TensorType};
 pub struct Weight {
     pub name: String,
     pub ty: TensorType,
-    pub data: Data,
+    pub data: WeightData,
 }
 
 /// Row-major, little-endian elements.
 #[derive(Clone, Debug)]
-pub enum Data {
+pub enum WeightData {
     /// All of them, usually as a part of the model's own bytes.
     Inline(Bytes),
     /// `location` is relative to the model's folder and has no `..`. The file has not been looked at.
@@ -54,7 +54,7 @@ pub fn element_type(code: i64, what: impl FnOnce() -> String) -> Result<DType> {
 impl Weight {
     /// One that does not come from the file.
     pub(super) fn given(name: &str, tensor: Tensor) -> Self {
-        Self { name: name.into(), ty: tensor.ty, data: Data::Inline(tensor.bytes.into()) }
+        Self { name: name.into(), ty: tensor.ty, data: WeightData::Inline(tensor.bytes.into()) }
     }
 
     pub(super) fn new(name: &str, tensor: &proto::TensorProto) -> Result<Self> {
@@ -70,7 +70,7 @@ impl Weight {
         } else {
             let bytes = inline_bytes(tensor, dtype);
             let length = bytes.len() as u64;
-            (Data::Inline(bytes), Some(length))
+            (WeightData::Inline(bytes), Some(length))
         };
         let expected_length = ty.bytes().0;
         if let Some(length) = length
@@ -94,14 +94,14 @@ fn inline_bytes(tensor: &proto::TensorProto, dtype: DType) -> Bytes {
 }
 
 /// Where the elements are, and their length if it is given. The error says what is wrong with the tensor.
-fn external_data(entries: &[proto::StringStringEntryProto]) -> std::result::Result<(Data, Option<u64>), String> {
+fn external_data(entries: &[proto::StringStringEntryProto]) -> std::result::Result<(WeightData, Option<u64>), String> {
     let location = PathBuf::from(find_entry(entries, "location").ok_or("is external, but names no file")?);
     if !location.components().all(|component| matches!(component, Component::Normal(_) | Component::CurDir)) {
         return Err(format!("is in {location:?}, which is outside the model's folder"));
     }
     let offset = find_number(entries, "offset")?.unwrap_or(0);
     let length = find_number(entries, "length")?;
-    Ok((Data::External { location, offset }, length))
+    Ok((WeightData::External { location, offset }, length))
 }
 
 fn find_entry<'m>(entries: &'m [proto::StringStringEntryProto], key: &str) -> Option<&'m str> {

@@ -1,7 +1,7 @@
 //! What programs compile to: names, origins, pins and the nodes that later passes meet.
 
 use crate::{compile, read, workspace};
-use tg_frontend::{Options, pin_from_outside};
+use tg_frontend::{SourceOptions, apply_pin_flags};
 use tg_ir::op::Op;
 use tg_ir::text::print;
 
@@ -45,7 +45,7 @@ fn pins_from_outside_join_those_of_the_source() {
     let pinned = |mesh: Option<&str>, pins: &[&str]| {
         let mut module = compile(PINNED, "").unwrap();
         let pins: Vec<String> = pins.iter().map(ToString::to_string).collect();
-        pin_from_outside(&mut module, mesh, &pins).map(|()| print(&module))
+        apply_pin_flags(&mut module, mesh, &pins).map(|()| print(&module))
     };
     let pins = ["net.*.weight=[data,?]", "*.1.? = [model]", "x=[data,_]", "y=[?,_]", "h=[_,data]"];
     let text = pinned(Some("data=2, model=4"), &pins).unwrap();
@@ -64,8 +64,8 @@ fn pins_from_outside_join_those_of_the_source() {
 fn a_mesh_from_outside_serves_a_source_without_one() {
     let mut module = compile("entry main(x: f32[4]) { output y = -x; }", "").unwrap();
     let pins = ["x=[d]".to_string()];
-    assert!(pin_from_outside(&mut module, None, &pins).unwrap_err().to_string().contains("no mesh"));
-    pin_from_outside(&mut module, Some("d=2"), &pins).unwrap();
+    assert!(apply_pin_flags(&mut module, None, &pins).unwrap_err().to_string().contains("no mesh"));
+    apply_pin_flags(&mut module, Some("d=2"), &pins).unwrap();
     assert!(print(&module).contains("mesh {d: 2} at 1:1\n\nentry main {\n  input x: f32[4] on [d]"));
 }
 
@@ -79,7 +79,7 @@ fn defines_replace_constants_of_every_kind() {
 
 #[test]
 fn only_selected_entries_are_checked() {
-    let options = Options { entries: vec!["good".into()], ..Options::default() };
+    let options = SourceOptions { entries: vec!["good".into()], ..SourceOptions::default() };
     let module = tg_frontend::compile("model.tg", "entry bad() { nonsense; } entry good() { output y = 1; }", &options);
     assert_eq!(module.unwrap().entries.len(), 1);
 }

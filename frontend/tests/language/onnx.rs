@@ -5,13 +5,13 @@ use crate::values::{generate, load};
 use crate::{read, workspace};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use tg_frontend::onnx::{self, Data, Imported, OnnxError, Options};
+use tg_frontend::onnx::{self, ImportOptions, ImportedModel, OnnxError, WeightData};
 use tg_ir::ids::StorageId;
 use tg_ir::op::{Elementwise, Op};
 use tg_ir::tensor::Tensor;
 use tg_ir::types::DType;
 
-fn import(path: &Path, options: &Options) -> Result<Imported, OnnxError> {
+fn import(path: &Path, options: &ImportOptions) -> Result<ImportedModel, OnnxError> {
     let bytes = std::fs::read(path).unwrap().into();
     let imported = onnx::import("model.onnx", bytes, options, &|_, _, _| Err("no file is read".into()))?;
     imported.module.verify().unwrap();
@@ -19,8 +19,8 @@ fn import(path: &Path, options: &Options) -> Result<Imported, OnnxError> {
 }
 
 /// Imports a model, and fixes the inputs that the errors ask for.
-fn import_fixing(path: &Path, inputs: &BTreeMap<String, Tensor>) -> Result<Imported, OnnxError> {
-    let mut options = Options::default();
+fn import_fixing(path: &Path, inputs: &BTreeMap<String, Tensor>) -> Result<ImportedModel, OnnxError> {
+    let mut options = ImportOptions::default();
     loop {
         let outcome = import(path, &options);
         let cause = if let Err(OnnxError::Node { cause, .. }) = &outcome { Some(&**cause) } else { None };
@@ -30,11 +30,11 @@ fn import_fixing(path: &Path, inputs: &BTreeMap<String, Tensor>) -> Result<Impor
 }
 
 /// The first output that is not as expected. As in ONNX's own runner, bf16 is allowed two units in the last place.
-fn difference(imported: &Imported, case: &Path, [relative, absolute]: [f64; 2]) -> Option<String> {
+fn difference(imported: &ImportedModel, case: &Path, [relative, absolute]: [f64; 2]) -> Option<String> {
     let [given, expected] =
         ["inputs", "expected"].map(|role| load(&case.with_extension(format!("{role}.safetensors"))));
     let storage = imported.weights.iter().enumerate().map(|(number, weight)| {
-        let Data::Inline(bytes) = &weight.data else { panic!("{} is external", weight.name) };
+        let WeightData::Inline(bytes) = &weight.data else { panic!("{} is external", weight.name) };
         (StorageId::new(number), Tensor { ty: weight.ty.clone(), bytes: bytes.to_vec() })
     });
     let entry = &imported.module.entries[0];
@@ -73,7 +73,7 @@ fn node_tests_pass_or_are_refused() {
         let path = folder.join(format!("{name}.onnx"));
         let known = |name: &serde_json::Value| operators.iter().any(|operator| name == operator);
         if case["has_types"] == false || !case["operators"].as_array().unwrap().iter().all(known) {
-            assert!(import(&path, &Options::default()).is_err(), "{name} is not refused");
+            assert!(import(&path, &ImportOptions::default()).is_err(), "{name} is not refused");
             continue;
         }
         let tolerances = ["rtol", "atol"].map(|key| case[key].as_f64().unwrap());
@@ -104,11 +104,14 @@ fn the_manual_lists_the_operators() {
     assert!(table.contains(&format!("{} operators", listed.len())));
 }
 
-fn sized(defines: &[(&str, &str)]) -> Options {
-    Options { defines: defines.iter().map(|&(name, size)| (name.into(), size.into())).collect(), ..Options::default() }
+fn sized(defines: &[(&str, &str)]) -> ImportOptions {
+    ImportOptions {
+        defines: defines.iter().map(|&(name, size)| (name.into(), size.into())).collect(),
+        ..ImportOptions::default()
+    }
 }
 
-fn right(path: PathBuf, options: &Options) -> Imported {
+fn right(path: PathBuf, options: &ImportOptions) -> ImportedModel {
     let imported = import(&path, options).unwrap();
     assert_eq!(difference(&imported, &path, [1e-4, 1e-4]), None);
     imported
@@ -118,9 +121,10 @@ fn right(path: PathBuf, options: &Options) -> Imported {
 fn the_habits_of_exporters_are_understood() {
     let (folder, _) = generate("onnx/models.py");
     let path = |name: &str| folder.path().join(format!("{name}.onnx"));
-    let names = |imported: &Imported| imported.weights.iter().map(|weight| weight.name.clone()).collect::<Vec<_>>();
-    assert_eq!(names(&right(path("functions"), &Options::default())), ["row"]);
-    right(path("opset11"), &Options::default());
+    let names =
+        |imported: &ImportedModel| imported.weights.iter().map(|weight| weight.name.clone()).collect::<Vec<_>>();
+    assert_eq!(names(&right(path("functions"), &ImportOptions::default())), ["row"]);
+    right(path("opset11"), &ImportOptions::default());
 
     let transformer = right(path("transformer"), &sized(&[("batch", "2"), ("length", "5")]));
     let layers = (0..6).flat_map(|layer| ["gain", "w", "o"].map(|name| format!("{name}{layer}")));
@@ -135,7 +139,7 @@ fn the_habits_of_exporters_are_understood() {
     // No large tensor is read, since `import` lets no file be opened.
     let external = import(&path("external"), &sized(&[("batch", "2"), ("length", "5")])).unwrap();
     let mut large = external.weights.iter().filter(|weight| weight.name != "hidden");
-    assert!(large.all(|weight| matches!(weight.data, Data::External { .. })));
+    assert!(large.all(|weight| matches!(weight.data, WeightData::External { .. })));
 }
 
 #[test]
@@ -143,7 +147,7 @@ fn an_imported_model_is_differentiated() {
     let (folder, _) = generate("onnx/models.py");
     let path = folder.path().join("classifier.onnx");
     let differentiated = |with_custom_gradients: bool| {
-        let mut imported = right(path.clone(), &Options::default());
+        let mut imported = right(path.clone(), &ImportOptions::default());
         if !with_custom_gradients {
             imported.custom_gradients.clear();
         }
@@ -160,7 +164,7 @@ fn an_imported_model_is_differentiated() {
     for number in 0..9 {
         let path = folder.path().join(format!("activation{number}.onnx"));
         let inputs = load(&path.with_extension("inputs.safetensors"));
-        let compared = check_slopes(&import(&path, &Options::default()).unwrap(), &inputs);
+        let compared = check_slopes(&import(&path, &ImportOptions::default()).unwrap(), &inputs);
         assert!(matches!(compared, Ok(1 | 2)), "activation {number}: {compared:?}");
     }
 }
@@ -171,20 +175,20 @@ fn wrong_models_are_refused_by_name() {
     let fixing = |name: &str, dtype, elements: &[i64]| {
         let ty = tg_ir::types::TensorType::new(dtype, [elements.len() as u64]);
         let tensor = Tensor::from_scalars(ty, elements.iter().map(|&element| tg_ir::types::Scalar::Int(element)));
-        Options { constants: [(name.into(), tensor)].into(), ..Options::default() }
+        ImportOptions { constants: [(name.into(), tensor)].into(), ..ImportOptions::default() }
     };
     let plain =
         ["operators", "attribute", "shapes", "undefined", "type", "sizes", "opset", "recursion", "parent", "absolute"];
-    let cases = plain.map(|name| (format!("wrong_{name}"), Options::default())).into_iter().chain([
+    let cases = plain.map(|name| (format!("wrong_{name}"), ImportOptions::default())).into_iter().chain([
         ("wrong_sizes".into(), sized(&[("bacth", "2")])),
         ("wrong_sizes".into(), sized(&[("batch", "-2")])),
         ("wrong_sizes".into(), sized(&[("batch", "1099511627776"), ("x.1", "1099511627776")])),
-        ("reshape".into(), Options::default()),
+        ("reshape".into(), ImportOptions::default()),
         ("reshape".into(), fixing("size", DType::I64, &[3, 2])),
         ("reshape".into(), fixing("sizes", DType::F32, &[3, 2])),
         ("reshape".into(), fixing("sizes", DType::I32, &[4, 2])),
     ]);
-    let message = |(name, options): (String, Options)| {
+    let message = |(name, options): (String, ImportOptions)| {
         format!("{name}: {}\n", import(&folder.path().join(format!("{name}.onnx")), &options).unwrap_err())
     };
     insta::assert_snapshot!(cases.map(message).collect::<String>());
@@ -194,7 +198,8 @@ fn wrong_models_are_refused_by_name() {
 fn a_damaged_file_never_panics_and_a_truncated_one_is_refused() {
     let (folder, _) = generate("onnx/models.py");
     let mut random = fastrand::Rng::with_seed(0);
-    let import = |bytes: Vec<u8>| onnx::import("", bytes.into(), &Options::default(), &|_, _, _| Err(String::new()));
+    let import =
+        |bytes: Vec<u8>| onnx::import("", bytes.into(), &ImportOptions::default(), &|_, _, _| Err(String::new()));
     for name in ["functions.onnx", "opset11.onnx"] {
         let whole = std::fs::read(folder.path().join(name)).unwrap();
         for _ in 0..100 {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use tg_autodiff::{AutodiffError, Request, backward};
-use tg_frontend::onnx::{Data, Imported};
+use tg_frontend::onnx::{ImportedModel, WeightData};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::interpret::call;
@@ -27,7 +27,7 @@ fn widened(tensor: &Tensor) -> Tensor {
 }
 
 /// The entry in f64, with one output: a weighted sum of the first of its own. Then come the gradients by its float inputs.
-fn with_gradients(imported: &Imported) -> Option<Entry> {
+fn with_gradients(imported: &ImportedModel) -> Option<Entry> {
     let entry = &imported.module.entries[0];
     let mut graph = Graph::default();
     for (_, node) in entry.graph.nodes() {
@@ -65,12 +65,12 @@ fn with_gradients(imported: &Imported) -> Option<Entry> {
 
 /// Compares the slope in one random direction, at the case's own inputs and at a point near them. Gives the number of
 /// points at which the function was smooth enough for that.
-pub fn check_slopes(imported: &Imported, given: &BTreeMap<String, Tensor>) -> Result<usize, String> {
+pub fn check_slopes(imported: &ImportedModel, given: &BTreeMap<String, Tensor>) -> Result<usize, String> {
     let is_small = given.values().all(|tensor| tensor.ty.elements() <= MOST_ELEMENTS);
     let Some(entry) = is_small.then(|| with_gradients(imported)).flatten() else { return Ok(0) };
     let mut storage = BTreeMap::new();
     for (number, weight) in imported.weights.iter().enumerate() {
-        let Data::Inline(bytes) = &weight.data else { panic!("{} is external", weight.name) };
+        let WeightData::Inline(bytes) = &weight.data else { panic!("{} is external", weight.name) };
         storage.insert(StorageId::new(number), widened(&Tensor { ty: weight.ty.clone(), bytes: bytes.to_vec() }));
     }
     let mut random = fastrand::Rng::with_seed(0);

@@ -1,7 +1,7 @@
 //! Programs that are wrong, too large or mangled.
 
 use crate::{compile, programs, read, workspace};
-use tg_frontend::{Options, limits};
+use tg_frontend::{SourceOptions, limits};
 
 #[test]
 fn errors_show_their_place_and_cause() {
@@ -18,7 +18,7 @@ fn wrong_options_are_refused() {
     let mut messages = ["LAYER=3", "LAYERS=3+", "LAYERS=-1", "TIED=2", "T=float32"]
         .map(|define| compile(text, define).unwrap_err())
         .to_vec();
-    let options = Options { entries: vec!["mian".into()], ..Options::default() };
+    let options = SourceOptions { entries: vec!["mian".into()], ..SourceOptions::default() };
     messages.push(tg_frontend::compile("model.tg", text, &options).unwrap_err().render());
     messages.push(compile("", "").unwrap_err());
     insta::assert_snapshot!(messages.join("\n"));
