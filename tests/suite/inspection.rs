@@ -172,8 +172,10 @@ fn tg_log_shows_decisions_and_the_time_of_each_pass() {
     for pass in
         ["simplify", "partition", "communicate", "fuse", "arrange", "select", "schedule", "allocate", "simulate"]
     {
-        let closes = |line: &str| line.contains(&format!("{pass}: tg_passes")) && line.contains("close time.busy=");
-        assert!(log.lines().any(closes), "{pass} has no time in\n{log}");
+        // A line is its time, its level and then its spans, such as `partition:lower:simulate{entry="main"}:`.
+        let closed = log.lines().filter(|line| line.contains("close time.busy="));
+        let mut innermost = closed.filter_map(|line| line.split_whitespace().nth(2)?.rsplit(':').nth(1));
+        assert!(innermost.any(|span| span.starts_with(pass)), "{pass} has no time in\n{log}");
     }
     assert!(log.lines().any(|line| line.contains("DEBUG") && line.contains("tg_passes::fuse")));
 

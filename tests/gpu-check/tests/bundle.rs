@@ -27,12 +27,12 @@ fn the_bundle_passes_and_can_fail() {
 
     let kernels = tg_runtime::read_plan(&plan_file(&bundle, "kernels-bf16-x1", 90)).unwrap().kernels.into_iter();
     let kernels = kernels.chain(tg_runtime::read_plan(&plan_file(&bundle, "kernels-f32-x1", 90)).unwrap().kernels);
-    let configs: Vec<String> = kernels.map(|kernel| format!("{:?} {}", kernel.nest.kind(), kernel.config)).collect();
+    let configs: Vec<String> = kernels.map(|kernel| format!("{} {}", kernel.nest.kind(), kernel.config)).collect();
     let kinds = [
-        "Map",
-        "Rows",
-        "Scatter",
-        "TopK",
+        "map sweep",
+        "rows sweep",
+        "scatter sweep",
+        "topk sweep",
         "tiled matmul, plain",
         "tiled matmul, tensor",
         "pipelined matmul, grouped",
