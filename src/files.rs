@@ -41,7 +41,7 @@ fn read(path: &Path, max_bytes: u64, wanted: &'static str) -> Result<String, Err
     if decoded.is_malformed {
         return Err(wrong_file(path, "not UTF-8 text", wanted));
     }
-    Ok(decoded.text.into_owned())
+    Ok(decoded.text)
 }
 
 fn wrong_file(path: &Path, found: &'static str, wanted: &'static str) -> Error {

@@ -13,8 +13,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Mutex;
 use table::Row;
+use tg_ir::plan::LibraryOp;
 use tg_ir::units::{Bytes, Seconds};
-use tg_passes::cost::{Collective, Fabric, KernelWork, kernel_time};
+use tg_passes::cost::{Fabric, KernelWork, LibraryChoice, kernel_time};
 use tg_topology::GpuSpec;
 
 /// The search makes a great many small allocations.
@@ -98,16 +99,16 @@ const STUDIES: [Study; 3] = [
 
 fn collective(row: &Row, _: Settings) -> Result<Comparison, String> {
     let collective = match row.text("collective") {
-        "all_reduce" => Collective::AllReduce,
-        "all_gather" => Collective::AllGather,
-        "reduce_scatter" => Collective::ReduceScatter,
-        "alltoall" | "all_to_all" => Collective::AllToAll,
+        "all_reduce" => LibraryOp::AllReduce,
+        "all_gather" => LibraryOp::AllGather,
+        "reduce_scatter" => LibraryOp::ReduceScatter,
+        "alltoall" | "all_to_all" => LibraryOp::AllToAll,
         other => return Err(format!("the model has no collective {other:?}")),
     };
     let bytes = Bytes(row.whole("bytes")?);
     let (topology, assumed) = system::of(row)?;
     let fabric = Fabric::new(&topology, &[topology.device_ids().collect()]);
-    let (algorithm, predicted) = fabric.library_time(collective, bytes);
+    let LibraryChoice { algorithm, time: predicted } = fabric.library_choice(collective, bytes);
     Ok(Comparison {
         series: row.text("series").into(),
         assumed: assumed.join("; "),

@@ -3,17 +3,15 @@
 
 use crate::allocate::allocate;
 use crate::communicate::{CommunicationOptions, LocalEntry, LocalOp};
-use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList};
+use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList, TaskTransfer};
 use crate::lower::{DeviceGraphs, ProgramAssignment};
-use crate::schedule::{StreamOp, schedule};
+use crate::schedule::{ScheduledOp, StreamOp, schedule};
 use crate::select::{select, select_kernel};
 use rustc_hash::FxHashSet;
 use std::time::{Duration, Instant};
 use tg_ir::graph::Origin;
 use tg_ir::module::Module;
-use tg_ir::plan::Peer;
 use tg_ir::text;
-use tg_ir::units::Bytes;
 use tg_topology::{Device, Topology};
 
 /// How much a listing of tasks shows, which is what has been decided by the pass that it follows.
@@ -121,8 +119,8 @@ impl TaskPrinter<'_> {
     fn listing(&self) -> String {
         let mut text = format!("  inputs ({})\n", self.whole_buffers(&self.tasks.inputs));
         if self.detail == TaskListingDetail::Streams {
-            for (stream, step, task) in schedule(self.tasks).ops {
-                text += &match step {
+            for ScheduledOp { stream, op, task } in schedule(self.tasks).ops {
+                text += &match op {
                     StreamOp::Run => format!("  {stream}: {}", self.task(&self.tasks.tasks[task])),
                     StreamOp::Record(event) => format!("  {stream}: record {event}\n"),
                     StreamOp::Wait(event) => format!("  {stream}: wait {event}\n"),
@@ -161,8 +159,12 @@ impl TaskPrinter<'_> {
         }
     }
 
-    fn transfers(&self, messages: &[(Peer, BufferAddress, Bytes)]) -> String {
-        comma_separated(messages.iter().map(|(peer, at, bytes)| format!("{peer}: {} B {}", bytes.0, self.region(at))))
+    fn transfers(&self, messages: &[TaskTransfer]) -> String {
+        comma_separated(
+            messages
+                .iter()
+                .map(|TaskTransfer { peer, address, bytes }| format!("{peer}: {} B {}", bytes.0, self.region(address))),
+        )
     }
 
     fn whole_buffers(&self, buffers: &[usize]) -> String {
@@ -186,13 +188,13 @@ impl TaskPrinter<'_> {
 }
 
 /// How long communicate, fuse, select, schedule and allocate take on a partitioned module, in that order.
-pub fn pass_times(module: &Module, topology: &Topology, tactics: CommunicationOptions) -> [Duration; 5] {
+pub fn pass_times(module: &Module, topology: &Topology, communication: CommunicationOptions) -> [Duration; 5] {
     let mut communicate_time = Duration::ZERO;
     let mut fuse_time = Duration::ZERO;
     let mut select_time = Duration::ZERO;
     let mut schedule_time = Duration::ZERO;
     let mut allocate_time = Duration::ZERO;
-    let graphs = timed(&mut communicate_time, || DeviceGraphs::new(module, topology, tactics));
+    let graphs = timed(&mut communicate_time, || DeviceGraphs::new(module, topology, communication));
     for rank in graphs.assign_programs().first_ranks {
         let processor = &topology.device(module.devices()[rank]).processor;
         for tasks in timed(&mut fuse_time, || graphs.tasks(rank, processor)).graphs {

@@ -25,10 +25,18 @@ pub enum StreamOp {
     Wait(EventId),
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct ScheduledOp {
+    pub stream: Stream,
+    pub op: StreamOp,
+    /// The number of the task that it is for.
+    pub task: usize,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct StreamSchedule {
-    /// Each op in the order in which it is queued, with its stream and the number of the task that it is for.
-    pub ops: Vec<(Stream, StreamOp, usize)>,
+    /// In the order in which they are queued.
+    pub ops: Vec<ScheduledOp>,
     /// For each task, the tasks during which it may be running.
     pub running_during: Vec<Range<usize>>,
 }
@@ -86,7 +94,7 @@ fn async_task_ranges(work: &TaskList) -> Vec<Range<usize>> {
     for (number, task) in work.tasks.iter().enumerate() {
         let buffers = task.kind.buffers();
         match (&task.kind, ranges.last_mut()) {
-            (TaskKind::Exchange { manner: mode, .. }, _) if mode.stream == Stream::Compute => {
+            (TaskKind::Exchange { mode, .. }, _) if mode.stream == Stream::Compute => {
                 open_collective = None;
                 continue;
             }
@@ -175,18 +183,18 @@ impl<'a> StreamScheduler<'a> {
     }
 
     fn queue(&mut self, stream: Stream, op: StreamOp, task: usize) {
-        self.schedule.ops.push((stream, op, task));
+        self.schedule.ops.push(ScheduledOp { stream, op, task });
     }
 
     fn run_on_compute_stream(&mut self, task: usize) {
-        let job = &self.work.tasks[task].kind;
+        let kind = &self.work.tasks[task].kind;
         let mut last_conflict = None;
-        for (buffer, is_write) in job.buffers() {
+        for (buffer, is_write) in kind.buffers() {
             let accesses = self.accesses[buffer];
             last_conflict = last_conflict.max(if is_write { accesses.last_read_or_write } else { accesses.last_write });
         }
         // NCCL runs the calls of one group in order, so the plan might as well say so.
-        let last_in_group = match job {
+        let last_in_group = match kind {
             TaskKind::Exchange { axes, .. } => self.last_in_group.get(axes.as_slice()).copied(),
             _ => None,
         };
@@ -222,14 +230,14 @@ impl<'a> StreamScheduler<'a> {
     }
 
     fn record_accesses(&mut self, task: usize, collective: usize) {
-        let job = &self.work.tasks[task].kind;
-        for (buffer, is_write) in job.buffers() {
+        let kind = &self.work.tasks[task].kind;
+        for (buffer, is_write) in kind.buffers() {
             self.accesses[buffer].last_read_or_write = Some(collective);
             if is_write {
                 self.accesses[buffer].last_write = Some(collective);
             }
         }
-        if let TaskKind::Exchange { axes, .. } = job {
+        if let TaskKind::Exchange { axes, .. } = kind {
             self.last_in_group.insert(axes, collective);
         }
     }

@@ -4,9 +4,9 @@
 //! which are from the Nebius example of github.com/dstackai/dstack. The constants were fitted to these among others.
 
 use tg_ir::ids::DeviceId;
+use tg_ir::plan::LibraryOp::{AllGather, AllReduce, AllToAll, ReduceScatter};
 use tg_ir::types::DType;
 use tg_ir::units::{Bytes, Flops, Seconds};
-use tg_passes::cost::Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
 use tg_passes::cost::{Fabric, KernelWork, LibraryAlgorithm, kernel_time, launch_time};
 use tg_topology::{Device, GpuSpec, Topology};
 
@@ -65,7 +65,7 @@ fn collectives_are_near_nccl() {
         ("dgx-h100:16", AllReduce, 1024 * MIB, 4511.97),
     ];
     for (spec, collective, bytes, microseconds) in timings {
-        let (_, time) = one_group(spec).library_time(collective, Bytes(bytes));
+        let time = one_group(spec).library_choice(collective, Bytes(bytes)).time;
         assert_within(0.15, time.0 * 1e6, microseconds);
     }
 }
@@ -110,14 +110,14 @@ fn no_kernel_beats_the_datasheet_or_its_launch() {
 
 #[test]
 fn the_algorithm_changes_with_size_and_hardware() {
-    let chosen = |spec, collective, bytes| one_group(spec).library_time(collective, Bytes(bytes)).0;
+    let chosen = |spec, collective, bytes| one_group(spec).library_choice(collective, Bytes(bytes)).algorithm;
     assert_eq!(chosen("dgx-a100:256", AllReduce, 64 * KIB), LibraryAlgorithm::Tree);
     assert_eq!(chosen("dgx-a100:32", AllReduce, 8192 * MIB), LibraryAlgorithm::Ring);
     assert_eq!(chosen("dgx-h100", AllReduce, 1024 * MIB), LibraryAlgorithm::Switch);
     assert_eq!(chosen("dgx-h100:2", AllReduce, 1024 * MIB), LibraryAlgorithm::Ring);
     assert_eq!(chosen("dgx-h100", AllToAll, MIB), LibraryAlgorithm::Direct);
     assert_eq!(chosen("cpu:4", AllReduce, MIB), LibraryAlgorithm::Direct);
-    assert_eq!(one_group("dgx-h100:1").library_time(AllReduce, Bytes(MIB)).1, Seconds(0.0));
+    assert_eq!(one_group("dgx-h100:1").library_choice(AllReduce, Bytes(MIB)).time, Seconds(0.0));
 }
 
 #[test]

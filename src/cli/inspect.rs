@@ -253,16 +253,16 @@ impl InspectCommand {
         let planned = timed(&mut times, || self.flags.search.plan(&model))?;
         if self.all {
             let best = &planned.found.best;
-            times.extend(tg_passes::dump::pass_times(&best.module, &topology, best.tactics));
+            times.extend(tg_passes::dump::pass_times(&best.module, &topology, best.communication));
         }
         Ok(PassResults { model, simplified, planned: Some(planned), topology, times })
     }
 
     fn inspect_model(&self, results: &PassResults, passes: &[CompilerPass]) -> CommandResult<Inspection> {
-        let mut options = ListingOptions { topology: &results.topology, tactics: Default::default(), rank: None };
+        let mut options = ListingOptions { topology: &results.topology, communication: Default::default(), rank: None };
         if let Some(planned) = &results.planned {
             options.rank = self.rank(&planned.outline().mesh)?;
-            options.tactics = planned.found.best.tactics;
+            options.communication = planned.found.best.communication;
         }
         let mut inspection = self.dump_passes(results, passes, options);
         let Some(planned) = &results.planned else { return Ok(inspection) };

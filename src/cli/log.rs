@@ -11,7 +11,9 @@ const VARIABLE: &str = "TG_LOG";
 /// Starts printing what the variable asks for, such as `tg_passes=info,tg_passes::fuse=debug`.
 pub fn start() -> CommandResult {
     let Some(value) = std::env::var_os(VARIABLE).filter(|value| !value.is_empty()) else { return Ok(()) };
-    let targets: Targets = match value.to_string_lossy().parse() {
+    // Cargo spells a crate `tg-passes`, and its target is `tg_passes`.
+    let filter = value.to_string_lossy().replace(char::is_whitespace, "").replace('-', "_");
+    let targets: Targets = match filter.parse() {
         Ok(targets) => targets,
         Err(cause) => return usage(format!("{VARIABLE}={value:?} is not like tg_passes=debug: {cause}")),
     };

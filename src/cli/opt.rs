@@ -38,7 +38,7 @@ impl OptCommand {
         }
         let mut module = passes::parse(&printable(&self.file.to_string_lossy()), &read_text(&self.file, "text IR")?)?;
         let topology = self.search.topology()?;
-        let mut tactics = self.search.options().tactics();
+        let mut communication = self.search.options().communication();
         for &pass in &self.passes {
             module.verify()?;
             match (pass, module.placed_mesh()) {
@@ -47,7 +47,7 @@ impl OptCommand {
                 (CompilerPass::Partition, None) => {
                     let best = self.search.plan(&Model::from_module(module))?.found.best;
                     module = best.module;
-                    tactics = best.tactics;
+                    communication = best.communication;
                 }
                 (CompilerPass::Simplify | CompilerPass::Partition, Some(_)) => {
                     return Err(partition::PartitionError::Partitioned.into());
@@ -59,7 +59,7 @@ impl OptCommand {
         }
         module.verify().map_err(Error::from)?;
         let last_pass = self.passes.last().unwrap_or(&CompilerPass::Parse);
-        let text = last_pass.text(&module, ListingOptions { topology: &topology, tactics, rank: None });
+        let text = last_pass.text(&module, ListingOptions { topology: &topology, communication, rank: None });
         match &self.output {
             Some(path) => write(path, text.as_bytes()),
             None => print(&text),

@@ -42,7 +42,7 @@ impl std::fmt::Display for CompilerPass {
 #[derive(Clone, Copy)]
 pub struct ListingOptions<'a> {
     pub topology: &'a Topology,
-    pub tactics: CommunicationOptions,
+    pub communication: CommunicationOptions,
     /// Keeps to the program of one device.
     pub rank: Option<usize>,
 }
@@ -60,15 +60,15 @@ impl CompilerPass {
 
     /// What this pass makes. For `partition` and later passes, `module` is partitioned.
     pub fn listing(self, module: &Module, options: ListingOptions<'_>) -> String {
-        let ListingOptions { topology, tactics, rank } = options;
-        let graphs = || lower::DeviceGraphs::new(module, topology, tactics);
+        let ListingOptions { topology, communication, rank } = options;
+        let graphs = || lower::DeviceGraphs::new(module, topology, communication);
         match self {
             Self::Parse | Self::Simplify | Self::Partition => text::print(module),
             Self::Communicate => dump::list_device_graphs(&graphs(), rank),
             Self::Fuse => dump::list_tasks(&graphs(), topology, rank, dump::TaskListingDetail::Kernels),
             Self::Select => dump::list_tasks(&graphs(), topology, rank, dump::TaskListingDetail::Configurations),
             Self::Schedule => dump::list_tasks(&graphs(), topology, rank, dump::TaskListingDetail::Streams),
-            Self::Allocate => lower::lower(module, topology, tactics).listing(rank),
+            Self::Allocate => lower::lower(module, topology, communication).listing(rank),
         }
     }
 

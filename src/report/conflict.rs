@@ -59,12 +59,11 @@ struct ConflictFinder<'a> {
 impl ConflictFinder<'_> {
     /// The node that the collective comes from. A plan keeps only its source line and its reason, so those are matched.
     fn communicating_value(&self) -> Option<ValueId> {
-        let mesh = self.tracer.partitioned.placed_mesh()?;
         let mut first_match = None;
         for (value, node) in self.graph.nodes() {
             if node.origin != self.collective.origin
                 || node.operands.is_empty()
-                || !reason_describes(&self.collective.reason, self.graph, node, mesh)
+                || !reason_describes(&self.collective.reason, self.tracer.partitioned, self.graph, node)
             {
                 continue;
             }

@@ -29,7 +29,7 @@ const CASES: [Case; 11] = [
 ];
 
 /// A plan without code, with an entry for each list of cases.
-fn lowered(entries: &[&[Case]], topology: &str, tactics: CommunicationOptions) -> Plan {
+fn lowered(entries: &[&[Case]], topology: &str, communication: CommunicationOptions) -> Plan {
     let topology = Topology::preset(topology).unwrap();
     let count = topology.device_count();
     let mut text = format!("tg-ir 1\nfile \"test\"\nmesh {{a: {count}}} devices {:?}\n", Vec::from_iter(0..count));
@@ -53,7 +53,7 @@ fn lowered(entries: &[&[Case]], topology: &str, tactics: CommunicationOptions) -
     }
     let text = text.replace("last", &format!("a{{{}0..1}}", "0..0, ".repeat(count - 1)));
     let module = tg_ir::text::parse("test", &text).unwrap_or_else(|error| panic!("{error:?}\n{text}"));
-    let plan = lower(&module, &topology, tactics);
+    let plan = lower(&module, &topology, communication);
     plan.verify().unwrap();
     plan
 }

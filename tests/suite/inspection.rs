@@ -179,8 +179,21 @@ fn tg_log_shows_decisions_and_the_time_of_each_pass() {
     }
     assert!(log.lines().any(|line| line.contains("DEBUG") && line.contains("tg_passes::fuse")));
 
-    let (_, _, log) = logged("tg_passes::fuse=debug");
+    let (_, _, log) = logged("off, tg-passes::fuse=debug");
     assert!(!log.is_empty() && log.lines().all(|line| line.contains("tg_passes::fuse")), "{log}");
     let (status, _, message) = logged("tg_passes=loud");
     assert!(status == Some(2) && message.contains("TG_LOG"), "{message}");
+}
+
+#[test]
+fn explain_tells_apart_equal_collectives_of_one_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = "mesh { s: 2 }
+        entry main(a: f32[64, 64] on [s, _], b: f32[64, 64] on [s, _]) {
+            output y = (((exp(a) on [s, _]) on [_, _]) + (b on [_, _])) on [_, _];
+        }";
+    fs::write(folder.path().join("two.tg"), source).unwrap();
+    let [first, second] = ["c0", "c1"].map(|id| stdout(tg(folder.path(), &format!("explain two.tg -t cpu:2 {id}"))));
+    assert!(first.contains("exp at line 3 makes"), "{first}");
+    assert!(second.contains("\"b\" is passed in") && !second.contains("exp at line 3"), "{second}");
 }

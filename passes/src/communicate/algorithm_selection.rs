@@ -167,7 +167,7 @@ impl<'a> AlgorithmSelector<'a> {
         } else {
             LibrarySupport::OnlyIfForced
         };
-        let (_, library_time) = fabric.library_time(collective, padded_bytes);
+        let library_time = fabric.library_choice(collective, padded_bytes).time;
 
         // A one-shot all-reduce is one exchange of whole buffers and one kernel.
         let is_one_shot = collective == LibraryOp::AllReduce && !is_two_shot_reduction(bytes, group_size, group_size);

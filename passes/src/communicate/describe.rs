@@ -92,24 +92,22 @@ impl CollectiveDescription {
             return "all-gather of each shard's log-sum-exp for attention over sharded keys".into();
         }
         let operand = &graph[node.operands[0]];
-        let weight = underlying_weight(module, graph, operand);
-        let subject = match operand.name.as_deref().or(weight) {
-            Some(name) => format!("{name:?}"),
-            None => format!("the {}'s result", op_in_prose(&operand.op)),
-        };
+        let subject = subject(module, graph, operand);
         if let Op::Scan { .. } | Op::TopK { .. } = node.op {
             let summary = if let Op::Scan { .. } = node.op { "total" } else { "candidates" };
-            let op = op_in_prose(&node.op);
+            let op = op_in_prose(graph, node);
             return format!("all-gather of each shard's {summary} for the {op} of {subject} in {layout_before}");
         }
 
         let consumer = first_consumer(graph, value);
         let is_fsdp = self.kind == CollectiveKind::AllGather
-            && weight.is_some()
-            && consumer.is_some_and(|consumer| is_data_parallel(consumer, &self.axes));
+            && underlying_weight(module, graph, operand).is_some()
+            && consumer.is_some_and(|consumer| is_data_parallel(module, graph, consumer, &self.axes));
         let collective = if is_fsdp { "FSDP all-gather" } else { self.kind_in_prose(node) };
         let purpose = match consumer {
-            Some(consumer) => format!("the {} at {}", op_in_prose(&consumer.op), consumer.origin.brief(&module.files)),
+            Some(consumer) => {
+                format!("the {} at {}", op_in_prose(graph, consumer), consumer.origin.brief(&module.files))
+            }
             None => "the entry's result".into(),
         };
         format!("{collective} of {subject} for {purpose}, from {layout_before} to {layout_after}")
@@ -132,7 +130,8 @@ impl CollectiveDescription {
 }
 
 /// Whether `reason` may be that of the collective of `node`, in a partitioned graph. A plan keeps no other link to it.
-pub fn reason_describes(reason: &str, graph: &Graph, node: &Node, mesh: &Mesh) -> bool {
+pub fn reason_describes(reason: &str, module: &Module, graph: &Graph, node: &Node) -> bool {
+    let Some(mesh) = module.placed_mesh() else { return false };
     let operand = &graph[node.operands[0]];
     let before = text::layout(layout_of(operand), &operand.ty.shape, mesh);
     let has_layouts = match node.op {
@@ -141,12 +140,12 @@ pub fn reason_describes(reason: &str, graph: &Graph, node: &Node, mesh: &Mesh) -
             reason.ends_with(&format!(", from {before} to {after}"))
         }
         Op::Scan { .. } | Op::TopK { .. } => {
-            reason.contains(&format!(" for the {} of ", op_in_prose(&node.op)))
+            reason.contains(&format!(" for the {} of ", op_in_prose(graph, node)))
                 && reason.ends_with(&format!(" in {before}"))
         }
         _ => false,
     };
-    has_layouts && operand.name.as_ref().is_none_or(|name| reason_names(reason, name))
+    has_layouts && reason.contains(&format!(" of {} ", subject(module, graph, operand)))
 }
 
 /// Whether `reason` is that of a collective that moves the value called `name`.
@@ -154,12 +153,22 @@ pub fn reason_names(reason: &str, name: &str) -> bool {
     reason.contains(&format!(" of {name:?} "))
 }
 
-fn op_in_prose(op: &Op) -> String {
-    match op {
+/// What a reason calls the value that is moved.
+fn subject(module: &Module, graph: &Graph, operand: &Node) -> String {
+    match operand.name.as_deref().or_else(|| underlying_weight(module, graph, operand)) {
+        Some(name) => format!("{name:?}"),
+        None => format!("the {}'s result", op_in_prose(graph, operand)),
+    }
+}
+
+fn op_in_prose(graph: &Graph, node: &Node) -> String {
+    let is_window = |&operand: &ValueId| matches!(before_conversions(graph, &graph[operand]).op, Op::Window { .. });
+    match &node.op {
+        Op::Contract(_) if node.operands.iter().any(is_window) => "convolution".into(),
         Op::Contract(_) => "matmul".into(),
         Op::Reduce { .. } => "reduction".into(),
         Op::TopK { .. } => "top-k".into(),
-        _ => op.name(),
+        op => op.name(),
     }
 }
 
@@ -168,21 +177,27 @@ fn only_converts(op: &Op) -> bool {
     matches!(op, Op::Reshard | Op::Reshape | Op::Transpose(_) | Op::Map(Elementwise::Cast))
 }
 
-/// The name of the param that the node reads, perhaps behind conversions.
-fn underlying_weight<'a>(module: &'a Module, graph: &'a Graph, mut node: &'a Node) -> Option<&'a str> {
+fn before_conversions<'a>(graph: &'a Graph, mut node: &'a Node) -> &'a Node {
     while only_converts(&node.op) {
         node = &graph[node.operands[0]];
     }
-    let Op::Read(storage) = node.op else { return None };
+    node
+}
+
+/// The name of the param that the node reads, perhaps behind conversions.
+fn underlying_weight<'a>(module: &'a Module, graph: &Graph, node: &Node) -> Option<&'a str> {
+    let Op::Read(storage) = before_conversions(graph, node).op else { return None };
     let stored = &module.storage[storage.index()];
     if stored.kind == StorageKind::Param { Some(&stored.name) } else { None }
 }
 
 /// Whether the ranks along `axes` each apply a weight to data of their own. All-gathering it along those is FSDP.
-fn is_data_parallel(consumer: &Node, axes: &[AxisId]) -> bool {
-    let applies_weight = matches!(consumer.op, Op::Contract(_) | Op::Gather(_));
-    let placements = &layout_of(consumer).0;
-    applies_weight && axes.iter().all(|axis| matches!(placements[axis.index()], Placement::Split { .. }))
+fn is_data_parallel(module: &Module, graph: &Graph, consumer: &Node, axes: &[AxisId]) -> bool {
+    let is_split =
+        |node: &Node| axes.iter().all(|axis| matches!(layout_of(node).0[axis.index()], Placement::Split { .. }));
+    let operands = consumer.operands.iter().map(|&operand| &graph[operand]);
+    let has_split_data = operands.filter(|operand| underlying_weight(module, graph, operand).is_none()).any(is_split);
+    matches!(consumer.op, Op::Contract(_) | Op::Gather(_)) && has_split_data && is_split(consumer)
 }
 
 /// Whether the node's shards overlap along one of `axes`.

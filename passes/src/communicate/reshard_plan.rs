@@ -120,7 +120,7 @@ impl<'a> ReshardPlanner<'a> {
         let peers = self.mesh.group_size(&axes) - 1;
         let time_of = |bytes| match exchange {
             SingleExchange::Direct => fabric.exchange_time(bytes, peers),
-            SingleExchange::Library(collective) => fabric.library_time(collective, bytes).1,
+            SingleExchange::Library(collective) => fabric.library_choice(collective, bytes).time,
         };
         let time_limit = time_of(Bytes(0)) * LATENCY_BOUND_RATIO;
         let sizes = PROBED_SIZES_LOG2.map(|power| Bytes(1 << power));

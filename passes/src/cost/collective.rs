@@ -39,6 +39,12 @@ fn phases(collective: LibraryOp) -> f64 {
     if collective == LibraryOp::AllReduce { 2.0 } else { 1.0 }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct LibraryChoice {
+    pub algorithm: LibraryAlgorithm,
+    pub time: Seconds,
+}
+
 impl Fabric {
     /// The time of `collective` under `algorithm`, if that algorithm can do it on these links. The size is counted as
     /// nccl-tests does: the larger of one rank's input and output.
@@ -60,21 +66,19 @@ impl Fabric {
         Some(device.fitted.exchange_launch + moving)
     }
 
-    /// The algorithm that the devices' own library would choose, and its time. That is the fastest of NCCL's on GPUs,
-    /// where only an all-to-all is direct. CPU devices exchange directly.
-    pub fn library_time(&self, collective: LibraryOp, bytes: Bytes) -> (LibraryAlgorithm, Seconds) {
+    /// The algorithm that the devices' own library would choose. That is the fastest of NCCL's on GPUs, where only an
+    /// all-to-all is direct. CPU devices exchange directly.
+    pub fn library_choice(&self, collective: LibraryOp, bytes: Bytes) -> LibraryChoice {
         if let Some(Device { processor: Processor::Cuda { .. }, .. }) = self.slowest_device {
-            let timed = LibraryAlgorithm::NCCL
-                .into_iter()
-                .filter_map(|algorithm| Some((algorithm, self.collective_time(collective, algorithm, bytes)?)));
-            if let Some(fastest) = timed.min_by(|(_, Seconds(a)), (_, Seconds(b))| a.total_cmp(b)) {
+            let choices = LibraryAlgorithm::NCCL.into_iter().filter_map(|algorithm| {
+                Some(LibraryChoice { algorithm, time: self.collective_time(collective, algorithm, bytes)? })
+            });
+            if let Some(fastest) = choices.min_by(|a, b| a.time.0.total_cmp(&b.time.0)) {
                 return fastest;
             }
         }
-        (
-            LibraryAlgorithm::Direct,
-            self.collective_time(collective, LibraryAlgorithm::Direct, bytes).unwrap_or_default(),
-        )
+        let algorithm = LibraryAlgorithm::Direct;
+        LibraryChoice { algorithm, time: self.collective_time(collective, algorithm, bytes).unwrap_or_default() }
     }
 
     /// What a rank sends in one phase: all of the buffer but its own shard.

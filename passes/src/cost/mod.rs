@@ -20,12 +20,11 @@ mod nest;
 mod roofline;
 mod rounds;
 
-pub use collective::LibraryAlgorithm;
+pub use collective::{LibraryAlgorithm, LibraryChoice};
 pub use fabric::Fabric;
 pub use kernel::{KernelWork, causal_share, kernel_time};
 pub use nest::KernelCost;
 pub use roofline::launch_time;
-pub use tg_ir::plan::LibraryOp as Collective;
 
 pub(crate) use bottleneck::pipeline_fill_time;
 pub(crate) use roofline::{copy_time, memory_time, power_throttled};

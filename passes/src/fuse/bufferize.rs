@@ -5,14 +5,13 @@
 use super::draft::{DraftArgument, KernelDraft};
 use super::finish::finish;
 use super::inline::TABLE_OPERAND;
-use super::tasks::{BufferAddress, BufferKind, Task, TaskKind, TaskList};
+use super::tasks::{BufferAddress, BufferKind, Task, TaskKind, TaskList, TaskTransfer};
 use crate::Interner;
 use crate::communicate::{LocalEntry, LocalOp, PeerRange, StridedCopy};
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::kernel::KernelBuffer;
 use tg_ir::op::Op;
-use tg_ir::plan::Peer;
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
 
@@ -118,7 +117,7 @@ impl<'a> Bufferizer<'a> {
                 axes: axes.clone(),
                 sends: self.transfers(node.operands[0], sends),
                 receives: self.transfers(value, receives),
-                manner: *mode,
+                mode: *mode,
             }],
             _ => Vec::new(),
         }
@@ -133,15 +132,12 @@ impl<'a> Bufferizer<'a> {
         }
     }
 
-    fn transfers(&self, value: ValueId, ranges: &[PeerRange]) -> Vec<(Peer, BufferAddress, Bytes)> {
+    fn transfers(&self, value: ValueId, ranges: &[PeerRange]) -> Vec<TaskTransfer> {
         let element_size = self.graph[value].ty.dtype.size();
         let mut transfers = Vec::with_capacity(ranges.len());
         for range in ranges {
-            transfers.push((
-                range.peer,
-                self.element_address(value, range.offset),
-                Bytes(range.elements * element_size),
-            ));
+            let address = self.element_address(value, range.offset);
+            transfers.push(TaskTransfer { peer: range.peer, address, bytes: Bytes(range.elements * element_size) });
         }
         transfers
     }

@@ -31,7 +31,7 @@ mod profitability;
 mod roots;
 mod tasks;
 
-pub use tasks::{BufferAddress, BufferKind, Task, TaskBuffer, TaskKind, TaskList};
+pub use tasks::{BufferAddress, BufferKind, Task, TaskBuffer, TaskKind, TaskList, TaskTransfer};
 
 use crate::communicate::{LocalEntry, LocalOp};
 use draft::{DraftArgument, ElementAccess, ExprState, KernelDraft};

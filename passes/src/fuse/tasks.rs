@@ -71,10 +71,18 @@ pub enum TaskKind {
     Exchange {
         collective: CollectiveId,
         axes: Vec<AxisId>,
-        sends: Vec<(Peer, BufferAddress, Bytes)>,
-        receives: Vec<(Peer, BufferAddress, Bytes)>,
-        manner: ExchangeMode,
+        sends: Vec<TaskTransfer>,
+        receives: Vec<TaskTransfer>,
+        mode: ExchangeMode,
     },
+}
+
+/// One send or receive of an exchange.
+#[derive(Clone, Copy, Debug)]
+pub struct TaskTransfer {
+    pub peer: Peer,
+    pub address: BufferAddress,
+    pub bytes: Bytes,
 }
 
 impl BufferAddress {
@@ -94,8 +102,8 @@ impl TaskKind {
                 visit(from);
             }
             Self::Exchange { sends, receives, .. } => {
-                for (_, address, _) in receives.iter_mut().chain(sends) {
-                    visit(address);
+                for transfer in receives.iter_mut().chain(sends) {
+                    visit(&mut transfer.address);
                 }
             }
         }
@@ -114,8 +122,8 @@ impl TaskKind {
             }
             Self::Copy { from, to, .. } => vec![(to.buffer, true), (from.buffer, false)],
             Self::Exchange { sends, receives, .. } => {
-                let written = receives.first().map(|(_, address, _)| (address.buffer, true));
-                let read = sends.first().map(|(_, address, _)| (address.buffer, false));
+                let written = receives.first().map(|transfer| (transfer.address.buffer, true));
+                let read = sends.first().map(|transfer| (transfer.address.buffer, false));
                 written.into_iter().chain(read).collect()
             }
         }

@@ -51,15 +51,15 @@ pub struct RankTasks {
 }
 
 impl<'a> DeviceGraphs<'a> {
-    pub fn new(module: &'a Module, topology: &Topology, tactics: CommunicationOptions) -> Self {
-        let source = match tactics.compression {
+    pub fn new(module: &'a Module, topology: &Topology, communication: CommunicationOptions) -> Self {
+        let source = match communication.compression {
             Some(method) => Cow::Owned(compress(module, method)),
             None => Cow::Borrowed(module),
         };
         let segmented = needs_segmentation(&source).then(|| split_into_segments(&source));
         let communicated = match &segmented {
-            Some(segmented) => communicate(&segmented.module, topology, tactics),
-            None => communicate(&source, topology, tactics),
+            Some(segmented) => communicate(&segmented.module, topology, communication),
+            None => communicate(&source, topology, communication),
         };
         Self { source, segmented, communicated }
     }

@@ -36,14 +36,14 @@ const MAX_PEER_BUFFER_BYTES: Bytes = Bytes(6 << 30);
 /// A plan, and the options with which it was lowered.
 pub struct LoweredPlan {
     pub plan: Plan,
-    pub tactics: CommunicationOptions,
+    pub communication: CommunicationOptions,
     /// The most by which any rank's arena exceeds its capacity.
     overflow: Bytes,
 }
 
 /// The plan of a partitioned module, with its predicted times.
-pub fn lower(module: &Module, topology: &Topology, tactics: CommunicationOptions) -> Plan {
-    lower_within(module, topology, tactics, &|plan| vec![Bytes(u64::MAX); plan.ranks.len()]).plan
+pub fn lower(module: &Module, topology: &Topology, communication: CommunicationOptions) -> Plan {
+    lower_within(module, topology, communication, &|plan| vec![Bytes(u64::MAX); plan.ranks.len()]).plan
 }
 
 /// Like [`lower`], but gives up direct exchanges, and as much overlap as it takes, to keep each arena within what
@@ -51,31 +51,32 @@ pub fn lower(module: &Module, topology: &Topology, tactics: CommunicationOptions
 pub fn lower_within(
     module: &Module,
     topology: &Topology,
-    tactics: CommunicationOptions,
+    communication: CommunicationOptions,
     capacities: &dyn Fn(&Plan) -> Vec<Bytes>,
 ) -> LoweredPlan {
     let _span = tracing::info_span!("lower").entered();
     let lowering = PlanLowering { module, topology, capacities };
-    let mut best = lowering.lower_with(tactics);
+    let mut best = lowering.lower_with(communication);
     let is_on_cpus = matches!(best.plan.programs[0].target, ProgramTarget::Cpu { .. });
 
     // NCCL's own collectives need no buffers for each peer, as direct exchanges do.
     let peer_buffers_may_be_to_blame = best.overflow > Bytes(0) && best.overflow <= MAX_PEER_BUFFER_BYTES;
-    if !is_on_cpus && tactics.algorithm.is_none() && peer_buffers_may_be_to_blame {
+    if !is_on_cpus && communication.algorithm.is_none() && peer_buffers_may_be_to_blame {
         tracing::debug!(overflow = %best.overflow, "does not fit: trying only NCCL's own collectives");
-        best = lowering.retry(best, CommunicationOptions { algorithm: Some(CollectiveAlgorithm::Library), ..tactics });
+        best = lowering
+            .retry(best, CommunicationOptions { algorithm: Some(CollectiveAlgorithm::Library), ..communication });
     }
 
     for overlap in [Overlap::Reductions, Overlap::None] {
         // CPU devices never overlap reductions, so that level would give the same plan again.
-        if overlap >= tactics.overlap || is_on_cpus && overlap == Overlap::Reductions {
+        if overlap >= communication.overlap || is_on_cpus && overlap == Overlap::Reductions {
             continue;
         }
         if !best.overlap_may_be_to_blame() {
             break;
         }
         tracing::debug!(overflow = %best.overflow, ?overlap, "does not fit: trying less overlap");
-        let less_overlap = CommunicationOptions { overlap, ..best.tactics };
+        let less_overlap = CommunicationOptions { overlap, ..best.communication };
         best = lowering.retry(best, less_overlap);
     }
 
@@ -101,26 +102,26 @@ struct PlanLowering<'a> {
 
 impl PlanLowering<'_> {
     /// The plan has no predicted times yet.
-    fn lower_with(&self, tactics: CommunicationOptions) -> LoweredPlan {
-        let plan = assemble_plan(self.module, self.topology, tactics);
+    fn lower_with(&self, communication: CommunicationOptions) -> LoweredPlan {
+        let plan = assemble_plan(self.module, self.topology, communication);
         let mut overflow = 0;
         for (rank, capacity) in (self.capacities)(&plan).into_iter().enumerate() {
             overflow = overflow.max(plan.program(rank).arena.0.saturating_sub(capacity.0));
         }
-        LoweredPlan { plan, tactics, overflow: Bytes(overflow) }
+        LoweredPlan { plan, communication, overflow: Bytes(overflow) }
     }
 
     /// Lowers the module again, and keeps the new plan only if it overflows less than `best`.
-    fn retry(&self, best: LoweredPlan, tactics: CommunicationOptions) -> LoweredPlan {
-        let retried = self.lower_with(tactics);
+    fn retry(&self, best: LoweredPlan, communication: CommunicationOptions) -> LoweredPlan {
+        let retried = self.lower_with(communication);
         let is_kept = retried.overflow < best.overflow;
         tracing::debug!(overflow = %retried.overflow, is_kept, "lowered again");
         if is_kept { retried } else { best }
     }
 }
 
-fn assemble_plan(module: &Module, topology: &Topology, tactics: CommunicationOptions) -> Plan {
-    let graphs = DeviceGraphs::new(module, topology, tactics);
+fn assemble_plan(module: &Module, topology: &Topology, communication: CommunicationOptions) -> Plan {
+    let graphs = DeviceGraphs::new(module, topology, communication);
     let ProgramAssignment { ranks, first_ranks } = graphs.assign_programs();
     let mut builder = ProgramBuilder::new(&graphs);
     let mut programs = Vec::with_capacity(first_ranks.len());

@@ -4,8 +4,8 @@ use super::arena::TABLE_OFFSET;
 use crate::Interner;
 use crate::allocate::{Allocation, allocate};
 use crate::communicate::LocalEntry;
-use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList, fuse};
-use crate::schedule::{StreamOp, StreamSchedule, schedule};
+use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList, TaskTransfer, fuse};
+use crate::schedule::{ScheduledOp, StreamOp, StreamSchedule, schedule};
 use crate::select::select_kernel;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{KernelId, StorageId};
@@ -13,7 +13,7 @@ use tg_ir::kernel::Nest;
 use tg_ir::layout::Mesh;
 use tg_ir::op::{Op, Reduction};
 use tg_ir::plan::{
-    ArenaAddress, Exchange, Instruction, InstructionKind, Kernel, LibraryCall, LibraryOp, Peer, Procedure, Transfer,
+    ArenaAddress, Exchange, Instruction, InstructionKind, Kernel, LibraryCall, LibraryOp, Procedure, Transfer,
 };
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::Bytes;
@@ -88,10 +88,10 @@ impl DeviceRoutine {
         ArenaAddress { offset: start.offset.saturating_add(region.offset), shift: region.shift, base: start.base }
     }
 
-    fn transfers(&self, messages: &[(Peer, BufferAddress, Bytes)], addresses: &RoutineAddresses<'_>) -> Vec<Transfer> {
+    fn transfers(&self, messages: &[TaskTransfer], addresses: &RoutineAddresses<'_>) -> Vec<Transfer> {
         let mut transfers = Vec::with_capacity(messages.len());
-        for &(peer, region, bytes) in messages {
-            transfers.push(Transfer { peer, address: self.address(&region, addresses), bytes });
+        for &TaskTransfer { peer, address, bytes } in messages {
+            transfers.push(Transfer { peer, address: self.address(&address, addresses), bytes });
         }
         transfers
     }
@@ -109,9 +109,9 @@ impl InstructionEmitter<'_> {
         // Nearly all of the time here goes to configuring the kernels that are new.
         let _span = tracing::info_span!("select").entered();
         let mut instructions = Vec::with_capacity(routine.schedule.ops.len());
-        for &(stream, step, task) in &routine.schedule.ops {
+        for &ScheduledOp { stream, op, task } in &routine.schedule.ops {
             let task = &routine.tasks.tasks[task];
-            let kind = match step {
+            let kind = match op {
                 StreamOp::Record(event) => InstructionKind::Record(event),
                 StreamOp::Wait(event) => InstructionKind::Wait(event),
                 StreamOp::Run => self.run_task(task, routine, addresses),
@@ -132,8 +132,8 @@ impl InstructionEmitter<'_> {
                 to: routine.address(to, addresses),
                 bytes: *bytes,
             },
-            TaskKind::Exchange { collective, axes, sends, receives, manner } => {
-                let Some((operation, dtype)) = manner.library else {
+            TaskKind::Exchange { collective, axes, sends, receives, mode } => {
+                let Some((operation, dtype)) = mode.library else {
                     return InstructionKind::Exchange(Exchange {
                         collective: *collective,
                         axes: axes.clone(),
@@ -142,8 +142,8 @@ impl InstructionEmitter<'_> {
                     });
                 };
                 // A library's collective has its whole input as its one send, and its whole output as its one receive.
-                let (_, input, input_bytes) = &sends[0];
-                let (_, output, _) = &receives[0];
+                let TaskTransfer { address: input, bytes: input_bytes, .. } = &sends[0];
+                let output = &receives[0].address;
                 let group_size = self.mesh.group_size(axes);
                 let [input_shares, _] = operation.shard_counts(group_size);
                 let elements = input_bytes.0 / dtype.size() / input_shares;

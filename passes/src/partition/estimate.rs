@@ -9,7 +9,7 @@ use super::prices::streaming;
 use super::recipe::{Bounds, Recipe, experts};
 use super::search::lay_out;
 use super::survey::{Kind, Recall, Survey};
-use crate::cost::{Collective, Fabric};
+use crate::cost::Fabric;
 use crate::pipeline::batch_dim::batch_size;
 use crate::pipeline::forward_chain::ForwardChain;
 use crate::pipeline::stage_balance::{StageBudget, StageCost, balance_stages, prefix_costs};
@@ -23,6 +23,7 @@ use tg_ir::ids::{DeviceId, ValueId};
 use tg_ir::microbatch::PipelineSchedule;
 use tg_ir::module::{Entry, Module};
 use tg_ir::op::{Attention, Op};
+use tg_ir::plan::LibraryOp;
 use tg_ir::units::{Bytes, Seconds};
 use tg_topology::{Device, Topology};
 
@@ -280,8 +281,9 @@ impl<'a> Estimator<'a> {
         let micro = (batch / turns).div_ceil(dp);
         let (part, [turns, tensor, depth]) = (micro as f64 / batch as f64, [turns, tp, pp].map(|count| count as f64));
         let collectives = |axis: usize, bytes: f64, count: f64| {
-            let one =
-                |fabric: &Fabric| fabric.library_time(Collective::AllGather, Bytes((bytes / count.max(1.0)) as u64)).1;
+            let one = |fabric: &Fabric| {
+                fabric.library_choice(LibraryOp::AllGather, Bytes((bytes / count.max(1.0)) as u64)).time
+            };
             wiring.fabrics[axis].as_ref().map_or(Seconds(0.0), one).0 * count
         };
         let times =

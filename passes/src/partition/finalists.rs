@@ -189,8 +189,8 @@ impl Judge<'_> {
 
     fn lowered(&self, bench: &Bench<'_>, source: &Arc<Module>, trial: &mut Trial<'_>, solution: &Solution) -> Finalist {
         let module = trial.apply(bench, solution);
-        let LoweredPlan { plan, tactics, .. } =
-            lower_within(&module, self.topology, self.options.tactics(), &|plan| self.limits(plan));
+        let LoweredPlan { plan, communication, .. } =
+            lower_within(&module, self.topology, self.options.communication(), &|plan| self.limits(plan));
         let fullness = self.fullest(&plan).1;
         tracing::debug!(
             mesh = %trial.shape,
@@ -209,7 +209,7 @@ impl Judge<'_> {
                 family: trial.family,
                 shape: trial.shape.clone(),
                 module,
-                tactics,
+                communication,
                 plan,
                 fits: fullness <= 1.0,
             },

@@ -92,7 +92,7 @@ impl Options {
         self.calls.iter().rfind(|calls| calls.0 == entry).map_or(1.0, |calls| calls.1 as f64)
     }
 
-    pub fn tactics(&self) -> CommunicationOptions {
+    pub fn communication(&self) -> CommunicationOptions {
         CommunicationOptions { algorithm: self.collective, overlap: self.overlap, compression: self.compression }
     }
 }
@@ -119,7 +119,7 @@ pub struct Candidate {
     pub source: Arc<Module>,
     pub module: Module,
     /// Those with which the module was lowered to the plan.
-    pub tactics: CommunicationOptions,
+    pub communication: CommunicationOptions,
     pub plan: Plan,
     /// Whether every device has the memory for its arena.
     pub fits: bool,

@@ -25,7 +25,7 @@ use rustc_hash::FxHashMap;
 use tg_ir::graph::Node;
 use tg_ir::ids::ValueId;
 use tg_ir::module::{Entry, Module};
-use tg_ir::op::{Attention, Op};
+use tg_ir::op::{Attention, MultiResultOp, Op, OpResult};
 
 /// Simplifies a module that is not yet partitioned.
 pub fn simplify(module: &Module) -> Module {
@@ -94,9 +94,9 @@ fn add_node(builder: &mut SimplifyingBuilder<Op>, node: &Node, operands: &[Value
         }
     }
     match &node.op {
-        // An op's results are added together, so that one which is first wanted later is found here, where one kernel
-        // writes them all. Those that nothing wants are dead code.
-        Op::Result(result) => builder.add_all(result.op, operands)[result.index],
+        // A backward pass may be the first to want the log-sum-exp, and should find it here, where the output's kernel
+        // writes it. Gradients stay where each was asked for, since one that is made early must be kept longer.
+        &Op::Result(OpResult { op: op @ MultiResultOp::Attention(_), index }) => builder.add_all(op, operands)[index],
         Op::Reshape => {
             let mut operand = operands[0];
             if let Some(shape) = peephole::intermediate_shape(&builder.ty(operand).shape, &node.ty.shape) {

@@ -77,8 +77,7 @@ impl<'a> InstructionDurations<'a> {
     fn library_call_time(&mut self, call: &'a LibraryCall) -> Seconds {
         let mesh = &self.plan.mesh;
         let fabric = self.fabrics.entry(&call.axes).or_insert_with(|| Fabric::along(self.topology, mesh, &call.axes));
-        let (_, time) = fabric.library_time(call.operation, call.bytes(mesh.group_size(&call.axes)));
-        time
+        fabric.library_choice(call.operation, call.bytes(mesh.group_size(&call.axes))).time
     }
 }
 

@@ -268,7 +268,8 @@ fn a_library_call_begins_when_all_have_arrived_and_takes_the_fitted_time() {
     let topology = Topology::preset("dgx-h100:32").unwrap();
     let programs = vec![vec![all_reduce(0, GB)], vec![copy(GB), all_reduce(0, GB)]];
     let plan = plan(&[32], programs, |rank| (rank == 17).into());
-    let (_, fitted) = Fabric::along(&topology, &plan.mesh, &[AxisId(0)]).library_time(LibraryOp::AllReduce, Bytes(GB));
+    let fitted =
+        Fabric::along(&topology, &plan.mesh, &[AxisId(0)]).library_choice(LibraryOp::AllReduce, Bytes(GB)).time;
     let simulation = simulate(&plan, 0, &topology);
     assert_close(simulation.exposed_communication, fitted.0);
     assert_close(simulation.time, (simulation.critical_path[0].end + fitted).0);

@@ -10,8 +10,8 @@ use crate::report::topology::{self as report, MAX_DEVICES_IN_JSON};
 use measure::MeasureError;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use tg_ir::plan::LibraryOp;
 use tg_ir::units::Bytes;
-use tg_passes::cost::Collective;
 use tg_runtime::cli::{CliError, FileGuard};
 use tg_topology::{DetectedMachine, LoadError, Topology, detect_machine, to_toml};
 use time::CollectivePrediction;
@@ -92,7 +92,7 @@ pub enum TopoCommand {
         flags: TopologyFlags,
         /// all_reduce, all_gather, reduce_scatter or all_to_all
         #[arg(value_parser = time::parse_collective)]
-        collective: Collective,
+        collective: LibraryOp,
         /// The size of one device's whole buffer, as nccl-tests counts it: 1048576, 128M or "1 GiB"
         #[arg(value_parser = parsers::byte_size)]
         bytes: Bytes,

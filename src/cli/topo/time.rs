@@ -3,18 +3,19 @@
 use crate::report::topology::title;
 use serde_json::{Value, json};
 use std::io::{self, Write};
+use tg_ir::plan::LibraryOp;
 use tg_ir::units::{Bandwidth, Bytes, Seconds};
-use tg_passes::cost::{self, Collective, Fabric, LibraryAlgorithm};
+use tg_passes::cost::{self, Fabric, LibraryAlgorithm, LibraryChoice};
 use tg_topology::Topology;
 use tg_topology::assignment::assign_devices;
 
 /// A collective, also under the name that nccl-tests has for it.
-pub(super) fn parse_collective(name: &str) -> Result<Collective, &'static str> {
+pub(super) fn parse_collective(name: &str) -> Result<LibraryOp, &'static str> {
     match name.replace('-', "_").as_str() {
-        "all_reduce" => Ok(Collective::AllReduce),
-        "all_gather" => Ok(Collective::AllGather),
-        "reduce_scatter" => Ok(Collective::ReduceScatter),
-        "all_to_all" | "alltoall" => Ok(Collective::AllToAll),
+        "all_reduce" => Ok(LibraryOp::AllReduce),
+        "all_gather" => Ok(LibraryOp::AllGather),
+        "reduce_scatter" => Ok(LibraryOp::ReduceScatter),
+        "all_to_all" | "alltoall" => Ok(LibraryOp::AllToAll),
         _ => Err("it may be all_reduce, all_gather, reduce_scatter or all_to_all"),
     }
 }
@@ -30,11 +31,11 @@ pub(super) struct CollectivePrediction<'a> {
 }
 
 impl<'a> CollectivePrediction<'a> {
-    pub fn new(topology: &'a Topology, collective: Collective, bytes: Bytes) -> Self {
+    pub fn new(topology: &'a Topology, collective: LibraryOp, bytes: Bytes) -> Self {
         let devices: Vec<_> = topology.device_ids().collect();
         let group = assign_devices(topology, &devices, &[devices.len()], &[bytes]);
         let fabric = Fabric::new(topology, &[group]);
-        let (chosen, time) = fabric.library_time(collective, bytes);
+        let LibraryChoice { algorithm: chosen, time } = fabric.library_choice(collective, bytes);
         let mut algorithms = Vec::new();
         for algorithm in LibraryAlgorithm::ALL {
             if let Some(time) = fabric.collective_time(collective, algorithm, bytes) {

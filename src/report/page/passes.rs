@@ -128,7 +128,7 @@ impl PageBuilder<'_> {
     /// One rank's graph after `communicate`.
     fn device_graph(&self, entry: usize, rank: usize) -> Value {
         let best = &self.planned.found.best;
-        let graphs = lower::DeviceGraphs::new(&best.module, &self.planned.topology, best.tactics);
+        let graphs = lower::DeviceGraphs::new(&best.module, &self.planned.topology, best.communication);
         // Of the routines of a pipeline stage, the largest stands for all.
         let routines = graphs.graphs_of_rank(rank).filter(|graph| graph.entry == entry).map(|graph| graph.local);
         let Some(local) = routines.max_by_key(|local| local.graph.len()) else {

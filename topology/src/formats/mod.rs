@@ -54,6 +54,10 @@ fn read_file(path: &str) -> Result<Vec<u8>, LoadError> {
 pub fn parse(path: &str, bytes: &[u8], gpu_kinds: Option<&str>) -> Result<Topology, LoadError> {
     let path = path.replace(char::is_control, "\u{fffd}");
     let name = Path::new(&path).file_stem().and_then(|stem| stem.to_str()).unwrap_or("topology");
+    if bytes.iter().take(2).any(|&byte| byte == 0) {
+        let help = "if it is UTF-16, save it with a byte-order mark, or as UTF-8";
+        return Err(LoadError::request(format!("{path} is not UTF-8 text"), help));
+    }
     let text = sanitize::decode_and_clean(bytes);
     if text.trim().is_empty() {
         let help = "`tg topo detect` writes a topology for this machine";
