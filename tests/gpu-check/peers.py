@@ -1,4 +1,4 @@
-"""Times in PyTorch what an entry of models/speed.tg or models/layer.tg does, and prints the peer's name and its seconds.
+"""Times in PyTorch what entries of models/speed.tg and models/layer.tg do. Each argument is ENTRY:TYPE, and gets a line.
 
 Like tg's, a timed call replays a graph and waits for it. A kernel that only memory limits has as its peer a copy that moves
 as many bytes.
@@ -65,9 +65,7 @@ def peer(entry: str, dtype: Any, device: str) -> tuple[str, Callable[[], Any]]:
     return "cuBLAS", lambda: a @ b
 
 
-def main() -> None:
-    entry, dtype = sys.argv[1:]
-    name, call = peer(entry, {"f32": torch.float32, "bf16": torch.bfloat16}[dtype], "cuda")
+def median_time(call: Callable[[], Any]) -> float:
     for _ in range(3):
         call()
     graph, times = torch.cuda.CUDAGraph(), []
@@ -78,7 +76,14 @@ def main() -> None:
         graph.replay()
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    print(json.dumps([name, statistics.median(times)]))
+    return statistics.median(times)
+
+
+def main() -> None:
+    for work in sys.argv[1:]:
+        entry, dtype = work.split(":")
+        name, call = peer(entry, {"f32": torch.float32, "bf16": torch.bfloat16}[dtype], "cuda")
+        print(json.dumps({"work": work, "peer": name, "time_s": median_time(call)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -26,13 +26,13 @@ pub struct Random {
 
 impl Random {
     /// Floats have variance 1.
-    pub fn inputs(seed: u64) -> Self {
+    pub const fn inputs(seed: u64) -> Self {
         Self { seed, scaled: false }
     }
 
     /// Floats are scaled so that multiplying by a matrix does not grow its operand, whichever way round it is used.
     /// That keeps deep models finite.
-    pub fn weights(seed: u64) -> Self {
+    pub const fn weights(seed: u64) -> Self {
         Self { seed, scaled: true }
     }
 

@@ -13,11 +13,27 @@
 
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
-use tg_runtime::{Tensor, TensorType};
+use tg_runtime::{Port, Random, Tensor, TensorSource, TensorType, TensorView};
 
 pub const SEED: u64 = 1;
 
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// Random params. The timed models keep their activations as params too, under `activations`, so that nothing crosses the
+/// bus. Those have variance 1: at the scale of weights, a layer would add nothing that a comparison could see.
+pub struct Params;
+
+impl TensorSource for Params {
+    fn names(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    fn find(&self, port: &Port) -> Result<Option<TensorView<'_>>, tg_runtime::Error> {
+        static ACTIVATIONS: Random = Random::inputs(SEED);
+        static WEIGHTS: Random = Random::weights(SEED);
+        if port.name.starts_with("activations.") { ACTIVATIONS.find(port) } else { WEIGHTS.find(port) }
+    }
+}
 
 /// A call of one entry of one plan.
 #[derive(Debug, Serialize, Deserialize)]
@@ -31,8 +47,17 @@ pub struct Case {
     pub large: bool,
     /// The type of element with which `peers.py` times an entry of this name, if it has one.
     pub peer: Option<String>,
-    /// The outputs and state to compare, each with the greatest error that it may have.
-    pub results: Vec<(String, f64)>,
+    pub results: Vec<Tolerance>,
+}
+
+/// How far an output or a state may be from what is expected.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Tolerance {
+    pub name: String,
+    /// The greatest error of one element.
+    pub absolute: f64,
+    /// The norm of the errors over that of the tensor. This finds faults among elements that are far below the largest.
+    pub relative_norm: Option<f64>,
 }
 
 impl Case {

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use tg::verify::ReferenceInterpreter;
 use tg::{Model, ModelOptions, SearchOptions, Topology};
-use tg_gpu_check::{Case, Error, SEED, plan_file, sample};
+use tg_gpu_check::{Case, Error, Params, SEED, Tolerance, plan_file, sample};
 use tg_ir::module::StorageKind;
 use tg_runtime::{OutputFile, Plan, Random, Role, Session, Tensor, TensorSource};
 
@@ -121,6 +121,8 @@ fn build(recipe: &Recipe, presets: &[(u32, &str)], root: &Path, bundle: &Path) -
             Some(on_cpu) => from_the_cpu(on_cpu, entry)?,
             None => from_the_interpreter(&model, &plan, entry)?,
         };
+        let samples: Vec<_> =
+            results.iter().map(|result| (result.tolerance.name.clone(), sample(&result.tensor))).collect();
         let case = Case {
             plan: recipe.name.clone(),
             entry: plan.entries[entry].name.clone(),
@@ -128,39 +130,44 @@ fn build(recipe: &Recipe, presets: &[(u32, &str)], root: &Path, bundle: &Path) -
             capabilities: presets.iter().map(|preset| preset.0).collect(),
             large: recipe.large,
             peer: (recipe.large && recipe.source.starts_with("tests/")).then(|| recipe.dtype.into()),
-            results: results.iter().map(|(name, _, allowed)| (name.clone(), *allowed)).collect(),
+            results: results.into_iter().map(|result| result.tolerance).collect(),
         };
-        let samples: Vec<_> = results.iter().map(|(name, tensor, _)| (name.clone(), sample(tensor))).collect();
         OutputFile::new(&case.expected(bundle), samples.len())?.write(&samples)?;
         Ok(case)
     };
     (0..plan.entries.len()).map(case).collect()
 }
 
-/// Each result has a name and the greatest error that it may have.
-type Results = Vec<(String, Tensor, f64)>;
+struct Expected {
+    tensor: Tensor,
+    tolerance: Tolerance,
+}
 
-fn from_the_interpreter(model: &Model, plan: &Plan, entry: usize) -> Result<Results, Error> {
+fn from_the_interpreter(model: &Model, plan: &Plan, entry: usize) -> Result<Vec<Expected>, Error> {
     let inputs = plan.entries[entry].inputs.iter().map(|port| Random::inputs(SEED).tensor(Role::Inputs, port));
-    let mut reference = ReferenceInterpreter::new(model, plan, &Random::weights(SEED), None)?;
-    let results = reference
-        .call(entry, &inputs.collect::<Result<Vec<_>, _>>()?)
-        .map_err(tg::runtime::Error::OutOfRange)?
-        .into_iter();
-    Ok(results.filter(|each| each.role != "param").map(|each| (each.name, each.tensor, each.allowed)).collect())
+    let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+    let mut reference = ReferenceInterpreter::new(model, plan, &Params, None)?;
+    let mut results = Vec::new();
+    for result in reference.call(entry, &inputs).map_err(tg::runtime::Error::OutOfRange)? {
+        if result.role != "param" {
+            let tolerance = Tolerance { name: result.name, absolute: result.allowed, relative_norm: None };
+            results.push(Expected { tensor: result.tensor, tolerance });
+        }
+    }
+    Ok(results)
 }
 
 /// The interpreter would take hours over a large model, so the CPU back end stands in for it.
-fn from_the_cpu(plan: &Plan, entry: usize) -> Result<Results, Error> {
-    let mut session = Session::load(plan.clone(), &Random::weights(SEED), &Default::default())?;
+fn from_the_cpu(plan: &Plan, entry: usize) -> Result<Vec<Expected>, Error> {
+    let mut session = Session::load(plan.clone(), &Params, &Default::default())?;
     let mut results = session.call(&plan.entries[entry].name, &Random::inputs(SEED))?;
     for state in plan.storage.iter().filter(|stored| stored.kind == StorageKind::State) {
         results.push((state.port.name.clone(), session.stored(&state.port.name)?));
     }
     let with_tolerance = |(name, tensor): (String, Tensor)| {
         let largest = tensor.scalars().map(|element| element.as_f64().abs()).fold(0.0, f64::max);
-        let allowed = largest * tg::verify::tolerance(tensor.ty.dtype);
-        (name, tensor, allowed)
+        let fraction = tg::verify::tolerance(tensor.ty.dtype);
+        Expected { tensor, tolerance: Tolerance { name, absolute: largest * fraction, relative_norm: Some(fraction) } }
     };
     Ok(results.into_iter().map(with_tolerance).collect())
 }

@@ -1,22 +1,31 @@
 //! Runs a bundle's checks on this machine's GPUs, and prints one table.
 //!
-//! Each check has a process of its own, because a faulty kernel ruins its context and a deadlock never returns.
+//! Each check has a process of its own, because a faulty kernel ruins its context and a deadlock never returns. The
+//! small checks run side by side, and then each large one has the GPUs to itself, to be timed.
 
 mod conformance;
+mod peers;
 mod plans;
 
 use clap::Parser;
+use peers::Peers;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{self, ExitCode, Stdio};
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 use tg_gpu_check::{Case, Error};
+use tg_ir::units::Seconds;
 use tg_runtime::TransportKind;
 use tg_runtime::driver::{CudaDriver, CudaGpu};
 
 const SANITIZER: &str = "compute-sanitizer";
+
+/// Each check that runs has a CUDA context, of about half a gigabyte.
+const MAX_SIDE_BY_SIDE: usize = 12;
 
 /// Checks tg on this machine's NVIDIA GPUs
 #[derive(Parser)]
@@ -73,14 +82,19 @@ pub enum Verdict {
 #[derive(Serialize, Deserialize)]
 pub struct Row {
     verdict: Verdict,
-    /// Measured and predicted.
-    times: Option<[String; 2]>,
+    timing: Option<Timing>,
     remark: String,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Timing {
+    measured: Seconds,
+    predicted: Seconds,
 }
 
 impl Row {
     fn new(verdict: Verdict, remark: impl ToString) -> Self {
-        Self { verdict, times: None, remark: remark.to_string() }
+        Self { verdict, timing: None, remark: remark.to_string() }
     }
 }
 
@@ -91,7 +105,14 @@ enum Check<'a> {
     Sanitized(&'a Case, &'static str),
 }
 
-impl Check<'_> {
+impl<'a> Check<'a> {
+    fn large_case(&self) -> Option<&'a Case> {
+        match *self {
+            Self::Plan(case, _) if case.large => Some(case),
+            _ => None,
+        }
+    }
+
     fn name(&self) -> String {
         match self {
             Self::Conformance(folder) => format!("ptx {}", folder.file_name().unwrap_or_default().display()),
@@ -104,9 +125,7 @@ impl Check<'_> {
     fn run(&self, bundle: &Path, hardware: &Hardware) -> Row {
         let outcome = match self {
             Self::Conformance(folder) => conformance::check(folder, hardware),
-            Self::Sanitized(case, _) => {
-                plans::check(bundle, case, TransportKind::Auto, hardware).map(|row| Row { times: None, ..row })
-            }
+            Self::Sanitized(case, _) => plans::check(bundle, case, TransportKind::Auto, hardware),
             Self::Plan(case, transport) => plans::check(bundle, case, *transport, hardware),
         };
         outcome.unwrap_or_else(|error| Row::new(Verdict::Failed, error))
@@ -155,6 +174,42 @@ fn isolate(command: &Command, number: usize, check: &Check) -> Result<Row, Error
     Ok(row.ok_or_else(|| format!("{status}: {}{}", stderr.trim(), findings.concat()))?)
 }
 
+fn run_alone(command: &Command, number: usize, check: &Check) -> Row {
+    isolate(command, number, check).unwrap_or_else(|error| Row::new(Verdict::Failed, error))
+}
+
+/// Runs numbered checks on several cores, and prints their rows in order.
+fn run_side_by_side(
+    command: &Command,
+    checks: &[(usize, &Check)],
+    print: &mut impl FnMut(&Check, Row) -> io::Result<()>,
+) -> io::Result<()> {
+    let queue = Mutex::new(checks.iter().enumerate());
+    let take_next = || queue.lock().expect("no thread panics with the queue").next();
+    thread::scope(|scope| {
+        let (sender, finished) = mpsc::channel();
+        for _ in 0..thread::available_parallelism()?.get().min(MAX_SIDE_BY_SIDE) {
+            let sender = sender.clone();
+            scope.spawn(move || {
+                while let Some((position, &(number, check))) = take_next()
+                    && sender.send((position, run_alone(command, number, check))).is_ok()
+                {}
+            });
+        }
+        drop(sender);
+        let mut waiting = BTreeMap::new();
+        let mut printed = 0;
+        for (position, row) in finished {
+            waiting.insert(position, row);
+            while let Some(row) = waiting.remove(&printed) {
+                print(checks[printed].1, row)?;
+                printed += 1;
+            }
+        }
+        Ok(())
+    })
+}
+
 /// Whether no check failed.
 fn run(command: &Command) -> Result<bool, Error> {
     let (hardware, list, mut out) = (Hardware::find()?, command.bundle.join("cases.json"), io::stdout());
@@ -167,10 +222,9 @@ fn run(command: &Command) -> Result<bool, Error> {
         let row = checks.get(number).ok_or("there is no such check")?.run(&command.bundle, &hardware);
         return Ok(writeln!(out, "{}", serde_json::to_string(&row)?).map(|()| true)?);
     }
-    let wanted = |name: &str| command.only.is_empty() || command.only.iter().any(|part| name.contains(part));
-    let names: Vec<(usize, String)> =
-        checks.iter().map(Check::name).enumerate().filter(|(_, name)| wanted(name)).collect();
-    let width = names.iter().map(|(_, name)| name.len()).max().ok_or("no check has such a name")?;
+    let is_wanted = |name: &str| command.only.is_empty() || command.only.iter().any(|part| name.contains(part));
+    let wanted: Vec<(usize, &Check)> = checks.iter().enumerate().filter(|(_, check)| is_wanted(&check.name())).collect();
+    let width = wanted.iter().map(|(_, check)| check.name().len()).max().ok_or("no check has such a name")?;
     writeln!(out, "{}", hardware.describe())?;
     if !has_sanitizer {
         writeln!(out, "{SANITIZER} is not on the PATH, so nothing is run under it.\n")?;
@@ -181,11 +235,24 @@ fn run(command: &Command) -> Result<bool, Error> {
     line(["Check", "Result", "Measured", "Predicted", "Remark"])?;
     line(["---"; 5])?;
     let mut counts = [0; 3];
-    for (number, name) in names {
-        let row = isolate(command, number, &checks[number]).unwrap_or_else(|error| Row::new(Verdict::Failed, error));
-        let ([time, predicted], remark) = (row.times.unwrap_or_default(), row.remark.replace(['\n', '|'], " "));
-        line([&name, ["ok", "skipped", "FAILED"][row.verdict as usize], &time, &predicted, &remark])?;
+    let mut print = |check: &Check, row: Row| {
         counts[row.verdict as usize] += 1;
+        let verdict = ["ok", "skipped", "FAILED"][row.verdict as usize];
+        let measured = row.timing.map(|timing| timing.measured.to_string()).unwrap_or_default();
+        let predicted = row.timing.map(|timing| timing.predicted.to_string()).unwrap_or_default();
+        line([&check.name(), verdict, &measured, &predicted, &row.remark.replace(['\n', '|'], " ")])
+    };
+
+    let (large, small): (Vec<_>, Vec<_>) = wanted.into_iter().partition(|(_, check)| check.large_case().is_some());
+    run_side_by_side(command, &small, &mut print)?;
+    let timed: Vec<&Case> = large.iter().filter_map(|(_, check)| check.large_case()).collect();
+    let peers = Peers::time(&command.bundle, if hardware.emulated { &[] } else { &timed });
+    for ((number, check), case) in large.into_iter().zip(&timed) {
+        let mut row = run_alone(command, number, check);
+        if let Some(comparison) = row.timing.and_then(|timing| peers.remark(case, timing.measured)) {
+            row.remark += &format!("; {comparison}");
+        }
+        print(check, row)?;
     }
     let [passed, skipped, failed] = counts;
     writeln!(out, "\n{passed} passed, {skipped} skipped, {failed} failed")?;

@@ -1,12 +1,11 @@
 //! Runs one of the bundle's plans, compares its results and times it.
 
-use crate::{Hardware, Row, Verdict};
+use crate::{Hardware, Row, Timing, Verdict};
 use std::path::Path;
-use std::process::Command;
 use std::time::Instant;
-use tg_gpu_check::{Case, Error, SEED, plan_file, sample};
+use tg_gpu_check::{Case, Error, Params, SEED, Tolerance, plan_file, sample};
 use tg_ir::units::Seconds;
-use tg_runtime::{Call, CudaError, Options, Port, Random, Role, Session, TensorFiles, TensorSource, TransportKind};
+use tg_runtime::{Call, CudaError, Options, Port, Random, Role, Session, Tensor, TensorFiles, TensorSource, TransportKind};
 
 const TIMED_CALLS: usize = 21;
 
@@ -20,10 +19,9 @@ pub fn check(bundle: &Path, case: &Case, transport: TransportKind, hardware: &Ha
         return Ok(Row::new(Verdict::Skipped, if shared { "too few GPUs to time it" } else { "too large to emulate" }));
     }
     let plan = tg_runtime::read_plan(&plan_file(bundle, &case.plan, capability))?;
-    let predicted = plan.entries.iter().find(|entry| entry.name == case.entry).map(|entry| entry.predicted);
     let load = |check_replicas| {
         let options = Options { transport, oversubscribe: true, check_replicas, ..Options::default() };
-        let mut session = Session::load(plan.clone(), &Random::weights(SEED), &options)?;
+        let mut session = Session::load(plan.clone(), &Params, &options)?;
         session.prepare(&case.entry, &Random::inputs(SEED)).map(|call| (session, call))
     };
     let (mut session, mut call) = match load(true) {
@@ -32,66 +30,74 @@ pub fn check(bundle: &Path, case: &Case, transport: TransportKind, hardware: &Ha
         )) => return Ok(Row::new(Verdict::Skipped, lack)),
         loaded => loaded?,
     };
-    // The first call queues its kernels one by one, and the second replays graphs.
-    let mut worst: f64 = 0.0;
-    for way in ["without graphs", "from graphs"] {
-        session.run(&mut call)?;
-        worst = worst.max(compare(bundle, case, &mut session, &call).map_err(|error| format!("{way}, {error}"))?);
-    }
+    // A session's first call queues its kernels one by one.
+    session.run(&mut call)?;
+    let eager_error = compare(bundle, case, &mut session, &call).map_err(|error| format!("without graphs, {error}"))?;
+    drop(session);
+
+    // Its later calls replay graphs. They follow a call on other inputs, whose results a graph that did nothing would leave.
+    let (mut session, mut call) = load(!case.large)?;
+    session.call(&case.entry, &Random::inputs(SEED + 1))?;
+    let measured = median_time(&mut session, &mut call, if case.large { TIMED_CALLS } else { 1 })?;
+    let replay_error = compare(bundle, case, &mut session, &call).map_err(|error| format!("from graphs, {error}"))?;
+
     let sharing = if shared { ", on shared GPUs" } else { "" };
+    let worst = eager_error.max(replay_error);
     let mut row = Row::new(Verdict::Passed, format!("error {:.0}% of that allowed{sharing}", 100.0 * worst));
-    if !hardware.emulated && !shared {
-        drop(session);
-        let (mut session, mut call) = load(false)?;
-        let times = [median_time(&mut session, &mut call)?, predicted.unwrap_or_default()];
-        row.times = Some(times.map(|time| time.to_string()));
+    if case.large {
+        let entry = plan.entries.iter().find(|entry| entry.name == case.entry).ok_or("the plan has no such entry")?;
+        row.timing = Some(Timing { measured, predicted: entry.predicted });
         row.remark += &format!(", predicted for {}", plan.topology);
-        drop(session);
-        if let Some(dtype) = &case.peer {
-            row.remark += &match peer(bundle, &case.entry, dtype) {
-                Ok((name, time)) => format!("; {:.2} times as fast as {name}", time / times[0].0),
-                Err(error) => format!("; no peer: {error}"),
-            };
-        }
     }
     Ok(row)
 }
 
-/// What does the same work in PyTorch, and in how many seconds.
-fn peer(bundle: &Path, entry: &str, dtype: &str) -> Result<(String, f64), Error> {
-    let output = Command::new("python3").arg(bundle.join("peers.py")).args([entry, dtype]).output();
-    let output = output.map_err(|error| format!("python3: {error}"))?;
-    let last = |bytes| String::from_utf8_lossy(bytes).lines().last().unwrap_or_default().to_string();
-    serde_json::from_str(&last(&output.stdout)).map_err(|_| last(&output.stderr).into())
-}
-
 /// The greatest error of any result, as a fraction of what is allowed.
 fn compare(bundle: &Path, case: &Case, session: &mut Session, call: &Call) -> Result<f64, Error> {
-    let (files, mut worst) = (TensorFiles::open([case.expected(bundle)])?, 0.0f64);
-    for (name, allowed) in &case.results {
-        let got = match call.outputs().iter().find(|(output, _)| output == name) {
+    let files = TensorFiles::open([case.expected(bundle)])?;
+    let mut worst: f64 = 0.0;
+    for tolerance in &case.results {
+        let got = match call.outputs().iter().find(|(output, _)| *output == tolerance.name) {
             Some((_, output)) => sample(output),
-            None => sample(&session.stored(name)?),
+            None => sample(&session.stored(&tolerance.name)?),
         };
-        let port = Port::unplaced(name, got.ty.clone());
-        for (got, expected) in got.scalars().zip(files.tensor(Role::Inputs, &port)?.scalars()) {
-            let error = if got == expected { 0.0 } else { (got.as_f64() - expected.as_f64()).abs() };
-            if error.is_nan() || error > *allowed {
-                return Err(format!("`{name}` has {got} instead of {expected}").into());
-            }
-            worst = worst.max(error / allowed.max(f64::MIN_POSITIVE));
-        }
+        let expected = files.tensor(Role::Inputs, &Port::unplaced(&tolerance.name, got.ty.clone()))?;
+        worst = worst.max(share_of_tolerance(&got, &expected, tolerance)?);
     }
     Ok(worst)
 }
 
-/// The first two calls, which warm up and build graphs, are too few to move the median.
-fn median_time(session: &mut Session, call: &mut Call) -> Result<Seconds, Error> {
+fn share_of_tolerance(got: &Tensor, expected: &Tensor, tolerance: &Tolerance) -> Result<f64, Error> {
+    let name = &tolerance.name;
+    let mut worst: f64 = 0.0;
+    let mut squared_errors = 0.0;
+    let mut squared_elements = 0.0;
+    for (got, expected) in got.scalars().zip(expected.scalars()) {
+        let error = if got == expected { 0.0 } else { (got.as_f64() - expected.as_f64()).abs() };
+        if error.is_nan() || error > tolerance.absolute {
+            return Err(format!("`{name}` has {got} instead of {expected}").into());
+        }
+        worst = worst.max(error / tolerance.absolute.max(f64::MIN_POSITIVE));
+        squared_errors += error * error;
+        squared_elements += expected.as_f64().powi(2);
+    }
+    if let Some(allowed) = tolerance.relative_norm {
+        let relative = (squared_errors / squared_elements.max(f64::MIN_POSITIVE)).sqrt();
+        if relative > allowed {
+            return Err(format!("the errors of `{name}` have {relative:.1e} of its norm").into());
+        }
+        worst = worst.max(relative / allowed);
+    }
+    Ok(worst)
+}
+
+/// The first call, which builds graphs, does not move the median of many.
+fn median_time(session: &mut Session, call: &mut Call, calls: usize) -> Result<Seconds, Error> {
     let time = |_| {
         let start = Instant::now();
         session.run(call).map(|()| start.elapsed())
     };
-    let mut times: Vec<_> = (0..TIMED_CALLS).map(time).collect::<Result<_, _>>()?;
+    let mut times: Vec<_> = (0..calls).map(time).collect::<Result<_, _>>()?;
     times.sort_unstable();
-    Ok(Seconds(times[TIMED_CALLS / 2].as_secs_f64()))
+    Ok(Seconds(times[calls / 2].as_secs_f64()))
 }
