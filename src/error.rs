@@ -26,7 +26,7 @@ pub enum Error {
     #[diagnostic(transparent)]
     Topology(#[from] tg_topology::LoadError),
     #[error(transparent)]
-    Partition(#[from] tg_passes::partition::PartitionError),
+    Partition(#[from] tg_passes::search::PartitionError),
     #[error(
         "the plan cannot keep to {file}:\n{departures}\nif the change is intended, write the lock again with --write-lock"
     )]

@@ -42,7 +42,7 @@ pub use error::Error;
 pub use model::{Model, ModelOptions, Planned};
 pub use tg_ir::ids::DeviceId;
 pub use tg_passes::compress::{Compression, CompressionError};
-pub use tg_passes::partition::{Options as SearchOptions, Strategy, StrategyError};
+pub use tg_passes::search::{Effort, EffortError, Options as SearchOptions, Strategy, StrategyError};
 pub use tg_runtime as runtime;
 pub use tg_topology::{InstructionSet, Topology};
 

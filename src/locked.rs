@@ -8,7 +8,7 @@ use tg_ir::lock::{self, DecisionSource, Lock, LockSubject, LockedCollectives, Lo
 use tg_ir::module::Module;
 use tg_ir::spelling::printable;
 use tg_ir::text::lock::layout_line;
-use tg_passes::partition::Steering;
+use tg_passes::search::Steering;
 
 const MAX_DEPARTURES: usize = 10;
 /// A lock states its strategy after its version and its mesh.
@@ -29,7 +29,7 @@ impl Planned {
             let found = MeshAxis::describe(&actual.axes);
             return vec![format!("{file}: the mesh {locked} cannot be had here; the search found {found}")];
         }
-        if actual.strategy != lock.strategy {
+        if lock.strategy.parse().is_ok_and(|locked| self.strategy().runs_otherwise_than(&locked)) {
             let locked = &lock.strategy;
             let found = &actual.strategy;
             return vec![format!("{file}: the strategy {locked:?} cannot be had here; the search found {found:?}")];
@@ -171,8 +171,17 @@ impl Model {
         options: &SearchOptions,
         progress: &mut dyn FnMut(&[MeshAxis]),
     ) -> Result<Planned, Error> {
-        if let Err(error) = lock.strategy.parse::<crate::Strategy>() {
-            return Err(Error::Locked { file: file.into(), departures: format!("{file}:{STRATEGY_LINE}: {error}") });
+        let strategy = lock.strategy.parse::<crate::Strategy>().map_err(|error| Error::Locked {
+            file: file.into(),
+            departures: format!("{file}:{STRATEGY_LINE}: {error}"),
+        })?;
+        // A lock leaves some choices open. The plan that its strategy gives makes them as they were made before.
+        if lock.strategy.starts_with("dp=")
+            && let Ok(planned) =
+                self.plan_with_progress(topology, &SearchOptions { strategy, ..options.clone() }, progress)
+            && planned.departures(&lock, file).is_empty()
+        {
+            return Ok(planned);
         }
         let lock = Arc::new(lock);
         let steered = self.plan_towards(&lock, topology, options, progress);

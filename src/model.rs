@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tg_ir::layout::MeshAxis;
 use tg_ir::module::Module;
 use tg_ir::plan::Plan;
-use tg_passes::partition::{Partitioned, partition};
+use tg_passes::search::{Partitioned, partition};
 use tg_passes::simplify::simplify;
 use tg_runtime::{Role, Tensor, TensorSource, embedded};
 
@@ -159,7 +159,7 @@ impl Planned {
         &self.found.best.plan
     }
 
-    /// What the plan follows, in the words of [`SearchOptions::strategy`]. A free search over layouts leaves most of it unsaid.
+    /// The plan in the words of [`SearchOptions::strategy`]. A key that is not plainly true of it is left out.
     pub fn strategy(&self) -> crate::Strategy {
         self.found.best.strategy
     }

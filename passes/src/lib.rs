@@ -3,7 +3,8 @@
 //! | To find | Look in |
 //! | --- | --- |
 //! | Constant folding, CSE and dead-code elimination | [`simplify`] |
-//! | The search for a mesh and shardings | [`partition`], served by [`solve`], [`cost`], [`simulate`] and [`reserve`] |
+//! | The partition pass: the search over meshes, micro-batches, stages and remat | [`search`], served by [`cost`], [`simulate`] and [`reserve`] |
+//! | The choice of forms and layouts on one mesh | [`sharding`], served by [`solve`] |
 //! | Micro-batching, remat, stage assignment and pipeline schedules | [`pipeline`] |
 //! | The driver of the passes below, which makes a plan of a partitioned module | [`lower`] |
 //! | Gradient compression | [`compress`] |
@@ -28,12 +29,13 @@ pub mod dump;
 pub mod fuse;
 mod intervals;
 pub mod lower;
-pub mod partition;
 pub mod pipeline;
 mod precision;
 pub mod reserve;
 pub mod schedule;
+pub mod search;
 pub mod select;
+pub mod sharding;
 pub mod simplify;
 pub mod simulate;
 pub mod solve;

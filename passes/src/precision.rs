@@ -16,7 +16,7 @@ use crate::pipeline::activation_values;
 use crate::simplify::{SimplifyingBuilder, eliminate_dead_code};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
-use tg_ir::microbatch::Phase;
+use tg_ir::microbatch::{Carry, Phase};
 use tg_ir::module::{Entry, Module};
 use tg_ir::op::{Elementwise, Op, Reduction};
 use tg_ir::types::{DType, TensorType};
@@ -99,7 +99,9 @@ fn weight_gradients(entry: &Entry) -> Vec<bool> {
     let is_result = result_mask(entry);
     let mut is_weight_gradient = vec![false; graph.len()];
     for (value, node) in graph.nodes().rev() {
-        if node.phase != Phase::Backward {
+        // A sum over micro-batches is wide whatever the program asks, so it says nothing about a narrow term.
+        let only_accumulates = node.op == Op::Carry(Carry::Accumulator) && graph[node.operands[0]].ty.dtype.is_narrow();
+        if node.phase != Phase::Backward || only_accumulates {
             continue;
         }
         let mut is_used_wide = is_result[value.index()] && is_wide(node);

@@ -3,7 +3,7 @@
 use super::progress::with_progress;
 use super::{parsers, topo};
 use crate::measurements::Measurements;
-use crate::{Compression, DeviceId, Error, Model, ModelOptions, Planned, SearchOptions, Strategy, Topology};
+use crate::{Compression, DeviceId, Effort, Error, Model, ModelOptions, Planned, SearchOptions, Strategy, Topology};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::collections::BTreeMap;
@@ -110,9 +110,12 @@ pub struct SearchFlags {
     /// Weigh an entry as if it were called N times for each call of the others
     #[arg(long, value_name = "ENTRY=N", value_delimiter = ',', value_parser = parsers::call_count)]
     calls: Vec<(String, u64)>,
-    /// Fix any part of the strategy, such as dp=8,tp=8,pp=4,micro_batch=2,schedule=1f1b,recompute=full,zero=1
+    /// Fix any part of the strategy, such as dp=8,cp=2,tp=8,pp=4,micro_batch=2,schedule=1f1b,recompute=full,zero=1
     #[arg(long, value_name = "KEY=VALUE,...")]
     strategy: Option<Strategy>,
+    /// Multiply the search's budget of steps by this: a number, low (0.25) or high (4) [default: 1]
+    #[arg(long, value_name = "FACTOR")]
+    effort: Option<Effort>,
     /// Keep the decisions in this file, which --write-lock wrote, or fail
     #[arg(long, value_name = "FILE", conflicts_with = "strategy")]
     locked: Option<PathBuf>,
@@ -186,6 +189,7 @@ impl SearchFlags {
             exact_math,
             calls: self.calls.clone(),
             strategy: self.strategy.unwrap_or_default(),
+            effort: self.effort.unwrap_or_default(),
             collective: self.collective,
             compression: self.compress,
             scramble,

@@ -312,8 +312,7 @@ impl InspectCommand {
     }
 
     fn egraph(&self, model: &Model, planned: &Planned) -> CommandResult<String> {
-        let options = self.flags.search.options();
-        let Some(subject) = &self.value else { return Ok(planned.found.best.egraphs(&planned.topology, &options)) };
-        Ok(Explainer { model, planned, model_text: &ModelText::default() }.egraph(subject, &options)?)
+        let Some(subject) = &self.value else { return Ok(planned.found.best.egraphs()) };
+        Ok(Explainer { model, planned, model_text: &ModelText::default() }.egraph(subject)?)
     }
 }

@@ -8,7 +8,7 @@ use crate::files::read_text;
 use crate::{Error, Model};
 use std::path::PathBuf;
 use tg_ir::spelling::printable;
-use tg_passes::{partition, simplify};
+use tg_passes::{search, simplify};
 use tg_runtime::cli::FileGuard;
 
 #[derive(clap::Args)]
@@ -50,11 +50,11 @@ impl OptCommand {
                     communication = best.communication;
                 }
                 (CompilerPass::Simplify | CompilerPass::Partition, Some(_)) => {
-                    return Err(partition::PartitionError::Partitioned.into());
+                    return Err(search::PartitionError::Partitioned.into());
                 }
                 (_, None) => return usage("the passes after `partition` need a partitioned module"),
                 // The later passes leave the module as it is. They run when their listing is made.
-                (_, Some(mesh)) => partition::check_devices(&mesh.devices, &topology)?,
+                (_, Some(mesh)) => search::check_devices(&mesh.devices, &topology)?,
             }
         }
         module.verify().map_err(Error::from)?;

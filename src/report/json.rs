@@ -1,13 +1,13 @@
 //! The object that `tg plan --json` prints, and the parts of it that other commands print too.
 
 use super::figures::{EntryFigures, PlanTotals};
-use super::phrases::{family_name, port_layout};
+use super::phrases::{plan_kind, port_layout};
 use super::{HostTensor, collectives, host_tensors};
 use crate::Planned;
 use serde_json::{Value, json};
 use tg_ir::ids::CollectiveId;
 use tg_ir::plan::{Collective, Plan};
-use tg_passes::partition::Candidate;
+use tg_passes::search::{OtherPlan, SearchSummary};
 
 /// Adds the fields of the object `fields` to `object`.
 pub fn merge(object: &mut Value, fields: &Value) {
@@ -66,12 +66,17 @@ fn tensor(plan: &Plan, HostTensor { role, port }: HostTensor<'_>) -> Value {
     json!({ "role": role, "name": port.name, "layout": port_layout(plan, port) })
 }
 
-fn alternative(candidate: &Candidate) -> Value {
-    let mut object = totals(&candidate.plan);
-    object["kind"] = family_name(candidate).into();
-    object["fits"] = candidate.fits.into();
-    object["strategy"] = candidate.strategy.to_string().into();
+fn alternative(other: &OtherPlan) -> Value {
+    let mut object = totals(&other.plan);
+    object["kind"] = plan_kind(other.baseline).into();
+    object["fits"] = other.fits.into();
+    object["strategy"] = other.strategy.to_string().into();
     object
+}
+
+fn search(summary: &SearchSummary) -> Value {
+    let SearchSummary { stop, ranked, simulated, steps, budget } = summary;
+    json!({ "stop": stop.to_string(), "ranked": ranked, "simulated": simulated, "steps": steps, "budget": budget })
 }
 
 impl Planned {
@@ -90,6 +95,7 @@ impl Planned {
             "entries": entries,
             "tensors": tensors,
             "alternatives": alternatives,
+            "search": search(&self.found.summary),
         })
     }
 }

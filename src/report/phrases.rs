@@ -4,7 +4,7 @@ use tg_ir::layout::{Layout, Mesh, held_by};
 use tg_ir::plan::{Plan, Port};
 use tg_ir::spelling::stem;
 use tg_ir::types::TensorType;
-use tg_passes::partition::{Candidate, Family};
+use tg_passes::search::{Baseline, SearchSummary, StopReason, Strategy};
 
 /// The most characters of a list of shard ranges that a table shows.
 const MAX_SHARD_RANGES_LENGTH: usize = 32;
@@ -53,22 +53,30 @@ pub fn repeated_name(name: &str, count: usize) -> String {
 }
 
 /// How the devices share the work.
-pub fn strategy(candidate: &Candidate) -> String {
-    let strategy = candidate.strategy.to_string();
+pub fn strategy(strategy: &Strategy, mesh: &Mesh) -> String {
+    let strategy = strategy.to_string();
     // A strategy that gives the degrees of parallelism already says what the mesh is.
     if strategy.starts_with("dp=") {
         return strategy;
     }
-    let mesh = &candidate.plan.mesh;
     let devices = if mesh.axes.is_empty() { "one device".into() } else { mesh.to_string() };
     format!("{devices} {strategy}").trim_end().into()
 }
 
-pub fn family_name(candidate: &Candidate) -> &'static str {
-    match candidate.family {
-        Family::Free => "search",
-        Family::DataParallel => "data parallel",
-        Family::TensorParallel => "tensor parallel",
+pub fn plan_kind(baseline: Option<Baseline>) -> &'static str {
+    match baseline {
+        None => "search",
+        Some(Baseline::DataParallel) => "data parallel",
+        Some(Baseline::TensorParallel) => "tensor parallel",
+    }
+}
+
+/// Why the search stopped, as a sentence.
+pub fn stop_reason(summary: &SearchSummary) -> String {
+    let simulated = plural(summary.simulated, "plan");
+    match summary.stop {
+        StopReason::Bound => format!("The search simulated {simulated}; no config that it left can beat this one."),
+        StopReason::Budget => format!("The search spent its budget on {simulated}; --effort raises it."),
     }
 }
 

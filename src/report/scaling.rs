@@ -8,7 +8,7 @@ use crate::{Error, Planned};
 use serde_json::{Value, json};
 use std::fmt;
 use tg_ir::units::Bytes;
-use tg_passes::partition::PartitionError;
+use tg_passes::search::PartitionError;
 
 /// What the search found for one count of devices.
 enum ScalingResult {
@@ -48,7 +48,7 @@ impl ScalingStudy {
                 self.basis = Some(plan.basis.clone());
                 ScalingResult::Fits(FittingPlan {
                     devices_used: plan.ranks.len(),
-                    strategy: strategy(&planned.found.best),
+                    strategy: strategy(&planned.strategy(), &planned.outline().mesh),
                     totals,
                     totals_json: json::totals(plan),
                     efficiency: if device_seconds > 0.0 { baseline / device_seconds } else { 1.0 },

@@ -1,7 +1,7 @@
 //! What `tg plan` and `tg compile` print: one screen of tables.
 
 use super::figures::{EntryFigures, PlanTotals};
-use super::phrases::{abridged, device_list, family_name, port_layout, repeated_name, strategy};
+use super::phrases::{abridged, device_list, plan_kind, port_layout, repeated_name, stop_reason, strategy};
 use super::terminal::{Left, ReportTable, Right, clipped};
 use super::{HostTensor, collectives, group_by, host_tensors};
 use crate::Planned;
@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use std::fmt;
 use tg_ir::plan::{Collective, Plan};
 use tg_ir::spelling::{printable, stem};
-use tg_passes::partition::Candidate;
+use tg_passes::search::OtherPlan;
 use tg_passes::simulate::simulate;
 
 /// The lines that the summary keeps to where there is no terminal to ask.
@@ -45,8 +45,11 @@ impl Planned {
     pub(crate) fn summary(&self, columns: usize, lines: usize) -> String {
         let plan = self.outline();
         let mut text = format!("{}\n{}", self.headline(), entry_table(self));
-        let footer =
-            format!("\nFigures are for one call, on the busiest device.\nTimes are predicted, from {}.\n", plan.basis);
+        let footer = format!(
+            "\n{}\nFigures are for one call, on the busiest device.\nTimes are predicted, from {}.\n",
+            stop_reason(&self.found.summary),
+            plan.basis
+        );
 
         let tables = [layout_table(plan), collective_table(plan), alternative_table(&self.found.others)];
         let free_lines = lines.saturating_sub(text.lines().count() + footer.lines().count());
@@ -133,7 +136,7 @@ fn collective_table(plan: &Plan) -> ReportTable {
     table
 }
 
-fn alternative_table(candidates: &[Candidate]) -> ReportTable {
+fn alternative_table(others: &[OtherPlan]) -> ReportTable {
     let mut table = ReportTable::new(&[
         ("alternative", Left),
         ("strategy", Left),
@@ -142,10 +145,11 @@ fn alternative_table(candidates: &[Candidate]) -> ReportTable {
         ("sent", Right),
         ("", Left),
     ]);
-    for candidate in candidates {
-        let PlanTotals { time, peak_memory, sent } = PlanTotals::of(&candidate.plan);
-        let note = if candidate.fits { "" } else { "does not fit" };
-        table.row(&[&family_name(candidate), &strategy(candidate), &time, &peak_memory, &sent, &note]);
+    for other in others {
+        let PlanTotals { time, peak_memory, sent } = PlanTotals::of(&other.plan);
+        let words = strategy(&other.strategy, &other.plan.mesh);
+        let note = if other.fits { "" } else { "does not fit" };
+        table.row(&[&plan_kind(other.baseline), &words, &time, &peak_memory, &sent, &note]);
     }
     table
 }

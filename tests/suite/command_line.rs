@@ -94,7 +94,7 @@ fn each_stage_can_be_dumped_and_taken_up_again() {
     assert!(allocated.starts_with(&stdout(tg(at, "inspect plan.tgp"))), "{allocated}");
     assert!(stdout(tg(at, "inspect plan.tgp --emit ptx")).contains(".target sm_90"));
 
-    fs::write(at.join("broken.ir"), partitioned.replace(" partial sum over a", "")).unwrap();
+    fs::write(at.join("broken.ir"), partitioned.replace(" partial sum over tensor", "")).unwrap();
     assert!(failure(tg(at, "opt broken.ir"), 1).contains("cannot get its layout from its operands'"));
 }
 

@@ -6,7 +6,7 @@ use crate::harness::{example_with, plan, source, verify};
 use crate::random_program::generate;
 use tg::{Model, SearchOptions, Topology};
 use tg_ir::plan::Plan;
-use tg_passes::partition::PartitionError;
+use tg_passes::search::PartitionError;
 
 fn following(strategy: &str) -> SearchOptions {
     SearchOptions { strategy: strategy.parse().unwrap(), ..Default::default() }

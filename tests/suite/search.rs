@@ -101,7 +101,8 @@ fn devices_with_equal_extents_share_a_program() {
 #[test]
 fn under_a_memory_limit_weights_are_stored_split_and_gathered_in_time() {
     let model = example("mlp", "B=16384 D=1024 LAYERS=48");
-    let roomy = free(&model, "dgx-h100");
+    let replicated = SearchOptions { strategy: "dp=8,zero=0".parse().unwrap(), ..Default::default() };
+    let roomy = plan(&model, "dgx-h100", &replicated).outline().clone();
     let limit = Bytes(roomy.programs[0].arena.0 / 4);
     let tight = plan(&model, "dgx-h100", &SearchOptions { memory_limit: Some(limit), ..Default::default() });
     assert_eq!(most_sent(&roomy), 0);

@@ -12,7 +12,16 @@ pub struct TestNestBuilder {
 impl TestNestBuilder {
     pub fn new(loops: &[(LoopRole, u64)]) -> Self {
         let loops = loops.iter().map(|&(role, extent)| Loop { extent, role }).collect();
-        Self { nest: Nest { buffers: Vec::new(), loops, exprs: Vec::new(), stores: Vec::new(), copies: 1 } }
+        Self {
+            nest: Nest {
+                buffers: Vec::new(),
+                loops,
+                exprs: Vec::new(),
+                stores: Vec::new(),
+                copies: 1,
+                shard_visibility: None,
+            },
+        }
     }
 
     pub fn dtype(&self, expr: ExprId) -> DType {

@@ -285,7 +285,12 @@ impl EntryBuilder {
         for operand in self.list(operands)? {
             tensors.push(self.tensor(operand)?);
         }
-        let attention = Attention { scale: Scalar::Float(scale.as_f64()), mask_replaces: false, is_guarded: true };
+        let attention = Attention {
+            scale: Scalar::Float(scale.as_f64()),
+            mask_replaces: false,
+            is_guarded: true,
+            shard_visibility: None,
+        };
         let mut results = Vec::new();
         for result in MultiResultOp::Attention(attention).results() {
             let types: Vec<_> = tensors.iter().map(|&tensor| self.ty(tensor)).collect();

@@ -44,6 +44,7 @@ pub use prepacking::{PrepackedDimension, PrepackedLayout, PrepackedRun};
 pub use tma::{TmaDescriptor, TmaDimension};
 
 use crate::ids::ExprId;
+use crate::op::VisibleShare;
 use crate::op::{Elementwise, Reduction};
 use crate::types::{DType, Scalar};
 use crate::units::Flops;
@@ -61,6 +62,9 @@ pub struct Nest {
     pub stores: Vec<Store>,
     /// One launch on a GPU may run the nest several times at once, each with buffers of its own.
     pub copies: u32,
+    /// For causal attention over part of a sequence, the share of scores that the busiest device computes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard_visibility: Option<VisibleShare>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -271,7 +275,7 @@ impl Nest {
     /// The nest under which its timings are kept. An infinite or NaN constant takes the same time whichever it is, and
     /// tuning files of version 1 do not say which.
     pub fn timing_key(&self) -> Self {
-        let mut key = self.clone();
+        let mut key = Self { shard_visibility: None, ..self.clone() };
         for expr in &mut key.exprs {
             if let ExprKind::Constant(Scalar::Float(value)) = &mut expr.kind
                 && !value.is_finite()

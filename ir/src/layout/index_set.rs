@@ -167,6 +167,13 @@ impl IndexSet {
         if self.period == 1 || other.period == 1 {
             return if self.is_empty() || other.is_full() { self.clone() } else { other.clone() };
         }
+        for (interval, repeated) in [(self, other), (other, self)] {
+            if let [(start, end)] = interval.runs[..]
+                && interval.period == interval.size
+            {
+                return repeated.clipped(start..end);
+            }
+        }
         let period = self.common_period(other);
         let mut our_runs = self.runs_below(period).peekable();
         let mut their_runs = other.runs_below(period).peekable();
@@ -181,6 +188,16 @@ impl IndexSet {
             }
         }
         Self::periodic(self.size, period, runs)
+    }
+
+    /// The members within `range`. It looks only at the periods that meet that.
+    fn clipped(&self, range: Range<u64>) -> Self {
+        let mut runs = Vec::new();
+        for offset in (range.start / self.period..range.end.div_ceil(self.period)).map(|period| period * self.period) {
+            let clip = |run: Range<u64>| (offset + run.start).max(range.start)..(offset + run.end).min(range.end);
+            runs.extend(self.pattern().map(clip));
+        }
+        Self::new(self.size, runs)
     }
 
     /// How many runs the set has, at most.

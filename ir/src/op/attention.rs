@@ -20,6 +20,7 @@
 use super::factors::{DimMap, Factor, FactorKind, Factors};
 use super::typing::broadcast_shapes;
 use crate::types::{DType, Reduction, Scalar, TensorType};
+use serde::{Deserialize, Serialize};
 
 /// The attributes that the forward and the backward op share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,6 +30,22 @@ pub struct Attention {
     pub mask_replaces: bool,
     /// Whether a query whose scores are all -inf gets an output of zeros. If not it gets NaN, as from a plain softmax.
     pub is_guarded: bool,
+    /// Only in a device's own graph, and only if it has part of the sequence of causal attention. It changes no result.
+    pub shard_visibility: Option<VisibleShare>,
+}
+
+/// The share of its scores that a kernel does not skip, for the cost model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct VisibleShare(u16);
+
+impl VisibleShare {
+    pub fn new(share: f64) -> Self {
+        Self((share * f64::from(u16::MAX)).round() as u16)
+    }
+
+    pub fn get(self) -> f64 {
+        f64::from(self.0) / f64::from(u16::MAX)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]

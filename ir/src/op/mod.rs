@@ -9,7 +9,7 @@ mod sharding;
 mod typing;
 
 pub use crate::types::Reduction;
-pub use attention::{Attention, AttentionResult};
+pub use attention::{Attention, AttentionResult, VisibleShare};
 pub use elementwise::{Elementwise, SPLIT_MIX, from_end, split_mix};
 pub use factors::{DimMap, Factor, FactorKind, Factors};
 pub use multi_result::{MultiResultOp, OpResult};

@@ -101,7 +101,7 @@ impl TokenReader<'_> {
         self.expect("scale")?;
         let scale = self.scalar()?;
         let mask_replaces = self.take("replacing");
-        Ok(Op::of_attention(Attention { scale, mask_replaces, is_guarded }, result))
+        Ok(Op::of_attention(Attention { scale, mask_replaces, is_guarded, shard_visibility: None }, result))
     }
 
     /// Any op but `input` and `read`, which refer to declarations.

@@ -85,7 +85,14 @@ fn pruned_launch(nest: &Nest, arguments: &[BufferAddress]) -> TaskKind {
 
     let buffers = live_buffers.old_numbers.iter().map(|&buffer| nest.buffers[buffer]).collect();
     TaskKind::Launch {
-        nest: Nest { buffers, loops: nest.loops.clone(), exprs, stores, copies: nest.copies },
+        nest: Nest {
+            buffers,
+            loops: nest.loops.clone(),
+            exprs,
+            stores,
+            copies: nest.copies,
+            shard_visibility: nest.shard_visibility,
+        },
         arguments: live_buffers.old_numbers.iter().map(|&buffer| arguments[buffer]).collect(),
     }
 }

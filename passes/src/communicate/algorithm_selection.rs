@@ -4,8 +4,8 @@
 //! algorithms in which ranks relay data for each other. A more intricate one must be predicted to win by a margin.
 
 use super::algorithms::{AlgorithmChoice, CollectiveSchedule, RankHierarchy, has_single_reducer};
-use super::reshard::{GroupShards, ReshardStep, is_two_shot_reduction, library_can_reduce};
-use crate::cost::{self, Fabric, RoundCostModel};
+use super::reshard::{GroupShards, ReshardStep, library_can_reduce};
+use crate::cost::{Fabric, MAX_LISTED_PEERS, MAX_TIME_RATIO, RoundCostModel};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use tg_ir::ids::AxisId;
@@ -15,12 +15,8 @@ use tg_ir::types::TensorType;
 use tg_ir::units::{Bytes, Seconds};
 use tg_topology::{Processor, Topology};
 
-/// On more devices the library is used wherever it can be, since a plan that lists every peer grows too large.
-const MAX_LISTED_PEERS: usize = 64;
 /// Each rank of a group that relays has a program of its own, so only in groups this small is that done unasked.
 const MAX_RELAYING_GROUP: usize = 16;
-/// A more intricate algorithm replaces a plainer one only if it takes at most this fraction of the time.
-const MAX_TIME_RATIO: f64 = 0.9;
 /// Padding may multiply what a library call moves by this, or bring it to [`HARMLESS_PADDED_BYTES`].
 const MAX_PADDING_FACTOR: u64 = 2;
 const HARMLESS_PADDED_BYTES: Bytes = Bytes(1 << 20);
@@ -102,6 +98,7 @@ impl<'a> AlgorithmSelector<'a> {
             return Seconds(0.0);
         }
         let fabric = self.fabric(&step.axes);
+        step.bytes_worth_a_step = fabric.bytes_worth_a_step();
         let Some(collective) = step.collective else {
             tracing::debug!(%ty, "direct: no textbook collective takes overlapping shards");
             let result_bytes = Bytes(step.to.shard(&ty.shape, self.mesh, 0).elements() * ty.dtype.size());
@@ -169,20 +166,12 @@ impl<'a> AlgorithmSelector<'a> {
         };
         let library_time = fabric.library_choice(collective, padded_bytes).time;
 
-        // A one-shot all-reduce is one exchange of whole buffers and one kernel.
-        let is_one_shot = collective == LibraryOp::AllReduce && !is_two_shot_reduction(bytes, group_size, group_size);
-        let direct_time = if is_one_shot {
-            let peers = group_size - 1;
-            let device = self.topology.device(self.mesh.devices[0]);
-            fabric.exchange_time(bytes * peers as u64, peers) + cost::launch_time(device)
-        } else {
-            fabric.collective_time(collective, cost::LibraryAlgorithm::Direct, bytes).unwrap_or_default()
-        };
+        let direct_time = fabric.direct_collective_time(collective, bytes);
 
         // A group of two has nobody to relay.
         let may_relay = (3..=MAX_RELAYING_GROUP).contains(&group_size)
             && library_support != LibrarySupport::Preferred
-            && !is_one_shot
+            && !fabric.is_one_shot(collective, bytes)
             && !is_within_a_dimension;
         AlgorithmCandidates {
             direct: TimedAlgorithm { choice: AlgorithmChoice::DIRECT, time: direct_time },

@@ -28,7 +28,7 @@ mod strided_copy;
 
 pub use describe::{reason_describes, reason_names};
 pub use local_graph::{ExchangeMode, LocalEntry, LocalOp, PeerRange};
-pub(crate) use reshard::{AxisReshard, ReshardAxes, is_two_shot_reduction};
+pub(crate) use reshard::ReshardAxes;
 pub use strided_copy::{RankOffset, StridedAccess, StridedCopy};
 
 use crate::Interner;

@@ -1,7 +1,8 @@
 //! Plans each distinct reshard once: its steps, their algorithms, and whether it is small enough to share a bucket.
 
 use super::algorithm_selection::AlgorithmSelector;
-use super::reshard::{ReshardAxes, ReshardStep, decompose, is_two_shot_reduction, library_can_reduce};
+use super::reshard::{ReshardAxes, ReshardStep, decompose, library_can_reduce};
+use crate::cost::is_two_shot_reduction;
 use rustc_hash::FxHashMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -94,7 +95,9 @@ impl<'a> ReshardPlanner<'a> {
                 steps.truncate(1);
                 steps[0].to = to.clone();
                 let partials = mesh.group_size(&axes.reduced);
-                let is_two_shot = is_two_shot_reduction(bytes_after, partials, mesh.group_size(&axes.all_reduced));
+                let replicas = mesh.group_size(&axes.all_reduced);
+                steps[0].bytes_worth_a_step = self.selector.fabric(&axes.group).bytes_worth_a_step();
+                let is_two_shot = is_two_shot_reduction(bytes_after, partials, replicas, steps[0].bytes_worth_a_step);
                 if is_two_shot { None } else { Some(SingleExchange::Direct) }
             }
             Some(step) => {

@@ -11,14 +11,19 @@
 //! | `bottleneck`, `fabric` | a pattern of traffic among groups of devices |
 //! | `collective` | a collective under each of a library's algorithms |
 //! | `rounds` | one round of tg's own algorithms |
+//! | `op`, `reshard` | a shard of an op and a reshard, for the ranking of configs and the solver alike |
+//! | `step` | a whole call: what overlap hides, and what a pipeline's schedule adds |
 
 mod bottleneck;
 mod collective;
 mod fabric;
 mod kernel;
 mod nest;
+mod op;
+mod reshard;
 mod roofline;
 mod rounds;
+mod step;
 
 pub use collective::{LibraryAlgorithm, LibraryChoice};
 pub use fabric::Fabric;
@@ -27,8 +32,14 @@ pub use nest::KernelCost;
 pub use roofline::launch_time;
 
 pub(crate) use bottleneck::pipeline_fill_time;
-pub(crate) use roofline::{copy_time, memory_time, power_throttled};
+pub(crate) use op::{OpCost, OpShard, causal_share_of_shard, is_causal, streaming_time, whole_extents, whole_flops};
+pub(crate) use reshard::{
+    AxisSet, BYTES_WORTH_A_STEP, MAX_LISTED_PEERS, MAX_TIME_RATIO, MeshLinks, TextbookReshard, is_two_shot_reduction,
+    packing_time,
+};
+pub(crate) use roofline::{copy_time, memory_time, peak_matmul_rate, power_throttled};
 pub(crate) use rounds::RoundCostModel;
+pub(crate) use step::{PipelineShape, StepWork, exposed_time, step_time};
 
 use std::collections::BTreeSet;
 use tg_topology::{Basis, Topology};

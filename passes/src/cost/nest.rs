@@ -108,9 +108,8 @@ impl CpuKernelModel {
 /// The share of attention's scores that are not skipped.
 fn visible_share(nest: &Nest, attention: &AttentionLoops) -> f64 {
     let Some(positions) = attention.causal_positions else { return 1.0 };
-    // Positions that are read from memory, as those of a shard are, may lie wholly below the diagonal.
-    if !nest.loads(&nest.needed(&positions, |_| false)).is_empty() {
-        return 1.0;
+    if let Some(share) = nest.shard_visibility {
+        return share.get();
     }
     let dependence = nest.dependence();
     let [keys, queries] = positions.map(|position| {

@@ -31,7 +31,7 @@ pub fn launch_time(device: &Device) -> Seconds {
 }
 
 /// The peak rate of the units that multiply matrices of `dtype`.
-pub(super) fn peak_matmul_rate(device: &Device, dtype: DType) -> FlopRate {
+pub fn peak_matmul_rate(device: &Device, dtype: DType) -> FlopRate {
     let f32_rate = device.speeds.f32;
     match (dtype, device.processor) {
         // Tensor cores take bf16 only from Ampere on.

@@ -53,6 +53,7 @@ impl Fuser<'_> {
         };
         let expr = builder.result(result);
         builder.draft().store.value = expr;
+        builder.draft().shard_visibility = attention.shard_visibility;
         for further in further_results {
             builder.add_further_result(further);
         }

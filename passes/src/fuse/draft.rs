@@ -9,6 +9,7 @@ use tg_ir::check::Interval;
 use tg_ir::ids::{ExprId, SlotId, ValueId};
 use tg_ir::kernel::{Address, Affine, ExprKind, Loop, LoopRole, Store};
 use tg_ir::op::Elementwise;
+use tg_ir::op::VisibleShare;
 use tg_ir::types::{DType, Scalar};
 
 /// What a kernel's argument points at.
@@ -109,6 +110,7 @@ pub struct KernelDraft {
     pub multiplies_weights: bool,
     /// Whether it stores its result in another order than row-major.
     pub is_reordered: bool,
+    pub shard_visibility: Option<VisibleShare>,
 }
 
 fn plain_store(buffer: usize, at: Affine, value: ExprId) -> Store {
@@ -127,6 +129,7 @@ impl KernelDraft {
             further_results: Vec::new(),
             multiplies_weights: false,
             is_reordered: false,
+            shard_visibility: None,
         }
     }
 

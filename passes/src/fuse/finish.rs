@@ -31,7 +31,7 @@ pub fn finish(mut draft: KernelDraft, number_buffer: impl FnMut(DraftArgument) -
         store.value = sorter.final_id(store.value);
     }
     let exprs = sorter.exprs;
-    Nest { buffers: Vec::new(), loops: draft.loops, exprs, stores, copies: 1 }
+    Nest { buffers: Vec::new(), loops: draft.loops, exprs, stores, copies: 1, shard_visibility: draft.shard_visibility }
 }
 
 fn sort_loops(draft: &mut KernelDraft) {

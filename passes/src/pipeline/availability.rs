@@ -4,7 +4,7 @@
 //! follow it: the entry is refused, since that matmul would run on the whole batch and micro-batching would save
 //! nothing.
 
-use super::batch_dim::{BatchDigit, BatchLocation, BatchSplit, trace_batch};
+use super::batch_dim::{BatchDigit, BatchSplit, trace_batch};
 use super::dataflow::descendants;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::module::Entry;
@@ -47,20 +47,24 @@ struct BatchedOperand {
 struct AvailabilityAnalysis<'a> {
     graph: &'a Graph,
     count: u64,
-    batch_locations: Vec<BatchLocation>,
+    batch_digits: Vec<Option<BatchDigit>>,
     /// For each value so far.
     availability: Vec<Availability>,
 }
 
 /// For each value of `entry`, when it can be computed if the batch is cut into `count` micro-batches.
-pub fn analyse_availability(entry: &Entry, count: u64) -> Result<Vec<Availability>, MixesBatch> {
+pub fn analyse_availability(
+    entry: &Entry,
+    count: u64,
+    inputs: &[Option<BatchDigit>],
+) -> Result<Vec<Availability>, MixesBatch> {
     let graph = &entry.graph;
     // What comes of the inputs alone, such as a mask or a count of labels, is cheap and may stay outside the loop.
     let depends_on_model = descendants(graph, |node| matches!(node.op, Op::Read(_)) || node.op.is_matmul());
     let mut analysis = AvailabilityAnalysis {
         graph,
         count,
-        batch_locations: trace_batch(entry, count),
+        batch_digits: trace_batch(graph, count, inputs),
         availability: Vec::with_capacity(graph.len()),
     };
     // For each value, whether it comes after the loop and may still have the batch.
@@ -103,7 +107,7 @@ impl AvailabilityAnalysis<'_> {
             let availability = &self.availability[operand.index()];
             let digit = match availability {
                 Availability::PerMicroBatch(split) => split.result,
-                Availability::Anytime => self.batch_locations[operand.index()].digit,
+                Availability::Anytime => self.batch_digits[operand.index()],
                 Availability::AfterLoop { .. } => None,
             };
             if let Some(digit) = digit {

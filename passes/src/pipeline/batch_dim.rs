@@ -8,7 +8,6 @@
 //! digit is in dimension 0, with stride 5.
 
 use tg_ir::graph::{Graph, Node};
-use tg_ir::module::Entry;
 use tg_ir::op::{DimMap, FactorKind, Factors, Op, Reduction};
 use tg_ir::types::TensorType;
 
@@ -22,32 +21,15 @@ pub struct BatchDigit {
 /// How an op runs on one micro-batch.
 #[derive(Clone, Debug)]
 pub struct BatchSplit {
-    /// The op's factor that has the micro-batch index.
-    pub factor: usize,
     /// An operand without a digit is needed whole by every micro-batch.
     pub operands: Vec<Option<BatchDigit>>,
     /// With none, the op sums over the batch, and the results of all micro-batches are to be added up.
     pub result: Option<BatchDigit>,
 }
 
-/// Where the batch is in one value.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct BatchLocation {
-    pub digit: Option<BatchDigit>,
-    /// The factor of the value's op that has the batch. A sum over the batch has a factor but no digit.
-    pub factor: Option<usize>,
-}
-
 /// The op indexes a dimension by an affine function of the factor, as a slice or a pad does. Its offsets are written in
 /// sizes of the whole tensor, so it cannot run on a micro-batch.
 struct AffineIndexing;
-
-/// The global batch size: the leading size of the largest input, or of the first of several that are as large.
-pub fn batch_size(entry: &Entry) -> u64 {
-    let largest = entry.inputs.iter().rev().max_by_key(|input| input.ty.elements());
-    let leading_size = largest.and_then(|input| input.ty.shape.first().copied());
-    leading_size.unwrap_or(1).max(1)
-}
 
 /// The type of one of `count` micro-batches of a tensor.
 pub fn micro_batch_type(whole: &TensorType, digit: Option<BatchDigit>, count: u64) -> TensorType {
@@ -58,33 +40,30 @@ pub fn micro_batch_type(whole: &TensorType, digit: Option<BatchDigit>, count: u6
     ty
 }
 
-/// For each value, where it has the batch when that is cut into `count` micro-batches.
-pub fn trace_batch(entry: &Entry, count: u64) -> Vec<BatchLocation> {
-    let graph = &entry.graph;
-    let batch_size = batch_size(entry);
-    let mut locations: Vec<BatchLocation> = Vec::with_capacity(graph.len());
+/// For each value, where it has the batch when that is cut into `count` micro-batches. `inputs` says where each input
+/// has it.
+pub fn trace_batch(graph: &Graph, count: u64, inputs: &[Option<BatchDigit>]) -> Vec<Option<BatchDigit>> {
+    let mut digits = Vec::with_capacity(graph.len());
     for (_, node) in graph.nodes() {
-        let is_batched_input = matches!(node.op, Op::Input(_)) && node.ty.shape.first() == Some(&batch_size);
-        let location = if is_batched_input {
-            BatchLocation { digit: Some(BatchDigit { dim: 0, stride: 1 }), factor: Some(0) }
-        } else {
-            propagate_from_operands(graph, node, &locations, count)
-        };
-        locations.push(location);
+        digits.push(match node.op {
+            Op::Input(input) => inputs[input],
+            _ => propagate_from_operands(graph, node, &digits, count),
+        });
     }
-    locations
+    digits
 }
 
 /// The first operand whose batch the op can be split along decides.
-fn propagate_from_operands(graph: &Graph, node: &Node, locations: &[BatchLocation], count: u64) -> BatchLocation {
-    for (number, operand) in node.operands.iter().enumerate() {
-        if let Some(digit) = locations[operand.index()].digit
-            && let Some(split) = BatchSplit::from_operand(graph, node, number, digit, count)
-        {
-            return BatchLocation { digit: split.result, factor: Some(split.factor) };
-        }
-    }
-    BatchLocation::default()
+fn propagate_from_operands(
+    graph: &Graph,
+    node: &Node,
+    digits: &[Option<BatchDigit>],
+    count: u64,
+) -> Option<BatchDigit> {
+    let mut operands = node.operands.iter().enumerate();
+    let split = operands
+        .find_map(|(number, operand)| BatchSplit::from_operand(graph, node, number, digits[operand.index()]?, count));
+    split?.result
 }
 
 impl BatchSplit {
@@ -118,7 +97,7 @@ impl BatchSplit {
             return None;
         }
         let result = digit.in_tensor(factors, &factors.result).ok()?;
-        Some(Self { factor: digit.factor, operands, result })
+        Some(Self { operands, result })
     }
 }
 

@@ -3,7 +3,7 @@
 
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
-use tg_ir::microbatch::Carry;
+use tg_ir::microbatch::{Carry, Phase};
 use tg_ir::op::{Elementwise, Op};
 
 /// A one-instruction elementwise op is recomputed if its result is more than this many times as large as any operand,
@@ -30,12 +30,13 @@ pub(crate) fn is_pass_through(op: &Op) -> bool {
     op.is_view() || matches!(op, Op::Map(Elementwise::Cast) | Op::Pin(_) | Op::Carry(Carry::SavedForBackward))
 }
 
-/// For each value, whether it is a weight: a stored tensor other than a scalar, or a view or cast of one.
+/// For each value, whether it is a weight: a stored tensor other than a scalar, or a view, cast or reshard of one.
 pub(crate) fn weight_values(graph: &Graph) -> Vec<bool> {
     let mut is_weight: Vec<bool> = Vec::with_capacity(graph.len());
     for (_, node) in graph.nodes() {
         let reads_tensor = matches!(node.op, Op::Read(_)) && node.ty.rank() > 0;
-        let passes_weight_through = is_pass_through(&node.op) && is_weight[node.operands[0].index()];
+        let passes_weight_through =
+            (is_pass_through(&node.op) || node.op == Op::Reshard) && is_weight[node.operands[0].index()];
         is_weight.push(reads_tensor || passes_weight_through);
     }
     is_weight
@@ -69,4 +70,43 @@ pub(super) fn is_zeros(graph: &Graph, value: ValueId) -> bool {
         Op::Map(Elementwise::Broadcast) | Op::Reshard => is_zeros(graph, node.operands[0]),
         _ => false,
     }
+}
+
+/// What a value is to its entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ValueRole {
+    /// No tensor goes into it, so any device can make any part of it: a mask, positions or random bits.
+    Generated,
+    Activation,
+    /// A stored tensor, its gradient, or a step of its update.
+    Parameter,
+}
+
+pub(crate) fn value_roles(graph: &Graph) -> Vec<ValueRole> {
+    let has_data = values_with_data(graph);
+    let is_activation = activation_values(graph);
+    // A gradient is what the backward pass hands to the update, perhaps through casts and views.
+    let mut only_feeds_update = vec![false; graph.len()];
+    for (value, node) in graph.nodes().rev() {
+        let passes_on = |user: ValueId| {
+            let op = &graph[user].op;
+            let is_cheap = op.is_view() || matches!(op, Op::Map(_) | Op::Carry(_) | Op::Reshard);
+            graph[user].phase == Phase::Update || (is_cheap && only_feeds_update[user.index()])
+        };
+        only_feeds_update[value.index()] = node.phase == Phase::Update
+            || (node.phase == Phase::Backward
+                && graph.users(value).next().is_some()
+                && graph.users(value).all(passes_on));
+    }
+    let role = |index: usize| match () {
+        () if !has_data[index] => ValueRole::Generated,
+        () if is_activation[index] && !only_feeds_update[index] => ValueRole::Activation,
+        () => ValueRole::Parameter,
+    };
+    (0..graph.len()).map(role).collect()
+}
+
+/// For each value, whether an input or a stored tensor goes into it. Scalars, such as a seed, do not count.
+pub(crate) fn values_with_data(graph: &Graph) -> Vec<bool> {
+    descendants(graph, |node| matches!(node.op, Op::Input(_) | Op::Read(_)) && node.ty.rank() > 0)
 }

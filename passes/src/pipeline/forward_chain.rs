@@ -54,11 +54,6 @@ impl ForwardChain {
         self.crossing_bytes[value.index()]
     }
 
-    /// The most bytes that would cross any cut.
-    pub fn max_crossing_bytes(&self) -> u64 {
-        self.crossing_bytes.iter().copied().max().unwrap_or(0)
-    }
-
     pub(super) fn values(&self) -> impl DoubleEndedIterator<Item = ValueId> + '_ {
         (0..self.is_member.len()).map(ValueId::new).filter(|&value| self.contains(value))
     }

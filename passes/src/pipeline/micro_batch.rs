@@ -21,8 +21,18 @@ use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op, Reduction, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType};
 
-/// The entry with the graph of one micro-batch, whose nodes are sorted by phase.
-pub fn split_into_micro_batches(entry: &Entry, micro_batching: MicroBatching) -> Result<Entry, MixesBatch> {
+/// Fails if [`split_into_micro_batches`] would.
+pub fn check_micro_batches(entry: &Entry, count: u64, inputs: &[Option<BatchDigit>]) -> Result<(), MixesBatch> {
+    analyse_availability(entry, count, inputs).map(drop)
+}
+
+/// The entry with the graph of one micro-batch, whose nodes are sorted by phase. `inputs` says where each input has the
+/// dimension that is cut.
+pub fn split_into_micro_batches(
+    entry: &Entry,
+    micro_batching: MicroBatching,
+    inputs: &[Option<BatchDigit>],
+) -> Result<Entry, MixesBatch> {
     let count = micro_batching.count;
     let _span = tracing::info_span!("micro_batching", entry = entry.name, count).entered();
     let source = &entry.graph;
@@ -30,7 +40,7 @@ pub fn split_into_micro_batches(entry: &Entry, micro_batching: MicroBatching) ->
     let mut batcher = MicroBatcher {
         source,
         count,
-        availability: analyse_availability(entry, count)?,
+        availability: analyse_availability(entry, count, inputs)?,
         graph: Graph::default(),
         origin: first.origin,
         phase: Phase::Setup,

@@ -43,5 +43,7 @@ pub(crate) mod segments;
 pub(crate) mod stage_assignment;
 pub(crate) mod stage_balance;
 
-pub(crate) use dataflow::{activation_values, descendants, is_pass_through, weight_values};
+pub(crate) use dataflow::{
+    ValueRole, activation_values, descendants, is_pass_through, value_roles, values_with_data, weight_values,
+};
 pub use remat_policy::RematPolicy;

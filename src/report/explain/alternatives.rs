@@ -1,14 +1,13 @@
-//! The best plans that lack a collective, found by running the search again with a penalty on it.
+//! The best plans that lack a collective, found by running the search again around it.
 
 use crate::report::conflict::LayoutConflict;
-use crate::report::figures::PlanTotals;
 use crate::report::pins::SourcePin;
 use crate::{Error, Model, Planned, SearchOptions};
 use std::sync::Arc;
 use tg_ir::layout::MeshAxis;
 use tg_ir::lock::Lock;
-use tg_ir::module::Module;
-use tg_passes::partition::{Avoided, PartitionError, Partitioned, Steering};
+use tg_passes::search::{PartitionError, Steering};
+use tg_passes::sharding::AvoidedCollective;
 
 /// How often a plan is solved again under its own lock, in the hope that the lock then gives it back.
 const MAX_REPLAYS: usize = 3;
@@ -31,13 +30,7 @@ pub(super) struct AlternativePlan {
 /// The collective to do without, and the plan that has it.
 struct UnwantedCollective<'a> {
     original: &'a Planned,
-    avoided: Avoided,
-}
-
-impl UnwantedCollective<'_> {
-    fn is_absent_from(&self, partitioned: &Module) -> bool {
-        self.avoided.is_gone(&self.original.found.best.module, partitioned)
-    }
+    avoided: AvoidedCollective,
 }
 
 impl AlternativeSearch<'_> {
@@ -50,8 +43,7 @@ impl AlternativeSearch<'_> {
         conflict: &LayoutConflict,
     ) -> Result<Vec<AlternativePlan>, Error> {
         let best = &original.found.best;
-        let total_time = PlanTotals::of(original.outline()).time;
-        let Some(avoided) = Avoided::new(&best.source, &best.module, entry, conflict.value, total_time) else {
+        let Some(avoided) = AvoidedCollective::new(best.source(), &best.module, entry, conflict.value) else {
             return Ok(Vec::new());
         };
         let unwanted = UnwantedCollective { original, avoided };
@@ -82,14 +74,7 @@ impl AlternativeSearch<'_> {
             Err(Error::Partition(PartitionError::TooLarge { .. })) => return Ok(None),
             planned => planned?,
         };
-        // The search ranks its best plans by the simulator, which knows nothing of the penalty.
-        let Planned { found: Partitioned { best, others }, topology, memory_limit } = planned;
-        let mut candidates = std::iter::once(best).chain(others);
-        let Some(best) = candidates.find(|candidate| candidate.fits && unwanted.is_absent_from(&candidate.module))
-        else {
-            return Ok(None);
-        };
-        Ok(Some(Planned { found: Partitioned { best, others: Vec::new() }, topology, memory_limit }))
+        Ok(unwanted.avoided.is_absent_from(&planned.found.best.module).then_some(planned))
     }
 
     /// What is claimed must be what a user gets, so the plan that is reported is the one that its lock leads to. If no
@@ -104,7 +89,7 @@ impl AlternativeSearch<'_> {
         let mut lock = Arc::new(found.lock());
         for _ in 0..MAX_REPLAYS {
             let Ok(replayed) = model.plan_towards(&lock, topology, &self.options, self.progress) else { break };
-            if !unwanted.is_absent_from(&replayed.found.best.module) {
+            if !unwanted.avoided.is_absent_from(&replayed.found.best.module) {
                 break;
             }
             if replayed.departures(&lock, "").is_empty() {

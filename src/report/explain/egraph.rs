@@ -2,9 +2,9 @@
 
 use super::Explainer;
 use super::subject::ExplainSubject;
+use crate::Error;
 use crate::report::phrases::abridged;
 use crate::report::terminal::{Left, ReportTable, Right};
-use crate::{Error, SearchOptions};
 use tg_ir::ids::ValueId;
 use tg_ir::module::Module;
 use tg_ir::op::Op;
@@ -40,12 +40,12 @@ fn time_or_dash(time: Option<Seconds>) -> String {
 
 impl Explainer<'_> {
     /// What `tg inspect --emit egraph --value SUBJECT` prints.
-    pub fn egraph(&self, subject: &str, options: &SearchOptions) -> Result<String, Error> {
+    pub fn egraph(&self, subject: &str) -> Result<String, Error> {
         let best = &self.planned.found.best;
         let Some((entry, value)) = find_value(&best.module, ExplainSubject(subject)) else {
             return Err(Error::Unknown(self.why_not_found(ExplainSubject(subject), false)));
         };
-        let Some(neighbourhood) = best.neighbourhood(&self.planned.topology, options, entry, value) else {
+        let Some(neighbourhood) = best.neighbourhood(entry, value) else {
             return Err(Error::Unknown(format!("{subject:?} is a constant, so it has no layouts to choose from")));
         };
         let mut table = ReportTable::new(&[

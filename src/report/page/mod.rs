@@ -19,7 +19,7 @@ use super::conflict::LayoutConflict;
 use super::figures::{EntryFigures, PlanTotals};
 use super::memory::ArenaUsage;
 use super::model_text::ModelText;
-use super::phrases::{family_name, strategy};
+use super::phrases::{plan_kind, strategy};
 use super::pins::PinTracer;
 use super::timeline::{CallTimeline, TimedInstruction};
 use super::{OrderedSet, group_by, json};
@@ -28,8 +28,8 @@ use serde_json::{Value, json};
 use std::cell::RefCell;
 use std::cmp::Reverse;
 use tg_ir::graph::Origin;
-use tg_ir::plan::InstructionKind;
-use tg_passes::partition::Candidate;
+use tg_ir::plan::{InstructionKind, Plan};
+use tg_passes::search::{Baseline, Strategy};
 use tg_runtime::profile::Profile;
 
 /// The most devices whose timeline and memory are shown.
@@ -70,15 +70,15 @@ pub fn html(
     Ok(template::fill(&builder.data(model_text)))
 }
 
-fn candidate_json(candidate: &Candidate) -> Value {
-    let PlanTotals { time, peak_memory, sent } = PlanTotals::of(&candidate.plan);
+fn candidate_json(plan: &Plan, words: &Strategy, baseline: Option<Baseline>, fits: bool) -> Value {
+    let PlanTotals { time, peak_memory, sent } = PlanTotals::of(plan);
     json!({
-        "kind": family_name(candidate),
-        "strategy": strategy(candidate),
+        "kind": plan_kind(baseline),
+        "strategy": strategy(words, &plan.mesh),
         "time": time,
         "peak": peak_memory,
         "sent": sent,
-        "fits": candidate.fits,
+        "fits": fits,
     })
 }
 
@@ -118,7 +118,10 @@ impl PageBuilder<'_> {
         let sites: Value = self.sites.borrow().iter().map(|&origin| self.site_json(origin, model_text)).collect();
 
         let found = &self.planned.found;
-        let candidates: Value = std::iter::once(&found.best).chain(&found.others).map(candidate_json).collect();
+        let best = candidate_json(&found.best.plan, &found.best.strategy, found.best.baseline, true);
+        let others =
+            found.others.iter().map(|other| candidate_json(&other.plan, &other.strategy, other.baseline, other.fits));
+        let candidates: Value = std::iter::once(best).chain(others).collect();
         let machines: Value =
             plan.mesh.devices.iter().map(|&device| self.planned.topology.locate(device).machine).collect();
         json!({

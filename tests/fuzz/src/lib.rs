@@ -23,7 +23,7 @@ fn check_and_plan(module: &Module) {
     if simplified.entries.iter().map(|entry| entry.graph.len()).sum::<usize>() <= MAX_PLANNED_VALUES {
         let topology = Topology::preset("dgx-a100:2").unwrap();
         let options = SearchOptions { spread: true, ..Default::default() };
-        if let Ok(found) = tg_passes::partition::partition(&simplified, &topology, &options, &mut |_| {}) {
+        if let Ok(found) = tg_passes::search::partition(&simplified, &topology, &options, &mut |_| {}) {
             found.best.plan.verify().expect("the plan is valid");
         }
     }

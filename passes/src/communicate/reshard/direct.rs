@@ -9,15 +9,13 @@ use super::axes::ReshardAxes;
 use crate::communicate::fragment::FragmentBuilder;
 use crate::communicate::local_graph::{LocalOp, PeerRange};
 use crate::communicate::strided_copy::{self, StridedCopy};
+use crate::cost::{BYTES_WORTH_A_STEP, is_two_shot_reduction};
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::layout::{IndexSet, Layout, Mesh, Placement, Shard, ShardRanges, even_chunk};
 use tg_ir::op::{Elementwise, Op, Reduction};
 use tg_ir::plan::Peer;
 use tg_ir::types::{DType, Scalar, TensorType};
 use tg_ir::units::Bytes;
-
-/// Below this much extra traffic for a rank, a second step costs more in latency than it saves.
-const BYTES_WORTH_A_STEP: Bytes = Bytes(64 << 10);
 
 /// The imbalance of a dimension's slices is measured in steps of one part in this many. Smaller differences are ties.
 const IMBALANCE_RESOLUTION: u64 = 32;
@@ -26,17 +24,6 @@ const IMBALANCE_RESOLUTION: u64 = 32;
 const RECEIVED_OPERAND: usize = 0;
 /// The operand that is the block which the rank keeps.
 const KEPT_OPERAND: usize = 1;
-
-/// Whether `replicas` ranks that each want the same `bytes` of a total of `partials` partial results should reduce a
-/// slice each and then all-gather, instead of each fetching every partial result.
-pub fn is_two_shot_reduction(bytes: Bytes, partials: usize, replicas: usize) -> bool {
-    let partials = partials as f64;
-    let replicas = replicas as f64;
-    // What a rank receives, in multiples of the total's size.
-    let one_shot_traffic = partials - 1.0;
-    let two_shot_traffic = (partials - 1.0 + replicas - 1.0) / replicas;
-    bytes.0 as f64 * (one_shot_traffic - two_shot_traffic) > BYTES_WORTH_A_STEP.0 as f64
-}
 
 /// The elements of a shard that one of its replicas reduces in a two-shot all-reduce. The earliest dimension that
 /// divides about evenly is sliced, since its slices are the most nearly contiguous.
@@ -153,6 +140,18 @@ struct SendBuffer {
 impl FragmentBuilder<'_> {
     /// This rank's shard in layout `to` of a tensor of `shape`, whose shard in layout `from` is `value`.
     pub fn reshard_directly(&mut self, value: ValueId, shape: &[u64], from: &Layout, to: &Layout) -> ValueId {
+        self.reshard_in_few_steps(value, shape, from, to, BYTES_WORTH_A_STEP)
+    }
+
+    /// The same, with a second step for a reduction only if that saves a rank more traffic than `worth_a_step`.
+    pub(super) fn reshard_in_few_steps(
+        &mut self,
+        value: ValueId,
+        shape: &[u64],
+        from: &Layout,
+        to: &Layout,
+        worth_a_step: Bytes,
+    ) -> ValueId {
         let mesh = self.mesh;
         let dtype = self.dtype(value);
         let axes = ReshardAxes::of(from, to);
@@ -160,7 +159,7 @@ impl FragmentBuilder<'_> {
         let replicas = mesh.group_size(&axes.all_reduced);
         // All ranks must agree on the variant, so it goes by the shard of the first.
         let result_bytes = Bytes(to.shard(shape, mesh, 0).elements() * dtype.size());
-        let is_two_shot = is_two_shot_reduction(result_bytes, partials, replicas);
+        let is_two_shot = is_two_shot_reduction(result_bytes, partials, replicas, worth_a_step);
         let wanted_by = |rank: usize| {
             let shard = to.shard(shape, mesh, rank);
             if is_two_shot { two_shot_slice(&shard, replicas, mesh.group_rank(rank, &axes.all_reduced)) } else { shard }

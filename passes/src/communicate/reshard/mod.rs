@@ -16,8 +16,7 @@ mod library;
 mod rank_steps;
 mod steps;
 
-pub use axes::{AxisReshard, ReshardAxes};
-pub use direct::is_two_shot_reduction;
+pub use axes::ReshardAxes;
 pub use library::library_can_reduce;
 pub use steps::{GroupShards, ReshardStep, decompose};
 
@@ -36,7 +35,7 @@ impl FragmentBuilder<'_> {
                     let shards = GroupShards::new(step, collective, shape, self.mesh, self.rank);
                     self.textbook_collective(value, step, &shards)
                 }
-                _ => self.reshard_directly(value, shape, &step.from, &step.to),
+                _ => self.reshard_in_few_steps(value, shape, &step.from, &step.to, step.bytes_worth_a_step),
             };
         }
         value

@@ -5,9 +5,11 @@
 
 use super::axes::sharded_dim;
 use crate::communicate::algorithms::{AlgorithmChoice, RankHierarchy};
+use crate::cost::BYTES_WORTH_A_STEP;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::{Layout, Mesh, Placement, Shard};
 use tg_ir::plan::LibraryOp;
+use tg_ir::units::Bytes;
 
 /// The collectives that a reshard may need, in the order in which they run. `None` is a local slice.
 const STEP_ORDER: [Option<LibraryOp>; 5] = [
@@ -29,6 +31,8 @@ pub struct ReshardStep {
     pub choice: AlgorithmChoice,
     /// Set for an algorithm that follows a collective schedule.
     pub hierarchy: RankHierarchy,
+    /// That of its fabric, once an algorithm is selected.
+    pub bytes_worth_a_step: Bytes,
 }
 
 impl ReshardStep {
@@ -54,6 +58,7 @@ impl ReshardStep {
             collective: if has_overlapping_shards { None } else { collective },
             choice: AlgorithmChoice::DIRECT,
             hierarchy: RankHierarchy::default(),
+            bytes_worth_a_step: BYTES_WORTH_A_STEP,
         })
     }
 

@@ -1,13 +1,14 @@
-//! Attention whose keys and values are sharded along the sequence.
+//! Attention that is sharded along the sequence.
 //!
-//! Each rank attends to its own keys, and the ranks all-gather the log-sum-exp of their scores. A rank then rescales
+//! Where the keys are, each rank attends to its own keys, and the ranks all-gather the log-sum-exp of their scores. A rank then rescales
 //! its output by its share of the softmax's denominator, which makes it a partial sum of the whole output.
 
 use super::{ShardedOp, resized};
 use crate::communicate::fragment::FragmentBuilder;
+use crate::cost::causal_share_of_shard;
 use tg_ir::ids::ValueId;
-use tg_ir::layout::{Placement, ShardRanges};
-use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, Reduction};
+use tg_ir::layout::{Mesh, Placement, ShardRanges};
+use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, Reduction, VisibleShare};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 pub const KEYS_OPERAND: usize = 1;
@@ -15,6 +16,30 @@ pub const KEY_SEQUENCE_DIM: usize = 2;
 /// The last dimension of attention's results. A log-sum-exp has size 1 there, so those of the ranks are joined along
 /// it.
 pub const LOG_SUM_EXP_DIM: usize = 4;
+
+/// The op, which if it is causal attention over part of the sequence also tells what share of its scores the busiest
+/// rank computes. All ranks are told that share, so that they can still run one program.
+pub(super) fn with_shard_visibility(sharded: &ShardedOp<'_>, mesh: &Mesh) -> Op {
+    let Some((attention, result)) = sharded.op.attention() else { return sharded.op.clone() };
+    let queries = sharded.operands[Attention::LAST];
+    let keys = sharded.operands[Attention::POSITIONS];
+    if queries.ty.rank() == 0 || keys.ty.rank() == 0 {
+        return sharded.op.clone();
+    }
+    let axes = [queries.axes_sharding(0), keys.axes_sharding(0)].concat();
+    if axes.is_empty() {
+        return sharded.op.clone();
+    }
+    // Positions rise along each axis, so the busiest rank is at a corner of the mesh.
+    let mut corners = vec![0];
+    for axis in axes {
+        let opposite: Vec<usize> = corners.iter().map(|&rank| mesh.peer(rank, &[axis], mesh.size(axis) - 1)).collect();
+        corners.extend(opposite);
+    }
+    let share_of = |rank| causal_share_of_shard(&queries.shard(mesh, rank).0[0], &keys.shard(mesh, rank).0[0]);
+    let busiest = corners.into_iter().map(share_of).fold(0.0, f64::max);
+    Op::of_attention(Attention { shard_visibility: Some(VisibleShare::new(busiest)), ..attention }, result)
+}
 
 impl FragmentBuilder<'_> {
     /// This rank's partial sum of the output, or the log-sum-exp over all keys. `ty` is the local type of either.

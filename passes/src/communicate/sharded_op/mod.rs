@@ -94,7 +94,8 @@ impl FragmentBuilder<'_> {
         let ty = TensorType::new(sharded.result.ty.dtype, result_shard.shape());
         let gathers_summaries = !sharded.summary_axes().is_empty();
 
-        match sharded.op {
+        let op = &attention::with_shard_visibility(sharded, self.mesh);
+        match op {
             // Other ranks count on these, so they run even if this rank's result is empty.
             Op::Reshard => {
                 let ShardedValue { ty, layout } = sharded.result;
@@ -102,7 +103,7 @@ impl FragmentBuilder<'_> {
             }
             Op::Scan { axis } if gathers_summaries => self.sharded_scan(sharded, *axis, operands[0]),
             Op::TopK { axis } if gathers_summaries => self.sharded_top_k(sharded, *axis, operands[0]),
-            op if gathers_summaries && let Some((attention, result)) = op.attention() => {
+            _ if gathers_summaries && let Some((attention, result)) = op.attention() => {
                 self.attention_over_sharded_keys(sharded, attention, result, &operands, ty)
             }
 
@@ -123,10 +124,10 @@ impl FragmentBuilder<'_> {
                 let first_window = first_index(&result_shard.0[*axis]);
                 let start = operand_shards[0].0[*axis].rank(first_window * stride);
                 operands[0] = self.drop_leading(operands[0], *axis, start);
-                self.builder.add(sharded.op.clone(), &operands, ty)
+                self.builder.add(op.clone(), &operands, ty)
             }
-            Op::Gather(_) if ty.dtype.is_float() => self.float_gather(sharded.op, &operands, &operand_shards[0], ty),
-            op => {
+            Op::Gather(_) if ty.dtype.is_float() => self.float_gather(op, &operands, &operand_shards[0], ty),
+            _ => {
                 // An index of another rank's row falls out of range, so a gather gives zero and a scatter drops it.
                 if let Some(dim) = op.lookup_dim() {
                     operands[1] = self.local_indices(operands[1], &operand_shards[0].0[dim]);

@@ -27,6 +27,7 @@ pub fn build_fused(
 
     let replaces_scores = found.masks.iter().any(|mask| mask.kind != ScoreMaskKind::Bias);
     let attention = Attention {
+        shard_visibility: None,
         is_guarded: found.guard != SoftmaxGuard::None,
         scale: Scalar::Float(found.scale),
         mask_replaces: replaces_scores && builder.ty(mask).dtype != DType::Bool,

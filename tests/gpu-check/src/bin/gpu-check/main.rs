@@ -223,7 +223,8 @@ fn run(command: &Command) -> Result<bool, Error> {
         return Ok(writeln!(out, "{}", serde_json::to_string(&row)?).map(|()| true)?);
     }
     let is_wanted = |name: &str| command.only.is_empty() || command.only.iter().any(|part| name.contains(part));
-    let wanted: Vec<(usize, &Check)> = checks.iter().enumerate().filter(|(_, check)| is_wanted(&check.name())).collect();
+    let wanted: Vec<(usize, &Check)> =
+        checks.iter().enumerate().filter(|(_, check)| is_wanted(&check.name())).collect();
     let width = wanted.iter().map(|(_, check)| check.name().len()).max().ok_or("no check has such a name")?;
     writeln!(out, "{}", hardware.describe())?;
     if !has_sanitizer {

@@ -5,7 +5,9 @@ use std::path::Path;
 use std::time::Instant;
 use tg_gpu_check::{Case, Error, Params, SEED, Tolerance, plan_file, sample};
 use tg_ir::units::Seconds;
-use tg_runtime::{Call, CudaError, Options, Port, Random, Role, Session, Tensor, TensorFiles, TensorSource, TransportKind};
+use tg_runtime::{
+    Call, CudaError, Options, Port, Random, Role, Session, Tensor, TensorFiles, TensorSource, TransportKind,
+};
 
 const TIMED_CALLS: usize = 21;
 

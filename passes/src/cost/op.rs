@@ -1,0 +1,289 @@
+//! The time of one device's shard of an op, before any kernel exists.
+
+use super::kernel::{KernelWork, causal_share, kernel_time};
+use super::roofline::launch_time;
+use tg_ir::layout::IndexSet;
+use tg_ir::microbatch::Carry;
+use tg_ir::op::{Attention, AttentionResult, Op, ShardingRule};
+use tg_ir::types::DType;
+use tg_ir::units::{Bytes, Flops, Seconds};
+use tg_topology::Device;
+
+/// A result that the kernel of an earlier one writes too is charged this share of that kernel. Otherwise it would cost
+/// nothing to compute it on every device, where the kernel would not write it.
+const SHARED_KERNEL_CHARGE: f64 = 0.01;
+
+/// Beyond this many runs, a device's positions are so interleaved that it sees what all of them together would.
+const MAX_COUNTED_RUNS: u64 = 64;
+
+/// What the time of an op depends on, other than how it is sharded.
+#[derive(Clone, Debug)]
+pub struct OpCost {
+    model: OpModel,
+    /// The factors over which it does arithmetic, and how much at each of their points.
+    counted_factors: Vec<usize>,
+    flops_per_point: f64,
+}
+
+#[derive(Clone, Debug)]
+enum OpModel {
+    /// It only names its operand.
+    Free,
+    Matmul {
+        dtype: DType,
+        /// For each factor.
+        roles: Vec<MatmulRole>,
+    },
+    Attention {
+        dtype: DType,
+        result: AttentionResult,
+    },
+    /// It is fused into a pointwise or reduction kernel.
+    Streaming {
+        /// The tensors whose size it adds to that kernel's traffic, as indices into [`OpShard::tensor_bytes`].
+        touched: Vec<usize>,
+        has_kernel: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum MatmulRole {
+    Batch,
+    Row,
+    Column,
+    Depth,
+    /// Only one operand has it, so it is summed away first.
+    Other,
+}
+
+/// What one device has of an op.
+#[derive(Clone, Copy)]
+pub struct OpShard<'a> {
+    /// For each factor.
+    pub extents: &'a [u64],
+    /// For each operand, and then for the result.
+    pub tensor_bytes: &'a [f64],
+    /// The share of attention's scores that are not skipped.
+    pub visible_share: f64,
+}
+
+impl OpCost {
+    /// `is_stored` says whether fusion leaves the result in memory, and `is_loaded` whether it leaves each operand.
+    pub fn new(rule: &ShardingRule, is_stored: bool, is_loaded: impl Fn(usize) -> bool) -> Self {
+        let factors = &rule.factors;
+        let is_looked_up = |factor| rule.op.lookup_dim().is_some_and(|dim| factors.operands[0][dim].uses(factor));
+        let result = rule.operands.len();
+        let model = match &rule.op {
+            Op::Reshard | Op::Pin(_) | Op::Reshape | Op::Read(_) | Op::Carry(Carry::SavedForBackward) => OpModel::Free,
+            Op::Input(_) => OpModel::Streaming { touched: vec![result, result], has_kernel: false },
+            Op::Contract(_) if rule.operands[0].dtype.widened() == DType::F32 => {
+                let roles = (0..factors.factors.len()).map(|factor| matmul_role(rule, factor)).collect();
+                OpModel::Matmul { dtype: rule.operands[0].dtype, roles }
+            }
+            op if let Some((_, result)) = op.attention() => {
+                OpModel::Attention { dtype: rule.operands[0].dtype, result }
+            }
+            _ => OpModel::Streaming { touched: touched_tensors(rule, is_stored, is_loaded), has_kernel: is_stored },
+        };
+        Self {
+            model,
+            counted_factors: (0..factors.factors.len()).filter(|&factor| !is_looked_up(factor)).collect(),
+            flops_per_point: flops_per_point(&rule.op),
+        }
+    }
+
+    /// The arithmetic over these extents of the factors, with no scores skipped.
+    pub fn flops(&self, extents: &[u64]) -> f64 {
+        self.flops_per_point * self.counted_factors.iter().map(|&factor| extents[factor] as f64).product::<f64>()
+    }
+
+    /// Whether its time includes a launch.
+    pub fn has_kernel(&self) -> bool {
+        match self.model {
+            OpModel::Free => false,
+            OpModel::Matmul { .. } => true,
+            OpModel::Attention { result, .. } => result.written_with().is_none(),
+            OpModel::Streaming { has_kernel, .. } => has_kernel,
+        }
+    }
+
+    pub fn time(&self, device: &Device, shard: OpShard<'_>) -> Seconds {
+        match &self.model {
+            OpModel::Free => Seconds(0.0),
+            OpModel::Matmul { dtype, roles } => {
+                let extent = |wanted| {
+                    let factors = roles.iter().zip(shard.extents).filter(|(role, _)| **role == wanted);
+                    factors.fold(1, |product: u64, (_, &extent)| product.saturating_mul(extent))
+                };
+                let work = KernelWork::Matmul {
+                    dtype: *dtype,
+                    batch: extent(MatmulRole::Batch),
+                    m: extent(MatmulRole::Row),
+                    n: extent(MatmulRole::Column),
+                    k: extent(MatmulRole::Depth),
+                };
+                kernel_time(device, &work)
+            }
+            OpModel::Attention { dtype, result } => attention_time(device, *dtype, *result, shard),
+            OpModel::Streaming { touched, has_kernel } => {
+                let bytes = touched.iter().map(|&tensor| shard.tensor_bytes[tensor]).sum();
+                let launch = if *has_kernel { launch_time(device) } else { Seconds(0.0) };
+                launch + streaming_time(device, bytes, self.flops(shard.extents))
+            }
+        }
+    }
+
+    /// The time of the whole op on one device.
+    pub fn whole_time(&self, device: &Device, rule: &ShardingRule) -> Seconds {
+        let extents = whole_extents(rule);
+        let tensors = rule.operands.iter().chain([&rule.result]);
+        let tensor_bytes: Vec<f64> = tensors.map(|ty| ty.bytes().0 as f64).collect();
+        let visible_share =
+            if is_causal(rule) { causal_share(extents[Attention::QUERIES], extents[Attention::KEYS]) } else { 1.0 };
+        self.time(device, OpShard { extents: &extents, tensor_bytes: &tensor_bytes, visible_share })
+    }
+}
+
+pub fn whole_extents(rule: &ShardingRule) -> Vec<u64> {
+    rule.factors.factors.iter().map(|factor| factor.size).collect()
+}
+
+/// The arithmetic of a whole op, less the scores that a causal mask hides.
+pub fn whole_flops(rule: &ShardingRule) -> f64 {
+    let extents = whole_extents(rule);
+    let share = if is_causal(rule) { causal_share(extents[Attention::QUERIES], extents[Attention::KEYS]) } else { 1.0 };
+    OpCost::new(rule, false, |_| false).flops(&extents) * share
+}
+
+/// The time to pass `bytes` through memory and do `flops` on the way, without a launch.
+pub fn streaming_time(device: &Device, bytes: f64, flops: f64) -> Seconds {
+    let work = KernelWork::PointwiseOrReduction { bytes: Bytes(bytes as u64), flops: Flops(flops) };
+    kernel_time(device, &work) - launch_time(device)
+}
+
+/// Whether an op is attention whose queries and keys have positions.
+pub fn is_causal(rule: &ShardingRule) -> bool {
+    rule.op.attention().is_some()
+        && [Attention::LAST, Attention::POSITIONS].iter().all(|&operand| rule.operands[operand].rank() > 0)
+}
+
+/// The share of its scores that a device computes of causal attention, if it has these of the queries and keys. The
+/// last query is taken to see the last key, as it does in a full cache.
+pub fn causal_share_of_shard(queries: &IndexSet, keys: &IndexSet) -> f64 {
+    let is_interleaved = queries.run_count().saturating_mul(keys.run_count()) > MAX_COUNTED_RUNS;
+    if is_interleaved || queries.is_full() && keys.is_full() {
+        return causal_share(queries.size(), keys.size());
+    }
+    let offset = keys.size().saturating_sub(queries.size());
+    let mut visible = 0.0;
+    for query_run in queries.runs() {
+        for key_run in keys.runs() {
+            // The rectangle of two runs is cut by the diagonal where their positions meet.
+            let start = (query_run.start + offset).max(key_run.start);
+            let end = (query_run.end + offset).min(key_run.end).max(start);
+            let earlier_keys = start.min(key_run.end) - key_run.start;
+            let later_queries = (query_run.end + offset).saturating_sub(end);
+            let diagonal = (end - start) as f64;
+            visible += diagonal * diagonal * causal_share(end - start, end - start)
+                + diagonal * earlier_keys as f64
+                + later_queries as f64 * (key_run.end - key_run.start) as f64;
+        }
+    }
+    visible / (queries.len() as f64 * keys.len() as f64).max(1.0)
+}
+
+fn flops_per_point(op: &Op) -> f64 {
+    match op {
+        Op::Map(function) => function.instructions().into(),
+        Op::Contract(_) => 2.0,
+        op if let Some((_, result)) = op.attention() => 2.0 * f64::from(result.matmuls()),
+        Op::Reduce { .. } | Op::Scan { .. } | Op::TopK { .. } | Op::Scatter { .. } => 1.0,
+        _ => 0.0,
+    }
+}
+
+fn matmul_role(rule: &ShardingRule, factor: usize) -> MatmulRole {
+    let factors = &rule.factors;
+    let tensors = [&factors.operands[0], &factors.operands[1], &factors.result];
+    match tensors.map(|maps| maps.iter().any(|map| map.uses(factor))) {
+        [true, true, true] => MatmulRole::Batch,
+        [true, false, true] => MatmulRole::Row,
+        [false, true, true] => MatmulRole::Column,
+        [true, true, false] => MatmulRole::Depth,
+        _ => MatmulRole::Other,
+    }
+}
+
+/// A lookup touches only as much of its table as it finds, and a view's loads are counted where it is used.
+fn touched_tensors(rule: &ShardingRule, is_stored: bool, is_loaded: impl Fn(usize) -> bool) -> Vec<usize> {
+    const UPDATES: usize = 2;
+    let result = rule.operands.len();
+    let mut touched = Vec::new();
+    for operand in (0..result).filter(|&operand| is_loaded(operand)) {
+        match (&rule.op, operand) {
+            (Op::Gather(_), 0) => touched.push(result),
+            (Op::Scatter { .. }, 0) => touched.push(UPDATES),
+            (Op::Transpose(_), _) if !is_stored => {}
+            _ => touched.push(operand),
+        }
+    }
+    if is_stored {
+        touched.push(if let Op::Scatter { .. } = rule.op { UPDATES } else { result });
+    }
+    touched
+}
+
+/// A result that the kernel of an earlier one writes too costs only what it adds to that.
+fn attention_time(device: &Device, dtype: DType, result: AttentionResult, shard: OpShard<'_>) -> Seconds {
+    let extents = shard.extents;
+    let queries = extents[Attention::REPEATS] * extents[Attention::QUERIES];
+    let keys = extents[Attention::KEYS];
+    let time_of = |matmuls| {
+        let work = KernelWork::Attention {
+            dtype,
+            batch: extents[Attention::BATCH] * extents[Attention::KEY_HEADS],
+            rows: if result.is_per_key() { keys } else { queries },
+            terms: if result.is_per_key() { queries } else { keys },
+            width: extents[Attention::HEAD_DIM],
+            matmuls,
+            visible_share: shard.visible_share,
+        };
+        kernel_time(device, &work)
+    };
+    match result.written_with().map(AttentionResult::matmuls) {
+        Some(shared) => time_of(shared + result.matmuls()) - time_of(shared) * (1.0 - SHARED_KERNEL_CHARGE),
+        None => time_of(result.matmuls()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Counts the scores one by one, with the last query seeing the last key.
+    fn counted_share(queries: &IndexSet, keys: &IndexSet) -> f64 {
+        let offset = keys.size() - queries.size();
+        let visible: u64 = queries.runs().flatten().map(|query| keys.rank(query + offset + 1)).sum();
+        visible as f64 / (queries.len() * keys.len()) as f64
+    }
+
+    #[test]
+    fn a_shard_of_causal_attention_computes_what_it_can_see() {
+        let set = |size, runs: &[(u64, u64)]| IndexSet::new(size, runs.iter().map(|&(start, end)| start..end));
+        let shards = [
+            (set(32768, &[(0, 8192)]), IndexSet::full(32768)),
+            (set(32768, &[(24576, 32768)]), IndexSet::full(32768)),
+            (set(32768, &[(0, 4096), (28672, 32768)]), IndexSet::full(32768)),
+            (IndexSet::full(32768), set(32768, &[(8192, 16384)])),
+            (set(32768, &[(16384, 32768)]), set(32768, &[(0, 16384)])),
+            (set(32768, &[(0, 16384)]), set(32768, &[(16384, 32768)])),
+            (set(8192, &[(0, 4096)]), set(32768, &[(20000, 32768)])),
+        ];
+        for (queries, keys) in shards {
+            let share = causal_share_of_shard(&queries, &keys);
+            let counted = counted_share(&queries, &keys);
+            // Tiles on the diagonal are computed whole.
+            assert!((counted - 1e-3..counted + 5e-3).contains(&share), "{share} for {counted}: {queries:?}, {keys:?}");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The time of a whole call from those of its parts: how much communication overlap hides, and what the schedule of a
+//! pipeline adds. These are closed forms of what the simulator finds for a finished plan.
+
+use tg_ir::microbatch::PipelineSchedule;
+use tg_ir::units::Seconds;
+
+/// A transfer that is hidden is still charged this share of its time. The simulator finds about as much in the gaps of a
+/// stream, and of two plans that hide everything, the one that sends less should win.
+const HIDDEN_TRANSFER_CHARGE: f64 = 0.04;
+
+/// The share of 1F1B's bubble that the zero-bubble schedule leaves. It would be a third if its three passes were
+/// equally long.
+const ZERO_BUBBLE_REMAINDER: f64 = 0.4;
+
+/// What a transfer adds to the critical path, if `cover` of computation does not wait for it.
+pub fn exposed_time(transfer: Seconds, cover: Seconds) -> Seconds {
+    (transfer - cover).max(transfer * HIDDEN_TRANSFER_CHARGE)
+}
+
+/// How a call is divided in time and among pipeline ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PipelineShape {
+    pub ranks: u64,
+    /// The stages of each rank.
+    pub virtual_stages: u64,
+    pub micro_batches: u64,
+    pub schedule: PipelineSchedule,
+}
+
+impl PipelineShape {
+    pub fn stages(&self) -> u64 {
+        self.ranks * self.virtual_stages
+    }
+
+    /// How many micro-batches a pipeline rank holds the activations of at once, on average over its stages.
+    pub fn in_flight(&self, rank: u64) -> f64 {
+        let later_ranks = (self.ranks - 1 - rank) as f64;
+        let ranks = self.ranks as f64;
+        let in_flight = match self.schedule {
+            PipelineSchedule::GPipe => f64::INFINITY,
+            _ if self.virtual_stages == 1 => later_ranks + 1.0,
+            _ => ranks + (2.0 * later_ranks + 1.0 - ranks) / self.virtual_stages as f64,
+        };
+        in_flight.min(self.micro_batches as f64)
+    }
+}
+
+/// The work of a call, as if one pipeline rank had all stages. Exposed communication is included.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StepWork {
+    /// What is done before the first micro-batch and after the last.
+    pub once: Seconds,
+    /// The greatest share of that which one rank has.
+    pub greatest_once_share: f64,
+    /// The passes over one micro-batch.
+    pub forward: Seconds,
+    pub backward: Seconds,
+    /// The share of those that the busiest rank has.
+    pub busiest_share: f64,
+    /// One send between two stages.
+    pub send: Seconds,
+}
+
+pub fn step_time(work: &StepWork, shape: &PipelineShape) -> Seconds {
+    let passes = work.forward + work.backward;
+    let micro_batches = shape.micro_batches as f64;
+    if shape.ranks == 1 {
+        return work.once + passes * micro_batches;
+    }
+    let ranks = shape.ranks as f64;
+    let virtual_stages = shape.virtual_stages as f64;
+    let directions = if work.backward > Seconds(0.0) { 2.0 } else { 1.0 };
+    let sends = work.send * (directions * virtual_stages);
+
+    // The busiest rank sets the pace, and the others add to it only while the pipeline fills and drains.
+    let steady_state = (passes * work.busiest_share + sends) * micro_batches;
+    let filling = passes * (1.0 - work.busiest_share) + sends * (ranks - 1.0);
+    let is_filled = shape.schedule == PipelineSchedule::ZeroBubble && micro_batches >= ranks;
+    let bubble = filling * (if is_filled { ZERO_BUBBLE_REMAINDER } else { 1.0 } / virtual_stages.min(micro_batches));
+    let one_micro_batch = passes + sends * (ranks - 1.0);
+    work.once * work.greatest_once_share + (steady_state + bubble).max(one_micro_batch)
+}

@@ -1,0 +1,86 @@
+//! The **partition** pass: one best-first search for a plan, over meshes, what their axes split, micro-batches, pipeline
+//! stages and remat. It is the only caller of [`sharding`](crate::sharding), of lowering and of the simulator.
+//!
+//! | Step | Module | Does |
+//! | --- | --- | --- |
+//! | classify | `classes`, `statistics`, `micro_batches` | finds the dimension classes, and the distinct ops |
+//! | assign | `assignment`, `assignments` | lists the sets of classes that an axis might split |
+//! | constrain | `strategy`, `presets`, `locked` | turns `--strategy`, a declared mesh or a lock into the configs that keep it |
+//! | rank | `config`, `estimate`, `stages`, `ranking` | estimates the time and memory of thousands of configs |
+//! | search | `queue`, `correction` | works on the most promising config next, until a bound or the budget says to stop |
+//! | evaluate | `variant`, `devices`, `seeds`, `evaluate` | shards, lowers and simulates one config |
+//! | describe | `words`, `describe` | reads the words of its strategy off a sharded module |
+//! | choose | `choose`, `refusal` | picks among the simulated plans |
+
+mod assignment;
+mod assignments;
+mod choose;
+mod classes;
+mod config;
+mod context;
+mod correction;
+mod describe;
+mod devices;
+mod error;
+mod estimate;
+mod evaluate;
+mod locked;
+mod micro_batches;
+mod options;
+mod outcome;
+mod presets;
+mod queue;
+mod ranking;
+mod refusal;
+mod seeds;
+mod stages;
+mod statistics;
+mod strategy;
+mod variant;
+mod words;
+
+pub use error::PartitionError;
+pub use options::{Effort, EffortError, Options, Steering};
+pub use outcome::{Baseline, ChosenPlan, OtherPlan, Partitioned, SearchSummary, StopReason};
+pub use strategy::{Strategy, StrategyError};
+
+use crate::precision::widen_sums;
+use crate::simplify::unfuse_attention;
+use context::SearchContext;
+use std::collections::BTreeSet;
+use tg_ir::ids::DeviceId;
+use tg_ir::layout::MeshAxis;
+use tg_ir::module::Module;
+use tg_topology::Topology;
+
+/// Partitions a simplified module. `progress` hears of each mesh before it is sharded for.
+pub fn partition(
+    module: &Module,
+    topology: &Topology,
+    options: &Options,
+    progress: &mut dyn FnMut(&[MeshAxis]),
+) -> Result<Partitioned, PartitionError> {
+    let _span = tracing::info_span!("partition").entered();
+    let devices = options.devices.clone().unwrap_or_else(|| topology.device_ids().collect());
+    check_devices(&devices, topology)?;
+    let entries: Vec<String> = module.entries.iter().map(|entry| entry.name.clone()).collect();
+    if let Some((name, _)) = options.calls.iter().find(|(name, _)| !entries.contains(name)) {
+        return Err(PartitionError::NoSuchEntry { name: name.clone(), entries });
+    }
+    if module.placed_mesh().is_some() {
+        return Err(PartitionError::Partitioned);
+    }
+    let strategy = options.given_strategy();
+    let unfused = strategy.is_unfused.then(|| unfuse_attention(module));
+    let module = widen_sums(unfused.as_ref().unwrap_or(module), options.exact_math);
+    queue::search(&SearchContext::new(&module, topology, options, devices), progress)
+}
+
+/// Checks that `devices` are some distinct devices of `topology`.
+pub fn check_devices(devices: &[DeviceId], topology: &Topology) -> Result<(), PartitionError> {
+    if let Some(&device) = devices.iter().find(|device| device.index() >= topology.device_count()) {
+        return Err(PartitionError::NoSuchDevice { device, count: topology.device_count() });
+    }
+    let distinct = devices.iter().collect::<BTreeSet<_>>().len();
+    if distinct == 0 || distinct < devices.len() { Err(PartitionError::DeviceList) } else { Ok(()) }
+}

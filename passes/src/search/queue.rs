@@ -1,0 +1,448 @@
+//! The best-first search. One queue holds all that could be worked on, by the time that it is expected to lead to, and
+//! each step makes one expectation better founded:
+//!
+//! ```text
+//! count of devices ─ rank ─▶ configs ─ solve ─▶ solution ─ lower ─▶ plan ─ free ─▶ solution ─ lower ─▶ plan
+//!   (lower bound)          (estimate)        (solver's time)     (simulated)
+//! ```
+//!
+//! It stops when nothing in the queue has a lower bound that beats the best plan, or when its budget of steps is spent.
+
+use super::choose::{TIE_MARGIN, choose};
+use super::config::{Config, ConfigAxis, MeshConfig, Variant};
+use super::context::SearchContext;
+use super::correction::Correction;
+use super::error::PartitionError;
+use super::estimate::{RankedConfig, least_time};
+use super::evaluate::{Evaluated, Evaluator, Freedom, MAX_FREE_AXIS, MEMORY_ERROR, Solved};
+use super::locked::locked_configs;
+use super::options::Steering;
+use super::outcome::{Partitioned, SearchSummary, StopReason};
+use super::presets::{check_declared, device_counts, slots};
+use super::ranking::{Ranking, Score, random_mesh};
+use super::refusal::why_no_config;
+use super::words::Parallelism;
+use crate::sharding::WeightSharding;
+use rustc_hash::FxHashSet;
+use tg_ir::layout::MeshAxis;
+use tg_ir::module::ModuleMesh;
+use tg_ir::units::Seconds;
+
+/// The budget is this many steps, and for a small module as many more as it takes to go through so many values.
+const BASE_BUDGET: f64 = 16.0;
+const VALUES_FOR_EXTRA_STEPS: f64 = 12_000.0;
+const MAX_EXTRA_STEPS: f64 = 48.0;
+/// While no plan fits, the search goes on to this many times its budget.
+const OVERRUN_WITHOUT_PLAN: u64 = 2;
+/// With at most so many variables, the solver chooses everything on one, two and three axes together.
+const MAX_OPEN_VARIABLES: [usize; 3] = [usize::MAX, 24, 8];
+/// It does so on one axis only of up to this many devices, unless it could on two.
+const MAX_OPEN_AXIS: usize = 8;
+/// A module of at most this many values is small: its meshes are all tried, whatever their estimates.
+const SMALL_MODULE: usize = 100;
+/// Of a module with more values, only the best plan is freed.
+const MAX_VALUES_TO_FREE_ALL: usize = 1000;
+/// An estimate of memory may be too high by this factor.
+const ESTIMATED_MEMORY_ERROR: f64 = 1.1;
+/// A config that is estimated to be fuller than this may not fit, and waits behind others by so much for each part over.
+const SAFE_FULLNESS: f64 = 0.97;
+const RISK_AVERSION: f64 = 0.5;
+/// A config is hoped to be faster than its estimate by this share, less as like ones are simulated.
+const OPTIMISM: f64 = 0.05;
+/// The solver's time may be too high by this factor, since it sees less of what is fused and overlapped.
+const SOLVER_TIME_ERROR: f64 = 1.2;
+/// A plan within this factor of the best one's time may yet win, or lead to one that does.
+const IN_THE_RUNNING: f64 = 1.1;
+/// Until there are so many plans, a solution is lowered even if it cannot win.
+const PLANS_TO_SHOW: usize = 3;
+/// Freeing the best plan is expected to bring its time down to this share, and is lowered if the solver does to this.
+const EXPECTED_OF_FREEING: f64 = 0.98;
+const WORTH_OF_FREEING: f64 = 0.99;
+const DELAY_OF_VAIN_FREEING: f64 = 1.05;
+/// A solution in which each of many devices has a program of its own takes long to lower, so it waits as if it were this
+/// many times slower.
+const IRREGULAR_DELAY: f64 = 2.0;
+/// Plain data and tensor parallelism are shown beside the best plan on up to so many devices.
+const MAX_BASELINE_DEVICES: usize = 128;
+const MAX_BASELINE_DEVICES_IN_TRAINING: usize = 8;
+
+enum Task {
+    Rank { devices: usize, expected: Score },
+    Solve(RankedConfig),
+    Lower { solved: Box<Solved>, expected: Score },
+    Free { plan: usize, expected: Score },
+}
+
+struct QueuedTask {
+    /// No plan that it leads to is faster.
+    bound: Seconds,
+    task: Task,
+}
+
+struct Search<'a, 'p> {
+    context: &'a SearchContext<'a>,
+    evaluator: Evaluator<'a, 'p>,
+    queue: Vec<QueuedTask>,
+    plans: Vec<Evaluated>,
+    /// The shapes of mesh and the variants on which the solver has chosen everything.
+    opened: FxHashSet<(Vec<(usize, Option<String>)>, Variant)>,
+    /// Why the first config that failed did.
+    refusal: Option<PartitionError>,
+    /// A factor on what is expected of freeing a plan, which grows each time that is in vain.
+    freeing_delay: f64,
+    ranked: usize,
+    value_count: usize,
+}
+
+pub fn search(
+    context: &SearchContext<'_>,
+    progress: &mut dyn FnMut(&[MeshAxis]),
+) -> Result<Partitioned, PartitionError> {
+    if let Some(ModuleMesh::Declared { axes, origin }) = &context.module.mesh {
+        check_declared(context, axes, *origin)?;
+    }
+    let value_count = context.module.entries.iter().map(|entry| entry.graph.len()).sum();
+    let mut search = Search {
+        context,
+        evaluator: Evaluator::new(context, progress),
+        queue: Vec::new(),
+        plans: Vec::new(),
+        opened: FxHashSet::default(),
+        refusal: None,
+        freeing_delay: 1.0,
+        ranked: 0,
+        value_count,
+    };
+    let extra_steps = (VALUES_FOR_EXTRA_STEPS / value_count.max(1) as f64).min(MAX_EXTRA_STEPS);
+    let budget = (context.options.effort.0 * (BASE_BUDGET + extra_steps)).ceil() as u64;
+
+    if let Steering::Towards(lock) = &context.options.steering {
+        search.follow_lock(locked_configs(context, lock));
+    } else if let Some(seed) = context.options.scramble {
+        search.scramble(seed)?;
+    }
+    let mut stop = StopReason::Bound;
+    if search.plans.is_empty() {
+        stop = search.run(budget)?;
+        search.add_baselines();
+    }
+    let summary = SearchSummary {
+        stop,
+        ranked: search.ranked,
+        simulated: search.evaluator.simulated,
+        steps: search.evaluator.steps,
+        budget,
+    };
+    tracing::debug!(?summary, "stopped");
+    if search.plans.is_empty() {
+        return Err(search.refusal.take().unwrap_or_else(|| why_no_config(context)));
+    }
+    choose(context, search.plans, summary)
+}
+
+impl Search<'_, '_> {
+    fn best(&self) -> Option<&Evaluated> {
+        self.plans.iter().min_by(|a, b| a.score.total_cmp(&b.score))
+    }
+
+    fn push(&mut self, bound: Seconds, task: Task) {
+        self.queue.push(QueuedTask { bound, task });
+    }
+
+    /// The most promising task, or the earliest of several.
+    fn pop(&mut self) -> Option<QueuedTask> {
+        let expectations = self.queue.iter().map(|queued| match &queued.task {
+            Task::Solve(ranked) => self.expected_of_config(ranked),
+            Task::Free { expected, .. } => expected.slower_by(self.freeing_delay),
+            Task::Rank { expected, .. } | Task::Lower { expected, .. } => *expected,
+        });
+        let (position, _) = expectations.enumerate().min_by(|a, b| a.1.total_cmp(&b.1))?;
+        Some(self.queue.remove(position))
+    }
+
+    fn expected_of_config(&self, RankedConfig { config, estimate }: &RankedConfig) -> Score {
+        let correction = Correction::of(config, &self.plans);
+        let fullness = estimate.fullness * correction.memory;
+        let risk = 1.0 + RISK_AVERSION * (fullness - SAFE_FULLNESS).max(0.0);
+        let hope = 1.0 - OPTIMISM * correction.uncertainty;
+        let least_fullness = fullness / ESTIMATED_MEMORY_ERROR.powf(correction.uncertainty);
+        let time = estimate.time * (correction.time * risk * hope);
+        Score::new(self.context, &config.mesh, least_fullness, estimate.imbalance, time)
+    }
+
+    fn run(&mut self, budget: u64) -> Result<StopReason, PartitionError> {
+        let context = self.context;
+        let statistics = &context.statistics;
+        let stored = statistics.stored.total(|tensor| statistics.tensors[tensor].bytes as f64);
+        let most_memory =
+            context.devices.iter().map(|&device| context.topology.device(device).memory).max().unwrap_or_default();
+        let capacity = context.options.memory_limit.map_or(most_memory, |limit| limit.min(most_memory)).0.max(1) as f64;
+        for devices in device_counts(context) {
+            let bound = least_time(context, devices)[context.policies[0] as usize];
+            let overflow = (stored / devices as f64 / capacity).max(1.0);
+            let expected = Score { overflow, ..Score::of_time(bound) }.slower_by(1.0 - OPTIMISM);
+            self.push(bound, Task::Rank { devices, expected });
+        }
+
+        while let Some(QueuedTask { bound, task }) = self.pop() {
+            let best = self.best().map(|best| best.score);
+            // A plan that is a little slower may still be chosen for its memory.
+            if best.is_some_and(|best| best.slower_by(TIE_MARGIN) <= Score::of_time(bound)) || self.is_superseded(&task)
+            {
+                continue;
+            }
+            let has_fitting_plan = best.is_some_and(|best| best.overflow == 1.0);
+            let allowed = if has_fitting_plan { budget } else { budget * OVERRUN_WITHOUT_PLAN };
+            // What has been solved is still lowered, since most of its cost is then spent.
+            let is_promising =
+                matches!(&task, Task::Lower { expected, .. } if best.is_none_or(|best| *expected < best));
+            if self.evaluator.steps >= allowed
+                && best.is_some()
+                && !(is_promising && self.evaluator.steps <= allowed + 1)
+            {
+                return Ok(StopReason::Budget);
+            }
+            match task {
+                Task::Rank { devices, .. } => self.rank(devices)?,
+                Task::Solve(ranked) => self.solve(ranked, bound),
+                Task::Lower { solved, .. } => self.lower(*solved, bound),
+                Task::Free { plan, .. } => self.free(plan, bound),
+            }
+        }
+        Ok(StopReason::Bound)
+    }
+
+    fn rank(&mut self, devices: usize) -> Result<(), PartitionError> {
+        let slots = slots(self.context, devices)?;
+        let ranking =
+            Ranking::new(self.context, &mut self.evaluator.estimator, &slots, self.value_count <= SMALL_MODULE);
+        let (meshes, count) = ranking.run();
+        self.ranked += count;
+        for ranked in meshes.into_iter().flat_map(|mesh| mesh.variants) {
+            let RankedConfig { config, estimate } = &ranked;
+            tracing::trace!(mesh = %config.mesh, variant = %config.variant, time = %estimate.time, memory_ratio = estimate.fullness, "estimated");
+            let bound = self.evaluator.estimator.lower_bound(config);
+            self.push(bound, Task::Solve(ranked));
+        }
+        Ok(())
+    }
+
+    /// Whether the plans so far show that a task can lead to none that is better.
+    fn is_superseded(&self, task: &Task) -> bool {
+        match task {
+            Task::Solve(RankedConfig { config, estimate }) => {
+                let mut siblings = self.plans.iter().filter(|plan| plan.ranked.config.mesh == config.mesh);
+                self.opened.contains(&opening_key(config))
+                    || siblings.any(|sibling| self.is_ruled_out_by(config.variant, estimate.fullness, sibling))
+            }
+            Task::Lower { expected, .. } => {
+                let is_beaten = |best: &Evaluated| best.score < *expected;
+                self.plans.len() >= PLANS_TO_SHOW && self.best().is_some_and(is_beaten)
+            }
+            Task::Free { plan, .. } => {
+                let Evaluated { details, score, .. } = &self.plans[*plan];
+                let is_beaten = score.overflow == 1.0 && self.best().is_some_and(|best| best.score < *score);
+                details.is_none() || is_beaten && self.value_count > MAX_VALUES_TO_FREE_ALL
+            }
+            Task::Rank { .. } => false,
+        }
+    }
+
+    /// Whether a variant of this estimated `fullness` is no better than a plan on the same mesh.
+    fn is_ruled_out_by(&self, variant: Variant, fullness: f64, sibling: &Evaluated) -> bool {
+        let RankedConfig { config, estimate } = &sibling.ranked;
+        if sibling.fullness <= 1.0 {
+            return variant.only_adds_work_to(&config.variant);
+        }
+        let errs_alike = (variant.shape.micro_batches > 1) == (config.variant.shape.micro_batches > 1);
+        let overflows = fullness >= estimate.fullness / sibling.fullness;
+        let has_fitting_plan = self.plans.iter().any(|plan| plan.fullness <= 1.0);
+        errs_alike && overflows && (has_fitting_plan || fullness >= estimate.fullness)
+    }
+
+    fn expected_of(&self, solved: &Solved) -> Score {
+        let solution = &solved.sharding.solution;
+        let fullness = match solved.freedom {
+            Freedom::Assigned => solved.ranked.estimate.fullness / ESTIMATED_MEMORY_ERROR,
+            _ => solved.fullness() / MEMORY_ERROR,
+        };
+        let score = Score::new(self.context, &solved.ranked.config.mesh, fullness, solution.imbalance, solved.time());
+        match self.context.options.steering {
+            Steering::Around(_) => Score { departures: solution.departures.min(1), ..score },
+            _ => score.slower_by(if solution.departures > 0 { IRREGULAR_DELAY } else { 1.0 }),
+        }
+    }
+
+    /// With no `freedom`, the solver gets all that it can use in the time.
+    fn solved(&mut self, ranked: RankedConfig, freedom: Option<Freedom>) -> Option<Solved> {
+        let config = ranked.config.clone();
+        let mesh = self.context.place(&config.mesh);
+        let solved = self.evaluator.prepare(&config, &mesh).and_then(|prepared| {
+            let variables = prepared.variable_count();
+            let is_open = match config.mesh.splitting_axes() {
+                _ if self.context.strategy.binds_layouts() => false,
+                0 => true,
+                1 if variables > MAX_OPEN_VARIABLES[1] => config.mesh.devices_in_stage() <= MAX_OPEN_AXIS,
+                axes => MAX_OPEN_VARIABLES.get(axes - 1).is_some_and(|&most| variables <= most),
+            };
+            let freedom = freedom.unwrap_or(if is_open { Freedom::Open } else { Freedom::Assigned });
+            if freedom == Freedom::Open {
+                self.opened.insert(opening_key(&config));
+            }
+            self.evaluator.solve(ranked, freedom, mesh, &prepared)
+        });
+        match &solved {
+            Ok(solved) => {
+                tracing::debug!(mesh = %config.mesh, variant = %config.variant, freedom = ?solved.freedom, estimated_time = %solved.ranked.estimate.time, solver_time = %solved.time(), "solved a config")
+            }
+            Err(error) => tracing::debug!(mesh = %config.mesh, variant = %config.variant, %error, "dropped a config"),
+        }
+        solved.map_err(|error| self.refusal.get_or_insert(error).clone()).ok()
+    }
+
+    fn solve(&mut self, ranked: RankedConfig, bound: Seconds) {
+        // Pins may cross what an axis is assigned, and leave it nothing.
+        let has_pins = self.context.module.mesh.is_some();
+        let solved =
+            self.solved(ranked.clone(), None).or_else(|| has_pins.then(|| self.solved(ranked, Some(Freedom::Open)))?);
+        if let Some(solved) = solved {
+            let mut expected = self.expected_of(&solved).slower_by(1.0 / SOLVER_TIME_ERROR);
+            if solved.freedom == Freedom::Assigned {
+                let before = self.expected_of_config(&solved.ranked);
+                let time = before.time * expected.time / solved.ranked.estimate.time.0.max(f64::MIN_POSITIVE);
+                expected = Score { overflow: before.overflow, time, ..expected };
+            }
+            self.push(bound, Task::Lower { solved: Box::new(solved), expected });
+        }
+    }
+
+    fn lower(&mut self, solved: Solved, bound: Seconds) {
+        let Some(plan) = self.evaluate(solved) else { return };
+        let Evaluated { freedom, score, ranked, .. } = &self.plans[plan];
+        let has_free_axis = ranked
+            .config
+            .mesh
+            .axes
+            .iter()
+            .any(|axis| axis.assignment.is_some() && (2..=MAX_FREE_AXIS).contains(&axis.size));
+        if *freedom == Freedom::Assigned && has_free_axis && !self.context.strategy.binds_layouts() {
+            // Freedom may also bring a plan within its memory.
+            let expected =
+                Score { overflow: (score.overflow / ESTIMATED_MEMORY_ERROR).max(1.0), departures: 0, ..*score };
+            let risk = if score.overflow > 1.0 { score.overflow * IN_THE_RUNNING } else { EXPECTED_OF_FREEING };
+            self.push(bound, Task::Free { plan, expected: expected.slower_by(risk) });
+        }
+    }
+
+    /// Gives the number of the plan.
+    fn evaluate(&mut self, solved: Solved) -> Option<usize> {
+        let plan = self.evaluator.lower(solved).map_err(|error| self.refusal.get_or_insert(error).clone()).ok()?;
+        self.plans.push(plan);
+        let in_the_running = self.best()?.score.slower_by(IN_THE_RUNNING);
+        let is_large = self.value_count as f64 > VALUES_FOR_EXTRA_STEPS;
+        // A mesh as it was declared may win though it is slower.
+        let may_win = |plan: &Evaluated| {
+            plan.score <= in_the_running
+                || self.context.module.mesh.is_some() && plan.ranked.config.mesh.divisions() == 0
+        };
+        for plan in self.plans.iter_mut().filter(|plan| is_large && !may_win(plan)) {
+            plan.details = None;
+        }
+        Some(self.plans.len() - 1)
+    }
+
+    fn free(&mut self, plan: usize, bound: Seconds) {
+        let Evaluated { details: Some(details), fullness, score, .. } = &self.plans[plan] else { return };
+        let Some(freed) = self.evaluator.free(&details.solved, Some(*fullness)) else {
+            self.freeing_delay *= DELAY_OF_VAIN_FREEING;
+            return;
+        };
+        let before = &details.solved.sharding.solution;
+        let after = &freed.sharding.solution;
+        let is_better = after.time < before.time * WORTH_OF_FREEING
+            || after.departures < before.departures
+            || after.imbalance < before.imbalance && self.context.options.spread
+            || after.peak < before.peak && *fullness > 1.0;
+        if is_better {
+            // The solver errs alike on both.
+            let time = score.time * after.time.0 / before.time.0.max(f64::MIN_POSITIVE);
+            let expected = Score { time, ..self.expected_of(&freed) }.slower_by(1.0 - OPTIMISM);
+            self.push(bound, Task::Lower { solved: Box::new(freed), expected });
+        } else {
+            self.freeing_delay *= DELAY_OF_VAIN_FREEING;
+        }
+    }
+
+    fn follow_lock(&mut self, configs: Vec<Config>) {
+        for config in configs {
+            let ranked = self.evaluator.estimator.estimate(config);
+            let solved = ranked.and_then(|ranked| self.solved(ranked, Some(Freedom::Locked)));
+            if solved
+                .and_then(|solved| self.evaluate(solved))
+                .is_some_and(|plan| self.plans[plan].score.departures == 0)
+            {
+                return;
+            }
+        }
+    }
+
+    /// For tests: one plan of a random config. The solver chooses at random too, within the assignments for one seed in
+    /// three.
+    fn scramble(&mut self, seed: u64) -> Result<(), PartitionError> {
+        let mesh = random_mesh(&slots(self.context, self.context.devices.len())?[0], seed);
+        let Some(mut ranked) = self.evaluator.estimator.variants(&mesh, Seconds(f64::INFINITY)).into_iter().next()
+        else {
+            return Ok(());
+        };
+        let is_assigned = seed.is_multiple_of(3) || self.context.strategy.binds_layouts();
+        let level = WeightSharding::ALL[(seed / 3) as usize % WeightSharding::ALL.len()];
+        ranked.config.variant.weights = self.context.strategy.zero.unwrap_or(level);
+        let solved = self
+            .solved(ranked.clone(), is_assigned.then_some(Freedom::Assigned))
+            .or_else(|| self.solved(ranked, Some(Freedom::Open)));
+        if let Some(solved) = solved {
+            let may_free = !is_assigned && solved.freedom == Freedom::Assigned;
+            let freed = may_free.then(|| self.evaluator.free(&solved, None)).flatten();
+            self.evaluate(freed.unwrap_or(solved));
+        }
+        Ok(())
+    }
+
+    /// Plain data and tensor parallelism on all devices, for comparison.
+    fn add_baselines(&mut self) {
+        let context = self.context;
+        let devices = context.devices.len();
+        let most_devices = if context.trains() { MAX_BASELINE_DEVICES_IN_TRAINING } else { MAX_BASELINE_DEVICES };
+        let is_free =
+            context.module.mesh.is_none() && !context.strategy.names_axes() && !context.strategy.names_pipeline();
+        if !is_free || !(2..=most_devices).contains(&devices) || !matches!(context.options.steering, Steering::Free) {
+            return;
+        }
+        for kind in [Parallelism::Data, Parallelism::Tensor] {
+            let plain = context
+                .assignments
+                .iter()
+                .enumerate()
+                .filter(|(_, each)| each.words.parallelism == Some(kind) && !each.words.splits_experts);
+            let configs = plain.map(|(number, _)| {
+                let axis = ConfigAxis { size: devices, assignment: Some(number), slot: 0, name: None, declared: None };
+                Config { mesh: MeshConfig { axes: vec![axis] }, variant: Variant::plain(context.policies[0]) }
+            });
+            let estimated = configs.filter_map(|config| self.evaluator.estimator.estimate(config));
+            let Some(ranked) = estimated.min_by(|a, b| a.estimate.time.0.total_cmp(&b.estimate.time.0)) else {
+                continue;
+            };
+            let is_known =
+                self.plans.iter().any(|plan| plan.freedom == Freedom::Assigned && plan.ranked.config == ranked.config);
+            if !is_known && let Some(solved) = self.solved(ranked, Some(Freedom::Assigned)) {
+                self.evaluate(solved);
+            }
+        }
+    }
+}
+
+/// What tells apart the problems in which the solver chooses everything.
+fn opening_key(config: &Config) -> (Vec<(usize, Option<String>)>, Variant) {
+    let axes = config.mesh.axes.iter().map(|axis| (axis.size, axis.name.clone())).collect();
+    (axes, Variant { weights: WeightSharding::None, ..config.variant })
+}

@@ -1,0 +1,85 @@
+//! How much computation can hide each reshard: its **cover**.
+//!
+//! A weight is gathered ahead of its matmul, and a gradient is reduced behind the matmuls that follow. In the steady state
+//! each has the time of its own matmul to hide in, with that matmul's share of the attention around it. Anything else is
+//! needed at once, and so is what happens before the first micro-batch or after the last.
+
+use super::dedup::{UseGroup, VariableGraph};
+use crate::communicate::Overlap;
+use crate::pipeline::{ValueRole, is_pass_through};
+use tg_ir::microbatch::{Carry, Phase};
+use tg_ir::module::Module;
+use tg_ir::op::Op;
+use tg_ir::units::Seconds;
+use tg_topology::{Device, Processor};
+
+/// A gradient's reduction also has the matmul that gives the gradient of the activations.
+const MATMULS_PER_GRADIENT: f64 = 2.0;
+
+/// The cover of each use group, if a stage has so many `devices` like `device`.
+pub fn covers(
+    module: &Module,
+    graph: &VariableGraph,
+    device: &Device,
+    devices: usize,
+    overlap: Overlap,
+) -> Vec<Seconds> {
+    if overlap < Overlap::Reductions || matches!(device.processor, Processor::Cpu { .. }) {
+        return vec![Seconds(0.0); graph.use_groups.len()];
+    }
+    let matmul_times = matmul_times(graph, device, devices);
+    let count = graph.variables.len();
+
+    let mut weight_covers = vec![Seconds(0.0); count];
+    for variable in (0..count).rev().filter(|&variable| graph.value(variable).is_weight) {
+        for user in &graph.variables[variable].uses {
+            let passes_through = is_pass_through(graph.value(user.variable).op());
+            let cover = if passes_through { weight_covers[user.variable] } else { matmul_times[user.variable] };
+            weight_covers[variable] = weight_covers[variable].max(cover);
+        }
+    }
+    let mut gradient_covers = vec![Seconds(0.0); count];
+    for variable in 0..count {
+        let value = graph.value(variable);
+        if value.role == ValueRole::Parameter
+            && value.phase == Phase::Backward
+            && *value.op() != Op::Carry(Carry::Accumulator)
+        {
+            let producers = graph.variables[variable].forms[0].producers.iter().flatten();
+            let inherited = producers.map(|&producer| gradient_covers[producer]).fold(Seconds(0.0), Seconds::max);
+            gradient_covers[variable] = inherited.max(matmul_times[variable] * MATMULS_PER_GRADIENT);
+        }
+    }
+
+    let cover_of = |group: &UseGroup| {
+        let user = graph.value(group.uses[0].variable);
+        let is_outside_loop = module.entries[user.entry].micro_batching.is_some() && !user.phase.is_per_micro_batch();
+        match () {
+            () if is_outside_loop => Seconds(0.0),
+            () if !graph.value(group.producer).is_weight => gradient_covers[group.producer],
+            () if overlap >= Overlap::Prefetches && user.phase != Phase::Update => weight_covers[group.producer],
+            () => Seconds(0.0),
+        }
+    };
+    graph.use_groups.iter().map(cover_of).collect()
+}
+
+/// For each variable that is a contraction, the time of one run under perfect scaling, with its share of attention.
+fn matmul_times(graph: &VariableGraph, device: &Device, devices: usize) -> Vec<Seconds> {
+    let mut times = vec![Seconds(0.0); graph.variables.len()];
+    let mut all_matmuls = Seconds(0.0);
+    let mut contractions = Seconds(0.0);
+    for (time, variable) in times.iter_mut().zip(&graph.variables) {
+        let form = &variable.forms[0];
+        if form.rule.op.is_matmul() {
+            let whole = form.cost.whole_time(device, &form.rule);
+            all_matmuls += whole * variable.runs;
+            if matches!(form.rule.op, Op::Contract(_)) {
+                contractions += whole * variable.runs;
+                *time = whole;
+            }
+        }
+    }
+    let scale = all_matmuls.0 / contractions.0.max(f64::MIN_POSITIVE) / devices as f64;
+    times.into_iter().map(|time| if time.0 > 0.0 { time * scale } else { time }).collect()
+}
