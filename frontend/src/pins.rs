@@ -33,6 +33,8 @@ pub enum PinError {
     PinSyntax,
     #[error("the pin names the axis `{0}`, but no mesh is declared")]
     NoMesh(String),
+    #[error("a pin needs a mesh, which `--mesh` or the model can declare")]
+    NeedsMesh,
     #[error("the mesh has no axis `{name}`{}", hint(.help))]
     UnknownAxis { name: String, help: Option<String> },
     #[error("a pin cannot name the axis `pipeline`, which holds the pipeline's stages")]
@@ -202,6 +204,9 @@ fn describe_tensor(name: &str, origin: Origin, files: &[String]) -> String {
 fn apply_pin(module: &mut Module, text: &str) -> Result<(), PinError> {
     let (glob, layout) = text.rsplit_once('=').ok_or(PinError::PinSyntax)?;
     let pin = parse_pin(module, layout)?;
+    if module.mesh.is_none() {
+        return Err(PinError::NeedsMesh);
+    }
     let glob = glob.trim();
     let pattern = WildMatch::new(glob);
     if !pinnable_names(module).any(|name| pattern.matches(name)) {

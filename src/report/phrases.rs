@@ -75,7 +75,9 @@ pub fn plan_kind(baseline: Option<Baseline>) -> &'static str {
 pub fn stop_reason(summary: &SearchSummary) -> String {
     let simulated = plural(summary.simulated, "plan");
     match summary.stop {
-        StopReason::Bound => format!("The search simulated {simulated}; no config that it left can beat this one."),
+        StopReason::Bound => {
+            format!("The search simulated {simulated}; no other config that it kept can beat this one.")
+        }
         StopReason::Budget => format!("The search spent its budget on {simulated}; --effort raises it."),
     }
 }

@@ -111,7 +111,7 @@ fn mistakes_are_named_with_the_right_status() {
         .unwrap();
     stdout(tg(at, "compile model.tg -o plan.tgp"));
     stdout(tg(at, "run plan.tgp --entry echo --random -o misnamed.safetensors"));
-    let cases: [(&str, i32, &[&str]); 13] = [
+    let cases: [(&str, i32, &[&str]); 14] = [
         ("check wrong.tg", 1, &["wrong.tg:1", "^", "f32[2, 3]", "wrong.tg:4", "softmax"]),
         ("check absent.tg", 1, &["absent.tg", "No such file"]),
         ("check plan.tgp", 1, &["is a compiled plan"]),
@@ -119,6 +119,7 @@ fn mistakes_are_named_with_the_right_status() {
         ("plan meshed.tg -t cpu:3", 1, &["meshed.tg:2", "4 devices", "3 to use"]),
         ("plan model.tg -t dgx-h101", 1, &["dgx-h100"]),
         ("plan model.tg -t cpu:2 --devices 0,2", 1, &["no device 2"]),
+        ("plan model.tg -t cpu:2 --pin weight=[_]", 1, &["needs a mesh", "--mesh"]),
         ("plan model.tg --calls mian=3", 1, &["mian", "main"]),
         ("run plan.tgp --random --weights misnamed.safetensors", 1, &["`weight`", "`wieght`"]),
         ("run meshed.tg -t cpu:4 --random", 2, &["--entry", "\"a\", \"b\""]),

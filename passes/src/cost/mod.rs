@@ -39,7 +39,7 @@ pub(crate) use reshard::{
 };
 pub(crate) use roofline::{copy_time, memory_time, peak_matmul_rate, power_throttled};
 pub(crate) use rounds::RoundCostModel;
-pub(crate) use step::{PipelineShape, StepWork, exposed_time, step_time};
+pub(crate) use step::{MIN_SAVING_OF_CHUNKS, PipelineShape, StepWork, chunked_time, exposed_time, step_time};
 
 use std::collections::BTreeSet;
 use tg_topology::{Basis, Topology};

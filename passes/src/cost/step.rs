@@ -17,6 +17,19 @@ pub fn exposed_time(transfer: Seconds, cover: Seconds) -> Seconds {
     (transfer - cover).max(transfer * HIDDEN_TRANSFER_CHARGE)
 }
 
+/// Chunks must save this share of the time of a collective and its matmul, since the cost model does not see them
+/// compete for the device.
+pub const MIN_SAVING_OF_CHUNKS: f64 = 0.15;
+/// Four chunks hide three quarters of the shorter of the two, less what smaller kernels and joining their results cost.
+const HIDDEN_BY_CHUNKS: f64 = 0.6;
+
+/// What a transfer adds to the critical path, if it can be divided into chunks with the `matmul` before or after it.
+pub fn chunked_time(transfer: Seconds, matmul: Seconds, launch: Seconds) -> Seconds {
+    const ADDED_LAUNCHES: f64 = 12.0;
+    let hidden = Seconds(transfer.0.min(matmul.0)) * HIDDEN_BY_CHUNKS - launch * ADDED_LAUNCHES;
+    if hidden > (transfer + matmul) * MIN_SAVING_OF_CHUNKS { transfer - hidden } else { transfer }
+}
+
 /// How a call is divided in time and among pipeline ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PipelineShape {

@@ -39,6 +39,9 @@ pub struct LoweredPlan {
     pub communication: CommunicationOptions,
     /// The most by which any rank's arena exceeds its capacity.
     overflow: Bytes,
+    /// That of the first attempt, which gave nothing up, and the count of all attempts.
+    pub first_overflow: Bytes,
+    pub attempts: u64,
 }
 
 /// The plan of a partitioned module, with its predicted times.
@@ -108,7 +111,7 @@ impl PlanLowering<'_> {
         for (rank, capacity) in (self.capacities)(&plan).into_iter().enumerate() {
             overflow = overflow.max(plan.program(rank).arena.0.saturating_sub(capacity.0));
         }
-        LoweredPlan { plan, communication, overflow: Bytes(overflow) }
+        LoweredPlan { plan, communication, overflow: Bytes(overflow), first_overflow: Bytes(overflow), attempts: 1 }
     }
 
     /// Lowers the module again, and keeps the new plan only if it overflows less than `best`.
@@ -116,7 +119,9 @@ impl PlanLowering<'_> {
         let retried = self.lower_with(communication);
         let is_kept = retried.overflow < best.overflow;
         tracing::debug!(overflow = %retried.overflow, is_kept, "lowered again");
-        if is_kept { retried } else { best }
+        let first_overflow = best.first_overflow;
+        let attempts = best.attempts + 1;
+        LoweredPlan { first_overflow, attempts, ..if is_kept { retried } else { best } }
     }
 }
 

@@ -5,8 +5,8 @@
 //! weights, and also by each main class of the data.
 
 use super::assignment::Assignment;
-use super::classes::{ClassId, ClassKinds};
-use super::statistics::{GraphStatistics, OpKind};
+use super::classes::{ClassId, ClassKind, ClassKinds};
+use super::statistics::{FactorDigit, GraphStatistics, OpKind};
 use std::collections::BTreeMap;
 use tg_ir::op::{Attention, FactorKind};
 
@@ -54,9 +54,7 @@ pub fn list_assignments(statistics: &GraphStatistics, kinds: &ClassKinds, pinned
         time_shares.into_iter().map(|(class, share)| (class, share.max(stored_share(class)))).collect();
     leads.sort_by(|a, b| b.1.total_cmp(&a.1));
     let is_lead = |place: usize, class: ClassId, share: f64| {
-        place < MAX_LEADS && share >= MIN_LEAD_SHARE
-            || pinned.contains(&class)
-            || kinds.kind(class) == super::classes::ClassKind::Batch
+        place < MAX_LEADS && share >= MIN_LEAD_SHARE || pinned.contains(&class) || kinds.kind(class) == ClassKind::Batch
     };
     let leads: Vec<(ClassId, f64)> = leads
         .into_iter()
@@ -89,7 +87,7 @@ pub fn list_assignments(statistics: &GraphStatistics, kinds: &ClassKinds, pinned
         lister.add_completed(vec![lead], kinds.kind(lead).is_data());
     }
     for &(lead, share) in leads.iter().filter(|&&(lead, _)| !kinds.kind(lead).is_data()) {
-        let is_expert = kinds.kind(lead) == super::classes::ClassKind::Expert;
+        let is_expert = kinds.kind(lead) == ClassKind::Expert;
         for &data in data_leads.iter().filter(|_| share >= MIN_MIXED_LEAD_SHARE || is_expert) {
             lister.add_completed(vec![lead, data], true);
         }
@@ -143,7 +141,8 @@ impl AssignmentLister<'_> {
         }
     }
 
-    /// Attention that is split by its queries needs all keys. It may be cheaper to trade them for whole heads.
+    /// Attention that is split by its queries needs all keys. It may be cheaper to trade them for whole heads, or
+    /// for whole rows of another dimension of the context, as attention within frames and across them does.
     fn stand_ins(&self, assignment: &Assignment) -> Vec<usize> {
         let mut factors = Vec::new();
         for (op, split) in
@@ -152,6 +151,10 @@ impl AssignmentLister<'_> {
             if split.is_some_and(|digit| op.digits[digit].factor == Attention::QUERIES) {
                 let heads = [Attention::KEY_HEADS, Attention::REPEATS].into_iter();
                 factors.extend(heads.filter(|&factor| op.rule.factors.factors[factor].size > 1));
+                let is_context = |each: &FactorDigit| {
+                    each.factor == Attention::BATCH && self.kinds.kind(each.digit.class) == ClassKind::Context
+                };
+                factors.extend(op.digits.iter().any(is_context).then_some(Attention::BATCH));
             }
         }
         factors.sort_unstable();

@@ -84,6 +84,10 @@ impl<'a> SearchContext<'a> {
         }
     }
 
+    pub fn value_count(&self) -> usize {
+        self.module.entries.iter().map(|entry| entry.graph.len()).sum()
+    }
+
     /// Whether the main entry has a backward pass.
     pub fn trains(&self) -> bool {
         self.statistics.entries.get(self.main_entry).is_some_and(|entry| entry.trains)

@@ -3,14 +3,19 @@
 //! Estimates err alike on like configs. So one that disappoints sends the search to another kind of plan, and one that
 //! overflows to configs with enough more room.
 
-use super::config::{Config, MeshConfig};
+use super::config::{Config, ConfigAxis, MeshConfig};
+use super::context::SearchContext;
 use super::evaluate::{Evaluated, Freedom};
+use super::words::Parallelism;
 
 /// The weight of the belief that an estimate is right, beside that of 1 for the outcome of the very same config.
 const PRIOR_WEIGHT: f64 = 0.25;
+/// The solver sees less of what is fused and overlapped, so a plan usually takes this share of its time.
+const USUAL_SOLVER_ERROR: f64 = 0.88;
 
 /// What each difference between two configs adds to their distance. An outcome weighs `exp(-distance)`.
-const PER_DOUBLING_OF_AXIS: f64 = 0.15;
+const PER_DOUBLING_OF_KIND: f64 = 0.22;
+const PER_DOUBLING_OF_ASSIGNMENT: f64 = 0.06;
 const PER_DOUBLING_OF_MICRO_BATCHES: f64 = 0.1;
 const PER_DOUBLING_OF_VIRTUAL_STAGES: f64 = 0.2;
 const OF_HAVING_STAGES: f64 = 1.0;
@@ -22,26 +27,38 @@ pub struct Correction {
     /// Factors on the estimates.
     pub time: f64,
     pub memory: f64,
-    /// From 1, if nothing like the config has been simulated, down towards 0.
+    /// A factor on the solver's time.
+    pub solver_time: f64,
+    /// From 1, if nothing like the config has been solved, down towards 0.
     pub uncertainty: f64,
 }
 
 impl Correction {
-    pub fn of(config: &Config, plans: &[Evaluated]) -> Self {
+    /// `solved` are all the configs that the solver has had, whether they became `plans` or not.
+    pub fn of(context: &SearchContext<'_>, config: &Config, plans: &[Evaluated], solved: &[Config]) -> Self {
         let mut total_weight = PRIOR_WEIGHT;
         let mut time_error = 0.0;
         let mut memory_error = 0.0;
+        // The solver errs alike on all configs of a module.
+        let mut solver_weight = PRIOR_WEIGHT;
+        let mut solver_error = PRIOR_WEIGHT * USUAL_SOLVER_ERROR.ln();
         for plan in plans.iter().filter(|plan| plan.freedom == Freedom::Assigned) {
             let estimate = &plan.ranked.estimate;
-            let weight = (-distance(config, &plan.ranked.config)).exp();
+            let weight = (-distance(context, config, &plan.ranked.config)).exp();
             total_weight += weight;
             time_error += weight * log_ratio(plan.score.time, estimate.time.0);
-            memory_error += weight * log_ratio(plan.fullness, estimate.fullness);
+            memory_error += weight * log_ratio(plan.wanted_fullness, estimate.fullness);
+            if plan.wanted_fullness <= 1.0 {
+                solver_weight += 1.0;
+                solver_error += log_ratio(plan.score.time, plan.solver_time.0);
+            }
         }
+        let familiarity: f64 = solved.iter().map(|other| (-distance(context, config, other)).exp()).sum();
         Self {
             time: (time_error / total_weight).exp(),
             memory: (memory_error / total_weight).exp(),
-            uncertainty: PRIOR_WEIGHT / total_weight,
+            solver_time: (solver_error / solver_weight).exp(),
+            uncertainty: PRIOR_WEIGHT / (PRIOR_WEIGHT + familiarity),
         }
     }
 }
@@ -54,18 +71,28 @@ fn doublings(a: u64, b: u64) -> f64 {
     (a as f64 / b as f64).log2().abs()
 }
 
-fn distance(a: &Config, b: &Config) -> f64 {
-    let ways = |mesh: &MeshConfig, assignment: Option<usize>| {
-        mesh.axes.iter().filter(|axis| axis.assignment == assignment).map(|axis| axis.size as u64).product()
+/// The doublings by which two meshes differ in the devices that they give to each value of `key`.
+fn mesh_doublings<K: PartialEq>(a: &MeshConfig, b: &MeshConfig, key: impl Fn(&ConfigAxis) -> K) -> f64 {
+    let ways = |mesh: &MeshConfig, wanted: &K| {
+        mesh.axes.iter().filter(|axis| key(axis) == *wanted).map(|axis| axis.size as u64).product()
     };
-    let mut assignments: Vec<Option<usize>> =
-        a.mesh.axes.iter().chain(&b.mesh.axes).map(|axis| axis.assignment).collect();
-    assignments.sort_unstable();
-    assignments.dedup();
-    let mut distance = 0.0;
-    for assignment in assignments {
-        distance += PER_DOUBLING_OF_AXIS * doublings(ways(&a.mesh, assignment), ways(&b.mesh, assignment));
+    let mut keys = Vec::new();
+    for own in a.axes.iter().chain(&b.axes).map(&key) {
+        if !keys.contains(&own) {
+            keys.push(own);
+        }
     }
+    keys.iter().map(|key| doublings(ways(a, key), ways(b, key))).sum()
+}
+
+fn distance(context: &SearchContext<'_>, a: &Config, b: &Config) -> f64 {
+    // To split the batch or the context does the same to weights and to memory.
+    let kind = |axis: &ConfigAxis| {
+        let words = context.assignment(axis)?.words;
+        Some((words.parallelism.map(|parallelism| parallelism == Parallelism::Tensor), words.splits_experts))
+    };
+    let mut distance = PER_DOUBLING_OF_KIND * mesh_doublings(&a.mesh, &b.mesh, kind);
+    distance += PER_DOUBLING_OF_ASSIGNMENT * mesh_doublings(&a.mesh, &b.mesh, |axis| axis.assignment);
 
     let [a, b] = [a.variant, b.variant];
     distance += PER_DOUBLING_OF_MICRO_BATCHES * doublings(a.shape.micro_batches, b.shape.micro_batches);

@@ -56,14 +56,13 @@ impl Description {
             let of_data = splitting().filter(|(_, words)| words.parallelism != Some(Parallelism::Tensor));
             let levels = weight_sharding(module, mesh, &of_data.map(|(axis, _)| axis).collect::<Vec<_>>());
             strategy.zero = match (given.zero, levels) {
+                _ if dp * cp == 1 => None,
                 (Some(level), Some(levels)) if levels.contains(&level) => Some(level),
-                (_, Some(levels)) if dp * cp > 1 => {
-                    Some(if context.trains() || *levels.start() == WeightSharding::None {
-                        *levels.start()
-                    } else {
-                        *levels.end()
-                    })
-                }
+                (_, Some(levels)) => Some(if context.trains() || *levels.start() == WeightSharding::None {
+                    *levels.start()
+                } else {
+                    *levels.end()
+                }),
                 _ => None,
             };
         }
@@ -101,7 +100,9 @@ impl Description {
         let own = &self.strategy;
         // The devices of the experts may have been counted beside those of dp.
         let dp_with_experts = given.dp.zip(given.ep).map(|(dp, ep)| dp * ep).filter(|&dp| own.dp == Some(dp));
-        let given = Strategy { dp: dp_with_experts.or(given.dp), schedule: None, recompute: None, ..*given };
+        // With no axis of data there is nothing to shard over.
+        let zero = given.zero.filter(|_| own.dp != Some(1) || own.cp.is_some_and(|cp| cp > 1));
+        let given = Strategy { dp: dp_with_experts.or(given.dp), zero, schedule: None, recompute: None, ..*given };
         let items = own.items();
         given.items().into_iter().find(|item| !items.contains(item)).map(|(key, value)| format!("{key}={value}"))
     }

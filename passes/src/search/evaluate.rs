@@ -32,6 +32,13 @@ use tg_ir::units::{Bytes, Seconds};
 const STEPS_TO_REWRITE: u64 = 1;
 const STEPS_TO_SOLVE: u64 = 1;
 const STEPS_TO_LOWER: u64 = 2;
+/// Lowering takes a step more for each further attempt, for so many distinct programs, and for so many passes of a
+/// micro-batch through a stage, all of which are simulated.
+const PROGRAMS_PER_STEP: u64 = 6;
+const STAGE_PASSES_PER_STEP: u64 = 16_384;
+/// A problem takes a step more for so many entries in its tables, for each value of the module and at the least.
+const ENTRIES_PER_STEP_AND_VALUE: usize = 150;
+const MIN_ENTRIES_PER_STEP: usize = 400_000;
 
 /// The solver's own budget without a limit on memory, and with one.
 const UNLIMITED_EFFORT: Effort = Effort(20_000_000);
@@ -88,11 +95,14 @@ impl Solved {
 pub struct Evaluated {
     pub ranked: RankedConfig,
     pub freedom: Freedom,
+    pub solver_time: Seconds,
     pub strategy: Strategy,
     pub plan: Plan,
     pub communication: CommunicationOptions,
     /// The greatest ratio of an arena to its limit.
     pub fullness: f64,
+    /// What that would be if no overlap had been given up for memory.
+    pub wanted_fullness: f64,
     pub score: Score,
     /// They are dropped from a plan that is out of the running, since they take as much memory as it does.
     pub details: Option<PlanDetails>,
@@ -110,6 +120,7 @@ struct Attempt {
     strategy: Strategy,
     lowered: LoweredPlan,
     fullness: f64,
+    wanted_fullness: f64,
     score: Score,
 }
 
@@ -195,8 +206,13 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         mesh: Mesh,
         constraints: &Constraints,
     ) -> Option<ShardingProblem> {
-        self.steps += STEPS_TO_SOLVE;
-        ShardingProblem::new(prepared, self.context.topology, mesh, constraints, self.context.options.memory_limit)
+        let SearchContext { topology, options, .. } = self.context;
+        let problem = ShardingProblem::new(prepared, topology, mesh, constraints, options.memory_limit);
+        let entries = problem.as_ref().map_or(0, ShardingProblem::size);
+        let entries_per_step = MIN_ENTRIES_PER_STEP.max(ENTRIES_PER_STEP_AND_VALUE * self.context.value_count());
+        self.steps += STEPS_TO_SOLVE + (entries / entries_per_step) as u64;
+        tracing::trace!(entries, steps = self.steps, "posed a problem");
+        problem
     }
 
     fn constraints(&self, config: &Config, freedom: Freedom, mesh: &Mesh) -> Result<Constraints, PartitionError> {
@@ -262,7 +278,7 @@ impl<'a, 'p> Evaluator<'a, 'p> {
             let SolvedSharding { problem, solution } = &latest.as_ref().unwrap_or(start).sharding;
             let mut constraints = start.constraints.clone();
             for (number, (axis, chosen)) in constraints.axes.iter_mut().zip(problem.along_axes(solution)).enumerate() {
-                axis.weights = None;
+                axis.weights = axis.weights.filter(|_| self.context.strategy.zero.is_some());
                 if !matches!(axis.freedom, AxisFreedom::Unsplit) {
                     axis.freedom =
                         if number == freed { AxisFreedom::Freed(chosen) } else { AxisFreedom::Settled(chosen) };
@@ -294,13 +310,14 @@ impl<'a, 'p> Evaluator<'a, 'p> {
     }
 
     /// Lowers a solution. The solver only estimates memory, so while the real arena overflows, or has room that the solver
-    /// was denied, it solves again with a limit corrected by the ratio of the two.
-    pub fn lower(&mut self, mut solved: Solved) -> Result<Evaluated, PartitionError> {
+    /// was denied, it solves again with a limit corrected by the ratio of the two. An assigned solution gets one such try,
+    /// if it `may_squeeze`.
+    pub fn lower(&mut self, mut solved: Solved, may_squeeze: bool) -> Result<Evaluated, PartitionError> {
         let mut latest = self.attempt(&mut solved)?;
         let mut limits =
             LimitBracket { limit: solved.limit.map(|limit| limit.0 as f64), enough: 0.0, too_much: f64::INFINITY };
         let calibrations = match solved.freedom {
-            Freedom::Assigned => usize::from(latest.fullness < WORTH_SQUEEZING),
+            Freedom::Assigned => usize::from(may_squeeze && latest.fullness < WORTH_SQUEEZING),
             _ => CALIBRATIONS,
         };
         let mut tried: Vec<ShardingSolution> = Vec::new();
@@ -327,10 +344,12 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         Ok(Evaluated {
             ranked: solved.ranked.clone(),
             freedom: solved.freedom,
+            solver_time: solved.time(),
             strategy: best.strategy,
             plan: best.lowered.plan,
             communication: best.lowered.communication,
             fullness: best.fullness,
+            wanted_fullness: best.wanted_fullness,
             score: best.score,
             details: Some(PlanDetails { module: best.module, solved }),
         })
@@ -348,10 +367,11 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         {
             let found = description.strategy;
             tracing::debug!(mesh = %config.mesh, variant = %config.variant, %found, "broke the strategy");
-            return Err(PartitionError::Strategy(format!(
-                "no plan was found that has {broken}; the nearest is {:?}",
-                found.to_string()
-            )));
+            let batch = context.batch_size();
+            return Err(PartitionError::Strategy(match context.strategy.dp {
+                Some(dp) if dp > batch => format!("dp is {dp}, but the batch has only {batch} rows"),
+                _ => format!("no plan was found that has {broken}; the nearest is {:?}", found.to_string()),
+            }));
         }
         if let Some(ModuleMesh::Placed(mesh)) = &mut module.mesh
             && config.mesh.axes.iter().all(|axis| axis.name.is_none())
@@ -363,7 +383,15 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         let lowered = lower_within(&module, context.topology, context.options.communication(), &capacities);
         self.simulated += 1;
         let plan = &lowered.plan;
-        let (_, fullness) = fullest_rank(plan, &capacities(plan));
+        let programs_per_stage = (plan.programs.len() / plan.mesh.stages()) as u64;
+        self.steps += lowered.attempts - 1 + lowered.attempts * programs_per_stage / PROGRAMS_PER_STEP;
+        self.steps += config.variant.shape.stages() * config.variant.shape.micro_batches / STAGE_PASSES_PER_STEP;
+        let capacities = capacities(plan);
+        let (fullest, fullness) = fullest_rank(plan, &capacities);
+        let wanted_fullness = match lowered.first_overflow {
+            Bytes(0) => fullness,
+            Bytes(overflow) => 1.0 + overflow as f64 / capacities[fullest].0.max(1) as f64,
+        };
         let time = time_of_calls(context, plan);
         let departures = match &context.options.steering {
             Steering::Free => 0,
@@ -390,7 +418,15 @@ impl<'a, 'p> Evaluator<'a, 'p> {
             "lowered and simulated"
         );
         let score = Score { departures, ..Score::new(context, &config.mesh, fullness, solution.imbalance, time) };
-        Ok(Attempt { solution: solution.clone(), module, strategy: description.strategy, lowered, fullness, score })
+        Ok(Attempt {
+            solution: solution.clone(),
+            module,
+            strategy: description.strategy,
+            lowered,
+            fullness,
+            wanted_fullness,
+            score,
+        })
     }
 }
 

@@ -29,32 +29,35 @@ use tg_ir::module::ModuleMesh;
 use tg_ir::units::Seconds;
 
 /// The budget is this many steps, and for a small module as many more as it takes to go through so many values.
-const BASE_BUDGET: f64 = 16.0;
-const VALUES_FOR_EXTRA_STEPS: f64 = 12_000.0;
+const BASE_BUDGET: f64 = 11.0;
+const VALUES_FOR_EXTRA_STEPS: f64 = 27_000.0;
 const MAX_EXTRA_STEPS: f64 = 48.0;
 /// While no plan fits, the search goes on to this many times its budget.
-const OVERRUN_WITHOUT_PLAN: u64 = 2;
+const OVERRUN_WITHOUT_PLAN: u64 = 3;
 /// With at most so many variables, the solver chooses everything on one, two and three axes together.
 const MAX_OPEN_VARIABLES: [usize; 3] = [usize::MAX, 24, 8];
 /// It does so on one axis only of up to this many devices, unless it could on two.
 const MAX_OPEN_AXIS: usize = 8;
 /// A module of at most this many values is small: its meshes are all tried, whatever their estimates.
 const SMALL_MODULE: usize = 100;
+/// Of one with more values, plans that cannot win are dropped at once, and none is squeezed into memory if another fits.
+const LARGE_MODULE: usize = 12_000;
 /// Of a module with more values, only the best plan is freed.
 const MAX_VALUES_TO_FREE_ALL: usize = 1000;
 /// An estimate of memory may be too high by this factor.
 const ESTIMATED_MEMORY_ERROR: f64 = 1.1;
 /// A config that is estimated to be fuller than this may not fit, and waits behind others by so much for each part over.
-const SAFE_FULLNESS: f64 = 0.97;
-const RISK_AVERSION: f64 = 0.5;
-/// A config is hoped to be faster than its estimate by this share, less as like ones are simulated.
-const OPTIMISM: f64 = 0.05;
-/// The solver's time may be too high by this factor, since it sees less of what is fused and overlapped.
-const SOLVER_TIME_ERROR: f64 = 1.2;
+const SAFE_FULLNESS: f64 = 0.94;
+const RISK_AVERSION: f64 = 1.5;
+/// A config is hoped to be faster than its estimate by this share, less as like ones are solved.
+const OPTIMISM: f64 = 0.15;
+/// Estimates miss more reshards with each axis, and most along one that mixes kinds of parallelism.
+const DOUBT_OF_AXIS: f64 = 1.01;
+const DOUBT_OF_MIXED_AXIS: f64 = 1.04;
+/// A solution is hoped to be faster than the solver says by this share.
+const OPTIMISM_OF_SOLUTION: f64 = 0.05;
 /// A plan within this factor of the best one's time may yet win, or lead to one that does.
 const IN_THE_RUNNING: f64 = 1.1;
-/// Until there are so many plans, a solution is lowered even if it cannot win.
-const PLANS_TO_SHOW: usize = 3;
 /// Freeing the best plan is expected to bring its time down to this share, and is lowered if the solver does to this.
 const EXPECTED_OF_FREEING: f64 = 0.98;
 const WORTH_OF_FREEING: f64 = 0.99;
@@ -84,6 +87,7 @@ struct Search<'a, 'p> {
     evaluator: Evaluator<'a, 'p>,
     queue: Vec<QueuedTask>,
     plans: Vec<Evaluated>,
+    solved: Vec<Config>,
     /// The shapes of mesh and the variants on which the solver has chosen everything.
     opened: FxHashSet<(Vec<(usize, Option<String>)>, Variant)>,
     /// Why the first config that failed did.
@@ -101,12 +105,13 @@ pub fn search(
     if let Some(ModuleMesh::Declared { axes, origin }) = &context.module.mesh {
         check_declared(context, axes, *origin)?;
     }
-    let value_count = context.module.entries.iter().map(|entry| entry.graph.len()).sum();
+    let value_count = context.value_count();
     let mut search = Search {
         context,
         evaluator: Evaluator::new(context, progress),
         queue: Vec::new(),
         plans: Vec::new(),
+        solved: Vec::new(),
         opened: FxHashSet::default(),
         refusal: None,
         freeing_delay: 1.0,
@@ -149,11 +154,22 @@ impl Search<'_, '_> {
         self.queue.push(QueuedTask { bound, task });
     }
 
-    /// The most promising task, or the earliest of several.
-    fn pop(&mut self) -> Option<QueuedTask> {
+    /// The most promising task, or the earliest of several. A solution that may be the best plan goes before all, since
+    /// what its simulation shows decides what is tried next. So does freeing the best plan in the second half of the budget.
+    fn pop(&mut self, budget: u64) -> Option<QueuedTask> {
+        let best = self.best().map(|best| best.score);
+        let is_time_to_free = 2 * self.evaluator.steps >= budget && self.freeing_delay == 1.0;
+        let is_urgent = |queued: &QueuedTask| match &queued.task {
+            Task::Lower { expected, .. } => best.is_none_or(|best| *expected < best),
+            Task::Free { plan, .. } => is_time_to_free && best == Some(self.plans[*plan].score),
+            Task::Rank { .. } | Task::Solve(_) => false,
+        };
+        if let Some(position) = self.queue.iter().position(is_urgent) {
+            return Some(self.queue.remove(position));
+        }
         let expectations = self.queue.iter().map(|queued| match &queued.task {
             Task::Solve(ranked) => self.expected_of_config(ranked),
-            Task::Free { expected, .. } => expected.slower_by(self.freeing_delay),
+            Task::Free { expected, .. } => expected.slower_by(self.freeing_delay * (1.0 - OPTIMISM_OF_SOLUTION)),
             Task::Rank { expected, .. } | Task::Lower { expected, .. } => *expected,
         });
         let (position, _) = expectations.enumerate().min_by(|a, b| a.1.total_cmp(&b.1))?;
@@ -161,12 +177,18 @@ impl Search<'_, '_> {
     }
 
     fn expected_of_config(&self, RankedConfig { config, estimate }: &RankedConfig) -> Score {
-        let correction = Correction::of(config, &self.plans);
+        let correction = Correction::of(self.context, config, &self.plans, &self.solved);
         let fullness = estimate.fullness * correction.memory;
-        let risk = 1.0 + RISK_AVERSION * (fullness - SAFE_FULLNESS).max(0.0);
+        let risk = 1.0 + RISK_AVERSION * (fullness - SAFE_FULLNESS).max(0.0) * correction.uncertainty.sqrt();
+        let is_mixed =
+            |axis: &ConfigAxis| self.context.assignment(axis).is_some_and(|own| own.words.parallelism.is_none());
+        let mut doubt = DOUBT_OF_AXIS.powi(config.mesh.splitting_axes() as i32);
+        if config.mesh.axes.iter().any(is_mixed) {
+            doubt *= DOUBT_OF_MIXED_AXIS;
+        }
         let hope = 1.0 - OPTIMISM * correction.uncertainty;
         let least_fullness = fullness / ESTIMATED_MEMORY_ERROR.powf(correction.uncertainty);
-        let time = estimate.time * (correction.time * risk * hope);
+        let time = estimate.time * (correction.time * risk * doubt * hope);
         Score::new(self.context, &config.mesh, least_fullness, estimate.imbalance, time)
     }
 
@@ -184,7 +206,7 @@ impl Search<'_, '_> {
             self.push(bound, Task::Rank { devices, expected });
         }
 
-        while let Some(QueuedTask { bound, task }) = self.pop() {
+        while let Some(QueuedTask { bound, task }) = self.pop(budget) {
             let best = self.best().map(|best| best.score);
             // A plan that is a little slower may still be chosen for its memory.
             if best.is_some_and(|best| best.slower_by(TIE_MARGIN) <= Score::of_time(bound)) || self.is_superseded(&task)
@@ -214,8 +236,8 @@ impl Search<'_, '_> {
 
     fn rank(&mut self, devices: usize) -> Result<(), PartitionError> {
         let slots = slots(self.context, devices)?;
-        let ranking =
-            Ranking::new(self.context, &mut self.evaluator.estimator, &slots, self.value_count <= SMALL_MODULE);
+        let keeps_every_shape = self.value_count <= SMALL_MODULE && !self.context.strategy.names_axes();
+        let ranking = Ranking::new(self.context, &mut self.evaluator.estimator, &slots, keeps_every_shape);
         let (meshes, count) = ranking.run();
         self.ranked += count;
         for ranked in meshes.into_iter().flat_map(|mesh| mesh.variants) {
@@ -232,26 +254,22 @@ impl Search<'_, '_> {
         match task {
             Task::Solve(RankedConfig { config, estimate }) => {
                 let mut siblings = self.plans.iter().filter(|plan| plan.ranked.config.mesh == config.mesh);
-                self.opened.contains(&opening_key(config))
+                self.value_count <= SMALL_MODULE && self.opened.contains(&opening_key(config))
                     || siblings.any(|sibling| self.is_ruled_out_by(config.variant, estimate.fullness, sibling))
-            }
-            Task::Lower { expected, .. } => {
-                let is_beaten = |best: &Evaluated| best.score < *expected;
-                self.plans.len() >= PLANS_TO_SHOW && self.best().is_some_and(is_beaten)
             }
             Task::Free { plan, .. } => {
                 let Evaluated { details, score, .. } = &self.plans[*plan];
                 let is_beaten = score.overflow == 1.0 && self.best().is_some_and(|best| best.score < *score);
                 details.is_none() || is_beaten && self.value_count > MAX_VALUES_TO_FREE_ALL
             }
-            Task::Rank { .. } => false,
+            Task::Rank { .. } | Task::Lower { .. } => false,
         }
     }
 
     /// Whether a variant of this estimated `fullness` is no better than a plan on the same mesh.
     fn is_ruled_out_by(&self, variant: Variant, fullness: f64, sibling: &Evaluated) -> bool {
         let RankedConfig { config, estimate } = &sibling.ranked;
-        if sibling.fullness <= 1.0 {
+        if sibling.wanted_fullness <= 1.0 {
             return variant.only_adds_work_to(&config.variant);
         }
         let errs_alike = (variant.shape.micro_batches > 1) == (config.variant.shape.micro_batches > 1);
@@ -277,12 +295,15 @@ impl Search<'_, '_> {
     fn solved(&mut self, ranked: RankedConfig, freedom: Option<Freedom>) -> Option<Solved> {
         let config = ranked.config.clone();
         let mesh = self.context.place(&config.mesh);
+        // Near the limit a free solver needs many corrections of its estimate of memory, which assignments do without.
+        let has_room = ranked.estimate.fullness * MEMORY_ERROR <= 1.0;
         let solved = self.evaluator.prepare(&config, &mesh).and_then(|prepared| {
             let variables = prepared.variable_count();
             let is_open = match config.mesh.splitting_axes() {
                 _ if self.context.strategy.binds_layouts() => false,
                 0 => true,
-                1 if variables > MAX_OPEN_VARIABLES[1] => config.mesh.devices_in_stage() <= MAX_OPEN_AXIS,
+                _ if self.opened.contains(&opening_key(&config)) => false,
+                1 if variables > MAX_OPEN_VARIABLES[1] => has_room && config.mesh.devices_in_stage() <= MAX_OPEN_AXIS,
                 axes => MAX_OPEN_VARIABLES.get(axes - 1).is_some_and(|&most| variables <= most),
             };
             let freedom = freedom.unwrap_or(if is_open { Freedom::Open } else { Freedom::Assigned });
@@ -303,14 +324,21 @@ impl Search<'_, '_> {
     fn solve(&mut self, ranked: RankedConfig, bound: Seconds) {
         // Pins may cross what an axis is assigned, and leave it nothing.
         let has_pins = self.context.module.mesh.is_some();
+        let is_first_of_shape = !self.opened.contains(&opening_key(&ranked.config));
         let solved =
             self.solved(ranked.clone(), None).or_else(|| has_pins.then(|| self.solved(ranked, Some(Freedom::Open)))?);
         if let Some(solved) = solved {
-            let mut expected = self.expected_of(&solved).slower_by(1.0 / SOLVER_TIME_ERROR);
+            let correction = Correction::of(self.context, &solved.ranked.config, &self.plans, &self.solved);
+            let mut expected =
+                self.expected_of(&solved).slower_by(correction.solver_time * (1.0 - OPTIMISM_OF_SOLUTION));
             if solved.freedom == Freedom::Assigned {
-                let before = self.expected_of_config(&solved.ranked);
-                let time = before.time * expected.time / solved.ranked.estimate.time.0.max(f64::MIN_POSITIVE);
-                expected = Score { overflow: before.overflow, time, ..expected };
+                expected.overflow = self.expected_of_config(&solved.ranked).overflow;
+            }
+            self.solved.push(solved.ranked.config.clone());
+            // On a larger module the free solver may miss what the assignments give.
+            let config = &solved.ranked.config;
+            if is_first_of_shape && solved.freedom == Freedom::Open && config.mesh.splitting_axes() > 0 {
+                self.push(bound, Task::Solve(solved.ranked.clone()));
             }
             self.push(bound, Task::Lower { solved: Box::new(solved), expected });
         }
@@ -325,7 +353,9 @@ impl Search<'_, '_> {
             .axes
             .iter()
             .any(|axis| axis.assignment.is_some() && (2..=MAX_FREE_AXIS).contains(&axis.size));
-        if *freedom == Freedom::Assigned && has_free_axis && !self.context.strategy.binds_layouts() {
+        // To save memory by other means than a strategy's would keep its name and not its traffic.
+        let may_free = score.overflow == 1.0 || !self.context.strategy.names_axes();
+        if *freedom == Freedom::Assigned && has_free_axis && may_free {
             // Freedom may also bring a plan within its memory.
             let expected =
                 Score { overflow: (score.overflow / ESTIMATED_MEMORY_ERROR).max(1.0), departures: 0, ..*score };
@@ -336,10 +366,15 @@ impl Search<'_, '_> {
 
     /// Gives the number of the plan.
     fn evaluate(&mut self, solved: Solved) -> Option<usize> {
-        let plan = self.evaluator.lower(solved).map_err(|error| self.refusal.get_or_insert(error).clone()).ok()?;
+        let is_large = self.value_count > LARGE_MODULE;
+        let may_squeeze = !is_large || self.plans.iter().all(|plan| plan.fullness > 1.0);
+        let plan = self
+            .evaluator
+            .lower(solved, may_squeeze)
+            .map_err(|error| self.refusal.get_or_insert(error).clone())
+            .ok()?;
         self.plans.push(plan);
         let in_the_running = self.best()?.score.slower_by(IN_THE_RUNNING);
-        let is_large = self.value_count as f64 > VALUES_FOR_EXTRA_STEPS;
         // A mesh as it was declared may win though it is slower.
         let may_win = |plan: &Evaluated| {
             plan.score <= in_the_running
@@ -366,7 +401,7 @@ impl Search<'_, '_> {
         if is_better {
             // The solver errs alike on both.
             let time = score.time * after.time.0 / before.time.0.max(f64::MIN_POSITIVE);
-            let expected = Score { time, ..self.expected_of(&freed) }.slower_by(1.0 - OPTIMISM);
+            let expected = Score { time, ..self.expected_of(&freed) }.slower_by(1.0 - OPTIMISM_OF_SOLUTION);
             self.push(bound, Task::Lower { solved: Box::new(freed), expected });
         } else {
             self.freeing_delay *= DELAY_OF_VAIN_FREEING;

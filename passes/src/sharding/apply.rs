@@ -2,6 +2,7 @@
 
 use super::extract::HeldLayouts;
 use super::layouts::{LayoutId, LayoutTable};
+use super::overlap::Cover;
 use super::placements::PlacementId;
 use super::problem::{ShardingProblem, ShardingSolution};
 use super::values::Value;
@@ -133,7 +134,7 @@ impl ShardingProblem {
             }
             let timed = sources
                 .iter()
-                .map(|&from| (self.reshards.cost(&self.layouts, from, to, true).exposed(Seconds(0.0)), from));
+                .map(|&from| (self.reshards.cost(&self.layouts, from, to, true).exposed(Cover::None), from));
             let (time, from) = timed.min_by(|a, b| a.0.0.total_cmp(&b.0.0)).expect("the value is made in some layout");
             tree.push(TreeEdge { from, to });
             total += time;

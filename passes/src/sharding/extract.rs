@@ -10,6 +10,7 @@
 use super::avoided::AvoidedCollective;
 use super::dedup::{Use, UseGroup, VariableGraph};
 use super::layouts::{LayoutId, LayoutTable};
+use super::overlap::Cover;
 use super::reshards::{ReshardCost, ReshardCosts};
 use super::strategies::MeshStrategy;
 use crate::solve::{Cost, DecisionVariable, Edge, FORBIDDEN};
@@ -115,14 +116,14 @@ impl Extraction {
 struct ReshardContext {
     runs: f64,
     is_in_memory: bool,
-    cover: Seconds,
+    cover: Cover,
 }
 
 pub struct Extractor<'a> {
     pub graph: &'a VariableGraph,
     pub domains: &'a [Domain],
     /// For each use group.
-    pub covers: &'a [Seconds],
+    pub covers: &'a [Cover],
     pub layouts: &'a LayoutTable,
     pub reshards: &'a mut ReshardCosts,
 }
@@ -143,12 +144,7 @@ impl Extractor<'_> {
         extraction
     }
 
-    fn add_use_group(
-        &mut self,
-        extraction: &mut Extraction,
-        group: &UseGroup,
-        cover: Seconds,
-    ) -> Option<SharedReshard> {
+    fn add_use_group(&mut self, extraction: &mut Extraction, group: &UseGroup, cover: Cover) -> Option<SharedReshard> {
         let is_in_memory = self.graph.values.is_in_memory(self.graph.variables[group.producer].value);
         let context = ReshardContext { runs: group.runs, is_in_memory, cover };
         let choices = self.domains[group.producer].choices();

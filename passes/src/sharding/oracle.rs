@@ -2,6 +2,7 @@
 //! cheapest tree that reaches all its layouts, so it checks the shared reshards and the solver together.
 
 use super::layouts::LayoutId;
+use super::overlap::Cover;
 use super::{AxisConstraints, AxisFreedom, AxisShares, Constraints, DeclaredAxis, PreparedModule, ShardingProblem};
 use crate::communicate::Overlap;
 use crate::solve::Effort;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::{Mesh, MeshAxis};
 use tg_ir::types::for_each_index;
-use tg_ir::units::{Bytes, Seconds};
+use tg_ir::units::Bytes;
 use tg_topology::Topology;
 
 /// An assignment in which all that is needed is present.
@@ -26,7 +27,7 @@ fn cheapest(problem: &mut ShardingProblem, is_in_memory: bool, held: &[LayoutId]
     let mut best = if missing.is_empty() { 0.0 } else { f64::INFINITY };
     for &next in &missing {
         let costs = held.iter().map(|&from| problem.reshards.cost(&problem.layouts, from, next, is_in_memory));
-        let step = costs.map(|cost| cost.exposed(Seconds(0.0)).0).fold(f64::INFINITY, f64::min);
+        let step = costs.map(|cost| cost.exposed(Cover::None).0).fold(f64::INFINITY, f64::min);
         best = best.min(step + cheapest(problem, is_in_memory, &[held, &[next]].concat(), &missing));
     }
     best

@@ -1,11 +1,13 @@
 //! How much computation can hide each reshard: its **cover**.
 //!
 //! A weight is gathered ahead of its matmul, and a gradient is reduced behind the matmuls that follow. In the steady state
-//! each has the time of its own matmul to hide in, with that matmul's share of the attention around it. Anything else is
-//! needed at once, and so is what happens before the first micro-batch or after the last.
+//! each has the time of its own matmul to hide in, with that matmul's share of the attention around it. An activation that
+//! only leaves or feeds one matmul can be divided into chunks with that. Anything else is needed at once, and so is what
+//! happens before the first micro-batch or after the last.
 
-use super::dedup::{UseGroup, VariableGraph};
+use super::dedup::{UseGroup, VariableForm, VariableGraph};
 use crate::communicate::Overlap;
+use crate::cost::{chunked_time, exposed_time, launch_time};
 use crate::pipeline::{ValueRole, is_pass_through};
 use tg_ir::microbatch::{Carry, Phase};
 use tg_ir::module::Module;
@@ -16,16 +18,32 @@ use tg_topology::{Device, Processor};
 /// A gradient's reduction also has the matmul that gives the gradient of the activations.
 const MATMULS_PER_GRADIENT: f64 = 2.0;
 
+#[derive(Clone, Copy, Debug)]
+pub enum Cover {
+    None,
+    /// Computation that does not wait for the transfer.
+    Beside(Seconds),
+    Chunks {
+        matmul: Seconds,
+        launch: Seconds,
+    },
+}
+
+impl Cover {
+    /// What a transfer still adds to a call.
+    pub fn exposed(self, transfer: Seconds) -> Seconds {
+        match self {
+            Self::None => transfer,
+            Self::Beside(computation) => exposed_time(transfer, computation),
+            Self::Chunks { matmul, launch } => chunked_time(transfer, matmul, launch),
+        }
+    }
+}
+
 /// The cover of each use group, if a stage has so many `devices` like `device`.
-pub fn covers(
-    module: &Module,
-    graph: &VariableGraph,
-    device: &Device,
-    devices: usize,
-    overlap: Overlap,
-) -> Vec<Seconds> {
+pub fn covers(module: &Module, graph: &VariableGraph, device: &Device, devices: usize, overlap: Overlap) -> Vec<Cover> {
     if overlap < Overlap::Reductions || matches!(device.processor, Processor::Cpu { .. }) {
-        return vec![Seconds(0.0); graph.use_groups.len()];
+        return vec![Cover::None; graph.use_groups.len()];
     }
     let matmul_times = matmul_times(graph, device, devices);
     let count = graph.variables.len();
@@ -54,14 +72,29 @@ pub fn covers(
     let cover_of = |group: &UseGroup| {
         let user = graph.value(group.uses[0].variable);
         let is_outside_loop = module.entries[user.entry].micro_batching.is_some() && !user.phase.is_per_micro_batch();
+        let produced = graph.value(group.producer);
         match () {
-            () if is_outside_loop => Seconds(0.0),
-            () if !graph.value(group.producer).is_weight => gradient_covers[group.producer],
-            () if overlap >= Overlap::Prefetches && user.phase != Phase::Update => weight_covers[group.producer],
-            () => Seconds(0.0),
+            () if is_outside_loop => Cover::None,
+            () if produced.role == ValueRole::Activation && overlap >= Overlap::Chunks => chunked_matmul(graph, group)
+                .map_or(Cover::None, |form| Cover::Chunks {
+                    matmul: form.cost.whole_time(device, &form.rule) * (1.0 / devices as f64),
+                    launch: launch_time(device),
+                }),
+            () if !produced.is_weight => Cover::Beside(gradient_covers[group.producer]),
+            () if overlap >= Overlap::Prefetches && user.phase != Phase::Update => {
+                Cover::Beside(weight_covers[group.producer])
+            }
+            () => Cover::None,
         }
     };
     graph.use_groups.iter().map(cover_of).collect()
+}
+
+/// The contraction that makes a value with one use, or else that is that use.
+fn chunked_matmul<'a>(graph: &'a VariableGraph, group: &UseGroup) -> Option<&'a VariableForm> {
+    let [used] = group.uses[..] else { return None };
+    let forms = [&graph.variables[group.producer].forms[0], &graph.variables[used.variable].forms[used.form]];
+    forms.into_iter().find(|form| matches!(form.rule.op, Op::Contract(_)))
 }
 
 /// For each variable that is a contraction, the time of one run under perfect scaling, with its share of attention.

@@ -132,7 +132,7 @@ impl ShardingProblem {
         let locked = constraints.lock.as_deref().map(|lock| LockedLayouts::new(lock, module, graph));
         let mut placements = PlacementTable::default();
         let egraphs = saturate_axes(graph, &mut placements, &mesh, constraints, locked.as_ref());
-        let mut reshards = ReshardCosts::new(topology, &mesh);
+        let mut reshards = ReshardCosts::new(topology, &mesh, graph.values.values.len());
         let mut layouts = LayoutTable::new(mesh, placements, topology, prepared.flops);
 
         let mut filters = Vec::with_capacity(egraphs.len());
@@ -189,6 +189,11 @@ impl ShardingProblem {
 
     pub fn mesh(&self) -> &Mesh {
         &self.layouts.mesh
+    }
+
+    /// The entries of its tables, with which the time to pose and to solve it grows.
+    pub fn size(&self) -> usize {
+        self.pairwise.edges.iter().map(|edge| edge.costs.len()).sum()
     }
 
     fn prefer_lock(&mut self, locked: &LockedLayouts<'_>) {

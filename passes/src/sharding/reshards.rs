@@ -2,9 +2,8 @@
 //! even shards, and a direct exchange of what each rank lacks between any others.
 
 use super::layouts::{DimId, LayoutId, LayoutTable, ShardedType};
-use crate::cost::{
-    AxisSet, Fabric, MAX_LISTED_PEERS, MeshLinks, TextbookReshard, exposed_time, is_two_shot_reduction, packing_time,
-};
+use super::overlap::Cover;
+use crate::cost::{AxisSet, Fabric, MAX_LISTED_PEERS, MeshLinks, TextbookReshard, is_two_shot_reduction, packing_time};
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::{Mesh, Placement};
@@ -17,6 +16,11 @@ const LOCAL_RESHARD: Seconds = Seconds(20e-9);
 /// Shards count as even while the largest is within this factor of an equal share. Padding then makes up the rest.
 const MAX_UNEVENNESS: f64 = 1.1;
 
+/// Beyond [`MAX_LISTED_PEERS`], each device may have a program of its own only up to so many devices, and so many values
+/// in all their programs.
+const MAX_IRREGULAR_DEVICES: usize = 256;
+const MAX_IRREGULAR_VALUES: usize = 100_000;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ReshardCost {
     pub transfer: Seconds,
@@ -27,9 +31,9 @@ pub struct ReshardCost {
 }
 
 impl ReshardCost {
-    /// What it adds to a call, if `cover` of computation can hide its transfer.
-    pub fn exposed(&self, cover: Seconds) -> Seconds {
-        self.kernels + exposed_time(self.transfer, cover)
+    /// What it adds to a call, with what can hide its transfer.
+    pub fn exposed(&self, cover: Cover) -> Seconds {
+        self.kernels + cover.exposed(self.transfer)
     }
 }
 
@@ -54,6 +58,8 @@ impl MeshLinks for PlacedLinks {
 
 pub struct ReshardCosts {
     pub links: PlacedLinks,
+    /// Whether it would take too long to lower a program for each device.
+    must_be_regular: bool,
     /// From each layout to each of its siblings, where that is known.
     known: Vec<Vec<Option<ReshardCost>>>,
     /// For each sample, how many positions it has of both dimensions.
@@ -80,9 +86,13 @@ struct AxisChanges {
 }
 
 impl ReshardCosts {
-    pub fn new(topology: &Topology, mesh: &Mesh) -> Self {
+    /// For a module of so many `values`.
+    pub fn new(topology: &Topology, mesh: &Mesh, values: usize) -> Self {
+        let devices = mesh.devices.len();
+        let must_be_regular =
+            devices > MAX_LISTED_PEERS && (devices > MAX_IRREGULAR_DEVICES || devices * values > MAX_IRREGULAR_VALUES);
         let links = PlacedLinks { topology: topology.clone(), mesh: mesh.clone(), fabrics: FxHashMap::default() };
-        Self { links, known: Vec::new(), overlaps: FxHashMap::default() }
+        Self { links, must_be_regular, known: Vec::new(), overlaps: FxHashMap::default() }
     }
 
     /// A value that fusion would not have left in memory must be stored now, and be read again.
@@ -199,7 +209,7 @@ impl ReshardCosts {
 
         let least_kept = kept.iter().copied().fold(f64::INFINITY, f64::min);
         let most_kept = kept.iter().copied().fold(0.0, f64::max);
-        let is_irregular = least_kept < most_kept / 2.0 && layouts.mesh.devices.len() > MAX_LISTED_PEERS;
+        let is_irregular = least_kept < most_kept / 2.0 && self.must_be_regular;
         ReshardCost { transfer, kernels, is_irregular }
     }
 }

@@ -8,6 +8,7 @@ use super::local_cost::{LocalCostModel, MatmulChunking};
 use super::order::CollectiveOrder;
 use crate::communicate::layout_of;
 use crate::communicate::reshard_plan::ReshardPlanner;
+use crate::cost::MIN_SAVING_OF_CHUNKS;
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
@@ -17,8 +18,6 @@ use tg_ir::plan::Stream;
 use tg_ir::types::TensorType;
 
 const CHUNK_COUNTS: [u64; 2] = [2, 4];
-/// Chunks must save this share of the pair's time, since the cost model does not see them compete for the device.
-const MIN_SAVING: f64 = 0.15;
 
 /// A matmul and a collective that are chunked together. The first of the two has no other user than the second.
 #[derive(Clone, Copy)]
@@ -140,7 +139,7 @@ fn best_chunking(
     let concat_time = cost.copy_time(&graph[matmul.value.max(collective)]);
 
     let mut best = None;
-    let mut time_to_beat = unchunked_time * (1.0 - MIN_SAVING);
+    let mut time_to_beat = unchunked_time * (1.0 - MIN_SAVING_OF_CHUNKS);
     for (dim, &label) in matmul.moved_labels.iter().enumerate() {
         let is_sharded = !from.splits(dim).is_empty() || !to.splits(dim).is_empty();
         if is_sharded || !matmul.result_labels.contains(&label) {

@@ -2,14 +2,14 @@
 
 use super::links::StridedLinks;
 use super::shards::{AssignedAxis, TimeSplit};
-use crate::cost::{AxisSet, MeshLinks, TextbookReshard, packing_time};
+use crate::cost::{AxisSet, MeshLinks, TextbookReshard, chunked_time, launch_time, packing_time};
 use crate::pipeline::ValueRole;
 use crate::search::assignment::ClassPlacement;
 use crate::search::statistics::{ByPolicy, GraphStatistics, OperandUse, UseKind};
 use tg_ir::microbatch::Phase;
 use tg_ir::op::Op;
 use tg_ir::units::{Bytes, Seconds};
-use tg_topology::Device;
+use tg_topology::{Device, Processor};
 
 /// A halo comes from the neighbour on each side.
 const HALO_PEERS: usize = 2;
@@ -102,8 +102,10 @@ impl TrafficEstimator<'_, '_, '_> {
             let value = self.statistics.result_of(&self.statistics.ops[used.producer]);
             let is_per_micro_batch = time.class.is_some_and(|class| value.has(class));
             self.reshards(number, if is_per_micro_batch { time.count } else { 1 }, shards_activations, &mut reshards);
+            let matmul = self.chunked_matmul(used) * (1.0 / time.count as f64);
             for reshard in &reshards {
-                let total = (reshard.transfer + reshard.kernels) * used.count;
+                let transfer = chunked_time(reshard.transfer, matmul, launch_time(self.device));
+                let total = (transfer + reshard.kernels) * used.count;
                 traffic.largest = traffic.largest.max(reshard.largest);
                 if !is_per_micro_batch && time.count > 1 {
                     traffic.once += total;
@@ -154,6 +156,19 @@ impl TrafficEstimator<'_, '_, '_> {
             }
         }
         traffic
+    }
+
+    /// One device's time for the contraction with which the reshards of an activation can be divided into chunks.
+    fn chunked_matmul(&self, used: &UseKind) -> Seconds {
+        let ops = &self.statistics.ops;
+        let is_on_gpus = matches!(self.device.processor, Processor::Cuda { .. });
+        let mut of_same_pass = used.uses.iter().filter(|by| ops[by.op].phase == ops[used.producer].phase);
+        let (Some(only_use), None, true) = (of_same_pass.next(), of_same_pass.next(), is_on_gpus) else {
+            return Seconds(0.0);
+        };
+        let matmul = [used.producer, only_use.op].into_iter().find(|&op| matches!(ops[op].rule.op, Op::Contract(_)));
+        let devices: u64 = self.axes.iter().map(|axis| axis.size).product();
+        matmul.map_or(Seconds(0.0), |op| ops[op].whole_time * (1.0 / devices as f64))
     }
 
     /// For a sharded table or its gradient, the time to send the rows that are looked up instead.

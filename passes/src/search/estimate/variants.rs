@@ -19,7 +19,7 @@ const MIN_COUNT_RATIO: f64 = 1.3;
 const MICRO_BATCHES_TO_FILL: u64 = 4;
 /// A variant that is estimated to be at most this full is taken to fit, and one that is fuller than the next to overflow.
 const SURELY_FITS: f64 = 0.85;
-const SURELY_OVERFLOWS: f64 = 1.15;
+const SURELY_OVERFLOWS: f64 = 1.5;
 /// A slower variant is kept only if it needs at most this share of the memory of all faster ones.
 const WORTH_THE_MEMORY: f64 = 0.97;
 const MAX_VARIANTS: usize = 6;
