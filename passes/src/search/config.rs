@@ -85,10 +85,12 @@ impl Variant {
 
     /// Whether it does all that `other` does and more, on the same mesh, so that it can only save memory.
     pub fn only_adds_work_to(&self, other: &Self) -> bool {
+        let gathers_again = self.weights == WeightSharding::Saved
+            && (WeightSharding::Stored..WeightSharding::Saved).contains(&other.weights);
         self.shape.ranks == 1
             && self.shape.micro_batches >= other.shape.micro_batches
             && self.remat >= other.remat
-            && (self.shape.micro_batches > other.shape.micro_batches || self.remat > other.remat)
+            && (self.shape.micro_batches > other.shape.micro_batches || self.remat > other.remat || gathers_again)
     }
 }
 

@@ -22,6 +22,7 @@ use super::presets::{check_declared, device_counts, slots};
 use super::ranking::{Ranking, Score, random_mesh};
 use super::refusal::why_no_config;
 use super::words::Parallelism;
+use crate::cost::PipelineShape;
 use crate::sharding::WeightSharding;
 use rustc_hash::FxHashSet;
 use tg_ir::layout::MeshAxis;
@@ -54,6 +55,7 @@ const OPTIMISM: f64 = 0.15;
 /// Estimates miss more reshards with each axis, and most along one that mixes kinds of parallelism.
 const DOUBT_OF_AXIS: f64 = 1.01;
 const DOUBT_OF_MIXED_AXIS: f64 = 1.04;
+const DOUBT_OF_FALLBACK: f64 = 1.2;
 /// A solution is hoped to be faster than the solver says by this share.
 const OPTIMISM_OF_SOLUTION: f64 = 0.05;
 /// A plan within this factor of the best one's time may yet win, or lead to one that does.
@@ -88,6 +90,8 @@ struct Search<'a, 'p> {
     queue: Vec<QueuedTask>,
     plans: Vec<Evaluated>,
     solved: Vec<Config>,
+    /// The configs that only save memory, on a mesh that seems to have enough without.
+    fallbacks: FxHashSet<Config>,
     /// The shapes of mesh and the variants on which the solver has chosen everything.
     opened: FxHashSet<(Vec<(usize, Option<String>)>, Variant)>,
     /// Why the first config that failed did.
@@ -112,6 +116,7 @@ pub fn search(
         queue: Vec::new(),
         plans: Vec::new(),
         solved: Vec::new(),
+        fallbacks: FxHashSet::default(),
         opened: FxHashSet::default(),
         refusal: None,
         freeing_delay: 1.0,
@@ -186,6 +191,9 @@ impl Search<'_, '_> {
         if config.mesh.axes.iter().any(is_mixed) {
             doubt *= DOUBT_OF_MIXED_AXIS;
         }
+        if self.fallbacks.contains(config) {
+            doubt *= DOUBT_OF_FALLBACK;
+        }
         let hope = 1.0 - OPTIMISM * correction.uncertainty;
         let least_fullness = fullness / ESTIMATED_MEMORY_ERROR.powf(correction.uncertainty);
         let time = estimate.time * (correction.time * risk * doubt * hope);
@@ -240,6 +248,12 @@ impl Search<'_, '_> {
         let ranking = Ranking::new(self.context, &mut self.evaluator.estimator, &slots, keeps_every_shape);
         let (meshes, count) = ranking.run();
         self.ranked += count;
+        for mesh in &meshes {
+            let roomy = mesh.variants.iter().filter(|ranked| has_room(ranked));
+            let is_fallback =
+                |config: &&Config| roomy.clone().any(|other| config.variant.only_adds_work_to(&other.config.variant));
+            self.fallbacks.extend(mesh.variants.iter().map(|ranked| &ranked.config).filter(is_fallback).cloned());
+        }
         for ranked in meshes.into_iter().flat_map(|mesh| mesh.variants) {
             let RankedConfig { config, estimate } = &ranked;
             tracing::trace!(mesh = %config.mesh, variant = %config.variant, time = %estimate.time, memory_ratio = estimate.fullness, "estimated");
@@ -272,7 +286,8 @@ impl Search<'_, '_> {
         if sibling.wanted_fullness <= 1.0 {
             return variant.only_adds_work_to(&config.variant);
         }
-        let errs_alike = (variant.shape.micro_batches > 1) == (config.variant.shape.micro_batches > 1);
+        let kind = |shape: PipelineShape| (shape.micro_batches > 1, shape.virtual_stages > 1, shape.schedule);
+        let errs_alike = kind(variant.shape) == kind(config.variant.shape);
         let overflows = fullness >= estimate.fullness / sibling.fullness;
         let has_fitting_plan = self.plans.iter().any(|plan| plan.fullness <= 1.0);
         errs_alike && overflows && (has_fitting_plan || fullness >= estimate.fullness)
@@ -296,7 +311,7 @@ impl Search<'_, '_> {
         let config = ranked.config.clone();
         let mesh = self.context.place(&config.mesh);
         // Near the limit a free solver needs many corrections of its estimate of memory, which assignments do without.
-        let has_room = ranked.estimate.fullness * MEMORY_ERROR <= 1.0;
+        let has_room = has_room(&ranked);
         let solved = self.evaluator.prepare(&config, &mesh).and_then(|prepared| {
             let variables = prepared.variable_count();
             let is_open = match config.mesh.splitting_axes() {
@@ -474,6 +489,11 @@ impl Search<'_, '_> {
             }
         }
     }
+}
+
+/// Whether a config fits even if the estimate of its memory is far out.
+fn has_room(ranked: &RankedConfig) -> bool {
+    ranked.estimate.fullness * MEMORY_ERROR <= 1.0
 }
 
 /// What tells apart the problems in which the solver chooses everything.
