@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | Constant folding, CSE and dead-code elimination | [`simplify`] |
 //! | The partition pass: the search over meshes, micro-batches, stages and remat | [`search`], served by [`cost`], [`simulate`] and [`reserve`] |
+//! | Algebraic rewriting | [`algebra`] |
 //! | The choice of forms and layouts on one mesh | [`sharding`], served by [`solve`] |
 //! | Micro-batching, remat, stage assignment and pipeline schedules | [`pipeline`] |
 //! | The driver of the passes below, which makes a plan of a partitioned module | [`lower`] |
@@ -19,6 +20,7 @@
 //!
 //! Each pass is a `tracing` span. `TG_LOG=tg_passes=info` shows their times, and `debug` their decisions too.
 
+pub mod algebra;
 pub mod allocate;
 pub mod arrange;
 pub mod communicate;

@@ -1,8 +1,9 @@
 //! The headline figures of a plan, each on the device where it is greatest.
 
 use crate::Planned;
-use tg_ir::plan::Plan;
+use tg_ir::plan::{InstructionKind, Plan};
 use tg_ir::units::{Bytes, Flops, Seconds};
+use tg_passes::cost::memory_traffic;
 
 /// The figures of one call of one entry.
 pub struct EntryFigures {
@@ -27,6 +28,37 @@ impl EntryFigures {
             peak_memory: plan.programs.iter().map(|program| program.arena).max().unwrap_or_default(),
             sent: plan.most_sent(entry),
         }
+    }
+}
+
+/// What one call of one entry asks of a device, besides arithmetic and communication.
+#[derive(Default)]
+pub struct DeviceLoad {
+    pub launches: u64,
+    /// What its kernels and its copies read and write.
+    pub memory_traffic: Bytes,
+}
+
+impl DeviceLoad {
+    pub fn greatest(plan: &Plan, entry: usize) -> Self {
+        let of_kernels: Vec<Bytes> = plan.kernels.iter().map(|kernel| memory_traffic(&kernel.nest)).collect();
+        let mut greatest = Self::default();
+        for program in &plan.programs {
+            let mut load = Self::default();
+            for (instruction, count) in program.procedures[entry].instruction_counts() {
+                match instruction.kind {
+                    InstructionKind::Launch { kernel, .. } => {
+                        load.launches += count;
+                        load.memory_traffic += of_kernels[kernel.index()] * count;
+                    }
+                    InstructionKind::Copy { bytes, .. } => load.memory_traffic += bytes * (2 * count),
+                    _ => {}
+                }
+            }
+            greatest.launches = greatest.launches.max(load.launches);
+            greatest.memory_traffic = greatest.memory_traffic.max(load.memory_traffic);
+        }
+        greatest
     }
 }
 

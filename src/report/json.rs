@@ -1,6 +1,6 @@
 //! The object that `tg plan --json` prints, and the parts of it that other commands print too.
 
-use super::figures::{EntryFigures, PlanTotals};
+use super::figures::{DeviceLoad, EntryFigures, PlanTotals};
 use super::phrases::{plan_kind, port_layout};
 use super::{HostTensor, collectives, host_tensors};
 use crate::Planned;
@@ -51,6 +51,7 @@ pub fn totals(plan: &Plan) -> Value {
 
 fn entry(plan: &Plan, index: usize) -> Value {
     let EntryFigures { time, flops, peak_memory, sent } = EntryFigures::of(plan, index);
+    let DeviceLoad { launches, memory_traffic } = DeviceLoad::greatest(plan, index);
     let flops = if flops.0 < u64::MAX as f64 { json!(flops.0 as u64) } else { json!(flops.0) };
     json!({
         "name": plan.entries[index].name,
@@ -58,6 +59,8 @@ fn entry(plan: &Plan, index: usize) -> Value {
         "flops": flops,
         "peak_bytes": peak_memory,
         "sent_bytes": sent,
+        "launches": launches,
+        "memory_traffic_bytes": memory_traffic,
         "collectives": collectives::of_entry(plan, index).map(|id| collective(plan, id)).collect::<Value>(),
     })
 }

@@ -1,7 +1,7 @@
 //! The algebraic rules: that the search takes each where it pays, and that the interpreter agrees with the result.
 
-use crate::harness::{example, kinds, plan, source, spread, verify};
-use tg::{Planned, SearchOptions};
+use crate::harness::{defined, example, file, json, kinds, plan, source, spread, tg, verify};
+use tg::{Model, ModelOptions, Planned, SearchOptions};
 use tg_ir::kernel::NestKind;
 use tg_passes::communicate::Overlap;
 
@@ -21,6 +21,72 @@ fn both(program: &str) -> [Planned; 2] {
         verify(&model, &planned);
         planned
     })
+}
+
+fn case(name: &str, defines: &str, entry: &str) -> Model {
+    let options = ModelOptions { entries: vec![entry.into()], ..defined(defines) };
+    Model::open(file(&format!("tests/cases/rewrites/{name}.tg")), &options).unwrap()
+}
+
+fn entries_of_rules() -> Vec<String> {
+    let text = std::fs::read_to_string(file("tests/cases/rewrites/rules.tg")).unwrap();
+    text.lines().filter_map(|line| Some(line.strip_prefix("entry ")?.split_once('(')?.0.into())).collect()
+}
+
+/// The rules that `tg explain` lists, each with what it saves.
+fn rewrites(arguments: &str) -> Vec<(String, f64)> {
+    let report = json(tg(&file("tests/cases/rewrites"), &format!("explain --json {arguments}")));
+    let listed = report["rewrites"].as_array().unwrap().iter();
+    listed.map(|each| (each["rule"].as_str().unwrap().into(), each["saved_s"].as_f64().unwrap())).collect()
+}
+
+#[test]
+fn each_rule_is_taken_where_it_applies_and_exact_math_forbids_those_that_reorder_sums() {
+    for entry in entries_of_rules() {
+        let rule = entry.split_once("__").unwrap().0.replace('_', "-");
+        let is_exact = ["slice-first", "look-up-first"].contains(&&*rule);
+        for (flag, is_expected) in [("", rule != "none"), ("--exact-math", is_exact)] {
+            let taken = rewrites(&format!("rules.tg -t cpu:1 --entry {entry} {flag}"));
+            let rules: Vec<&String> = taken.iter().map(|(rule, _)| rule).collect();
+            assert_eq!(rules, Vec::from_iter(is_expected.then_some(&rule)), "{entry} {flag}");
+        }
+    }
+}
+
+#[test]
+fn each_rule_gives_the_interpreters_result_on_one_device_and_in_random_layouts() {
+    for (seed, entry) in (0..).zip(entries_of_rules()) {
+        let model = case("rules", "", &entry);
+        verify(&model, &plan(&model, "cpu:1", &spread()));
+        verify(&model, &plan(&model, "cpu:3", &SearchOptions { scramble: Some(seed), ..spread() }));
+    }
+}
+
+#[test]
+fn a_plain_spelling_is_as_fast_as_an_experts_and_explain_says_what_that_saves() {
+    let cases = [
+        ("last_token", "S=12 D=16 V=40"),
+        ("latent_decode", "S=96 D=16 V=4"),
+        ("low_rank_update", "S=2 D=256 V=2"),
+        ("one_hot", "S=32 D=16 V=200"),
+        ("sparse_update", "S=32 D=16 V=4000"),
+    ];
+    for (name, small) in cases {
+        let time = |entry, options: &SearchOptions| {
+            plan(&case(name, "", entry), "dgx-h100:1", options).outline().entries[0].predicted.0
+        };
+        let plain = time("plain", &Default::default());
+        assert!(plain <= 1.1 * time("rewritten", &Default::default()), "{name}");
+
+        let [(_, saved)] = rewrites(&format!("{name}.tg -t dgx-h100:1 --entry plain"))[..] else { panic!("{name}") };
+        assert!(saved > 0.2 * plain, "{name}");
+        if name != "last_token" {
+            assert!((plain + saved - time("plain", &exact())).abs() < 1e-9, "{name}");
+        }
+        let model = case(name, &format!("{small} T=f32"), "plain");
+        verify(&model, &plan(&model, "cpu:1", &spread()));
+        verify(&model, &plan(&model, "cpu:4", &spread()));
+    }
 }
 
 #[test]

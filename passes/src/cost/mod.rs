@@ -28,7 +28,7 @@ mod step;
 pub use collective::{LibraryAlgorithm, LibraryChoice};
 pub use fabric::Fabric;
 pub use kernel::{KernelWork, causal_share, kernel_time};
-pub use nest::KernelCost;
+pub use nest::{KernelCost, memory_traffic};
 pub use roofline::launch_time;
 
 pub(crate) use bottleneck::pipeline_fill_time;

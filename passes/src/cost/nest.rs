@@ -151,6 +151,11 @@ fn tuned_library_time(device: &Device, nest: &Nest) -> Seconds {
     sizes.time(device, bytes) + elementwise_time(device, flops)
 }
 
+/// The bytes that one launch of a nest must read and write. An element that it reads twice counts once.
+pub fn memory_traffic(nest: &Nest) -> Bytes {
+    Bytes((MinimumWork::of(nest).buffer_traffic.iter().sum::<f64>() * f64::from(nest.copies)) as u64)
+}
+
 /// The least that any schedule of a nest must do.
 struct MinimumWork {
     /// The bytes moved to and from each buffer.

@@ -73,6 +73,7 @@ pub fn choose(
         module: details.module,
         communication: winner.communication,
         plan: winner.plan,
+        rewrites: details.solved.sharding.problem.rewrites(&details.solved.sharding.solution),
         sharding: Arc::new(details.solved.sharding),
     };
     reassign_devices(context, &mut best);

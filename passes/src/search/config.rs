@@ -21,11 +21,19 @@ pub struct ConfigAxis {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct MeshConfig {
     pub axes: Vec<ConfigAxis>,
+    /// Whether the fastest links go to the axes that send weights and their gradients, and not to those that send most
+    /// activations. That is better where a step has few rows for its weights.
+    pub favours_weights: bool,
 }
 
 impl MeshConfig {
     pub fn devices(&self) -> usize {
         self.axes.iter().map(|axis| axis.size).product()
+    }
+
+    /// The same, with the fastest links given to the other kind of axis.
+    pub fn reordered(&self) -> Self {
+        Self { axes: self.axes.clone(), favours_weights: !self.favours_weights }
     }
 
     pub fn pipeline_ranks(&self) -> usize {
@@ -59,7 +67,8 @@ impl fmt::Display for MeshConfig {
             Some(assignment) => format!("#{assignment}: {}", axis.size),
             None => format!("stages: {}", axis.size),
         };
-        write!(f, "{{{}}}", self.axes.iter().map(spelt).collect::<Vec<_>>().join(", "))
+        let order = if self.favours_weights { " with weights on the fastest links" } else { "" };
+        write!(f, "{{{}}}{order}", self.axes.iter().map(spelt).collect::<Vec<_>>().join(", "))
     }
 }
 

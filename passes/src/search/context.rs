@@ -4,7 +4,7 @@ use super::assignment::Assignment;
 use super::assignments::list_assignments;
 use super::classes::{ClassId, ClassKinds, DimensionClasses};
 use super::config::{ConfigAxis, MeshConfig, Variant};
-use super::devices::speed;
+use super::devices::fastest;
 use super::micro_batches::{MicroBatchClass, micro_batch_classes};
 use super::options::Options;
 use super::statistics::GraphStatistics;
@@ -45,8 +45,7 @@ pub struct SearchContext<'a> {
 impl<'a> SearchContext<'a> {
     pub fn new(module: &'a Module, topology: &'a Topology, options: &'a Options, devices: Vec<DeviceId>) -> Self {
         let strategy = options.given_strategy();
-        let all_devices = devices.iter().rev().map(|&device| topology.device(device));
-        let fastest_device = all_devices.max_by(|a, b| speed(a).total_cmp(&speed(b))).expect("there is a device");
+        let fastest_device = fastest(topology, &devices);
         let policies = match strategy.recompute {
             Some(policy) => vec![policy],
             None if !module.entries.iter().any(|entry| entry.trains()) => vec![RematPolicy::None],
@@ -57,7 +56,7 @@ impl<'a> SearchContext<'a> {
         };
         let classes = DimensionClasses::of(module);
         let kinds = ClassKinds::of(module, &classes, None);
-        let statistics = GraphStatistics::of(module, &classes, fastest_device, &policies);
+        let statistics = GraphStatistics::of(module, &classes, options.rewriting(fastest_device), &policies);
         let pinned_classes = pinned_classes(module, &classes);
         let pinned: Vec<ClassId> = pinned_classes.iter().map(|&(_, class)| class).collect();
         let entries = 0..module.entries.len();
@@ -132,6 +131,9 @@ impl<'a> SearchContext<'a> {
         let traffic = |axis: usize| self.assignment(&mesh.axes[axis]).map_or(-1.0, |assignment| assignment.traffic);
         let mut order: Vec<usize> = (0..mesh.axes.len()).collect();
         order.sort_by(|&a, &b| traffic(a).total_cmp(&traffic(b)));
+        if mesh.favours_weights {
+            order.sort_by_key(|&axis| self.assignment(&mesh.axes[axis]).is_some_and(|own| own.splits_data));
+        }
         order
     }
 

@@ -19,6 +19,7 @@ const PER_DOUBLING_OF_ASSIGNMENT: f64 = 0.06;
 const PER_DOUBLING_OF_MICRO_BATCHES: f64 = 0.1;
 const PER_DOUBLING_OF_VIRTUAL_STAGES: f64 = 0.2;
 const OF_HAVING_STAGES: f64 = 1.0;
+const OF_HAVING_OTHER_LINKS: f64 = 1.0;
 const OF_HAVING_MICRO_BATCHES: f64 = 0.4;
 const OF_OTHER_CHOICE: f64 = 0.4;
 
@@ -94,6 +95,7 @@ fn distance(context: &SearchContext<'_>, a: &Config, b: &Config) -> f64 {
     let mut distance = PER_DOUBLING_OF_KIND * mesh_doublings(&a.mesh, &b.mesh, kind);
     distance += PER_DOUBLING_OF_ASSIGNMENT * mesh_doublings(&a.mesh, &b.mesh, |axis| axis.assignment);
 
+    let has_other_links = a.mesh.favours_weights != b.mesh.favours_weights;
     let [a, b] = [a.variant, b.variant];
     distance += PER_DOUBLING_OF_MICRO_BATCHES * doublings(a.shape.micro_batches, b.shape.micro_batches);
     distance += PER_DOUBLING_OF_VIRTUAL_STAGES * doublings(a.shape.virtual_stages, b.shape.virtual_stages);
@@ -101,6 +103,7 @@ fn distance(context: &SearchContext<'_>, a: &Config, b: &Config) -> f64 {
         ((a.shape.ranks > 1) != (b.shape.ranks > 1), OF_HAVING_STAGES),
         ((a.shape.micro_batches > 1) != (b.shape.micro_batches > 1), OF_HAVING_MICRO_BATCHES),
         (a.shape.schedule != b.shape.schedule, OF_OTHER_CHOICE),
+        (has_other_links, OF_HAVING_OTHER_LINKS),
         (a.remat != b.remat, OF_OTHER_CHOICE),
         (a.weights != b.weights, OF_OTHER_CHOICE),
     ];

@@ -2,7 +2,7 @@
 
 use crate::reserve::likely_capacity;
 use crate::sharding::AxisShares;
-use tg_ir::ids::AxisId;
+use tg_ir::ids::{AxisId, DeviceId};
 use tg_ir::layout::Mesh;
 use tg_ir::units::Bytes;
 use tg_topology::{Device, Topology};
@@ -118,4 +118,10 @@ fn within_room(rates: &[f64], room: &[f64]) -> Vec<f64> {
             None => return (0..rates.len()).map(|at| if is_full[at] { room[at] } else { rates[at] * level }).collect(),
         }
     }
+}
+
+/// The first of the fastest of some devices.
+pub fn fastest<'a>(topology: &'a Topology, devices: &[DeviceId]) -> &'a Device {
+    let all = devices.iter().rev().map(|&device| topology.device(device));
+    all.max_by(|a, b| speed(a).total_cmp(&speed(b))).expect("there is a device")
 }

@@ -163,7 +163,8 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         self.steps += STEPS_TO_REWRITE;
         let memory = has_stages.then(|| self.estimator.stage_memory(config));
         let module = rewrite(context, config, mesh, memory.as_ref())?;
-        let prepared = Arc::new(PreparedModule::new(module, &context.calls, context.options.exact_math));
+        let prepared =
+            Arc::new(PreparedModule::new(module, &context.calls, context.options.rewriting(context.fastest_device)));
         if !has_stages {
             self.prepared.truncate(CACHED_VARIANTS - 1);
             self.prepared.push_front((key, Arc::clone(&prepared)));

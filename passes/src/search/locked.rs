@@ -45,7 +45,7 @@ fn locked_mesh(context: &SearchContext<'_>, locked: &[MeshAxis]) -> Option<MeshC
     let Some(ModuleMesh::Declared { axes: declared, .. }) = &context.module.mesh else {
         let available = context.devices.len();
         let is_allowed = devices == available || (1..available).contains(&devices) && !context.options.spread;
-        return is_allowed.then_some(MeshConfig { axes });
+        return is_allowed.then_some(MeshConfig { axes, favours_weights: false });
     };
 
     // Each declared axis is one of the lock's, or several that are named as its parts.
@@ -65,7 +65,7 @@ fn locked_mesh(context: &SearchContext<'_>, locked: &[MeshAxis]) -> Option<MeshC
             return None;
         }
     }
-    parts.next().is_none().then_some(MeshConfig { axes })
+    parts.next().is_none().then_some(MeshConfig { axes, favours_weights: false })
 }
 
 /// Each class with each count of micro-batches that the lock's words allow.

@@ -44,6 +44,7 @@ pub use options::{Effort, EffortError, Options, Steering};
 pub use outcome::{Baseline, ChosenPlan, OtherPlan, Partitioned, SearchSummary, StopReason};
 pub use strategy::{Strategy, StrategyError};
 
+use crate::algebra::starting_form;
 use crate::precision::widen_sums;
 use crate::simplify::unfuse_attention;
 use context::SearchContext;
@@ -71,9 +72,15 @@ pub fn partition(
         return Err(PartitionError::Partitioned);
     }
     let strategy = options.given_strategy();
-    let unfused = strategy.is_unfused.then(|| unfuse_attention(module));
-    let module = widen_sums(unfused.as_ref().unwrap_or(module), options.exact_math);
-    queue::search(&SearchContext::new(&module, topology, options, devices), progress)
+    let (mut module, rewrites) = starting_form(module, options.rewriting(devices::fastest(topology, &devices)));
+    if strategy.is_unfused {
+        module = unfuse_attention(&module);
+    }
+    let module = widen_sums(&module, options.exact_math);
+    let mut found = queue::search(&SearchContext::new(&module, topology, options, devices), progress)?;
+    found.best.rewrites.extend(rewrites);
+    found.best.rewrites.sort();
+    Ok(found)
 }
 
 /// Checks that `devices` are some distinct devices of `topology`.

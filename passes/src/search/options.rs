@@ -1,6 +1,7 @@
 //! What a caller can ask of the search.
 
 use super::strategy::Strategy;
+use crate::algebra::{Rewrite, RewriteOptions};
 use crate::communicate::{CommunicationOptions, Overlap};
 use crate::compress::Compression;
 use crate::sharding::AvoidedCollective;
@@ -10,6 +11,7 @@ use tg_ir::ids::DeviceId;
 use tg_ir::lock::Lock;
 use tg_ir::plan::CollectiveAlgorithm;
 use tg_ir::units::Bytes;
+use tg_topology::Device;
 
 /// What steers the search. Fields may be added, so end with `..Default::default()`.
 #[derive(Clone, Debug, Default)]
@@ -41,6 +43,9 @@ pub struct Options {
     /// For `--locked` and `tg explain`.
     #[doc(hidden)]
     pub steering: Steering,
+    /// For `tg explain`, which finds what a rewrite saves by planning without it.
+    #[doc(hidden)]
+    pub forbidden_rewrites: Vec<Rewrite>,
 }
 
 /// A preference that goes before time. Every plan stays legal, so whoever steers must check what comes of it.
@@ -60,6 +65,11 @@ impl Options {
 
     pub fn communication(&self) -> CommunicationOptions {
         CommunicationOptions { algorithm: self.collective, overlap: self.overlap, compression: self.compression }
+    }
+
+    pub(super) fn rewriting<'a>(&'a self, device: &'a Device) -> RewriteOptions<'a> {
+        let keeps_all = self.scramble.is_some();
+        RewriteOptions { device, exact_math: self.exact_math, forbidden: &self.forbidden_rewrites, keeps_all }
     }
 
     /// That of a lock, or else the user's.

@@ -1,6 +1,7 @@
 //! What the search gives.
 
 use super::strategy::Strategy;
+use crate::algebra::Rewrite;
 use crate::communicate::CommunicationOptions;
 use crate::sharding::{Neighbourhood, ShardingProblem, ShardingSolution};
 use std::fmt;
@@ -27,6 +28,8 @@ pub struct ChosenPlan {
     /// Those with which the module was lowered to the plan.
     pub communication: CommunicationOptions,
     pub plan: Plan,
+    /// One for each value that is not computed as the source spells it, sorted.
+    pub rewrites: Vec<Rewrite>,
     pub(super) sharding: Arc<SolvedSharding>,
 }
 

@@ -33,6 +33,8 @@ use tg_ir::units::Seconds;
 const BASE_BUDGET: f64 = 11.0;
 const VALUES_FOR_EXTRA_STEPS: f64 = 27_000.0;
 const MAX_EXTRA_STEPS: f64 = 48.0;
+/// Training has more configs to try, so where its module is not large it has up to this many times those extra steps.
+const MAX_FACTOR_OF_TRAINING: f64 = 3.0;
 /// While no plan fits, the search goes on to this many times its budget.
 const OVERRUN_WITHOUT_PLAN: u64 = 3;
 /// With at most so many variables, the solver chooses everything on one, two and three axes together.
@@ -123,7 +125,12 @@ pub fn search(
         ranked: 0,
         value_count,
     };
-    let extra_steps = (VALUES_FOR_EXTRA_STEPS / value_count.max(1) as f64).min(MAX_EXTRA_STEPS);
+    let values = value_count.max(1) as f64;
+    let mut extra_steps = VALUES_FOR_EXTRA_STEPS / values;
+    if context.trains() {
+        extra_steps *= (LARGE_MODULE as f64 / values).clamp(1.0, MAX_FACTOR_OF_TRAINING);
+    }
+    let extra_steps = extra_steps.min(MAX_EXTRA_STEPS);
     let budget = (context.options.effort.0 * (BASE_BUDGET + extra_steps)).ceil() as u64;
 
     if let Steering::Towards(lock) = &context.options.steering {
@@ -476,7 +483,10 @@ impl Search<'_, '_> {
                 .filter(|(_, each)| each.words.parallelism == Some(kind) && !each.words.splits_experts);
             let configs = plain.map(|(number, _)| {
                 let axis = ConfigAxis { size: devices, assignment: Some(number), slot: 0, name: None, declared: None };
-                Config { mesh: MeshConfig { axes: vec![axis] }, variant: Variant::plain(context.policies[0]) }
+                Config {
+                    mesh: MeshConfig { axes: vec![axis], favours_weights: false },
+                    variant: Variant::plain(context.policies[0]),
+                }
             });
             let estimated = configs.filter_map(|config| self.evaluator.estimator.estimate(config));
             let Some(ranked) = estimated.min_by(|a, b| a.estimate.time.0.total_cmp(&b.estimate.time.0)) else {

@@ -1,14 +1,16 @@
 //! Ranks the meshes of one count of devices, by a beam search on their estimates.
 //!
 //! It starts from every way to give each slot one axis. A step from a mesh divides an axis between its assignment and
-//! another, or gives it another. The best few meshes are stepped from, for as long as that finds better ones.
+//! another, gives it another, or changes which axes have the fastest links. The best few meshes are stepped from, for as long as that finds better ones.
 
 use super::config::{ConfigAxis, MeshConfig, divisors};
 use super::context::SearchContext;
 use super::estimate::{Estimator, RankedConfig};
 use super::presets::AxisSlot;
+use crate::Interner;
 use crate::sharding::DeclaredAxis;
 use rustc_hash::FxHashSet;
+use tg_ir::ids::DeviceId;
 use tg_ir::op::split_mix;
 use tg_ir::units::Seconds;
 
@@ -84,7 +86,8 @@ pub struct Ranking<'a, 'b> {
     slots: &'b [Vec<AxisSlot>],
     /// Whether the solver will be free on each mesh, so that its shape matters more than its estimate.
     keeps_every_shape: bool,
-    seen: FxHashSet<MeshConfig>,
+    /// Each mesh that has been estimated, with the number of its list of slots.
+    seen: Interner<(MeshConfig, usize)>,
     ranked: Vec<RankedMesh>,
     best_fitting: Seconds,
 }
@@ -102,7 +105,7 @@ impl<'a, 'b> Ranking<'a, 'b> {
             estimator,
             slots,
             keeps_every_shape,
-            seen: FxHashSet::default(),
+            seen: Interner::default(),
             ranked: Vec::new(),
             best_fitting,
         }
@@ -117,11 +120,18 @@ impl<'a, 'b> Ranking<'a, 'b> {
             }
         }
         for slots in 0..self.slots.len() {
-            self.expand_best(FIRST_BEAM, Some(slots));
+            self.expand_best(FIRST_BEAM, |ranked| ranked.slots == slots);
         }
+        // A mesh that is good with weights on the fastest links may be far from any that is good without.
+        let unpipelined = self.seen.iter().filter(|(mesh, _)| mesh.pipeline_ranks() == 1);
+        let reordered: Vec<_> = unpipelined.map(|(mesh, slots)| (mesh.reordered(), *slots)).collect();
+        for (mesh, slots) in reordered {
+            self.add(mesh, slots, self.best_fitting * MAX_SLOWDOWN);
+        }
+        self.expand_best(FIRST_BEAM, |ranked| ranked.mesh().favours_weights);
         for width in LATER_BEAMS {
             let best_before = self.ranked.first().map(|best| best.score);
-            self.expand_best(width, None);
+            self.expand_best(width, |_| true);
             if self.ranked.first().map(|best| best.score) == best_before {
                 break;
             }
@@ -137,6 +147,7 @@ impl<'a, 'b> Ranking<'a, 'b> {
     }
 
     fn add(&mut self, mut mesh: MeshConfig, slots: usize, cutoff: Seconds) {
+        mesh.favours_weights = mesh.favours_weights && self.can_favour_weights(&mesh);
         if self.context.module.mesh.is_none() {
             mesh.axes.sort_by_key(|axis| (axis.assignment, axis.slot));
             mesh.axes = self.context.axes_by_traffic(&mesh).into_iter().map(|axis| mesh.axes[axis].clone()).collect();
@@ -144,7 +155,7 @@ impl<'a, 'b> Ranking<'a, 'b> {
         let is_one_axis =
             |pair: &[ConfigAxis]| pair[0].slot == pair[1].slot && pair[0].assignment == pair[1].assignment;
         let has_needless_axis = !self.keeps_every_shape && mesh.axes.windows(2).any(is_one_axis);
-        if has_needless_axis || !self.seen.insert(mesh.clone()) {
+        if has_needless_axis || !self.seen.insert((mesh.clone(), slots)) {
             return;
         }
         let variants = self.estimator.variants(&mesh, cutoff);
@@ -158,20 +169,28 @@ impl<'a, 'b> Ranking<'a, 'b> {
         self.ranked.push(RankedMesh { variants, score, slots, is_expanded: false });
     }
 
-    /// Steps from the best meshes that have not been stepped from, of one list of slots or of any.
-    fn expand_best(&mut self, width: usize, only_slots: Option<usize>) {
+    /// Whether that would give any axis other links.
+    fn can_favour_weights(&self, mesh: &MeshConfig) -> bool {
+        let context = self.context;
+        let has_other_order = context.axes_by_traffic(mesh) != context.axes_by_traffic(&mesh.reordered());
+        let machine = |device: &DeviceId| context.topology.locate(*device).machine;
+        let first_machine = context.devices.iter().take_while(|device| machine(device) == machine(&context.devices[0]));
+        context.trains() && has_other_order && mesh.devices_in_stage() > first_machine.count()
+    }
+
+    /// Steps from the best of the wanted meshes that have not been stepped from.
+    fn expand_best(&mut self, width: usize, is_wanted: impl Fn(&RankedMesh) -> bool) {
         self.ranked.sort_by(|a, b| a.score.total_cmp(&b.score));
         let mut parents = Vec::new();
-        let open = self
-            .ranked
-            .iter_mut()
-            .filter(|ranked| !ranked.is_expanded && only_slots.is_none_or(|only| only == ranked.slots));
+        let open = self.ranked.iter_mut().filter(|ranked| !ranked.is_expanded && is_wanted(ranked));
         for ranked in open.take(width) {
             ranked.is_expanded = true;
             parents.push((ranked.mesh().clone(), ranked.slots));
         }
         for (parent, slots) in parents {
-            for mesh in neighbours(&parent, &self.slots[slots], self.keeps_every_shape) {
+            for mesh in
+                neighbours(&parent, &self.slots[slots], self.keeps_every_shape).into_iter().chain([parent.reordered()])
+            {
                 let cutoff =
                     if self.keeps_every_shape { Seconds(f64::INFINITY) } else { self.best_fitting * MAX_SLOWDOWN };
                 self.add(mesh, slots, cutoff);

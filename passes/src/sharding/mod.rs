@@ -5,7 +5,7 @@
 //!
 //! | Step | Module | Does |
 //! | --- | --- | --- |
-//! | rewrite | `algebra`, `values` | finds equivalent forms of each value |
+//! | rewrite | `values` | lists the [equivalent forms](crate::algebra) of each value |
 //! | deduplicate | `dedup` | ties the values of repeated layers into variables |
 //! | constrain | `constraints`, `allowed`, `pins`, `locked`, `avoided` | says what is allowed, and what is preferred |
 //! | saturate | `egraph`, `cuts`, `placements` | finds the strategies and reshards of each form along one mesh axis |
@@ -14,7 +14,6 @@
 //! | apply | `apply` | writes the module with its layouts |
 //! | explain | `alternatives` | reads the same problem back, around one value |
 
-mod algebra;
 mod allowed;
 mod alternatives;
 mod apply;

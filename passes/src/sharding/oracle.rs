@@ -4,6 +4,7 @@
 use super::layouts::LayoutId;
 use super::overlap::Cover;
 use super::{AxisConstraints, AxisFreedom, AxisShares, Constraints, DeclaredAxis, PreparedModule, ShardingProblem};
+use crate::algebra::RewriteOptions;
 use crate::communicate::Overlap;
 use crate::solve::Effort;
 use std::collections::BTreeSet;
@@ -88,7 +89,9 @@ fn check(source: &str, topology: &str) -> usize {
         weights: None,
     };
     let constraints = Constraints { axes: vec![axis], overlap: Overlap::None, ..Constraints::default() };
-    let prepared = Arc::new(PreparedModule::new(module, &[1.0], false));
+    let device = topology.device(mesh.devices[0]);
+    let rewriting = RewriteOptions { device, exact_math: false, forbidden: &[], keeps_all: false };
+    let prepared = Arc::new(PreparedModule::new(module, &[1.0], rewriting));
     let mut problem = ShardingProblem::new(&prepared, &topology, mesh, &constraints, None).unwrap();
     let mut assignments = every_assignment(&mut problem);
     assignments.sort_by(|a, b| a.time.total_cmp(&b.time));

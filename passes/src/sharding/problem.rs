@@ -14,6 +14,7 @@ use super::placements::PlacementTable;
 use super::reshards::ReshardCosts;
 use super::strategies::{MeshStrategy, StrategyCombiner, imbalance};
 use super::values::ValueGraph;
+use crate::algebra::{Rewrite, RewriteOptions};
 use crate::cost::{streaming_time, whole_flops};
 use crate::reserve::likely_capacity;
 use crate::solve::{Cost, Edge, Effort, FORBIDDEN, PairwiseProblem, solve};
@@ -48,9 +49,9 @@ pub struct PreparedModule {
 
 impl PreparedModule {
     /// `calls` says how often each entry is called.
-    pub fn new(module: Module, calls: &[f64], exact_math: bool) -> Self {
+    pub fn new(module: Module, calls: &[f64], options: RewriteOptions<'_>) -> Self {
         let _span = tracing::info_span!("deduplicate").entered();
-        let graph = VariableGraph::new(ValueGraph::new(&module, exact_math), calls);
+        let graph = VariableGraph::new(ValueGraph::new(&module, options), calls);
         let mut flops_by_entry = vec![0.0; calls.len()];
         let mut work = Vec::with_capacity(graph.variables.len());
         for (number, variable) in graph.variables.iter().enumerate() {
@@ -283,6 +284,19 @@ impl ShardingProblem {
 
     pub(super) fn chosen(&self, solution: &ShardingSolution, variable: usize) -> Option<&MeshStrategy> {
         self.domains[variable].strategies.get(solution.choices[variable])
+    }
+
+    /// The forms that a solution has in the place of the source's.
+    pub fn rewrites(&self, solution: &ShardingSolution) -> Vec<Rewrite> {
+        let graph = &self.prepared.graph;
+        let mut rewrites = Vec::new();
+        for (value, variable) in graph.values.values.iter().zip(&graph.variable_of) {
+            let chosen =
+                variable.filter(|_| value.storage.is_none()).and_then(|variable| self.chosen(solution, variable));
+            let rule = chosen.and_then(|chosen| value.forms[chosen.form].rule);
+            rewrites.extend(rule.map(|rule| Rewrite { origin: value.origin, rule }));
+        }
+        rewrites
     }
 
     /// What a solution does along each axis, for a later problem on the same mesh to start from.

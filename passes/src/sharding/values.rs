@@ -1,6 +1,6 @@
 //! The values of all entries, each with the equivalent forms in which it can be computed.
 
-use super::algebra::{self, Form};
+use crate::algebra::{Class, Form, RewriteOptions, equivalents};
 use crate::cost::OpCost;
 use crate::fuse::stored_values;
 use crate::pipeline::{ValueRole, is_pass_through, value_roles, weight_values};
@@ -63,25 +63,28 @@ impl Value {
 }
 
 impl ValueGraph {
-    /// The values of a simplified module. With `exact_math`, no form that rounds differently is among them.
-    pub fn new(module: &Module, exact_math: bool) -> Self {
+    /// The values of a simplified module.
+    pub fn new(module: &Module, options: RewriteOptions<'_>) -> Self {
         let mut graph = Self::default();
         for entry in 0..module.entries.len() {
-            graph.add_entry(module, entry, exact_math);
+            graph.add_entry(module, entry, options);
         }
         graph.mark_required_operands();
         graph
     }
 
-    fn add_entry(&mut self, module: &Module, number: usize, exact_math: bool) {
+    fn add_entry(&mut self, module: &Module, number: usize, options: RewriteOptions<'_>) {
         let entry = &module.entries[number];
         let is_stored = stored_values(entry);
         let is_weight = weight_values(&entry.graph);
         let roles = value_roles(&entry.graph);
-        let needs_exact_partials = needs_exact_partials(entry, exact_math);
+        let needs_exact_partials = needs_exact_partials(entry, options.exact_math);
         let first = self.values.len();
-        let (classes, class_of) = algebra::equivalents(entry, !exact_math);
-        for algebra::Class { ty, mut forms, source, is_original } in classes {
+        let (classes, class_of) = equivalents(entry, options);
+        let is_new_stored = stored_new_values(&classes);
+        for (Class { ty, mut forms, source, is_original, origin }, is_new_stored) in
+            classes.into_iter().zip(is_new_stored)
+        {
             for operand in forms.iter_mut().flat_map(|form| &mut form.operands) {
                 *operand += first;
             }
@@ -96,7 +99,7 @@ impl ValueGraph {
             self.values.push(Value {
                 entry: number,
                 ty,
-                origin: node.origin,
+                origin,
                 phase: node.phase,
                 stage: node.stage,
                 runs: entry.runs(node.phase),
@@ -105,7 +108,7 @@ impl ValueGraph {
                 role: roles[source.index()],
                 storage: if let Op::Read(storage) = op { Some(*storage) } else { None },
                 is_weight: is_original && is_weight[source.index()],
-                is_stored: if is_original { is_stored[source.index()] } else { !op.is_view() },
+                is_stored: if is_original { is_stored[source.index()] } else { is_new_stored },
                 is_required: matches!(op, Op::Input(_)),
                 needs_exact_partials: needs_exact_partials[source.index()],
                 forms,
@@ -140,7 +143,7 @@ impl ValueGraph {
         }
         let has_micro_batches = module.entries[source.entry].micro_batching.is_some();
         self.values.push(Value {
-            forms: vec![Form { op: Op::Reshard, operands: vec![value] }],
+            forms: vec![Form { op: Op::Reshard, operands: vec![value], rule: None }],
             pin: storage.and_then(|storage| module.storage[storage.index()].pin.clone()),
             storage,
             name: None,
@@ -192,4 +195,25 @@ impl ValueGraph {
         }
         value.is_stored
     }
+}
+
+/// For each class, whether fusion is likely to leave it in memory, if only a rule has made it. An elementwise result is
+/// left there only for a matmul.
+fn stored_new_values(classes: &[Class]) -> Vec<bool> {
+    let mut is_wanted_in_memory = vec![false; classes.len()];
+    let mut is_stored = vec![false; classes.len()];
+    for (number, class) in classes.iter().enumerate().rev() {
+        is_stored[number] = match &class.forms[0].op {
+            op if op.is_view() || class.forms[0].operands.is_empty() => false,
+            Op::Map(_) | Op::Pad { .. } | Op::Gather(_) => is_wanted_in_memory[number],
+            _ => true,
+        };
+        for form in &class.forms {
+            let needs_memory = form.op.is_matmul() || form.op.is_view() && is_wanted_in_memory[number];
+            for &operand in &form.operands {
+                is_wanted_in_memory[operand] |= needs_memory;
+            }
+        }
+    }
+    is_stored
 }

@@ -17,6 +17,7 @@ mod dead_code;
 mod peephole;
 mod range_checks;
 
+pub(crate) use attention::build_unfused;
 pub(crate) use builder::SimplifyingBuilder;
 pub(crate) use dead_code::eliminate_dead_code;
 
@@ -39,7 +40,7 @@ pub fn unfuse_attention(module: &Module) -> Module {
     Module { entries: entries.collect(), ..module.clone() }
 }
 
-fn simplify_entry(source: &Entry) -> Entry {
+pub(crate) fn simplify_entry(source: &Entry) -> Entry {
     // Attention is looked for only in the canonical form, where equal values are one and none has a dead use.
     let canonical = rebuild(source, AttentionForm::Fused, &FxHashMap::default());
     let mut entry = range_checks::simplify_range_checks(canonical);

@@ -121,7 +121,7 @@ impl AlternativeSearch<'_> {
     }
 
     /// The time of all entries, each weighed as `--calls` says.
-    fn weighted_time(&self, planned: &Planned) -> f64 {
+    pub(super) fn weighted_time(&self, planned: &Planned) -> f64 {
         let mut time = 0.0;
         for entry in &planned.outline().entries {
             let given = self.options.calls.iter().rfind(|(name, _)| *name == entry.name);

@@ -4,6 +4,7 @@ mod alternatives;
 mod collective;
 mod egraph;
 mod overview;
+mod rewrites;
 mod subject;
 mod values;
 
@@ -35,8 +36,10 @@ pub struct Explanation {
 
 impl Explanation {
     fn append(&mut self, section: Self) {
-        self.text += &section.text;
-        self.text += "\n";
+        if !section.text.is_empty() {
+            self.text += &section.text;
+            self.text += "\n";
+        }
         json::merge(&mut self.json, &section.json);
         if self.alternative.is_none() {
             self.alternative = section.alternative;
@@ -57,7 +60,7 @@ impl Explainer<'_> {
         let tracer = PinTracer::new(&simplified, &self.planned.found.best.module);
         let sections = match subject {
             Some(subject) => self.sections_about(ExplainSubject(subject), &tracer, search)?,
-            None => vec![self.overview(&tracer)],
+            None => vec![self.overview(&tracer), self.rewrites(search)?],
         };
         let basis = &self.planned.outline().basis;
         let mut explanation = Explanation { text: String::new(), json: json!({ "basis": basis }), alternative: None };

@@ -9,6 +9,7 @@ pub use liveness::{EntryMemory, TensorCounts};
 
 use super::classes::{ClassId, Digit, DimensionClasses};
 use crate::Interner;
+use crate::algebra::{RewriteOptions, rewritable_values};
 use crate::cost::{OpCost, whole_flops};
 use crate::fuse::stored_values;
 use crate::pipeline::remat_policy::{needed_by_backward, saved_values};
@@ -97,7 +98,13 @@ pub struct GraphStatistics {
 
 impl GraphStatistics {
     /// `policies` are those of remat that configs may have.
-    pub fn of(module: &Module, classes: &DimensionClasses, device: &Device, policies: &[RematPolicy]) -> Self {
+    pub fn of(
+        module: &Module,
+        classes: &DimensionClasses,
+        rewriting: RewriteOptions<'_>,
+        policies: &[RematPolicy],
+    ) -> Self {
+        let device = rewriting.device;
         let _span = tracing::info_span!("graph_statistics").entered();
         let mut statistics = Self {
             tensors: Interner::default(),
@@ -108,7 +115,7 @@ impl GraphStatistics {
         };
         let mut is_counted = vec![false; module.storage.len()];
         for (number, entry) in module.entries.iter().enumerate() {
-            let facts = ValueFacts::of(entry, policies);
+            let facts = ValueFacts::of(entry, rewriting, policies);
             let tensors = statistics.add_tensors(module, classes, number, &facts);
             let ops =
                 statistics.add_ops(&EntryView { module, classes, number, facts: &facts, tensors: &tensors }, device);
@@ -183,7 +190,7 @@ impl GraphStatistics {
                 _ => &node.op,
             };
             let summed_terms = self.summed_terms(graph, node, &kinds, facts);
-            let is_rewritable = is_rewritable(graph, value);
+            let is_rewritable = facts.is_rewritable[at];
             let flags = (facts.is_stored[at], facts.is_recomputed[at], is_rewritable);
             let key = (op, tensors, node.phase, loaded, flags, summed_terms);
             let kind = *known.entry(key).or_insert_with_key(|(_, tensors, _, _, _, summed_terms)| {
@@ -274,6 +281,7 @@ pub struct ValueFacts {
     roles: Vec<ValueRole>,
     is_weight: Vec<bool>,
     is_stored: Vec<bool>,
+    is_rewritable: Vec<bool>,
     /// Whether it is stored, or a reshape or transpose of what is.
     is_in_memory: Vec<bool>,
     /// Whether the backward pass uses it as the forward pass left it.
@@ -282,7 +290,7 @@ pub struct ValueFacts {
 }
 
 impl ValueFacts {
-    fn of(entry: &Entry, policies: &[RematPolicy]) -> Self {
+    fn of(entry: &Entry, rewriting: RewriteOptions<'_>, policies: &[RematPolicy]) -> Self {
         let graph = &entry.graph;
         let is_stored = stored_values(entry);
         let mut is_in_memory: Vec<bool> = Vec::with_capacity(graph.len());
@@ -301,6 +309,7 @@ impl ValueFacts {
             }
         }
         Self {
+            is_rewritable: rewritable_values(entry, rewriting),
             roles: value_roles(graph),
             is_weight: weight_values(graph),
             is_stored,
@@ -352,20 +361,4 @@ fn halos(graph: &Graph, classes: &DimensionClasses, entry: usize, mut value: Val
         value = operand;
     }
     halos
-}
-
-/// Whether a value is a contraction next to another, or one of two that are added up and share an operand.
-fn is_rewritable(graph: &Graph, value: ValueId) -> bool {
-    let is_contraction = |value: ValueId| matches!(graph[value].op, Op::Contract(_));
-    let operands = &graph[value].operands;
-    let is_factorable = |user: ValueId| {
-        let shares_operand =
-            |&term: &ValueId| is_contraction(term) && graph[term].operands.iter().any(|used| operands.contains(used));
-        matches!(graph[user].op, Op::Map(Elementwise::Add | Elementwise::Sub))
-            && graph[user].operands.iter().all(shares_operand)
-    };
-    let has_one_user = |value: ValueId| graph.users(value).nth(1).is_none();
-    is_contraction(value)
-        && (operands.iter().any(|&operand| is_contraction(operand) && has_one_user(operand))
-            || has_one_user(value) && graph.users(value).any(|user| is_contraction(user) || is_factorable(user)))
 }

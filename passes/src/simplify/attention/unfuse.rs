@@ -120,8 +120,10 @@ impl<'a> UnfusedAttention<'a> {
         }
 
         // As a column, `last` broadcasts against the row of `positions` to give the causal mask.
-        let last = self.operands[Attention::LAST];
-        let last = self.builder.reshape(last, [self.builder.ty(last).elements(), 1]);
+        let mut last = self.operands[Attention::LAST];
+        if let [queries] = self.builder.ty(last).shape[..] {
+            last = self.builder.reshape(last, [queries, 1]);
+        }
         let is_visible = self.builder.map(Le, &[self.operands[Attention::POSITIONS], last]);
         if is_boolean_mask {
             scores = self.keep_where(mask, scores);
