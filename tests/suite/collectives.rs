@@ -59,7 +59,7 @@ fn lowered(entries: &[&[Case]], topology: &str, communication: CommunicationOpti
 }
 
 fn forced(algorithm: CollectiveAlgorithm) -> CommunicationOptions {
-    CommunicationOptions { algorithm: Some(algorithm), overlap: Overlap::None, compression: None }
+    CommunicationOptions { algorithm: Some(algorithm), overlap: Overlap::None, compression: None, ..Default::default() }
 }
 
 fn numbers(tensor: &Tensor) -> Vec<f64> {

@@ -41,7 +41,8 @@ fn a_change_of_layout_sends_at_most_one_shard() {
 fn windows_send_their_halos() {
     let inputs = |pin: &str| format!("x: f32[1, 64, 2048, 2048] on {pin}, w: f32[64, 64, 3, 3] on [_, _, _, _]");
     let (crossed, nested) = ("[_, _, a, b]", "[_, _, (b, a), _]");
-    check("a: 4, b: 2", &inputs(crossed), &format!("conv(x, w, pad: [1, 1]) on {crossed}"), 64 * 4 * (2 * 1025 + 512));
+    // The rim of a tile of 512 × 1024, on the three sides that have a neighbour.
+    check("a: 4, b: 2", &inputs(crossed), &format!("conv(x, w, pad: [1, 1]) on {crossed}"), 64 * 4 * (2 * 1026 + 512));
     // Where two axes cut one dimension, the outer one's halo row also goes to each end of the inner one's pieces.
     check(
         "a: 4, b: 2",

@@ -52,8 +52,8 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Nest {
-    /// The kernel's arguments. One that is stored to overlaps no other. It may be loaded too, but only in a nest with
-    /// one store, only at the address of that store, and not for an operand of a `Dot`.
+    /// The kernel's arguments. One that is stored to overlaps no other. It may be loaded too, but only at the address
+    /// of its store, and not for an operand of a `Dot`. All that an iteration stores is computed before any of it is stored.
     pub buffers: Vec<KernelBuffer>,
     /// Sorted by role and, within a role, outermost first. Every extent is at least 1; there may be no loops.
     pub loops: Vec<Loop>,

@@ -1,5 +1,5 @@
-//! Horizontal fusion: joins launches of one matmul kernel that lie close together and do not depend on one another,
-//! such as the projections of keys and of values. One launch of twice the blocks fills a GPU better, and starts once.
+//! Horizontal fusion: joins launches of one kernel that lie close together and do not depend on one another, such as the
+//! projections of keys and of values, or the updates of like weights. One launch of twice the blocks fills a GPU better, and starts once.
 //!
 //! The later launch moves up to the earlier, and becomes one more of its [`Nest::copies`].
 
@@ -11,6 +11,9 @@ const MAX_LAUNCHES_OVERTAKEN: usize = 2;
 
 /// A kernel has a parameter for each buffer of each copy.
 const MAX_COPIES: u32 = 4;
+
+/// Over more elements than this, a pointwise or reduction kernel fills a GPU by itself, and its launch hardly counts.
+const MAX_ELEMENTS_OF_SMALL: u64 = 1 << 22;
 
 pub fn fuse_horizontally(list: &mut TaskList) {
     for task in std::mem::take(&mut list.tasks) {
@@ -36,7 +39,13 @@ pub fn fuse_horizontally(list: &mut TaskList) {
 /// The launch among `earlier` that `task` can join.
 fn find_sibling(earlier: &[Task], task: &TaskKind) -> Option<usize> {
     let TaskKind::Launch { nest, .. } = task else { return None };
-    if nest.kind() != NestKind::Matmul {
+    let is_small = nest.buffers.iter().all(|buffer| buffer.elements <= MAX_ELEMENTS_OF_SMALL);
+    let is_worthwhile = match nest.kind() {
+        NestKind::Matmul => true,
+        NestKind::Pointwise | NestKind::Reduction => is_small,
+        _ => false,
+    };
+    if !is_worthwhile {
         return None;
     }
     for (number, candidate) in earlier.iter().enumerate().rev().take(MAX_LAUNCHES_OVERTAKEN + 1) {

@@ -5,17 +5,21 @@
 //! | Module | On | Does |
 //! | --- | --- | --- |
 //! | `weight_prepacking` | CPUs | Stores weights in the order in which matmuls read them |
+//! | `peeling` | GPUs | Runs the interior of a kernel while its halo travels |
 //! | `operand_packing` | GPUs | Gives a small matmul operand a dense copy, so that it can be fetched asynchronously |
 //! | `split_k` | both | Splits a long reduction that would leave much of the processor idle |
 //! | `horizontal_fusion` | GPUs | Runs neighbouring launches of one kernel as one |
 //!
-//! The middle two each replace a launch by two, which is the job of `fission`.
+//! Operand packing and split-K each replace a launch by two, which is the job of `fission`.
 
 mod fission;
 mod horizontal_fusion;
 mod operand_packing;
+mod peeling;
 mod split_k;
 mod weight_prepacking;
+
+pub(crate) use peeling::MIN_BYTES_TO_PEEL;
 
 use crate::fuse::TaskList;
 use std::collections::BTreeMap;
@@ -35,6 +39,7 @@ pub fn arrange(
         Processor::Cuda { .. } => BTreeMap::new(),
     };
     for list in lists {
+        peeling::peel_halos(list);
         fission::split_launches(list, "operand packing", |nest| operand_packing::pack_operand(nest, processor));
         fission::split_launches(list, "split-K", |nest| split_k::split_k(nest, processor));
         if matches!(processor, Processor::Cuda { .. }) {

@@ -58,7 +58,7 @@ pub enum Overlap {
     Reductions,
     /// All-gathers start ahead of their use.
     Prefetches,
-    /// A matmul is divided into chunks against a collective on the critical path.
+    /// A matmul is divided into chunks against a collective on the critical path, and attention into the steps of a ring.
     #[default]
     Chunks,
 }
@@ -70,6 +70,8 @@ pub struct CommunicationOptions {
     pub algorithm: Option<CollectiveAlgorithm>,
     pub overlap: Overlap,
     pub compression: Option<Compression>,
+    /// Forbids partial sums of 16 bits.
+    pub exact_math: bool,
 }
 
 /// The graphs that the ranks of a partitioned module run.
@@ -91,7 +93,13 @@ pub fn communicate(module: &Module, topology: &Topology, options: CommunicationO
     let mut planner = ReshardPlanner::new(topology, mesh, options.algorithm);
     let mut ordered_entries = Vec::new();
     for entry in &module.entries {
-        ordered_entries.push(OrderedEntry::new(entry, &mut planner, mesh, first_device, overlap));
+        ordered_entries.push(OrderedEntry::new(
+            entry,
+            &mut planner,
+            mesh,
+            first_device,
+            CommunicationOptions { overlap, ..options },
+        ));
     }
 
     let mut expander = ModuleExpander::new(module, mesh);

@@ -1,13 +1,13 @@
 //! Plans each distinct reshard once: its steps, their algorithms, and whether it is small enough to share a bucket.
 
 use super::algorithm_selection::AlgorithmSelector;
-use super::reshard::{ReshardAxes, ReshardStep, decompose, library_can_reduce};
+use super::reshard::{ReshardAxes, ReshardStep, decompose, is_most_of, library_can_reduce};
 use crate::cost::is_two_shot_reduction;
 use rustc_hash::FxHashMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use tg_ir::ids::AxisId;
-use tg_ir::layout::{Layout, Mesh};
+use tg_ir::layout::{Layout, Mesh, Shard};
 use tg_ir::plan::{CollectiveAlgorithm, LibraryOp};
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::{Bytes, Seconds};
@@ -32,6 +32,8 @@ pub struct ReshardPlan {
     pub bytes: Bytes,
     /// Whether that is the one after.
     pub grows: bool,
+    /// Whether the first rank keeps most of its shard, so that a kernel can start on that while the rest travels.
+    pub is_halo_exchange: bool,
     /// Present if the reshard is a single, latency-bound exchange.
     pub bucket_key: Option<BucketKey>,
 }
@@ -106,9 +108,20 @@ impl<'a> ReshardPlanner<'a> {
                 if is_one_call && !needs_kernel { step.collective.map(SingleExchange::Library) } else { None }
             }
         };
+        let [before, after] = [from, to].map(|layout| layout.shard(&ty.shape, mesh, 0));
+        let kept = Shard(before.0.iter().zip(&after.0).map(|(held, wanted)| held.intersection(wanted)).collect());
+        let is_halo_exchange = axes.reduced.is_empty() && is_most_of(&kept, &before) && is_most_of(&kept, &after);
         let bucket_key = single_exchange.and_then(|exchange| self.bucket_key(exchange, axes.group, ty.dtype, bytes));
         let time = times.into_iter().sum();
-        Some(ReshardPlan { steps, algorithm, time, bytes, grows: bytes_after > bytes_before, bucket_key })
+        Some(ReshardPlan {
+            steps,
+            algorithm,
+            time,
+            bytes,
+            grows: bytes_after > bytes_before,
+            is_halo_exchange,
+            bucket_key,
+        })
     }
 
     /// None if an exchange of so many bytes is bandwidth-bound, and so gains little from a bucket.

@@ -34,12 +34,15 @@ pub use roofline::launch_time;
 pub(crate) use bottleneck::pipeline_fill_time;
 pub(crate) use op::{OpCost, OpShard, causal_share_of_shard, is_causal, streaming_time, whole_extents, whole_flops};
 pub(crate) use reshard::{
-    AxisSet, BYTES_WORTH_A_STEP, MAX_LISTED_PEERS, MAX_TIME_RATIO, MeshLinks, TextbookReshard, is_two_shot_reduction,
-    packing_time,
+    AxisSet, BYTES_WORTH_A_STEP, MAX_LISTED_PEERS, MAX_TIME_RATIO, MOST_OF_A_SHARD, MeshLinks, TextbookReshard,
+    is_two_shot_reduction, packing_time,
 };
 pub(crate) use roofline::{copy_time, memory_time, peak_matmul_rate, power_throttled};
 pub(crate) use rounds::RoundCostModel;
-pub(crate) use step::{MIN_SAVING_OF_CHUNKS, PipelineShape, StepWork, chunked_time, exposed_time, step_time};
+pub(crate) use step::{
+    MAX_RING_STEPS, MIN_SAVING_OF_CHUNKS, MIN_SAVING_OF_RING, PipelineShape, StepWork, chunked_time, exposed_time,
+    ring_time, step_time,
+};
 
 use std::collections::BTreeSet;
 use tg_topology::{Basis, Topology};

@@ -6,6 +6,7 @@ use super::collective::LibraryAlgorithm;
 use super::fabric::Fabric;
 use super::op::streaming_time;
 use super::roofline::launch_time;
+use super::step::MAX_RING_STEPS;
 use tg_ir::ids::AxisId;
 use tg_ir::plan::LibraryOp;
 use tg_ir::units::{Bytes, Seconds};
@@ -19,6 +20,9 @@ pub const MAX_TIME_RATIO: f64 = 0.9;
 pub const BYTES_WORTH_A_STEP: Bytes = Bytes(64 << 10);
 /// The same among GPUs, whose links carry more in the time of a launch.
 const BYTES_WORTH_A_STEP_ON_GPUS: Bytes = Bytes(512 << 10);
+
+/// A rank that keeps this share of its shard through a reshard does not copy it.
+pub const MOST_OF_A_SHARD: f64 = 0.75;
 
 /// Some axes of a mesh.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -73,6 +77,15 @@ pub struct TextbookReshard {
 }
 
 impl TextbookReshard {
+    /// Whether it only all-gathers or only reduce-scatters, along one axis that is short enough for ring attention.
+    pub fn can_be_ring(&self, links: &mut impl MeshLinks) -> bool {
+        let mut axes = self.all_gather.iter().chain(self.reduce_scatter.iter());
+        let (Some(axis), None) = (axes.next(), axes.next()) else { return false };
+        self.all_reduce.is_empty()
+            && self.all_to_all.is_empty()
+            && links.fabric(AxisSet::from_iter([axis])).group_size <= MAX_RING_STEPS
+    }
+
     /// The time of its collectives.
     pub fn transfer_time(&self, links: &mut impl MeshLinks) -> Seconds {
         let devices = links.device_count();

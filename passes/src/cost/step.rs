@@ -30,6 +30,18 @@ pub fn chunked_time(transfer: Seconds, matmul: Seconds, launch: Seconds) -> Seco
     if hidden > (transfer + matmul) * MIN_SAVING_OF_CHUNKS { transfer - hidden } else { transfer }
 }
 
+/// A ring has a kernel for each step, so its axis may have only so many devices.
+pub const MAX_RING_STEPS: usize = 16;
+/// A ring must save this share of the time of attention and its gathers.
+pub const MIN_SAVING_OF_RING: f64 = 0.02;
+/// The keys and the values, and their gradients, each have about this share of attention to travel under.
+const COVER_OF_RING: f64 = 0.3;
+
+/// What the gather of keys or of values adds to the critical path, if it can be a ring under `attention`.
+pub fn ring_time(transfer: Seconds, attention: Seconds) -> Seconds {
+    exposed_time(transfer, attention * COVER_OF_RING).max(transfer * (1.0 / MAX_RING_STEPS as f64))
+}
+
 /// How a call is divided in time and among pipeline ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PipelineShape {

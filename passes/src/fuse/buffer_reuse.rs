@@ -7,7 +7,7 @@ use super::bufferize::StorageWrite;
 use super::tasks::{BufferAddress, BufferKind, Task, TaskBuffer, TaskKind, TaskList};
 use tg_ir::graph::Origin;
 use tg_ir::ids::ExprId;
-use tg_ir::kernel::{ExprKind, Nest, NestKind};
+use tg_ir::kernel::{Address, ExprKind, LoopRole, Nest, NestKind};
 use tg_ir::units::Bytes;
 
 /// The end of the live range of a buffer that outlives every task.
@@ -74,18 +74,25 @@ impl BufferReuse {
 
     fn visit(&mut self, number: usize, task: &mut Task, buffers: &[TaskBuffer]) {
         // Several tasks may write one value, as with a scatter. The first of them decides where it goes.
-        let defined = task.kind.buffers().into_iter().find(|&(buffer, writes)| writes && !self.is_defined[buffer]);
+        let mut defined = task.kind.buffers();
+        defined.retain(|&(buffer, writes)| writes && !self.is_defined[buffer]);
         self.apply_replacements(&mut task.kind);
-        let Some((result, _)) = defined else { return };
-        self.is_defined[result] = true;
-
-        let Some(reused) = self.find_reusable(number, &task.kind, result, buffers) else { return };
-        tracing::debug!(name = task.name.as_deref(), line = task.origin.line, "buffer {result} reuses buffer {reused}");
-        self.replacements[result] = reused;
-        self.live_until[reused] = self.live_until[result];
-        self.apply_replacements(&mut task.kind);
-        if let TaskKind::Launch { nest, arguments } = &mut task.kind {
-            merge_aliased_argument(nest, arguments);
+        // Stored tensors are given out first, so that no other result takes what one of them needs.
+        defined.sort_by_key(|&(result, _)| self.destination[result].is_none());
+        for (result, _) in defined {
+            self.is_defined[result] = true;
+            let Some(reused) = self.find_reusable(number, &task.kind, result, buffers) else { continue };
+            tracing::debug!(
+                name = task.name.as_deref(),
+                line = task.origin.line,
+                "buffer {result} reuses buffer {reused}"
+            );
+            self.replacements[result] = reused;
+            self.live_until[reused] = self.live_until[result];
+            self.apply_replacements(&mut task.kind);
+            if let TaskKind::Launch { nest, arguments } = &mut task.kind {
+                merge_aliased_argument(nest, arguments, reused);
+            }
         }
     }
 
@@ -97,45 +104,57 @@ impl BufferReuse {
     fn find_reusable(&self, number: usize, task: &TaskKind, result: usize, buffers: &[TaskBuffer]) -> Option<usize> {
         let bytes = buffers[result].bytes;
         if let Some(storage) = self.destination[result]
-            && self.is_free(storage, number, task, bytes)
+            && self.is_free(storage, number, task, (result, bytes))
         {
             return Some(storage);
         }
-        for (operand, _) in task.buffers() {
+        for (operand, _) in task.buffers().into_iter().filter(|&(_, writes)| !writes) {
             // A stored tensor's buffer goes only to a copy that is then changed in place, such as a KV cache's.
             let is_donatable = buffers[operand].kind == BufferKind::Temporary
                 || (self.is_updated[operand] && matches!(task, TaskKind::Copy { .. }));
-            let fits = operand != result && buffers[operand].bytes == bytes;
-            if is_donatable && fits && self.is_free(operand, number, task, bytes) {
+            let fits = buffers[operand].bytes == bytes;
+            if is_donatable && fits && self.is_free(operand, number, task, (result, bytes)) {
                 return Some(operand);
             }
         }
         None
     }
 
-    /// Whether task `number` may write its result, of `bytes`, to `buffer`.
-    fn is_free(&self, buffer: usize, number: usize, task: &TaskKind, bytes: Bytes) -> bool {
+    /// Whether task `number` may write a result of so many bytes to `buffer`.
+    fn is_free(&self, buffer: usize, number: usize, task: &TaskKind, result: (usize, Bytes)) -> bool {
         let is_dead = self.live_until[buffer] <= number;
         let is_last_use = self.live_until[buffer] == number + 1;
-        is_dead || (is_last_use && can_run_in_place(task, buffer, bytes))
+        is_dead || (is_last_use && can_run_in_place(task, buffer, result))
     }
 }
 
-/// Whether a task could put its result, of `bytes`, in a `buffer` that it reads.
-fn can_run_in_place(task: &TaskKind, buffer: usize, bytes: Bytes) -> bool {
+/// Whether a task could put a result in a `buffer` that it reads.
+fn can_run_in_place(task: &TaskKind, buffer: usize, (result, bytes): (usize, Bytes)) -> bool {
     match task {
         TaskKind::Copy { from, bytes: copied, .. } => *from == BufferAddress::start_of(buffer) && *copied == bytes,
         TaskKind::Launch { nest, arguments } => {
+            let stores_to = |wanted: usize| {
+                nest.stores.iter().map(|store| &store.address).find(|store| arguments[store.buffer].buffer == wanted)
+            };
+            let store = stores_to(result).expect("a launch stores its results");
             matches!(nest.kind(), NestKind::Pointwise | NestKind::Reduction | NestKind::Matmul)
-                && writes_whole_buffer(nest)
-                && reads_only_where_it_stores(nest, arguments, buffer)
+                && stores_to(buffer).is_none()
+                && writes_whole_buffer(nest, store)
+                && !races_with_its_team(nest, store)
+                && reads_only_where_it_stores(nest, arguments, buffer, store)
         }
         TaskKind::Exchange { .. } => false,
     }
 }
 
-fn writes_whole_buffer(nest: &Nest) -> bool {
-    let store = &nest.stores[0].address;
+/// One thread stores what a row has once. Others of its team may still be loading for their stores along that row.
+fn races_with_its_team(nest: &Nest, store: &Address) -> bool {
+    let reduced_loops = nest.loops_of(&[LoopRole::Reduced]);
+    let is_along_row = |address: &Address| reduced_loops.iter().any(|&number| address.at.strides[number] != 0);
+    !is_along_row(store) && nest.stores.iter().any(|other| is_along_row(&other.address))
+}
+
+fn writes_whole_buffer(nest: &Nest, store: &Address) -> bool {
     let mut elements = 1;
     for (kernel_loop, &stride) in nest.loops.iter().zip(&store.at.strides) {
         if stride != 0 {
@@ -146,8 +165,7 @@ fn writes_whole_buffer(nest: &Nest) -> bool {
 }
 
 /// Whether each element of `buffer` is loaded only by the iteration that stores the same element of the result.
-fn reads_only_where_it_stores(nest: &Nest, arguments: &[BufferAddress], buffer: usize) -> bool {
-    let store = &nest.stores[0].address;
+fn reads_only_where_it_stores(nest: &Nest, arguments: &[BufferAddress], buffer: usize, store: &Address) -> bool {
     // A matmul runs its prologue many times for each element, but its epilogue once.
     let prologue = match nest.matmul(false) {
         Some(matmul) => nest.needed(&[matmul.dot], |_| false),
@@ -170,15 +188,16 @@ fn reads_only_where_it_stores(nest: &Nest, arguments: &[BufferAddress], buffer: 
     true
 }
 
-/// A buffer that a nest stores to must overlap no other, so an argument that now aliases the first is merged with it.
-fn merge_aliased_argument(nest: &mut Nest, arguments: &mut Vec<BufferAddress>) {
-    let Some(alias) = (1..arguments.len()).find(|&number| arguments[number] == arguments[0]) else { return };
+/// A buffer that a nest stores to must overlap no other, so an argument that now aliases `reused` is merged with it.
+fn merge_aliased_argument(nest: &mut Nest, arguments: &mut Vec<BufferAddress>, reused: usize) {
+    let mut of_reused = (0..arguments.len()).filter(|&number| arguments[number].buffer == reused);
+    let (Some(stored), Some(alias)) = (of_reused.next(), of_reused.next()) else { return };
     arguments.remove(alias);
     nest.buffers.remove(alias);
     for expr in &mut nest.exprs {
         let ExprKind::Load(load) = &mut expr.kind else { continue };
         if load.buffer == alias {
-            load.buffer = 0;
+            load.buffer = stored;
         } else if load.buffer > alias {
             load.buffer -= 1;
         }

@@ -14,7 +14,7 @@ use tg_ir::types::{DType, TensorType};
 
 /// A row that is reduced and then used again is kept in one kernel up to this length. Beyond it, a second pass would
 /// miss the cache anyway, and a kernel of its own can spread that pass over more threads.
-const MAX_FUSED_ROW_LENGTH: u64 = 1 << 18;
+pub const MAX_FUSED_ROW_LENGTH: u64 = 1 << 18;
 
 /// How a kernel would reach the operands of a value.
 pub struct InliningPlan {

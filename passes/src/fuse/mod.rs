@@ -15,6 +15,7 @@
 //! | `dimension_order` | Picks the dimension of a stored value that is innermost in memory |
 //! | `finish` | Turns a draft into the loops, expressions and stores of a nest |
 //! | `bufferize` | Gives each stored value a buffer, and lists the `tasks` |
+//! | `multi_output`, `prune` | Merge kernels that run over the same elements |
 //! | `buffer_reuse` | Lets tasks run in place |
 
 mod attention;
@@ -26,8 +27,10 @@ mod finish;
 mod indexing;
 mod inline;
 mod legality;
+mod multi_output;
 mod multi_result;
 mod profitability;
+mod prune;
 mod roots;
 mod tasks;
 
@@ -57,6 +60,7 @@ pub fn fuse(entry: &LocalEntry, processor: &Processor) -> TaskList {
 
     let (mut list, writes) = bufferize::bufferize(entry, fuser.kernels, &fuser.is_stored);
     list.has_zero_copy_io = matches!(processor, Processor::Cpu { .. });
+    multi_output::merge_kernels(&mut list, &writes, entry.always_rounds);
     buffer_reuse::reuse_buffers(&mut list, writes);
     list
 }

@@ -93,6 +93,9 @@ impl<'a> InliningHeuristics<'a> {
         });
         let has_computed_operand =
             node.operands.iter().any(|&operand| matches!(self.graph[operand].op, LocalOp::Compute(Op::Map(_))));
+        if is_reread && node.operands.iter().any(|&operand| self.is_received(operand)) {
+            return Store("a matmul rereads it, and would test each element for whether it is in a halo");
+        }
         if is_reread && has_computed_operand {
             // Computed operands would each need a kernel, and the matmul could not simply copy them.
             Store("a matmul rereads it, and its operands are computed")
@@ -100,6 +103,15 @@ impl<'a> InliningHeuristics<'a> {
             Store("it joins too many operands")
         } else {
             Inline("it selects among few operands")
+        }
+    }
+
+    fn is_received(&self, value: ValueId) -> bool {
+        let node = &self.graph[value];
+        match &node.op {
+            LocalOp::Exchange { .. } => true,
+            LocalOp::Compute(Op::Reshape | Op::Slice(_) | Op::Concat { .. }) => self.is_received(node.operands[0]),
+            _ => false,
         }
     }
 
@@ -123,6 +135,9 @@ impl<'a> InliningHeuristics<'a> {
                     Inline("its only consumer becomes its epilogue")
                 }
             }
+            Op::Map(Elementwise::Add) if self.is_running_sum(value, consumer.result) => {
+                Store("both its terms would stay live across several matmuls")
+            }
             Op::Map(function) if function.instructions() <= CHEAP_INSTRUCTIONS => Inline("it is cheaper than a load"),
             _ if evaluations(consumer, access) > MAX_EVALUATIONS_PER_ELEMENT * self.graph[value].ty.elements() => {
                 Store("its consumer would compute each element many times")
@@ -137,6 +152,17 @@ impl<'a> InliningHeuristics<'a> {
 
     fn is_widening(&self, cast: &Node<LocalOp>) -> bool {
         self.graph[cast.operands[0]].ty.dtype.size() < cast.ty.dtype.size()
+    }
+
+    /// Whether a value adds a term to a sum of earlier ones, long before the sum is needed.
+    fn is_running_sum(&self, value: ValueId, consumer: ValueId) -> bool {
+        let node = &self.graph[value];
+        let is_large_temporary = |&operand: &ValueId| {
+            let operand = &self.graph[operand];
+            operand.ty == node.ty && !operand.operands.is_empty()
+        };
+        self.matmuls_before[consumer.index()] > self.matmuls_before[value.index() + 1] + MAX_MATMULS_DELAYED_PAST
+            && node.operands.iter().all(is_large_temporary)
     }
 
     /// An inlined value is computed only when its consumer runs, and its operands stay live until then.

@@ -64,7 +64,12 @@ impl Options {
     }
 
     pub fn communication(&self) -> CommunicationOptions {
-        CommunicationOptions { algorithm: self.collective, overlap: self.overlap, compression: self.compression }
+        CommunicationOptions {
+            algorithm: self.collective,
+            overlap: self.overlap,
+            compression: self.compression,
+            exact_math: self.exact_math,
+        }
     }
 
     pub(super) fn rewriting<'a>(&'a self, device: &'a Device) -> RewriteOptions<'a> {

@@ -2,16 +2,17 @@
 //!
 //! A weight is gathered ahead of its matmul, and a gradient is reduced behind the matmuls that follow. In the steady state
 //! each has the time of its own matmul to hide in, with that matmul's share of the attention around it. An activation that
-//! only leaves or feeds one matmul can be divided into chunks with that. Anything else is needed at once, and so is what
+//! only leaves or feeds one matmul can be divided into chunks with that, and keys can travel round a ring under
+//! attention. Anything else is needed at once, and so is what
 //! happens before the first micro-batch or after the last.
 
 use super::dedup::{UseGroup, VariableForm, VariableGraph};
 use crate::communicate::Overlap;
-use crate::cost::{chunked_time, exposed_time, launch_time};
+use crate::cost::{chunked_time, exposed_time, launch_time, ring_time};
 use crate::pipeline::{ValueRole, is_pass_through};
 use tg_ir::microbatch::{Carry, Phase};
 use tg_ir::module::Module;
-use tg_ir::op::Op;
+use tg_ir::op::{Attention, Op};
 use tg_ir::units::Seconds;
 use tg_topology::{Device, Processor};
 
@@ -27,13 +28,16 @@ pub enum Cover {
         matmul: Seconds,
         launch: Seconds,
     },
+    /// The attention that keys or values can travel round a ring under.
+    Ring(Seconds),
 }
 
 impl Cover {
     /// What a transfer still adds to a call.
-    pub fn exposed(self, transfer: Seconds) -> Seconds {
+    pub fn exposed(self, transfer: Seconds, can_be_ring: bool) -> Seconds {
         match self {
-            Self::None => transfer,
+            Self::Ring(attention) if can_be_ring => ring_time(transfer, attention),
+            Self::None | Self::Ring(_) => transfer,
             Self::Beside(computation) => exposed_time(transfer, computation),
             Self::Chunks { matmul, launch } => chunked_time(transfer, matmul, launch),
         }
@@ -75,6 +79,11 @@ pub fn covers(module: &Module, graph: &VariableGraph, device: &Device, devices: 
         let produced = graph.value(group.producer);
         match () {
             () if is_outside_loop => Cover::None,
+            () if overlap >= Overlap::Chunks
+                && let Some(attention) = attention_around(graph, group, device) =>
+            {
+                Cover::Ring(attention * (1.0 / devices as f64))
+            }
             () if produced.role == ValueRole::Activation && overlap >= Overlap::Chunks => chunked_matmul(graph, group)
                 .map_or(Cover::None, |form| Cover::Chunks {
                     matmul: form.cost.whole_time(device, &form.rule) * (1.0 / devices as f64),
@@ -88,6 +97,21 @@ pub fn covers(module: &Module, graph: &VariableGraph, device: &Device, devices: 
         }
     };
     graph.use_groups.iter().map(cover_of).collect()
+}
+
+/// The time of the attention that has a value as nothing but its keys or its values, or that gives their gradient.
+fn attention_around(graph: &VariableGraph, group: &UseGroup, device: &Device) -> Option<Seconds> {
+    let time_of = |form: &VariableForm| form.cost.whole_time(device, &form.rule);
+    let producer = &graph.variables[group.producer].forms[0];
+    if producer.rule.op.attention().is_some_and(|(_, result)| result.is_per_key()) {
+        return Some(time_of(producer));
+    }
+    let of_uses = group.uses.iter().map(|used| {
+        let form = &graph.variables[used.variable].forms[used.form];
+        let travels = form.rule.op.attention().is_some() && [Attention::K, Attention::V].contains(&used.operand);
+        travels.then(|| time_of(form))
+    });
+    of_uses.sum()
 }
 
 /// The contraction that makes a value with one use, or else that is that use.

@@ -3,7 +3,9 @@
 
 use super::layouts::{DimId, LayoutId, LayoutTable, ShardedType};
 use super::overlap::Cover;
-use crate::cost::{AxisSet, Fabric, MAX_LISTED_PEERS, MeshLinks, TextbookReshard, is_two_shot_reduction, packing_time};
+use crate::cost::{
+    AxisSet, Fabric, MAX_LISTED_PEERS, MOST_OF_A_SHARD, MeshLinks, TextbookReshard, is_two_shot_reduction, packing_time,
+};
 use rustc_hash::FxHashMap;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::{Mesh, Placement};
@@ -28,12 +30,15 @@ pub struct ReshardCost {
     pub kernels: Seconds,
     /// Whether each of very many devices would have peers, and so a program, of its own.
     pub is_irregular: bool,
+    /// Whether each device keeps most of its shard, which is then read where it is, and not copied.
+    is_in_place: bool,
+    can_be_ring: bool,
 }
 
 impl ReshardCost {
     /// What it adds to a call, with what can hide its transfer.
     pub fn exposed(&self, cover: Cover) -> Seconds {
-        self.kernels + cover.exposed(self.transfer)
+        self.kernels + cover.exposed(self.transfer, self.can_be_ring)
     }
 }
 
@@ -112,7 +117,7 @@ impl ReshardCosts {
                 cost
             }
         };
-        if !is_in_memory {
+        if !is_in_memory && !cost.is_in_place {
             cost.kernels += layouts[from].packing_time;
         }
         cost
@@ -134,7 +139,13 @@ impl ReshardCosts {
         if changes.unpacks {
             kernels += to.packing_time;
         }
-        ReshardCost { transfer: textbook.transfer_time(&mut self.links), kernels, is_irregular: false }
+        let can_be_ring = textbook.can_be_ring(&mut self.links);
+        ReshardCost {
+            transfer: textbook.transfer_time(&mut self.links),
+            kernels,
+            can_be_ring,
+            ..ReshardCost::default()
+        }
     }
 
     /// For each sample, the bytes that it has in both layouts.
@@ -164,8 +175,10 @@ impl ReshardCosts {
         let kept = self.kept_bytes(layouts, from, to);
         let lacking = to.bytes.iter().zip(&kept).map(|(wanted, kept)| wanted * partials as f64 - kept);
         let most_lacking = lacking.clone().fold(0.0, f64::max);
+        let keeps_most = |sample: usize| kept[sample] >= MOST_OF_A_SHARD * from.bytes[sample].max(to.bytes[sample]);
+        let is_in_place = partials == 1 && (0..kept.len()).all(keeps_most);
         if most_lacking == 0.0 {
-            return ReshardCost { kernels: LOCAL_RESHARD, ..ReshardCost::default() };
+            return ReshardCost { kernels: LOCAL_RESHARD, is_in_place, ..ReshardCost::default() };
         }
 
         // Owners send in proportion to what they hold, and one that holds everything serves everyone.
@@ -182,6 +195,15 @@ impl ReshardCosts {
         if is_two_shot {
             let gathered = Bytes((to.most_bytes * (1.0 - 1.0 / slices)) as u64);
             transfer += self.links.fabric(changes.textbook.all_reduce).exchange_time(gathered, replicas - 1);
+        }
+
+        if is_in_place {
+            return ReshardCost {
+                transfer,
+                kernels: packing_time(&layouts.devices[0], moved),
+                is_in_place,
+                ..ReshardCost::default()
+            };
         }
 
         // A dimension that is cut anew from or into very many runs is gathered element by element, at both ends.
@@ -210,7 +232,7 @@ impl ReshardCosts {
         let least_kept = kept.iter().copied().fold(f64::INFINITY, f64::min);
         let most_kept = kept.iter().copied().fold(0.0, f64::max);
         let is_irregular = least_kept < most_kept / 2.0 && self.must_be_regular;
-        ReshardCost { transfer, kernels, is_irregular }
+        ReshardCost { transfer, kernels, is_irregular, ..ReshardCost::default() }
     }
 }
 

@@ -1,10 +1,10 @@
 //! Rough times of a partitioned graph's ops on the first rank, before any kernel exists.
 
 use crate::communicate::layout_of;
-use crate::cost::{KernelWork, kernel_time, launch_time, memory_time};
+use crate::cost::{KernelWork, OpCost, OpShard, causal_share, is_causal, kernel_time, launch_time, memory_time};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::layout::Mesh;
-use tg_ir::op::{Op, Subscripts};
+use tg_ir::op::{Attention, Op, Subscripts};
 use tg_ir::units::{Bytes, Seconds};
 use tg_topology::Device;
 
@@ -74,10 +74,27 @@ impl LocalCostModel<'_> {
         Some(kernel_time(self.device, &KernelWork::Matmul { dtype: left.ty.dtype, batch, m, n, k }))
     }
 
+    /// The time of one result of attention.
+    pub fn attention_time(self, graph: &Graph, node: &Node) -> Seconds {
+        let rule = graph.sharding_rule(node);
+        let queries = &graph[node.operands[Attention::Q]];
+        let keys = &graph[node.operands[Attention::K]];
+        let extents = [&self.local_shape(queries)[..Attention::KEYS], &self.local_shape(keys)[2..]].concat();
+        let visible_share = match is_causal(&rule) {
+            true => causal_share(queries.ty.shape[Attention::QUERIES], keys.ty.shape[2]),
+            false => 1.0,
+        };
+        let shard = OpShard { extents: &extents, tensor_bytes: &[], visible_share };
+        OpCost::new(&rule, true, |_| true).time(self.device, shard)
+    }
+
     /// A time that the node takes at least, once fused. Erring low starts collectives early rather than late.
     fn least_time(self, graph: &Graph, node: &Node) -> Seconds {
         if node.operands.is_empty() || node.op.is_view() || node.op == Op::Reshard {
             return Seconds(0.0);
+        }
+        if node.op.attention().is_some() {
+            return self.attention_time(graph, node);
         }
         match self.matmul_time(graph, node, None) {
             Some(time) => time,

@@ -7,17 +7,19 @@
 //! | `windows` | finds when each collective could start, and when its result is needed |
 //! | `order` | buckets small collectives, prefetches all-gathers and assigns streams |
 //! | `collective_matmul` | chunks a matmul against a collective that is left on the critical path |
+//! | `ring_attention` | passes keys round a ring under attention, instead of all-gathering them before it |
 //! | `local_cost` | times the computation that a collective could hide behind |
 
 mod collective_matmul;
 mod local_cost;
 mod order;
+mod ring_attention;
 mod windows;
 
 pub use order::{CollectiveOrder, CollectiveStart};
 
 use super::reshard_plan::{ReshardPlan, ReshardPlanner};
-use super::{Overlap, layout_of};
+use super::{CommunicationOptions, Overlap, layout_of};
 use local_cost::LocalCostModel;
 use std::borrow::Cow;
 use std::rc::Rc;
@@ -28,7 +30,7 @@ use tg_topology::Device;
 
 /// An entry whose collectives have been planned and ordered.
 pub struct OrderedEntry<'a> {
-    /// Owned if matmuls were chunked.
+    /// Owned if it was given rings or chunks.
     pub entry: Cow<'a, Entry>,
     /// For each value, its plan if it is a reshard that communicates.
     pub plans: Vec<Option<Rc<ReshardPlan>>>,
@@ -42,17 +44,19 @@ impl<'a> OrderedEntry<'a> {
         planner: &mut ReshardPlanner<'_>,
         mesh: &Mesh,
         device: &Device,
-        overlap: Overlap,
+        options: CommunicationOptions,
     ) -> Self {
         let cost = LocalCostModel { mesh, device };
-        let unchunked = Self::without_chunking(Cow::Borrowed(entry), planner, cost, overlap);
+        let overlap = options.overlap;
+        let entry = ring_attention::with_rings(entry, planner, cost, options).map_or(Cow::Borrowed(entry), Cow::Owned);
+        let unchunked = Self::without_chunking(entry, planner, cost, overlap);
         if overlap < Overlap::Chunks {
             return unchunked;
         }
         // Only an order shows which collectives are on the critical path, and their chunks then need an order in turn.
-        match collective_matmul::chunk_matmuls(entry, &unchunked.order, planner, cost) {
+        match collective_matmul::chunk_matmuls(&unchunked.entry, &unchunked.order, planner, cost) {
             Some(chunked) => {
-                tracing::debug!(entry = entry.name, "ordering again, with chunked matmuls");
+                tracing::debug!(entry = chunked.name, "ordering again, with chunked matmuls");
                 Self::without_chunking(Cow::Owned(chunked), planner, cost, overlap)
             }
             None => unchunked,

@@ -6,6 +6,7 @@
 
 use super::local_cost::LocalCostModel;
 use super::windows::OverlapWindows;
+use crate::arrange::MIN_BYTES_TO_PEEL;
 use crate::communicate::Overlap;
 use crate::communicate::reshard_plan::{BucketKey, ReshardPlan};
 use rustc_hash::FxHashMap;
@@ -181,7 +182,10 @@ fn assign_streams(graph: &Graph, starts: &mut [CollectiveStart], cost: LocalCost
     for start in starts {
         let axes: Vec<AxisId> = start.plan.steps.iter().flat_map(|step| &step.axes).copied().collect();
         let now = start_times[start.position] + exposed_time;
-        let slack = start_times[start.needed_at] - start_times[start.position];
+        let mut slack = start_times[start.needed_at] - start_times[start.position];
+        if start.plan.is_halo_exchange && start.bytes >= MIN_BYTES_TO_PEEL {
+            slack += cost.copy_time(&graph[start.values[0]]);
+        }
         let backlog = stream_busy_until - now;
         // The calls of one group run in order whatever their streams, so there is then no queue to jump.
         let can_wait_for_stream = slack > backlog || axes == last_axes_on_stream;

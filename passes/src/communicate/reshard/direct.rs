@@ -6,6 +6,7 @@
 //! all-gather the slices, which is a *two-shot* all-reduce.
 
 use super::axes::ReshardAxes;
+use super::halo::{LocalBox, Tile, is_most_of};
 use crate::communicate::fragment::FragmentBuilder;
 use crate::communicate::local_graph::{LocalOp, PeerRange};
 use crate::communicate::strided_copy::{self, StridedCopy};
@@ -112,14 +113,30 @@ struct ExchangePeers {
 impl ExchangePeers {
     fn new(exchange: &DirectExchange<'_>, group_rank: usize) -> Self {
         let group_size = exchange.incoming.len();
-        let [mut receivers, mut senders] = [&exchange.outgoing, &exchange.incoming]
-            .map(|blocks| (0..group_size).filter(|&peer| blocks[peer].elements() > 0).collect::<Vec<_>>());
-        let is_among_all = group_size > 1 && senders.len() == group_size;
-        if !is_among_all {
-            receivers.retain(|&peer| peer != group_rank);
-            senders.retain(|&peer| peer != group_rank);
+        let [receivers, senders] = [&exchange.outgoing, &exchange.incoming].map(|blocks| ranks_with_blocks(blocks));
+        if group_size == 1 || senders.len() < group_size {
+            return Self::between_neighbours(exchange, group_rank);
         }
-        Self { group_rank, group_size, is_among_all, receivers, senders }
+        Self { group_rank, group_size, is_among_all: true, receivers, senders }
+    }
+
+    fn between_neighbours(exchange: &DirectExchange<'_>, group_rank: usize) -> Self {
+        let [mut receivers, mut senders] =
+            [&exchange.outgoing, &exchange.incoming].map(|blocks| ranks_with_blocks(blocks));
+        receivers.retain(|&peer| peer != group_rank);
+        senders.retain(|&peer| peer != group_rank);
+        Self { group_rank, group_size: exchange.incoming.len(), is_among_all: false, receivers, senders }
+    }
+
+    /// The ranges of a buffer that has the blocks of some peers one after another.
+    fn consecutive_ranges(&self, peers: &[usize], blocks: &[Shard]) -> Vec<PeerRange> {
+        let mut offset = 0;
+        let mut ranges = Vec::with_capacity(peers.len());
+        for &peer in peers {
+            ranges.push(PeerRange { peer: self.address(peer), offset, elements: blocks[peer].elements() });
+            offset += blocks[peer].elements();
+        }
+        ranges
     }
 
     fn address(&self, peer: usize) -> Peer {
@@ -129,6 +146,10 @@ impl ExchangePeers {
             Peer::Ahead((peer + self.group_size - self.group_rank) % self.group_size)
         }
     }
+}
+
+fn ranks_with_blocks(blocks: &[Shard]) -> Vec<usize> {
+    (0..blocks.len()).filter(|&peer| blocks[peer].elements() > 0).collect()
 }
 
 /// What an exchange sends from, and the range of it for each receiver.
@@ -183,7 +204,10 @@ impl FragmentBuilder<'_> {
         let mut result = match reduction.map(Reduction::across_devices) {
             Some(Reduction::Merge) if is_large_pair && dtype.is_float() => self.sum_with_one_peer(value, exchange),
             Some(reduction) => self.exchange_and_reduce(value, &exchange, reduction),
-            None => self.exchange(value, &exchange),
+            None => match self.exchange_halos(value, &exchange) {
+                Some(result) => result,
+                None => self.exchange(value, &exchange),
+            },
         };
         if is_two_shot {
             result = self.all_gather_slices(result, &wanted, &to.shard(shape, mesh, self.rank), &axes.all_reduced);
@@ -194,6 +218,34 @@ impl FragmentBuilder<'_> {
             }
             _ => result,
         }
+    }
+
+    /// None unless the rank keeps most of its shard, and all blocks are boxes.
+    fn exchange_halos(&mut self, value: ValueId, exchange: &DirectExchange<'_>) -> Option<ValueId> {
+        let group_rank = self.group_rank(exchange.axes);
+        let kept = &exchange.incoming[group_rank];
+        (is_most_of(kept, exchange.held) && is_most_of(kept, exchange.wanted)).then_some(())?;
+        let peers = ExchangePeers::between_neighbours(exchange, group_rank);
+        let boxes = |blocks: &[Shard], ranks: &[usize], whole: &Shard| -> Option<Vec<LocalBox>> {
+            ranks.iter().map(|&rank| LocalBox::of(&blocks[rank], whole)).collect()
+        };
+        let sent = boxes(&exchange.outgoing, &peers.receivers, exchange.held)?;
+        let received = boxes(&exchange.incoming, &peers.senders, exchange.wanted)?;
+        let place = LocalBox::of(kept, exchange.wanted)?;
+        let mut tiles = vec![Tile { place, value: self.slice_box(value, &LocalBox::of(kept, exchange.held)?) }];
+
+        if !sent.is_empty() || !received.is_empty() {
+            let sends = peers.consecutive_ranges(&peers.receivers, &exchange.outgoing);
+            let receives = peers.consecutive_ranges(&peers.senders, &exchange.incoming);
+            let packed = if sent.is_empty() { value } else { self.pack_boxes(value, &sent) };
+            let ty = TensorType::new(self.dtype(value), [receives.iter().map(|range| range.elements).sum()]);
+            let op = LocalOp::unassigned_exchange(exchange.axes, sends, receives.clone(), None);
+            let landed = self.builder.push(op, &[packed], ty);
+            for (range, place) in receives.iter().zip(received) {
+                tiles.push(Tile { value: self.slice_of_vector(landed, range.offset, &place.shape), place });
+            }
+        }
+        Some(self.join_tiles(&mut tiles, 0))
     }
 
     fn exchange_and_reduce(&mut self, value: ValueId, exchange: &DirectExchange<'_>, reduction: Reduction) -> ValueId {

@@ -12,11 +12,13 @@
 
 mod axes;
 mod direct;
+mod halo;
 mod library;
 mod rank_steps;
 mod steps;
 
 pub use axes::ReshardAxes;
+pub use halo::is_most_of;
 pub use library::library_can_reduce;
 pub use steps::{GroupShards, ReshardStep, decompose};
 

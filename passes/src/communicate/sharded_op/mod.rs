@@ -11,7 +11,7 @@ mod summaries;
 use super::fragment::FragmentBuilder;
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::layout::{IndexSet, Layout, Mesh, Shard};
-use tg_ir::op::{Op, Stride};
+use tg_ir::op::{Attention, Op, Stride};
 use tg_ir::types::{Scalar, TensorType};
 
 pub use attention::LOG_SUM_EXP_DIM;
@@ -52,7 +52,11 @@ impl<'a> ShardedOp<'a> {
         match self.op {
             Op::Scan { axis: dim } | Op::TopK { axis: dim } => self.operands[0].axes_sharding(*dim),
             op if op.attention().is_some_and(|(_, result)| !result.is_gradient()) => {
-                self.operands[attention::KEYS_OPERAND].axes_sharding(attention::KEY_SEQUENCE_DIM)
+                // Along an axis that shards the queries too, this is one step of a ring, which joins its steps itself.
+                let of_queries = self.operands[Attention::Q].axes_sharding(Attention::QUERIES);
+                let mut axes = self.operands[attention::KEYS_OPERAND].axes_sharding(attention::KEY_SEQUENCE_DIM);
+                axes.retain(|axis| !of_queries.contains(axis));
+                axes
             }
             _ => vec![],
         }

@@ -2,7 +2,7 @@
 
 use super::links::StridedLinks;
 use super::shards::{AssignedAxis, TimeSplit};
-use crate::cost::{AxisSet, MeshLinks, TextbookReshard, chunked_time, launch_time, packing_time};
+use crate::cost::{AxisSet, MeshLinks, TextbookReshard, chunked_time, launch_time, packing_time, ring_time};
 use crate::pipeline::ValueRole;
 use crate::search::assignment::ClassPlacement;
 use crate::search::statistics::{ByPolicy, GraphStatistics, OperandUse, UseKind};
@@ -103,8 +103,14 @@ impl TrafficEstimator<'_, '_, '_> {
             let is_per_micro_batch = time.class.is_some_and(|class| value.has(class));
             self.reshards(number, if is_per_micro_batch { time.count } else { 1 }, shards_activations, &mut reshards);
             let matmul = self.chunked_matmul(used) * (1.0 / time.count as f64);
+            let attention = self.attention_around(used).map(|whole| whole * (1.0 / time.count as f64));
             for reshard in &reshards {
-                let transfer = chunked_time(reshard.transfer, matmul, launch_time(self.device));
+                let transfer = match attention {
+                    Some(attention) if reshard.collectives.can_be_ring(self.links) => {
+                        ring_time(reshard.transfer, attention)
+                    }
+                    _ => chunked_time(reshard.transfer, matmul, launch_time(self.device)),
+                };
                 let total = (transfer + reshard.kernels) * used.count;
                 traffic.largest = traffic.largest.max(reshard.largest);
                 if !is_per_micro_batch && time.count > 1 {
@@ -169,6 +175,19 @@ impl TrafficEstimator<'_, '_, '_> {
         let matmul = [used.producer, only_use.op].into_iter().find(|&op| matches!(ops[op].rule.op, Op::Contract(_)));
         let devices: u64 = self.axes.iter().map(|axis| axis.size).product();
         matmul.map_or(Seconds(0.0), |op| ops[op].whole_time * (1.0 / devices as f64))
+    }
+
+    /// One device's time for the attention that a value could travel round a ring under, if it is its keys or the like.
+    fn attention_around(&self, used: &UseKind) -> Option<Seconds> {
+        let ops = &self.statistics.ops;
+        let producer = &ops[used.producer];
+        let attention = match producer.rule.op.attention() {
+            Some((_, result)) => Some(producer).filter(|_| result.is_per_key()),
+            None => used.uses.iter().map(|by| &ops[by.op]).find(|op| op.rule.op.attention().is_some()),
+        };
+        let is_on_gpus = matches!(self.device.processor, Processor::Cuda { .. });
+        let devices: u64 = self.axes.iter().map(|axis| axis.size).product();
+        attention.filter(|_| is_on_gpus).map(|op| op.whole_time * (1.0 / devices as f64))
     }
 
     /// For a sharded table or its gradient, the time to send the rows that are looked up instead.
