@@ -75,7 +75,7 @@ pub fn random_strategy(rng: &mut Rng, devices: u64) -> Rival {
         ("zero", &["0", "1", "2", "3"]),
         ("recompute", &["none", "selective", "full"]),
         ("micro_batch", &["1", "2", "4"]),
-        ("schedule", &["gpipe", "1f1b", "zero-bubble"]),
+        ("schedule", &["gpipe", "1f1b", "zero-bubble", "dualpipe-v"]),
         ("interleave", &["1", "2"]),
     ];
     for (key, values) in others {

@@ -1,7 +1,7 @@
 //! Running an entry in **micro-batches**, which pass one after another through the stages of a pipeline.
 //!
 //! The graph holds one micro-batch. Each node's [`Phase`] says whether it runs once or for every micro-batch, and its
-//! stage says where. Stage `s` is at coordinate `s` of the pipeline axis, modulo its size.
+//! stage says where: see [`StagePlacement`].
 
 use strum::{Display, EnumString};
 
@@ -51,6 +51,41 @@ pub enum PipelineSchedule {
     /// ZB-H1: 1F1B with the weight-gradient passes deferred into the bubbles.
     #[strum(to_string = "zero-bubble", serialize = "zero_bubble", serialize = "zb")]
     ZeroBubble,
+    /// Two stages on each rank, in a V. A forward and a backward pass run as a pair, each during the collectives of the
+    /// other, and weight-gradient passes fill the bubbles.
+    #[strum(serialize = "dualpipe-v")]
+    DualPipeV,
+}
+
+impl PipelineSchedule {
+    /// Whether the gradients of the weights are a pass of their own.
+    pub fn defers_weight_gradients(self) -> bool {
+        matches!(self, Self::ZeroBubble | Self::DualPipeV)
+    }
+
+    pub fn placement(self, ranks: usize) -> StagePlacement {
+        StagePlacement { ranks, turns_back: self == Self::DualPipeV }
+    }
+}
+
+/// The coordinate on the pipeline axis, or **pipeline rank**, at which each stage is. Stages take the ranks in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StagePlacement {
+    pub ranks: usize,
+    /// Whether they then go back along the ranks, instead of starting again at the first.
+    pub turns_back: bool,
+}
+
+impl StagePlacement {
+    pub fn rank_of(self, stage: usize) -> usize {
+        let is_going_back = self.turns_back && (stage / self.ranks) % 2 == 1;
+        if is_going_back { self.ranks - 1 - stage % self.ranks } else { stage % self.ranks }
+    }
+
+    /// Of so many stages, those of a rank.
+    pub fn stages_of(self, rank: usize, stages: usize) -> impl Iterator<Item = usize> {
+        (0..stages).filter(move |&stage| self.rank_of(stage) == rank)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

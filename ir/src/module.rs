@@ -4,7 +4,7 @@ use crate::check::RangeCheck;
 use crate::graph::{Graph, Origin};
 use crate::ids::{DeviceId, StorageId, ValueId};
 use crate::layout::{Layout, Mesh, MeshAxis, Pin};
-use crate::microbatch::{MicroBatching, Phase};
+use crate::microbatch::{MicroBatching, Phase, StagePlacement};
 use crate::types::TensorType;
 use serde::{Deserialize, Serialize};
 
@@ -107,6 +107,12 @@ impl Module {
     /// The mesh of a partitioned module.
     pub fn placed_mesh(&self) -> Option<&Mesh> {
         if let Some(ModuleMesh::Placed(mesh)) = &self.mesh { Some(mesh) } else { None }
+    }
+
+    /// All entries place their stages alike, since they share the stored tensors.
+    pub fn stage_placement(&self, ranks: usize) -> StagePlacement {
+        let mut micro_batchings = self.entries.iter().filter_map(|entry| entry.micro_batching);
+        StagePlacement { ranks, turns_back: micro_batchings.any(|each| each.schedule.placement(ranks).turns_back) }
     }
 
     /// The devices of a partitioned module.

@@ -8,6 +8,7 @@
 //! | The choice of forms and layouts on one mesh | [`sharding`], served by [`solve`] |
 //! | Micro-batching, remat, stage assignment and pipeline schedules | [`pipeline`] |
 //! | The driver of the passes below, which makes a plan of a partitioned module | [`lower`] |
+//! | Chunking a large intermediate in time | [`chunk`] |
 //! | Gradient compression | [`compress`] |
 //! | SPMD lowering, and the algorithms of collectives | [`communicate`] |
 //! | Kernel fusion | [`fuse`] |
@@ -23,6 +24,7 @@
 pub mod algebra;
 pub mod allocate;
 pub mod arrange;
+pub mod chunk;
 pub mod communicate;
 pub mod compress;
 pub mod cost;

@@ -5,7 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::Mesh;
-use tg_ir::plan::{InstructionKind, LibraryOp, Peer, Plan, Procedure, Program};
+use tg_ir::plan::{InstructionKind, LibraryOp, Peer, Plan, Procedure, Program, Stream};
 use tg_ir::units::Bytes;
 use tg_topology::{Device, Processor, Topology};
 
@@ -55,8 +55,9 @@ fn capacity(device: &Device, reserve: Bytes, limit: Option<Bytes>) -> Bytes {
 #[derive(Default)]
 struct LibraryUsage<'a> {
     calls_cublas: bool,
-    /// The runtime makes a communicator for each list of axes that a collective has.
-    communicators: FxHashMap<&'a [AxisId], CommunicatorPeers>,
+    /// The runtime makes a communicator for each list of axes that a collective has, and another if it runs in the
+    /// background.
+    communicators: FxHashMap<(&'a [AxisId], bool), CommunicatorPeers>,
 }
 
 /// The peers that a device sends to or receives from. NCCL's other collectives use only the communicator's own buffers.
@@ -77,16 +78,17 @@ impl<'a> LibraryUsage<'a> {
     fn of(plan: &Plan, program: &'a Program) -> Self {
         let mut usage = Self::default();
         for (instruction, _) in program.procedures.iter().flat_map(Procedure::instruction_counts) {
+            let is_background = instruction.stream == Stream::Background;
             match &instruction.kind {
                 InstructionKind::Launch { kernel, .. } => {
                     usage.calls_cublas |= plan.kernels[kernel.index()].library.is_some();
                 }
                 InstructionKind::Exchange(exchange) => {
                     let peers = exchange.sends.iter().chain(&exchange.receives).map(|transfer| transfer.peer);
-                    usage.communicators.entry(&exchange.axes).or_default().listed.extend(peers);
+                    usage.communicators.entry((&exchange.axes, is_background)).or_default().listed.extend(peers);
                 }
                 InstructionKind::Library(call) => {
-                    let peers = usage.communicators.entry(&call.axes).or_default();
+                    let peers = usage.communicators.entry((&call.axes, is_background)).or_default();
                     peers.has_all_to_all |= call.operation == LibraryOp::AllToAll;
                 }
                 _ => {}
@@ -100,7 +102,7 @@ impl<'a> LibraryUsage<'a> {
         if self.calls_cublas {
             reserve += CUBLAS;
         }
-        for (axes, peers) in &self.communicators {
+        for ((axes, _), peers) in &self.communicators {
             let counts = peers.count(axes, mesh, topology, rank);
             reserve += NCCL_COMMUNICATOR + NCCL_LOCAL_PEER * counts.local as u64;
             if counts.remote > 0 {

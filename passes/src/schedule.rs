@@ -1,18 +1,19 @@
-//! The **schedule** pass: puts each task on a stream, and joins the two streams by events. It reorders nothing.
+//! The **schedule** pass: puts each task on a stream, and joins the streams by events. It reorders nothing.
 //!
 //! The communicate pass has put the exchanges in order, and said which run beside the computation. Such an exchange
-//! goes on the communication stream with the kernels that finish its collective, and together they are an *async
+//! goes on a stream for communication with the kernels that finish its collective, and together they are an *async
 //! collective*. It starts once the compute before it is done, and compute goes on until a task needs what it receives
 //! or would overwrite what it sends.
 
 use crate::fuse::{BufferKind, TaskKind, TaskList};
 use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
 use std::ops::Range;
 use tg_ir::ids::{AxisId, EventId};
 use tg_ir::kernel::NestKind;
-use tg_ir::plan::Stream;
+use tg_ir::plan::{PerStream, Stream};
 
-/// Buffers that are live only for the communication stream's sake are at most this many times those that any one async
+/// Buffers that are live only for one stream's sake are at most this many times those that any one async
 /// collective keeps live.
 const IN_FLIGHT_FACTOR: u64 = 2;
 
@@ -41,8 +42,9 @@ pub struct StreamSchedule {
     pub running_during: Vec<Range<usize>>,
 }
 
-/// The consecutive tasks of one collective that runs on the communication stream.
+/// The consecutive tasks of one collective that runs beside the compute stream.
 struct AsyncCollective {
+    stream: Stream,
     tasks: Range<usize>,
     /// The size of the buffers that are last used by those tasks, and so stay live until compute has waited for them.
     held_bytes: u64,
@@ -53,7 +55,7 @@ fn ready_event(number: usize) -> EventId {
     EventId::new(2 * number)
 }
 
-/// The communication stream records this one when it has ended.
+/// Its own stream records this one when it has ended.
 fn done_event(number: usize) -> EventId {
     EventId::new(2 * number + 1)
 }
@@ -63,11 +65,11 @@ pub fn schedule(work: &TaskList) -> StreamSchedule {
     let collectives = async_collectives(work);
     let mut scheduler = StreamScheduler::new(work, &collectives);
     let mut next_task = 0;
-    for collective in &collectives {
+    for (number, collective) in collectives.iter().enumerate() {
         for task in next_task..collective.tasks.start {
             scheduler.run_on_compute_stream(task);
         }
-        scheduler.start_next_collective();
+        scheduler.start_collective(number);
         next_task = collective.tasks.end;
     }
     for task in next_task..work.tasks.len() {
@@ -81,7 +83,8 @@ fn async_collectives(work: &TaskList) -> Vec<AsyncCollective> {
     let mut collectives = Vec::new();
     for tasks in async_task_ranges(work) {
         let held_bytes = freed_bytes[tasks.clone()].iter().sum();
-        collectives.push(AsyncCollective { tasks, held_bytes });
+        let TaskKind::Exchange { mode, .. } = &work.tasks[tasks.start].kind else { unreachable!("it starts with one") };
+        collectives.push(AsyncCollective { stream: mode.stream, tasks, held_bytes });
     }
     collectives
 }
@@ -146,21 +149,24 @@ fn bytes_freed_by_each_task(work: &TaskList) -> Vec<u64> {
     freed_bytes
 }
 
-/// The latest async collectives that have used a buffer.
+/// The latest async collective of each stream that has done something.
+type LatestCollectives = PerStream<Option<usize>>;
+
 #[derive(Clone, Copy, Default)]
 struct AsyncAccesses {
-    last_read_or_write: Option<usize>,
-    last_write: Option<usize>,
+    last_read_or_write: LatestCollectives,
+    last_write: LatestCollectives,
 }
 
-/// Async collectives are named by their numbers here. They end in order, so a wait for one covers all before it.
+/// Async collectives are named by their numbers here. Those of a stream end in order, so a wait for one covers all
+/// before it.
 struct StreamScheduler<'a> {
     work: &'a TaskList,
     collectives: &'a [AsyncCollective],
-    /// The most that the collectives in flight may hold between them.
+    /// The most that the collectives in flight on one stream may hold between them.
     budget_bytes: u64,
     /// Those that have started and that compute has not waited for.
-    in_flight: Range<usize>,
+    in_flight: PerStream<VecDeque<usize>>,
     /// By buffer.
     accesses: Vec<AsyncAccesses>,
     last_in_group: FxHashMap<&'a [AxisId], usize>,
@@ -175,7 +181,7 @@ impl<'a> StreamScheduler<'a> {
             work,
             collectives,
             budget_bytes: IN_FLIGHT_FACTOR * most_held,
-            in_flight: 0..0,
+            in_flight: PerStream::default(),
             accesses: vec![AsyncAccesses::default(); work.buffers.len()],
             last_in_group: FxHashMap::default(),
             schedule: StreamSchedule { ops: vec![], running_during },
@@ -186,55 +192,74 @@ impl<'a> StreamScheduler<'a> {
         self.schedule.ops.push(ScheduledOp { stream, op, task });
     }
 
-    fn run_on_compute_stream(&mut self, task: usize) {
-        let kind = &self.work.tasks[task].kind;
-        let mut last_conflict = None;
-        for (buffer, is_write) in kind.buffers() {
-            let accesses = self.accesses[buffer];
-            last_conflict = last_conflict.max(if is_write { accesses.last_read_or_write } else { accesses.last_write });
-        }
-        // NCCL runs the calls of one group in order, so the plan might as well say so.
-        let last_in_group = match kind {
-            TaskKind::Exchange { axes, .. } => self.last_in_group.get(axes.as_slice()).copied(),
-            _ => None,
+    /// The collectives in flight that must end before some tasks start: on each stream, the latest.
+    fn conflicts(&self, tasks: Range<usize>) -> Vec<usize> {
+        let mut latest = LatestCollectives::default();
+        let mut add = |number: usize| {
+            let of_stream = &mut latest[self.collectives[number].stream];
+            *of_stream = Some(number).max(*of_stream);
         };
-        if let Some(awaited) = last_conflict.max(last_in_group) {
-            let reason = if last_conflict == Some(awaited) { "they share a buffer" } else { "they share a group" };
-            self.wait_for(awaited, task, reason);
+        for task in &self.work.tasks[tasks] {
+            for (buffer, is_write) in task.kind.buffers() {
+                let accesses = &self.accesses[buffer];
+                let conflicting = if is_write { &accesses.last_read_or_write } else { &accesses.last_write };
+                conflicting.values().flatten().copied().for_each(&mut add);
+            }
+            // NCCL runs the calls of one group in order, so the plan might as well say so.
+            if let TaskKind::Exchange { axes, .. } = &task.kind
+                && let Some(&number) = self.last_in_group.get(axes.as_slice())
+            {
+                add(number);
+            }
+        }
+        let is_in_flight = |&number: &usize| {
+            self.in_flight[self.collectives[number].stream].front().is_some_and(|&oldest| oldest <= number)
+        };
+        latest.values().flatten().copied().filter(is_in_flight).collect()
+    }
+
+    fn run_on_compute_stream(&mut self, task: usize) {
+        for awaited in self.conflicts(task..task + 1) {
+            self.wait_for(awaited, task, "they share a buffer or a group");
         }
         self.queue(Stream::Compute, StreamOp::Run, task);
     }
 
-    fn start_next_collective(&mut self) {
-        let number = self.in_flight.end;
-        let tasks = self.collectives[number].tasks.clone();
+    fn start_collective(&mut self, number: usize) {
+        let AsyncCollective { stream, ref tasks, .. } = self.collectives[number];
         if let Some(awaited) = self.latest_over_budget(number) {
             self.wait_for(awaited, tasks.start, "collectives in flight would hold too much memory");
         }
         tracing::debug!(
             ?tasks,
             line = self.work.tasks[tasks.start].origin.line,
-            "async collective {number} runs on the communication stream",
+            "async collective {number} runs on the {stream} stream",
         );
 
         self.queue(Stream::Compute, StreamOp::Record(ready_event(number)), tasks.start);
-        self.queue(Stream::Communication, StreamOp::Wait(ready_event(number)), tasks.start);
+        self.queue(stream, StreamOp::Wait(ready_event(number)), tasks.start);
+        for awaited in self.conflicts(tasks.clone()) {
+            if self.collectives[awaited].stream != stream {
+                self.queue(stream, StreamOp::Wait(done_event(awaited)), tasks.start);
+            }
+        }
         for task in tasks.clone() {
-            self.queue(Stream::Communication, StreamOp::Run, task);
+            self.queue(stream, StreamOp::Run, task);
             // Until compute waits for it, it may run to the end.
             self.schedule.running_during[task].end = self.work.tasks.len();
             self.record_accesses(task, number);
         }
-        self.queue(Stream::Communication, StreamOp::Record(done_event(number)), tasks.end - 1);
-        self.in_flight.end += 1;
+        self.queue(stream, StreamOp::Record(done_event(number)), tasks.end - 1);
+        self.in_flight[stream].push_back(number);
     }
 
     fn record_accesses(&mut self, task: usize, collective: usize) {
         let kind = &self.work.tasks[task].kind;
+        let stream = self.collectives[collective].stream;
         for (buffer, is_write) in kind.buffers() {
-            self.accesses[buffer].last_read_or_write = Some(collective);
+            self.accesses[buffer].last_read_or_write[stream] = Some(collective);
             if is_write {
-                self.accesses[buffer].last_write = Some(collective);
+                self.accesses[buffer].last_write[stream] = Some(collective);
             }
         }
         if let TaskKind::Exchange { axes, .. } = kind {
@@ -244,29 +269,23 @@ impl<'a> StreamScheduler<'a> {
 
     /// The latest collective in flight that must end for `next` to start within the budget.
     fn latest_over_budget(&self, next: usize) -> Option<usize> {
-        let mut held_bytes = self.collectives[next].held_bytes;
-        for earlier in self.in_flight.clone().rev() {
+        let AsyncCollective { stream, mut held_bytes, .. } = self.collectives[next];
+        self.in_flight[stream].iter().rev().copied().find(|&earlier| {
             held_bytes += self.collectives[earlier].held_bytes;
-            if held_bytes > self.budget_bytes {
-                return Some(earlier);
-            }
-        }
-        None
+            held_bytes > self.budget_bytes
+        })
     }
 
-    /// Has compute wait for a collective just before `task`, unless it already has.
+    /// Has compute wait for a collective in flight just before `task`.
     fn wait_for(&mut self, awaited: usize, task: usize, reason: &str) {
-        if !self.in_flight.contains(&awaited) {
-            return;
-        }
         let line = self.work.tasks[task].origin.line;
         tracing::debug!(task, line, "compute waits for async collective {awaited}: {reason}");
         self.queue(Stream::Compute, StreamOp::Wait(done_event(awaited)), task);
-        for ended in &self.collectives[self.in_flight.start..=awaited] {
-            for running_during in &mut self.schedule.running_during[ended.tasks.clone()] {
+        let in_flight = &mut self.in_flight[self.collectives[awaited].stream];
+        while let Some(ended) = in_flight.pop_front_if(|number| *number <= awaited) {
+            for running_during in &mut self.schedule.running_during[self.collectives[ended].tasks.clone()] {
                 running_during.end = task;
             }
         }
-        self.in_flight.start = awaited + 1;
     }
 }

@@ -38,6 +38,9 @@ impl Planned {
         if !strategy.is_empty() {
             text += &format!("\nstrategy {strategy}");
         }
+        if let Some(chunks) = self.found.best.communication.time_chunks {
+            text += &format!("\nto fit, {chunks}");
+        }
         text
     }
 

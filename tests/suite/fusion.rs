@@ -1,6 +1,7 @@
 //! Which ops share a kernel, and how much memory that leaves.
 
-use crate::harness::{plan, source, spread, verify};
+use crate::folder::Folder;
+use crate::harness::{json, plan, source, spread, verify};
 use tg_ir::kernel::NestKind::{self, Matmul, Pointwise, Reduction, Scatter};
 use tg_ir::plan::InstructionKind;
 
@@ -86,4 +87,22 @@ fn replicas_agree_although_their_programs_differ() {
         }",
     );
     verify(&model, &plan(&model, "cpu:8", &spread()));
+}
+
+#[test]
+fn an_adamw_step_moves_28_bytes_for_each_element() {
+    let program = "param w: f32[1024, 1024]; state m: f32[1024, 1024]; state v: f32[1024, 1024];
+        entry main(g: f32[1024, 1024]) { let new = adamw(w, g, m, v, 3, lr: 0.01); w = new[0]; m = new[1]; v = new[2]; }";
+    let report = json(Folder::with_model(program).tg("plan model.tg -t dgx-h100:1 --json"));
+    // It reads w, g, m and v, and writes all but g.
+    assert_eq!(report["entries"][0]["memory_traffic_bytes"], 28 << 20);
+    assert_eq!(report["entries"][0]["launches"], 1);
+    check(&program.replace("1024", "24"), &[Pointwise]);
+}
+
+#[test]
+fn a_norm_and_its_statistics_are_one_kernel() {
+    let norm =
+        "let scale = rsqrt(mean(x * x, axis: 1, keepdims: true) + 0.001); output y = x * scale; output scale = scale;";
+    check(&format!("entry main(x: f32[40, 32]) {{ {norm} }}"), &[Reduction]);
 }

@@ -34,9 +34,9 @@ fn random_programs_mean_the_same_in_turns_and_stages() {
     let mut piped = 0;
     for (seed, program) in &programs {
         let stages = if program.devices == 4 { 2 } else { program.devices };
-        let schedules = ["gpipe", "1f1b", "zero-bubble"];
+        let schedules = ["gpipe", "1f1b", "zero-bubble", "dualpipe-v"];
         let only_trains = program.source.contains("grad(") && !program.source.contains("entry other");
-        let usable = if only_trains { 3 } else { 2 };
+        let usable = if only_trains { 4 } else { 2 };
         let schedule = schedules[*seed as usize % usable];
         let strategy = format!("pp={stages},schedule={schedule},micro_batch={}", 1 + seed / 15 % 2);
         let model = source(&program.source);
@@ -85,6 +85,7 @@ fn skip_connections_cross_stages_and_experts_train_in_turns() {
     for strategy in [
         "pp=3,micro_batch=2,schedule=zero-bubble",
         "pp=3,interleave=2,micro_batch=1,recompute=full",
+        "pp=3,micro_batch=1,schedule=dualpipe-v",
         "pp=3,micro_batch=6",
     ] {
         assert!(verify(&skipping, &plan(&skipping, "cpu:3", &following(strategy))) > 0);

@@ -8,7 +8,7 @@ use tg_virtual_gpus::VirtualGpus;
 
 /// The topology and any other flags of each run that must give PyTorch's losses.
 const RUNS: [&str; 6] = ["cpu:1", "cpu:2", "cpu:3", "cpu:4", "cpu:8", "dgx-a100:4"];
-const SCHEDULES: [&str; 4] = ["gpipe", "1f1b", "interleaved", "zero-bubble"];
+const SCHEDULES: [&str; 5] = ["gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipe-v"];
 
 /// The small GPT. It has a tied embedding, clipping and dropout.
 pub fn gpt_defines() -> String {

@@ -1,6 +1,6 @@
 //! The instructions that the runtime interprets.
 
-use super::{ArenaAddress, LibraryCall};
+use super::{ArenaAddress, LibraryCall, Stream};
 use crate::graph::Origin;
 use crate::ids::{AxisId, CollectiveId, EventId, KernelId, RoutineId};
 use crate::layout::Mesh;
@@ -13,14 +13,6 @@ pub struct Instruction {
     #[serde(rename = "action")]
     pub kind: InstructionKind,
     pub origin: Origin,
-}
-
-/// The instructions of one stream run in order. Only events order those of different streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
-#[strum(serialize_all = "lowercase")]
-pub enum Stream {
-    Compute,
-    Communication,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,8 +33,8 @@ pub enum InstructionKind {
     /// Events are numbered from 0 in each list. Each is recorded once, earlier in the list than its waits.
     Record(EventId),
     Wait(EventId),
-    /// Runs a routine of the procedure. It is on the compute stream of the main list. If the routine uses the
-    /// communication stream too, the call comes after all that precedes it on either stream, and before all that follows.
+    /// Runs a routine of the procedure. It is in the main list. On its own stream and on each that the routine uses, the
+    /// call comes after all that precedes it, and before all that follows.
     Call {
         routine: RoutineId,
         bases: Vec<u64>,

@@ -11,6 +11,7 @@ mod instruction;
 mod library;
 mod port;
 mod procedure;
+mod stream;
 mod traffic;
 mod verify;
 
@@ -18,10 +19,11 @@ pub use crate::kernel::Launch;
 pub use crate::layout::CollectiveKind;
 pub use address::ArenaAddress;
 pub use file::{FORMAT_VERSION, PlanFileError};
-pub use instruction::{Exchange, Instruction, InstructionKind, Peer, Stream, Transfer};
+pub use instruction::{Exchange, Instruction, InstructionKind, Peer, Transfer};
 pub use library::{LibraryCall, LibraryOp};
 pub use port::{Holders, Port, ValueDomain};
-pub use procedure::{InstructionPosition, Procedure, Reach, UnrolledInstruction};
+pub use procedure::{InstructionPosition, Procedure, Reach, UnrolledInstruction, event_count};
+pub use stream::{PerStream, Stream};
 pub use verify::InvalidPlan;
 
 use crate::check::RangeCheck;

@@ -4,8 +4,9 @@ use super::{Instruction, InstructionKind, Plan, Stream};
 use crate::ids::{EventId, RoutineId};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
-/// Inputs are written before both streams start, and a call may overwrite them. Outputs are read after both streams end.
+/// Inputs are written before any stream starts, and a call may overwrite them. Outputs are read after all have ended.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Procedure {
     /// The offset of a tensor that the device does not hold is ignored.
@@ -40,7 +41,7 @@ pub struct UnrolledInstruction<'a> {
 }
 
 /// One more than the greatest event that a list records.
-fn event_count(list: &[Instruction]) -> u32 {
+pub fn event_count(list: &[Instruction]) -> u32 {
     let mut count = 0;
     for instruction in list {
         if let InstructionKind::Record(event) = instruction.kind {
@@ -77,7 +78,7 @@ impl Procedure {
     }
 
     /// The instructions of one list as they run, with the routines that `inline` chooses in the place of their calls.
-    /// Events stand for the order that a call imposes on the two streams, and no two have one number.
+    /// Events stand for the order that a call imposes on its streams, and no two have one number.
     pub fn unrolled(
         &self,
         list: Option<RoutineId>,
@@ -102,17 +103,13 @@ impl Procedure {
                 continue;
             };
             let callee = &callees[routine.index()];
-            if callee.uses_both_streams {
-                unroller.join_streams(&as_written);
-            }
+            unroller.join_streams(&callee.streams, &as_written);
             if inline(*routine) {
                 unroller.inline(*routine, callee, index, bases);
             } else {
                 unroller.unrolled.push(as_written.clone());
             }
-            if callee.uses_both_streams {
-                unroller.join_streams(&as_written);
-            }
+            unroller.join_streams(&callee.streams, &as_written);
         }
         unroller.unrolled
     }
@@ -121,14 +118,14 @@ impl Procedure {
 /// What unrolling needs to know of a routine. It is found once, however often the routine is called.
 struct RoutineSummary<'a> {
     instructions: &'a [Instruction],
-    uses_both_streams: bool,
+    streams: BTreeSet<Stream>,
     event_count: u32,
 }
 
 impl<'a> RoutineSummary<'a> {
     fn of(instructions: &'a [Instruction]) -> Self {
-        let uses_both_streams = instructions.iter().any(|instruction| instruction.stream == Stream::Communication);
-        Self { instructions, uses_both_streams, event_count: event_count(instructions) }
+        let streams = instructions.iter().map(|instruction| instruction.stream).collect();
+        Self { instructions, streams, event_count: event_count(instructions) }
     }
 }
 
@@ -139,10 +136,11 @@ struct Unroller<'a> {
 }
 
 impl<'a> Unroller<'a> {
-    /// Makes each stream wait for all that the other has done. The events are attributed to `call`.
-    fn join_streams(&mut self, call: &UnrolledInstruction<'a>) {
-        self.order_streams(Stream::Communication, Stream::Compute, call);
-        self.order_streams(Stream::Compute, Stream::Communication, call);
+    /// Makes `streams` and that of `call` wait for all that any of them has done. The events are attributed to `call`.
+    fn join_streams(&mut self, streams: &BTreeSet<Stream>, call: &UnrolledInstruction<'a>) {
+        let others = streams.iter().copied().filter(|&stream| stream != call.stream);
+        others.clone().for_each(|other| self.order_streams(other, call.stream, call));
+        others.for_each(|other| self.order_streams(call.stream, other, call));
     }
 
     fn order_streams(&mut self, first: Stream, then: Stream, call: &UnrolledInstruction<'a>) {

@@ -15,6 +15,9 @@ const MAX_COPIES: u32 = 4;
 /// Over more elements than this, a pointwise or reduction kernel fills a GPU by itself, and its launch hardly counts.
 const MAX_ELEMENTS_OF_SMALL: u64 = 1 << 22;
 
+/// The same for the result of a matmul. Two of those live at once would also undo chunking in time.
+const MAX_ELEMENTS_OF_PRODUCT: u64 = 1 << 24;
+
 pub fn fuse_horizontally(list: &mut TaskList) {
     for task in std::mem::take(&mut list.tasks) {
         if let TaskKind::Launch { arguments: more_arguments, .. } = &task.kind
@@ -41,7 +44,9 @@ fn find_sibling(earlier: &[Task], task: &TaskKind) -> Option<usize> {
     let TaskKind::Launch { nest, .. } = task else { return None };
     let is_small = nest.buffers.iter().all(|buffer| buffer.elements <= MAX_ELEMENTS_OF_SMALL);
     let is_worthwhile = match nest.kind() {
-        NestKind::Matmul => true,
+        NestKind::Matmul => {
+            nest.stores.iter().all(|store| nest.buffers[store.address.buffer].elements <= MAX_ELEMENTS_OF_PRODUCT)
+        }
         NestKind::Pointwise | NestKind::Reduction => is_small,
         _ => false,
     };

@@ -26,7 +26,7 @@ pub fn peel_halos(list: &mut TaskList) {
         let pieces = match &task.kind {
             TaskKind::Exchange { receives, mode, .. } => {
                 arriving.extend(
-                    receives.first().filter(|_| mode.stream == Stream::Communication).map(|each| each.address.buffer),
+                    receives.first().filter(|_| mode.stream != Stream::Compute).map(|each| each.address.buffer),
                 );
                 list.tasks.push(task);
                 continue;

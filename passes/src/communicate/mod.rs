@@ -29,9 +29,11 @@ mod strided_copy;
 pub use describe::{reason_describes, reason_names};
 pub use local_graph::{ExchangeMode, LocalEntry, LocalOp, PeerRange};
 pub(crate) use reshard::ReshardAxes;
+pub(crate) use reshard_plan::async_stream;
 pub use strided_copy::{RankOffset, StridedAccess, StridedCopy};
 
 use crate::Interner;
+use crate::chunk::TimeChunks;
 use crate::compress::Compression;
 use algorithm_selection::is_on_gpus;
 use assemble::{ExpandedEntry, ExpandedValue, assemble};
@@ -54,11 +56,12 @@ pub enum Overlap {
     None,
     /// Small collectives share an exchange. CPU devices go no further, since they run one instruction at a time.
     Buckets,
-    /// A collective that does not grow runs beside the computation that does not need it.
+    /// A collective that does not grow runs beside the computation that does not need it, and so do a pipeline's sends.
     Reductions,
-    /// All-gathers start ahead of their use.
+    /// All-gathers start ahead of their use. A pipeline gathers weights and reduces gradients during its passes.
     Prefetches,
-    /// A matmul is divided into chunks against a collective on the critical path, and attention into the steps of a ring.
+    /// Computation is rearranged around the collectives on the critical path: a weight's gradient waits for one, a matmul
+    /// is divided into chunks, and attention into the steps of a ring.
     #[default]
     Chunks,
 }
@@ -72,6 +75,15 @@ pub struct CommunicationOptions {
     pub compression: Option<Compression>,
     /// Forbids partial sums of 16 bits.
     pub exact_math: bool,
+    /// Lowering sets it if nothing else fits.
+    pub time_chunks: Option<TimeChunks>,
+}
+
+impl CommunicationOptions {
+    /// As much of its overlap as the devices of `topology` can have.
+    pub fn overlap_on(&self, topology: &Topology) -> Overlap {
+        if is_on_gpus(topology) { self.overlap } else { self.overlap.min(Overlap::Buckets) }
+    }
 }
 
 /// The graphs that the ranks of a partitioned module run.
@@ -83,12 +95,18 @@ pub struct RankPrograms {
     pub collectives: Vec<Collective>,
 }
 
-/// Expands a partitioned module, whose mesh lies on `topology`.
-pub fn communicate(module: &Module, topology: &Topology, options: CommunicationOptions) -> RankPrograms {
+/// Expands a partitioned module, whose mesh lies on `topology`. None if the programs would have more than `max_ops` of the
+/// module's ops between them.
+pub fn communicate(
+    module: &Module,
+    topology: &Topology,
+    options: CommunicationOptions,
+    max_ops: usize,
+) -> Option<RankPrograms> {
     let _span = tracing::info_span!("communicate").entered();
     let mesh = module.placed_mesh().expect("the module is partitioned");
     let first_device = topology.device(mesh.devices[0]);
-    let overlap = if is_on_gpus(topology) { options.overlap } else { options.overlap.min(Overlap::Buckets) };
+    let overlap = options.overlap_on(topology);
 
     let mut planner = ReshardPlanner::new(topology, mesh, options.algorithm);
     let mut ordered_entries = Vec::new();
@@ -107,7 +125,7 @@ pub fn communicate(module: &Module, topology: &Topology, options: CommunicationO
     for (number, ordered) in ordered_entries.iter().enumerate() {
         expanded_entries.push(expander.expand_entry(number, ordered));
     }
-    expander.into_programs(&expanded_entries, topology)
+    expander.into_programs(&expanded_entries, topology, max_ops)
 }
 
 fn layout_of(node: &Node) -> &Layout {
@@ -215,20 +233,20 @@ impl<'a> ModuleExpander<'a> {
     }
 
     /// Assembles one program for all ranks that have the same processor and the same fragment of every op.
-    fn into_programs(self, entries: &[ExpandedEntry<'_>], topology: &Topology) -> RankPrograms {
+    fn into_programs(self, entries: &[ExpandedEntry<'_>], topology: &Topology, max_ops: usize) -> Option<RankPrograms> {
         let Self { mesh, expansions, table_length, collectives, .. } = self;
         // There may be thousands of ranks, and few ops tell them apart.
         let varying: Vec<_> = expansions.iter().filter(|expansion| expansion.fragments.len() > 1).collect();
         let with_tables: Vec<_> = expansions.iter().filter(|expansion| expansion.table_length() > 0).collect();
 
         let mut program_numbers = Interner::default();
-        let mut programs: Vec<Vec<LocalEntry>> = Vec::new();
+        let mut first_ranks = Vec::new();
         let mut ranks = Vec::with_capacity(mesh.devices.len());
         for (rank, &device) in mesh.devices.iter().enumerate() {
             let fragments: Vec<usize> = varying.iter().map(|expansion| expansion.class_of(rank).fragment).collect();
             let (program, is_new) = program_numbers.insert_full((topology.device(device).processor, fragments));
             if is_new {
-                programs.push(entries.iter().map(|entry| assemble(entry, &expansions, mesh, rank)).collect());
+                first_ranks.push(rank);
             }
             let mut table = vec![0; table_length];
             for expansion in &with_tables {
@@ -237,6 +255,10 @@ impl<'a> ModuleExpander<'a> {
             }
             ranks.push(Rank { program, table });
         }
+        let ops: usize = entries.iter().map(|entry| entry.values.len()).sum();
+        (ops.saturating_mul(first_ranks.len()) <= max_ops).then_some(())?;
+        let program_of = |rank| entries.iter().map(|entry| assemble(entry, &expansions, mesh, rank)).collect();
+        let mut programs: Vec<Vec<LocalEntry>> = first_ranks.into_iter().map(program_of).collect();
         tracing::debug!(
             ranks = ranks.len(),
             programs = programs.len(),
@@ -249,6 +271,6 @@ impl<'a> ModuleExpander<'a> {
         for entry in programs.iter_mut().flatten() {
             entry.always_rounds = has_several_programs;
         }
-        RankPrograms { programs, ranks, collectives }
+        Some(RankPrograms { programs, ranks, collectives })
     }
 }

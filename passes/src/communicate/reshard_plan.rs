@@ -2,13 +2,13 @@
 
 use super::algorithm_selection::AlgorithmSelector;
 use super::reshard::{ReshardAxes, ReshardStep, decompose, is_most_of, library_can_reduce};
-use crate::cost::is_two_shot_reduction;
+use crate::cost::{Fabric, is_two_shot_reduction};
 use rustc_hash::FxHashMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::{Layout, Mesh, Shard};
-use tg_ir::plan::{CollectiveAlgorithm, LibraryOp};
+use tg_ir::plan::{CollectiveAlgorithm, LibraryOp, Stream};
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::{Bytes, Seconds};
 use tg_topology::Topology;
@@ -34,6 +34,8 @@ pub struct ReshardPlan {
     pub grows: bool,
     /// Whether the first rank keeps most of its shard, so that a kernel can start on that while the rest travels.
     pub is_halo_exchange: bool,
+    /// Where it runs if there is computation to hide it behind.
+    pub async_stream: Stream,
     /// Present if the reshard is a single, latency-bound exchange.
     pub bucket_key: Option<BucketKey>,
 }
@@ -111,6 +113,7 @@ impl<'a> ReshardPlanner<'a> {
         let [before, after] = [from, to].map(|layout| layout.shard(&ty.shape, mesh, 0));
         let kept = Shard(before.0.iter().zip(&after.0).map(|(held, wanted)| held.intersection(wanted)).collect());
         let is_halo_exchange = axes.reduced.is_empty() && is_most_of(&kept, &before) && is_most_of(&kept, &after);
+        let async_stream = async_stream(&self.selector.fabric(&axes.group));
         let bucket_key = single_exchange.and_then(|exchange| self.bucket_key(exchange, axes.group, ty.dtype, bytes));
         let time = times.into_iter().sum();
         Some(ReshardPlan {
@@ -120,6 +123,7 @@ impl<'a> ReshardPlanner<'a> {
             bytes,
             grows: bytes_after > bytes_before,
             is_halo_exchange,
+            async_stream,
             bucket_key,
         })
     }
@@ -149,6 +153,11 @@ impl<'a> ReshardPlanner<'a> {
         tracing::debug!(%bytes, %latency_bound_limit, %capacity, "may share a bucket: the exchange is latency-bound");
         Some(BucketKey { axes, exchange, dtype, capacity })
     }
+}
+
+/// Collectives that compete for the same kind of link share a stream.
+pub fn async_stream(fabric: &Fabric) -> Stream {
+    if fabric.crosses_machines() { Stream::Network } else { Stream::Communication }
 }
 
 fn first_indirect(steps: &[ReshardStep]) -> Option<&ReshardStep> {

@@ -153,6 +153,10 @@ impl Fabric {
         worst.network = worst.network.worst(network.bottleneck());
     }
 
+    pub fn crosses_machines(&self) -> bool {
+        self.machines > 1
+    }
+
     /// One grouped exchange in which each rank sends `sent` bytes in all, spread over `peers` other ranks, and receives
     /// as much. With fewer peers than the group offers, they are taken to be its neighbours in the group's order.
     pub fn exchange_time(&self, sent: Bytes, peers: usize) -> Seconds {

@@ -40,8 +40,8 @@ pub(crate) use reshard::{
 pub(crate) use roofline::{copy_time, memory_time, peak_matmul_rate, power_throttled};
 pub(crate) use rounds::RoundCostModel;
 pub(crate) use step::{
-    MAX_RING_STEPS, MIN_SAVING_OF_CHUNKS, MIN_SAVING_OF_RING, PipelineShape, StepWork, chunked_time, exposed_time,
-    ring_time, step_time,
+    MAX_RING_STEPS, MIN_SAVING_OF_CHUNKS, MIN_SAVING_OF_RING, PipelineShape, StepWork, background_time, chunked_time,
+    exposed_time, ring_time, step_time,
 };
 
 use std::collections::BTreeSet;

@@ -1,7 +1,7 @@
 //! The time of a whole call from those of its parts: how much communication overlap hides, and what the schedule of a
 //! pipeline adds. These are closed forms of what the simulator finds for a finished plan.
 
-use tg_ir::microbatch::PipelineSchedule;
+use tg_ir::microbatch::{PipelineSchedule, StagePlacement};
 use tg_ir::units::Seconds;
 
 /// A transfer that is hidden is still charged this share of its time. The simulator finds about as much in the gaps of a
@@ -17,9 +17,9 @@ pub fn exposed_time(transfer: Seconds, cover: Seconds) -> Seconds {
     (transfer - cover).max(transfer * HIDDEN_TRANSFER_CHARGE)
 }
 
-/// Chunks must save this share of the time of a collective and its matmul, since the cost model does not see them
-/// compete for the device.
-pub const MIN_SAVING_OF_CHUNKS: f64 = 0.15;
+/// Chunks must save this share of the time of a collective, since the cost model does not see it compete with its matmul
+/// for the device.
+pub const MIN_SAVING_OF_CHUNKS: f64 = 0.2;
 /// Four chunks hide three quarters of the shorter of the two, less what smaller kernels and joining their results cost.
 const HIDDEN_BY_CHUNKS: f64 = 0.6;
 
@@ -27,7 +27,13 @@ const HIDDEN_BY_CHUNKS: f64 = 0.6;
 pub fn chunked_time(transfer: Seconds, matmul: Seconds, launch: Seconds) -> Seconds {
     const ADDED_LAUNCHES: f64 = 12.0;
     let hidden = Seconds(transfer.0.min(matmul.0)) * HIDDEN_BY_CHUNKS - launch * ADDED_LAUNCHES;
-    if hidden > (transfer + matmul) * MIN_SAVING_OF_CHUNKS { transfer - hidden } else { transfer }
+    if hidden > transfer * MIN_SAVING_OF_CHUNKS { transfer - hidden } else { transfer }
+}
+
+/// What the gathers before the first micro-batch, or the reductions after the last, add to the critical path of a rank
+/// that has several stages. Those of all stages but one run under `passes` of the others.
+pub fn background_time(transfer: Seconds, passes: Seconds, virtual_stages: u64) -> Seconds {
+    exposed_time(transfer, passes).max(transfer * (1.0 / virtual_stages as f64))
 }
 
 /// A ring has a kernel for each step, so its axis may have only so many devices.
@@ -57,12 +63,29 @@ impl PipelineShape {
         self.ranks * self.virtual_stages
     }
 
+    pub fn placement(&self) -> StagePlacement {
+        if self.micro_batches > 1 { self.schedule } else { PipelineSchedule::default() }.placement(self.ranks as usize)
+    }
+
+    /// Whether a rank has other work between a send and the pass that waits for it. Plain 1F1B has none to spare.
+    fn has_slack(&self, has_backward: bool) -> bool {
+        self.virtual_stages > 1 && has_backward
+            || self.virtual_stages == 1 && (!has_backward || self.schedule == PipelineSchedule::GPipe)
+    }
+
+    /// The share of the passes that run in pairs.
+    fn paired_share(&self) -> f64 {
+        let unpaired = if self.schedule == PipelineSchedule::DualPipeV { 2 * self.ranks - 1 } else { u64::MAX };
+        self.micro_batches.saturating_sub(unpaired) as f64 / self.micro_batches as f64
+    }
+
     /// How many micro-batches a pipeline rank holds the activations of at once, on average over its stages.
     pub fn in_flight(&self, rank: u64) -> f64 {
         let later_ranks = (self.ranks - 1 - rank) as f64;
         let ranks = self.ranks as f64;
         let in_flight = match self.schedule {
             PipelineSchedule::GPipe => f64::INFINITY,
+            PipelineSchedule::DualPipeV => ranks + 1.0 / self.virtual_stages as f64,
             _ if self.virtual_stages == 1 => later_ranks + 1.0,
             _ => ranks + (2.0 * later_ranks + 1.0 - ranks) / self.virtual_stages as f64,
         };
@@ -80,28 +103,40 @@ pub struct StepWork {
     /// The passes over one micro-batch.
     pub forward: Seconds,
     pub backward: Seconds,
+    /// The part of both that is spent waiting for collectives of activations.
+    pub waiting: Seconds,
     /// The share of those that the busiest rank has.
     pub busiest_share: f64,
     /// One send between two stages.
     pub send: Seconds,
+    /// Whether the devices can communicate while they compute.
+    pub overlaps: bool,
 }
 
 pub fn step_time(work: &StepWork, shape: &PipelineShape) -> Seconds {
-    let passes = work.forward + work.backward;
+    let mut passes = work.forward + work.backward;
+    if work.overlaps {
+        let hidden = work.waiting - exposed_time(work.waiting, passes - work.waiting);
+        passes = passes - hidden * shape.paired_share();
+    }
     let micro_batches = shape.micro_batches as f64;
     if shape.ranks == 1 {
         return work.once + passes * micro_batches;
     }
     let ranks = shape.ranks as f64;
     let virtual_stages = shape.virtual_stages as f64;
-    let directions = if work.backward > Seconds(0.0) { 2.0 } else { 1.0 };
-    let sends = work.send * (directions * virtual_stages);
+    let has_backward = work.backward > Seconds(0.0);
+    let sends = work.send * (if has_backward { 2.0 } else { 1.0 } * virtual_stages);
+    let hides_sends = work.overlaps && shape.has_slack(has_backward);
+    let exposed_sends = if hides_sends { exposed_time(sends, passes * work.busiest_share) } else { sends };
 
     // The busiest rank sets the pace, and the others add to it only while the pipeline fills and drains.
-    let steady_state = (passes * work.busiest_share + sends) * micro_batches;
+    let steady_state = (passes * work.busiest_share + exposed_sends) * micro_batches;
     let filling = passes * (1.0 - work.busiest_share) + sends * (ranks - 1.0);
-    let is_filled = shape.schedule == PipelineSchedule::ZeroBubble && micro_batches >= ranks;
-    let bubble = filling * (if is_filled { ZERO_BUBBLE_REMAINDER } else { 1.0 } / virtual_stages.min(micro_batches));
+    let is_filled = shape.schedule.defers_weight_gradients() && micro_batches >= ranks;
+    // The V has two stages on a rank, but twice as long a way to go.
+    let divisions = if shape.schedule == PipelineSchedule::DualPipeV { 1.0 } else { virtual_stages.min(micro_batches) };
+    let bubble = filling * (if is_filled { ZERO_BUBBLE_REMAINDER } else { 1.0 } / divisions);
     let one_micro_batch = passes + sends * (ranks - 1.0);
     work.once * work.greatest_once_share + (steady_state + bubble).max(one_micro_batch)
 }

@@ -8,6 +8,7 @@ use super::inline::TABLE_OPERAND;
 use super::tasks::{BufferAddress, BufferKind, Task, TaskKind, TaskList, TaskTransfer};
 use crate::Interner;
 use crate::communicate::{LocalEntry, LocalOp, PeerRange, StridedCopy};
+use std::cmp::Reverse;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::kernel::KernelBuffer;
@@ -26,20 +27,30 @@ pub struct StorageWrite {
     pub origin: Origin,
 }
 
-/// `kernels` are those of the later values first.
 pub fn bufferize(
     entry: &LocalEntry,
     mut kernels: Vec<KernelDraft>,
     is_stored: &[bool],
 ) -> (TaskList, Vec<StorageWrite>) {
     let mut bufferizer = Bufferizer::new(entry);
+    for draft in kernels.iter_mut().filter(|draft| draft.position != draft.result) {
+        // A view between a matmul and its concatenation may have been stored after all.
+        let operands = draft.arguments.iter().filter_map(|argument| match *argument {
+            DraftArgument::Value(value) if value != draft.result => Some(value),
+            _ => None,
+        });
+        draft.position = operands.fold(draft.position, Ord::max);
+    }
+    kernels.sort_by_key(|draft| Reverse((draft.position, draft.result)));
+
     for (value, node) in entry.graph.nodes() {
-        if !is_stored[value.index()] && !matches!(node.op, LocalOp::Compute(Op::Input(_))) {
-            continue;
+        let mut kinds = Vec::new();
+        if is_stored[value.index()] || matches!(node.op, LocalOp::Compute(Op::Input(_))) {
+            bufferizer.assign_buffer(value);
+            kinds = bufferizer.copies_and_exchanges(value);
         }
-        bufferizer.assign_buffer(value);
-        let mut kinds = bufferizer.copies_and_exchanges(value);
-        while let Some(draft) = kernels.pop_if(|draft| draft.result == value) {
+        while let Some(draft) = kernels.pop_if(|draft| draft.position == value) {
+            bufferizer.assign_buffer(draft.result);
             kinds.push(bufferizer.launch(draft));
         }
         for kind in kinds {
@@ -83,7 +94,7 @@ impl<'a> Bufferizer<'a> {
         let bytes = node.ty.bytes();
         let buffer = match node.op {
             LocalOp::Compute(Op::Input(number)) => self.list.inputs[number],
-            // A further result got its buffer with the kernel that writes it.
+            // It may have got its buffer with a kernel that writes it.
             _ if let Some(buffer) = self.value_buffers[value.index()] => buffer,
             LocalOp::Compute(Op::Read(storage)) => self.list.add_buffer(bytes, BufferKind::Storage(storage)),
             LocalOp::Compute(Op::Reshape) if bytes.0 > 0 => self.buffer_of(node.operands[0]),

@@ -102,8 +102,10 @@ pub struct KernelDraft {
     pub loops: Vec<Loop>,
     pub exprs: Vec<DraftExpr>,
     pub arguments: Vec<DraftArgument>,
-    /// The value that `store` writes. The kernel runs at that value's position in the graph.
+    /// The value that `store` writes.
     pub result: ValueId,
+    /// The value at whose position in the graph it runs. That is the result, unless it makes only a part of that.
+    pub position: ValueId,
     pub store: Store,
     pub further_results: Vec<FurtherResult>,
     /// Whether it is a matmul by a param or state.
@@ -125,6 +127,7 @@ impl KernelDraft {
             exprs: Vec::new(),
             arguments: vec![DraftArgument::Value(result)],
             result,
+            position: result,
             store: plain_store(0, at, ExprId(0)),
             further_results: Vec::new(),
             multiplies_weights: false,

@@ -101,6 +101,8 @@ impl<'a> InliningHeuristics<'a> {
             Store("a matmul rereads it, and its operands are computed")
         } else if node.operands.len() > MAX_FUSED_CONCAT_OPERANDS {
             Store("it joins too many operands")
+        } else if joins_products(self.graph, node) {
+            Store("the matmuls that it joins write straight into it")
         } else {
             Inline("it selects among few operands")
         }
@@ -127,7 +129,7 @@ impl<'a> InliningHeuristics<'a> {
         }
         match op {
             Op::Reduce { .. } | Op::Contract(_) => {
-                if self.would_extend_live_ranges(value, consumer.result) {
+                if self.would_extend_live_ranges(value, consumer.position) {
                     Store("its larger operands would stay live across several matmuls")
                 } else if consumer.has_scan() {
                     Store("a scan shares its kernel with no reduction")
@@ -135,7 +137,12 @@ impl<'a> InliningHeuristics<'a> {
                     Inline("its only consumer becomes its epilogue")
                 }
             }
-            Op::Map(Elementwise::Add) if self.is_running_sum(value, consumer.result) => {
+            Op::Gather(_)
+                if self.has_computed_table(value) && self.would_extend_live_ranges(value, consumer.position) =>
+            {
+                Store("its table would stay live across several matmuls")
+            }
+            Op::Map(Elementwise::Add) if self.is_running_sum(value, consumer.position) => {
                 Store("both its terms would stay live across several matmuls")
             }
             Op::Map(function) if function.instructions() <= CHEAP_INSTRUCTIONS => Inline("it is cheaper than a load"),
@@ -152,6 +159,14 @@ impl<'a> InliningHeuristics<'a> {
 
     fn is_widening(&self, cast: &Node<LocalOp>) -> bool {
         self.graph[cast.operands[0]].ty.dtype.size() < cast.ty.dtype.size()
+    }
+
+    fn has_computed_table(&self, gather: ValueId) -> bool {
+        let mut table = &self.graph[self.graph[gather].operands[0]];
+        while matches!(&table.op, LocalOp::Compute(op) if op.is_view() || *op == Op::Map(Elementwise::Cast)) {
+            table = &self.graph[table.operands[0]];
+        }
+        !table.operands.is_empty()
     }
 
     /// Whether a value adds a term to a sum of earlier ones, long before the sum is needed.
@@ -171,6 +186,20 @@ impl<'a> InliningHeuristics<'a> {
         self.matmuls_before[consumer.index()] > self.matmuls_before[value.index() + 1] + MAX_MATMULS_DELAYED_PAST
             && node.operands.iter().any(|&operand| self.graph[operand].ty.elements() > node.ty.elements())
     }
+}
+
+/// The matmul that a value is, or is a view of, if nothing else uses it.
+pub fn lone_product(graph: &Graph<LocalOp>, value: ValueId) -> Option<ValueId> {
+    graph.users(value).nth(1).is_none().then_some(())?;
+    match graph[value].op {
+        LocalOp::Compute(Op::Contract(_)) => Some(value),
+        LocalOp::Compute(Op::Reshape | Op::Transpose(_)) => lone_product(graph, graph[value].operands[0]),
+        _ => None,
+    }
+}
+
+pub fn joins_products(graph: &Graph<LocalOp>, concat: &Node<LocalOp>) -> bool {
+    concat.operands.iter().all(|&operand| lone_product(graph, operand).is_some())
 }
 
 /// The instructions that make an element of `node` and of all that it depends on, unless that reads a tensor.

@@ -3,7 +3,7 @@
 use super::draft::{ElementAccess, ExprState, KernelDraft};
 use super::indexing::{dims_from_factors, linearize, loop_variable, loop_variables};
 use super::inline::{CheckedLookup, INDICES_OPERAND, TABLE_OPERAND, UPDATES_OPERAND};
-use super::profitability::MAX_FUSED_CONCAT_OPERANDS;
+use super::profitability::{MAX_FUSED_CONCAT_OPERANDS, joins_products, lone_product};
 use super::{Fuser, PendingUse};
 use crate::communicate::{LocalOp, StridedAccess, StridedCopy};
 use tg_ir::ids::ValueId;
@@ -40,7 +40,9 @@ impl Fuser<'_> {
             LocalOp::Compute(op) if let Some((attention, result)) = op.attention() => {
                 self.start_attention_kernel(value, attention, result)
             }
-            LocalOp::Compute(Op::Concat { axis }) if node.operands.len() > MAX_FUSED_CONCAT_OPERANDS => {
+            LocalOp::Compute(Op::Concat { axis })
+                if node.operands.len() > MAX_FUSED_CONCAT_OPERANDS || joins_products(self.graph, node) =>
+            {
                 self.start_kernel_per_operand(value, *axis)
             }
             _ => self.start_loop_kernel(value, innermost_dim),
@@ -81,7 +83,7 @@ impl Fuser<'_> {
         }
     }
 
-    /// Each operand of a concatenation is written straight into its slice of the result.
+    /// Each operand of a concatenation is written straight into its slice of the result. A matmul stays where it is.
     fn start_kernel_per_operand(&mut self, value: ValueId, axis: usize) {
         let node = &self.graph[value];
         let mut start = 0;
@@ -93,6 +95,7 @@ impl Fuser<'_> {
             dims[axis].offset = start;
             start += shape[axis] as i64;
             let kernel = self.new_kernel(value, loops, linearize(shape.len(), &dims, &node.ty.shape));
+            self.kernels[kernel].position = lone_product(self.graph, operand).unwrap_or(value);
             self.kernels[kernel].store.value = self.use_value(kernel, operand, access);
         }
     }

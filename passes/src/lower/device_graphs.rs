@@ -3,7 +3,8 @@
 
 use crate::Interner;
 use crate::arrange::arrange;
-use crate::communicate::{CommunicationOptions, LocalEntry, RankPrograms, communicate};
+use crate::chunk::chunk_in_time;
+use crate::communicate::{CommunicationOptions, LocalEntry, Overlap, RankPrograms, communicate};
 use crate::compress::compress;
 use crate::fuse::{TaskList, fuse};
 use crate::pipeline::segmentation::{needs_segmentation, split_into_segments};
@@ -19,11 +20,13 @@ use tg_ir::units::Bytes;
 use tg_topology::{Processor, Topology};
 
 pub struct DeviceGraphs<'a> {
-    /// The partitioned module, with any compression of gradients. Its entries are those of the plan.
+    /// The partitioned module, with any chunks in time and any compression of gradients. Its entries are those of the plan.
     pub(super) source: Cow<'a, Module>,
     /// Present if it has micro-batches or stages.
     pub(super) segmented: Option<SegmentedModule>,
     pub(super) communicated: RankPrograms,
+    pub(super) topology: &'a Topology,
+    pub(super) overlap: Overlap,
 }
 
 pub struct DeviceGraph<'a> {
@@ -51,17 +54,29 @@ pub struct RankTasks {
 }
 
 impl<'a> DeviceGraphs<'a> {
-    pub fn new(module: &'a Module, topology: &Topology, communication: CommunicationOptions) -> Self {
-        let source = match communication.compression {
-            Some(method) => Cow::Owned(compress(module, method)),
-            None => Cow::Borrowed(module),
-        };
-        let segmented = needs_segmentation(&source).then(|| split_into_segments(&source));
-        let communicated = match &segmented {
-            Some(segmented) => communicate(&segmented.module, topology, communication),
-            None => communicate(&source, topology, communication),
-        };
-        Self { source, segmented, communicated }
+    pub fn new(module: &'a Module, topology: &'a Topology, communication: CommunicationOptions) -> Self {
+        Self::within(module, topology, communication, usize::MAX).expect("there is no limit")
+    }
+
+    /// None if the programs would have more than so many ops between them.
+    pub(super) fn within(
+        module: &'a Module,
+        topology: &'a Topology,
+        communication: CommunicationOptions,
+        max_ops: usize,
+    ) -> Option<Self> {
+        let mut source = Cow::Borrowed(module);
+        if let Some(chunks) = communication.time_chunks {
+            source = Cow::Owned(chunk_in_time(&source, chunks));
+        }
+        if let Some(method) = communication.compression {
+            source = Cow::Owned(compress(&source, method));
+        }
+        let overlap = communication.overlap_on(topology);
+        let segmented = needs_segmentation(&source).then(|| split_into_segments(&source, overlap));
+        let expanded = segmented.as_ref().map_or(&*source, |segmented| &segmented.module);
+        let communicated = communicate(expanded, topology, communication, max_ops)?;
+        Some(Self { source, segmented, communicated, topology, overlap })
     }
 
     /// The module whose entries and stored tensors the graphs refer to.

@@ -7,11 +7,13 @@
 //! | `routine` | turns one of them into instructions |
 //! | `arena` | places the stored tensors in a device's arena |
 //! | `pipeline_procedure` | makes a procedure out of the segments of an entry with micro-batches or stages |
+//! | `pairing` | interleaves two routines, so that each hides the collectives of the other |
 //! | `program` | makes a device's program: its arena, and a procedure for each entry |
 //! | `ports` | describes the tensors that the host sees |
 
 mod arena;
 mod device_graphs;
+mod pairing;
 mod pipeline_procedure;
 mod ports;
 mod program;
@@ -19,6 +21,7 @@ mod routine;
 
 pub use device_graphs::{DeviceGraph, DeviceGraphs, ProgramAssignment, RankTasks};
 
+use crate::chunk::chunking_options;
 use crate::communicate::{CommunicationOptions, Overlap};
 use crate::cost::basis;
 use crate::simulate::simulate;
@@ -30,6 +33,8 @@ use tg_topology::Topology;
 
 /// Overlap adds no more to an arena than this many times the largest collective.
 const MAX_COLLECTIVES_IN_FLIGHT: u64 = 8;
+/// Chunks in time save no more than this many times the largest value that they divide.
+const MAX_LARGE_VALUES_LIVE: u64 = 3;
 /// NCCL's buffers for the peers of direct exchanges are seldom more than this.
 const MAX_PEER_BUFFER_BYTES: Bytes = Bytes(6 << 30);
 
@@ -39,35 +44,41 @@ pub struct LoweredPlan {
     pub communication: CommunicationOptions,
     /// The most by which any rank's arena exceeds its capacity.
     overflow: Bytes,
-    /// That of the first attempt, which gave nothing up, and the count of all attempts.
+    /// That of the best attempt that gave up no overlap, and the count of all attempts.
     pub first_overflow: Bytes,
+    /// About what more chunks in time would save.
+    pub spare: Bytes,
     pub attempts: u64,
 }
 
 /// The plan of a partitioned module, with its predicted times.
 pub fn lower(module: &Module, topology: &Topology, communication: CommunicationOptions) -> Plan {
-    lower_within(module, topology, communication, &|plan| vec![Bytes(u64::MAX); plan.ranks.len()]).plan
+    let unlimited = |plan: &Plan| vec![Bytes(u64::MAX); plan.ranks.len()];
+    lower_within(module, topology, communication, &unlimited, usize::MAX).expect("there is no limit").plan
 }
 
-/// Like [`lower`], but gives up direct exchanges, and as much overlap as it takes, to keep each arena within what
-/// `capacities` gives its rank. If nothing is enough, the plan is the one that overflows least.
+/// Like [`lower`], but takes chunks in time, and gives up direct exchanges and as much overlap as it must, to keep each
+/// arena within what `capacities` gives its rank. If nothing is enough, the plan is the one that overflows least. There is none if its
+/// programs would have more than `max_ops` ops between them.
 pub fn lower_within(
     module: &Module,
     topology: &Topology,
     communication: CommunicationOptions,
     capacities: &dyn Fn(&Plan) -> Vec<Bytes>,
-) -> LoweredPlan {
+    max_ops: usize,
+) -> Option<LoweredPlan> {
     let _span = tracing::info_span!("lower").entered();
-    let lowering = PlanLowering { module, topology, capacities };
-    let mut best = lowering.lower_with(communication);
+    let lowering = PlanLowering { module, topology, capacities, max_ops };
+    let mut best = lowering.with_fewest_chunks(communication)?;
     let is_on_cpus = matches!(best.plan.programs[0].target, ProgramTarget::Cpu { .. });
+
+    let chunked = best.communication;
 
     // NCCL's own collectives need no buffers for each peer, as direct exchanges do.
     let peer_buffers_may_be_to_blame = best.overflow > Bytes(0) && best.overflow <= MAX_PEER_BUFFER_BYTES;
     if !is_on_cpus && communication.algorithm.is_none() && peer_buffers_may_be_to_blame {
         tracing::debug!(overflow = %best.overflow, "does not fit: trying only NCCL's own collectives");
-        best = lowering
-            .retry(best, CommunicationOptions { algorithm: Some(CollectiveAlgorithm::Library), ..communication });
+        best = lowering.retry(best, CommunicationOptions { algorithm: Some(CollectiveAlgorithm::Library), ..chunked });
     }
 
     for overlap in [Overlap::Reductions, Overlap::None] {
@@ -86,7 +97,7 @@ pub fn lower_within(
     for entry in 0..best.plan.entries.len() {
         best.plan.entries[entry].predicted = simulate(&best.plan, entry, topology).time;
     }
-    best
+    Some(best)
 }
 
 impl LoweredPlan {
@@ -101,34 +112,55 @@ struct PlanLowering<'a> {
     module: &'a Module,
     topology: &'a Topology,
     capacities: &'a dyn Fn(&Plan) -> Vec<Bytes>,
+    max_ops: usize,
 }
 
 impl PlanLowering<'_> {
     /// The plan has no predicted times yet.
-    fn lower_with(&self, communication: CommunicationOptions) -> LoweredPlan {
-        let plan = assemble_plan(self.module, self.topology, communication);
+    fn lower_with(&self, communication: CommunicationOptions) -> Option<LoweredPlan> {
+        let plan =
+            assemble_plan(self.module, &DeviceGraphs::within(self.module, self.topology, communication, self.max_ops)?);
         let mut overflow = 0;
         for (rank, capacity) in (self.capacities)(&plan).into_iter().enumerate() {
             overflow = overflow.max(plan.program(rank).arena.0.saturating_sub(capacity.0));
         }
-        LoweredPlan { plan, communication, overflow: Bytes(overflow), first_overflow: Bytes(overflow), attempts: 1 }
+        let overflow = Bytes(overflow);
+        Some(LoweredPlan { plan, communication, overflow, first_overflow: overflow, spare: Bytes(0), attempts: 1 })
+    }
+
+    /// Tries no chunks in time, then the fastest that should be enough, and then those that save most.
+    fn with_fewest_chunks(&self, communication: CommunicationOptions) -> Option<LoweredPlan> {
+        let mut best = self.lower_with(communication)?;
+        let options = chunking_options(self.module);
+        let Some(&(smallest, most_saved)) = options.iter().max_by_key(|&&(_, saved)| saved) else { return Some(best) };
+        let enough = options.iter().find(|&&(_, saved)| saved >= best.overflow).map(|&(chunks, _)| chunks);
+        let may_help = best.overflow <= most_saved * MAX_LARGE_VALUES_LIVE;
+        for chunks in enough.filter(|&chunks| chunks != smallest).into_iter().chain([smallest]) {
+            if may_help && best.overflow > Bytes(0) {
+                tracing::debug!(overflow = %best.overflow, ?chunks, "does not fit: trying chunks in time");
+                best = self.retry(best, CommunicationOptions { time_chunks: Some(chunks), ..communication });
+            }
+        }
+        let taken = options.iter().find(|&&(chunks, _)| best.communication.time_chunks == Some(chunks));
+        let spare = most_saved - taken.map_or(Bytes(0), |&(_, saved)| saved);
+        Some(LoweredPlan { first_overflow: best.overflow, spare, ..best })
     }
 
     /// Lowers the module again, and keeps the new plan only if it overflows less than `best`.
     fn retry(&self, best: LoweredPlan, communication: CommunicationOptions) -> LoweredPlan {
-        let retried = self.lower_with(communication);
+        let Some(retried) = self.lower_with(communication) else { return best };
         let is_kept = retried.overflow < best.overflow;
         tracing::debug!(overflow = %retried.overflow, is_kept, "lowered again");
-        let first_overflow = best.first_overflow;
+        let LoweredPlan { first_overflow, spare, .. } = best;
         let attempts = best.attempts + 1;
-        LoweredPlan { first_overflow, attempts, ..if is_kept { retried } else { best } }
+        LoweredPlan { first_overflow, spare, attempts, ..if is_kept { retried } else { best } }
     }
 }
 
-fn assemble_plan(module: &Module, topology: &Topology, communication: CommunicationOptions) -> Plan {
-    let graphs = DeviceGraphs::new(module, topology, communication);
+fn assemble_plan(module: &Module, graphs: &DeviceGraphs<'_>) -> Plan {
+    let topology = graphs.topology;
     let ProgramAssignment { ranks, first_ranks } = graphs.assign_programs();
-    let mut builder = ProgramBuilder::new(&graphs);
+    let mut builder = ProgramBuilder::new(graphs);
     let mut programs = Vec::with_capacity(first_ranks.len());
     for rank in first_ranks {
         let device = topology.device(module.devices()[rank]);
@@ -140,9 +172,9 @@ fn assemble_plan(module: &Module, topology: &Topology, communication: Communicat
         basis: basis(topology),
         files: module.files.clone(),
         mesh: graphs.mesh().clone(),
-        storage: ports::stored_tensors(&graphs),
+        storage: ports::stored_tensors(graphs),
         unused: unused.map(|storage| storage.name.clone()).collect(),
-        entries: ports::signatures(&graphs),
+        entries: ports::signatures(graphs),
         collectives: builder.collectives,
         programs,
         ranks,

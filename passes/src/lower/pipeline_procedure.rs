@@ -2,22 +2,26 @@
 //!
 //! Each segment is a routine, which is emitted once however many micro-batches there are. It finds the activation
 //! buffers of its micro-batch from the bases that its call passes. The main list only calls routines, and sends and
-//! receives buffers, in the order of the [rank's actions](crate::pipeline::rank_actions).
+//! receives buffers, in the order of the [rank's actions](crate::pipeline::rank_actions). Two segments that run as a
+//! pair have one more routine, with the bases of both.
 
 use super::arena::ArenaLayout;
 use super::device_graphs::DeviceGraphs;
+use super::pairing::{PairedPass, interleave, started_on, turns_of_collectives};
 use super::routine::{DeviceRoutine, InstructionEmitter, RoutineAddresses, SizedProcedure};
 use crate::allocate::{BufferRequest, pack};
+use crate::communicate::{Overlap, async_stream};
+use crate::cost::Fabric;
 use crate::pipeline::phases::PipelinePhase;
 use crate::pipeline::rank_actions::{
-    ActivationBuffer, BufferTransfer, EntryActions, RankAction, RankActions, SendReceive,
+    ActivationBuffer, BufferTransfer, EntryActions, RankAction, RankActions, RankWork, SegmentCall, SendReceive,
 };
 use crate::pipeline::segments::SegmentedModule;
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
+use std::mem::discriminant;
 use tg_ir::graph::Origin;
-use tg_ir::ids::{BaseId, CollectiveId, RoutineId, StorageId};
+use tg_ir::ids::{BaseId, CollectiveId, EventId, RoutineId, StorageId};
 use tg_ir::plan::{
     ALIGNMENT, ArenaAddress, Collective, CollectiveAlgorithm, CollectiveKind, Exchange, Instruction, InstructionKind,
     Peer, Procedure, Stream, Transfer,
@@ -36,9 +40,11 @@ enum SendPeriod {
 impl SendPeriod {
     fn of(phase: PipelinePhase) -> Self {
         match phase {
-            PipelinePhase::Prologue { .. } | PipelinePhase::ClearAccumulators => Self::Prologue,
+            PipelinePhase::Prologue { .. } | PipelinePhase::Gather { .. } | PipelinePhase::ClearAccumulators => {
+                Self::Prologue
+            }
             PipelinePhase::Loop { .. } => Self::Loop,
-            PipelinePhase::Epilogue { .. } => Self::Epilogue,
+            PipelinePhase::Reduce { .. } | PipelinePhase::Epilogue { .. } => Self::Epilogue,
         }
     }
 
@@ -96,12 +102,16 @@ impl PipelineWorkspace {
     }
 }
 
-/// How to call the routine of a segment.
-struct SegmentCallee {
-    routine: RoutineId,
-    /// The groups whose buffers a call passes as its bases, in order.
-    base_groups: Vec<usize>,
-    origin: Origin,
+/// The procedure of one rank while it is made.
+struct ProcedureBuilder<'a, 'b> {
+    pipelined: &'a PipelinedEntry<'a>,
+    routines: &'a [DeviceRoutine],
+    arena: &'a ArenaLayout,
+    workspace: &'a PipelineWorkspace,
+    emitter: &'a mut InstructionEmitter<'b>,
+    procedure: Procedure,
+    /// The routines of pairs, by their segments.
+    pairs: FxHashMap<[usize; 2], RoutineId>,
 }
 
 impl<'a> PipelinedEntry<'a> {
@@ -112,7 +122,7 @@ impl<'a> PipelinedEntry<'a> {
         entry: usize,
         plan_collectives: &mut Vec<Collective>,
     ) -> Self {
-        let actions = EntryActions::new(segmented, entry, &graphs.source.entries[entry], graphs.mesh().stages());
+        let actions = EntryActions::new(segmented, entry, &graphs.source.entries[entry], graphs.overlap);
         let mut pipelined = Self { graphs, segmented, entry, actions, collectives: BTreeMap::new() };
         for (period, groups) in pipelined.sent_groups() {
             let collective = pipelined.describe_sends(period, &groups);
@@ -126,8 +136,8 @@ impl<'a> PipelinedEntry<'a> {
     /// The activation groups that any rank sends in each period.
     fn sent_groups(&self) -> BTreeMap<SendPeriod, BTreeSet<usize>> {
         let mut sent: BTreeMap<SendPeriod, BTreeSet<usize>> = BTreeMap::new();
-        for action in self.actions.ranks.iter().flat_map(|rank| &rank.actions) {
-            let RankAction::SendReceive(exchange) = action else { continue };
+        for work in self.actions.ranks.iter().flat_map(RankActions::work) {
+            let RankWork::SendReceive(exchange) = work else { continue };
             for send in &exchange.sends {
                 sent.entry(SendPeriod::of(exchange.after)).or_default().insert(send.buffer.group);
             }
@@ -171,25 +181,16 @@ impl<'a> PipelinedEntry<'a> {
         emitter: &mut InstructionEmitter<'_>,
     ) -> SizedProcedure {
         let workspace = self.lay_out_workspace(routines, arena);
-        let mut procedure = Procedure::default();
-        let mut callees = FxHashMap::default();
-        for (routine, &temporaries) in routines.iter().zip(&workspace.temporaries) {
-            let segment = routine.graph_number;
-            let callee = self.callee(segment, RoutineId::new(procedure.routines.len()));
-            let stored = |storage| self.address_in_routine(storage, &callee, arena, &workspace);
-            procedure.routines.push(emitter.instructions(routine, &RoutineAddresses { temporaries, stored: &stored }));
-            procedure.purposes.push(self.segmented.segments[segment].key.to_string());
-            callees.insert(segment, callee);
-        }
-
-        for action in &self.actions_of(arena.rank).actions {
-            match action {
-                RankAction::Call { segment, micro_batch } => {
-                    procedure.instructions.push(callees[segment].call(*micro_batch, &workspace));
-                }
-                RankAction::SendReceive(exchange) => procedure.instructions.extend(self.exchange(exchange, &workspace)),
-            }
-        }
+        let builder = ProcedureBuilder {
+            pipelined: self,
+            routines,
+            arena,
+            workspace: &workspace,
+            emitter,
+            procedure: Procedure::default(),
+            pairs: FxHashMap::default(),
+        };
+        let mut procedure = builder.build();
 
         // The host never uses the offset of a port on a rank that does not hold it.
         let port_offset = |&slot: &usize| workspace.slot_offset(slot, 0).unwrap_or(0);
@@ -238,60 +239,58 @@ impl<'a> PipelinedEntry<'a> {
     /// Adds requests for the temporaries of the routines, and gives the number of each routine's request.
     ///
     /// A routine has the same addresses in all its calls. So those of the loop, whose calls interleave, share one space
-    /// for as long as the loop lasts. Each of the others has its own for its one call.
+    /// for as long as the loop lasts, in which a pair takes the room of both. The gathers share one, as the reductions do.
+    /// Each of the others has its own for its one call.
     fn request_temporaries(
         &self,
         routines: &[DeviceRoutine],
         rank_actions: &RankActions,
         requests: &mut Vec<BufferRequest>,
     ) -> Vec<usize> {
-        let lifetimes = segment_lifetimes(rank_actions);
-        let loop_request = requests.len();
-        requests.push(BufferRequest { bytes: Bytes(0), lifetime: Range { start: usize::MAX, end: 0 } });
+        let mut shared_requests = FxHashMap::default();
         let mut request_numbers = Vec::with_capacity(routines.len());
         for routine in routines {
-            let bytes = routine.allocation.size;
-            let lifetime = lifetimes[&routine.graph_number].clone();
-            if self.segmented.segments[routine.graph_number].key.phase.is_in_loop() {
-                let shared = &mut requests[loop_request];
+            let lifetime = rank_actions.segment_lifetimes[&routine.graph_number].clone();
+            let phase = self.phase_of(routine.graph_number);
+            let mut number = requests.len();
+            if phase.is_in_loop() || phase.is_in_background() {
+                number = *shared_requests.entry(discriminant(&phase)).or_insert(number);
+            }
+            if number == requests.len() {
+                requests.push(BufferRequest { bytes: Bytes(0), lifetime: lifetime.clone() });
+            }
+            let shared = &mut requests[number];
+            shared.bytes = shared.bytes.max(routine.allocation.size);
+            shared.lifetime = shared.lifetime.start.min(lifetime.start)..shared.lifetime.end.max(lifetime.end);
+            request_numbers.push(number);
+        }
+        for work in rank_actions.work().filter(|_| self.interleaves_pairs()) {
+            if let RankWork::Pair(calls) = work {
+                let [first, second] = calls.map(|call| routine_number(routines, call.segment));
+                let bytes = Bytes(room_for(&routines[first])) + routines[second].allocation.size;
+                let shared = &mut requests[request_numbers[first]];
                 shared.bytes = shared.bytes.max(bytes);
-                shared.lifetime.start = shared.lifetime.start.min(lifetime.start);
-                shared.lifetime.end = shared.lifetime.end.max(lifetime.end);
-                request_numbers.push(loop_request);
-            } else {
-                request_numbers.push(requests.len());
-                requests.push(BufferRequest { bytes, lifetime });
             }
         }
         request_numbers
     }
 
-    fn callee(&self, segment: usize, routine: RoutineId) -> SegmentCallee {
-        let groups = self.actions.groups_of_segment[&segment].iter().copied();
-        let base_groups = groups.filter(|&group| self.actions.groups[group].is_per_micro_batch).collect();
-        let graph = &self.segmented.module.entries[segment].graph;
-        let (_, last_node) = graph.nodes().next_back().expect("a segment has a node");
-        SegmentCallee { routine, base_groups, origin: last_node.origin }
+    fn phase_of(&self, segment: usize) -> PipelinePhase {
+        self.segmented.segments[segment].key.phase
     }
 
-    /// Where a routine finds a stored tensor of the source, or a boundary slot.
-    fn address_in_routine(
-        &self,
-        storage: StorageId,
-        callee: &SegmentCallee,
-        arena: &ArenaLayout,
-        workspace: &PipelineWorkspace,
-    ) -> ArenaAddress {
-        let Some(slot) = self.segmented.slot_of(storage) else { return arena.address_of(storage) };
-        let extent = workspace.slots[&slot];
-        match callee.base_groups.iter().position(|&group| group == extent.group) {
-            Some(base) => ArenaAddress { base: Some(BaseId::new(base)), ..ArenaAddress::at(extent.offset) },
-            None => ArenaAddress::at(workspace.slot_offset(slot, 0).expect("a rank has the slots of its segments")),
-        }
+    fn interleaves_pairs(&self) -> bool {
+        self.graphs.overlap >= Overlap::Chunks
+    }
+
+    /// The groups whose buffers a call of a segment passes as its bases, in order.
+    fn base_groups(&self, segment: usize) -> impl Iterator<Item = usize> {
+        let groups = self.actions.groups_of_segment[&segment].iter().copied();
+        groups.filter(|&group| self.actions.groups[group].is_per_micro_batch)
     }
 
     /// None if all the shards that the rank would send and receive are empty.
-    fn exchange(&self, exchange: &SendReceive, workspace: &PipelineWorkspace) -> Option<Instruction> {
+    fn exchange(&self, stream: Stream, exchange: &SendReceive, workspace: &PipelineWorkspace) -> Option<Instruction> {
         let sends = self.transfers(&exchange.sends, workspace);
         let receives = self.transfers(&exchange.receives, workspace);
         if sends.is_empty() && receives.is_empty() {
@@ -300,7 +299,7 @@ impl<'a> PipelinedEntry<'a> {
         let collective = self.collectives[&SendPeriod::of(exchange.after)];
         let axes = self.graphs.mesh().pipeline().into_iter().collect();
         let kind = InstructionKind::Exchange(Exchange { collective: collective.id, axes, sends, receives });
-        Some(Instruction { stream: Stream::Compute, kind, origin: collective.origin })
+        Some(Instruction { stream, kind, origin: collective.origin })
     }
 
     /// One transfer for each slot of the buffers that is not empty.
@@ -319,22 +318,128 @@ impl<'a> PipelinedEntry<'a> {
     }
 }
 
-impl SegmentCallee {
-    fn call(&self, micro_batch: u64, workspace: &PipelineWorkspace) -> Instruction {
-        let buffers = self.base_groups.iter().map(|&group| ActivationBuffer { group, micro_batch });
-        let bases = buffers.map(|buffer| workspace.buffer_offsets[&buffer]).collect();
-        let kind = InstructionKind::Call { routine: self.routine, bases };
-        Instruction { stream: Stream::Compute, kind, origin: self.origin }
-    }
+fn routine_number(routines: &[DeviceRoutine], segment: usize) -> usize {
+    routines.iter().position(|routine| routine.graph_number == segment).expect("a rank has the segments that it calls")
 }
 
-/// For each segment of a rank, the time from its first call to its last, on the clock of the activation buffers.
-fn segment_lifetimes(rank_actions: &RankActions) -> FxHashMap<usize, Range<usize>> {
-    let mut lifetimes: FxHashMap<usize, Range<usize>> = FxHashMap::default();
-    for (action, time) in rank_actions.actions.iter().zip(1..) {
-        if let RankAction::Call { segment, .. } = action {
-            lifetimes.entry(*segment).or_insert(time..time).end = time + 1;
+/// How far after the temporaries of a routine those of the second of its pair begin.
+fn room_for(routine: &DeviceRoutine) -> u64 {
+    routine.allocation.size.0.next_multiple_of(ALIGNMENT)
+}
+
+impl ProcedureBuilder<'_, '_> {
+    fn build(mut self) -> Procedure {
+        for (number, routine) in self.routines.iter().enumerate() {
+            let mut instructions = self.instructions(routine, self.workspace.temporaries[number], 0);
+            let key = self.pipelined.segmented.segments[routine.graph_number].key;
+            if key.phase.is_in_background() {
+                instructions.retain(|each| !matches!(each.kind, InstructionKind::Record(_) | InstructionKind::Wait(_)));
+                instructions.iter_mut().for_each(|instruction| instruction.stream = Stream::Background);
+            }
+            self.procedure.routines.push(instructions);
+            self.procedure.purposes.push(key.to_string());
+        }
+
+        let events = |number: usize| [2 * number, 2 * number + 1].map(EventId::new);
+        let mut async_origins = Vec::new();
+        for action in &self.pipelined.actions_of(self.arena.rank).actions {
+            let instructions = match action {
+                RankAction::Run(work) => self.work(Stream::Compute, work),
+                RankAction::Start(stream, work) => {
+                    let instructions = self.work(*stream, work);
+                    let origin = match work {
+                        RankWork::SendReceive(exchange) => {
+                            self.pipelined.collectives[&SendPeriod::of(exchange.after)].origin
+                        }
+                        RankWork::Call(_) | RankWork::Pair(_) => instructions[0].origin,
+                    };
+                    async_origins.push(origin);
+                    started_on(*stream, instructions, events(async_origins.len() - 1), origin).collect()
+                }
+                &RankAction::Await(number) => {
+                    let [_, done] = events(number);
+                    let origin = async_origins[number];
+                    vec![Instruction { stream: Stream::Compute, kind: InstructionKind::Wait(done), origin }]
+                }
+            };
+            self.procedure.instructions.extend(instructions);
+        }
+        self.procedure
+    }
+
+    /// Those of a routine whose bases are numbered from `first_base`.
+    fn instructions(&mut self, routine: &DeviceRoutine, temporaries: u64, first_base: usize) -> Vec<Instruction> {
+        let base_groups: Vec<usize> = self.pipelined.base_groups(routine.graph_number).collect();
+        let stored = |storage: StorageId| {
+            let Some(slot) = self.pipelined.segmented.slot_of(storage) else { return self.arena.address_of(storage) };
+            let extent = self.workspace.slots[&slot];
+            match base_groups.iter().position(|&group| group == extent.group) {
+                Some(base) => {
+                    ArenaAddress { base: Some(BaseId::new(first_base + base)), ..ArenaAddress::at(extent.offset) }
+                }
+                None => {
+                    ArenaAddress::at(self.workspace.slot_offset(slot, 0).expect("a rank has the slots of its segments"))
+                }
+            }
+        };
+        self.emitter.instructions(routine, &RoutineAddresses { temporaries, stored: &stored })
+    }
+
+    fn work(&mut self, stream: Stream, work: &RankWork) -> Vec<Instruction> {
+        match work {
+            RankWork::SendReceive(exchange) => {
+                Vec::from_iter(self.pipelined.exchange(stream, exchange, self.workspace))
+            }
+            RankWork::Pair(calls) if self.pipelined.interleaves_pairs() => {
+                let routine = self.routine_of_pair(calls.map(|call| call.segment));
+                vec![self.call(stream, routine, calls)]
+            }
+            RankWork::Call(_) | RankWork::Pair(_) => {
+                let routine_of = |call: &SegmentCall| RoutineId::new(routine_number(self.routines, call.segment));
+                work.calls().iter().map(|call| self.call(stream, routine_of(call), &[*call])).collect()
+            }
         }
     }
-    lifetimes
+
+    fn routine_of_pair(&mut self, segments: [usize; 2]) -> RoutineId {
+        if let Some(&known) = self.pairs.get(&segments) {
+            return known;
+        }
+        let [first, second] = segments.map(|segment| routine_number(self.routines, segment));
+        let temporaries = self.workspace.temporaries[first];
+        let bases_of_first = self.pipelined.base_groups(segments[0]).count();
+        let routines = self.routines;
+        let graphs = self.pipelined.graphs;
+        let starts =
+            [(first, temporaries, 0), (second, temporaries.saturating_add(room_for(&routines[first])), bases_of_first)];
+        let passes = starts.map(|(number, temporaries, first_base)| {
+            let in_programs =
+                graphs.communicated.programs.iter().map(|program| &program[routines[number].graph_number]);
+            let instructions = self.instructions(&routines[number], temporaries, first_base);
+            PairedPass { instructions, turns: turns_of_collectives(in_programs) }
+        });
+        let mut streams = FxHashMap::default();
+        let interleaved = interleave(passes, |axes| {
+            let stream = || async_stream(&Fabric::along(graphs.topology, graphs.mesh(), axes));
+            *streams.entry(axes.to_vec()).or_insert_with(stream)
+        });
+
+        let Procedure { routines, purposes, .. } = &mut self.procedure;
+        let routine = RoutineId::new(routines.len());
+        routines.push(interleaved);
+        purposes.push(format!("{} with {}", purposes[first], purposes[second]));
+        self.pairs.insert(segments, routine);
+        routine
+    }
+
+    fn call(&self, stream: Stream, routine: RoutineId, calls: &[SegmentCall]) -> Instruction {
+        let mut bases = Vec::new();
+        for &SegmentCall { segment, micro_batch } in calls {
+            let buffers = self.pipelined.base_groups(segment).map(|group| ActivationBuffer { group, micro_batch });
+            bases.extend(buffers.map(|buffer| self.workspace.buffer_offsets[&buffer]));
+        }
+        let graph = &self.pipelined.segmented.module.entries[calls[0].segment].graph;
+        let (_, last_node) = graph.nodes().next_back().expect("a segment has a node");
+        Instruction { stream, kind: InstructionKind::Call { routine, bases }, origin: last_node.origin }
+    }
 }

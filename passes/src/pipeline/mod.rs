@@ -20,14 +20,17 @@
 //! | Module | Does |
 //! | --- | --- |
 //! | `phases` | says in which pipeline phase and on which pipeline rank each value is computed |
+//! | `background` | finds the gathers and reductions that can run during the passes of other stages |
 //! | `segments`, `segmentation` | make a graph of what a rank does without waiting for another |
 //! | `schedule_1f1b` | orders the forward and backward passes: GPipe, 1F1B, interleaved 1F1B and zero-bubble |
+//! | `schedule_dualpipe` | orders them as DualPipeV |
 //! | `rank_actions` | lists each rank's calls, sends and receives, and the activation buffers that they need |
 //!
-//! A **pipeline rank** is a coordinate on the mesh's pipeline axis. Stage `s` runs on pipeline rank `s % ranks`, so
-//! with interleaving each rank has several **virtual stages**.
+//! A **pipeline rank** is a coordinate on the mesh's pipeline axis. With interleaving, or in the V of DualPipeV, each
+//! rank has several **virtual stages**.
 
 mod availability;
+mod background;
 pub(crate) mod batch_dim;
 mod dataflow;
 pub(crate) mod forward_chain;
@@ -38,6 +41,7 @@ pub(crate) mod remat;
 pub(crate) mod remat_policy;
 pub(crate) mod saved_weights;
 mod schedule_1f1b;
+mod schedule_dualpipe;
 pub(crate) mod segmentation;
 pub(crate) mod segments;
 pub(crate) mod stage_assignment;

@@ -5,12 +5,14 @@
 //! is a round later than an operand from another rank, and no rank waits for another within a phase. An entry without
 //! micro-batches is all prologue.
 
+use super::background::move_to_background;
 use super::dataflow::{descendants, is_cheap_to_recompute};
 use super::schedule_1f1b::PipelinePass;
+use crate::communicate::Overlap;
 use std::fmt;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
-use tg_ir::microbatch::{Carry, Phase, PipelineSchedule};
+use tg_ir::microbatch::{Carry, Phase, StagePlacement};
 use tg_ir::module::Entry;
 use tg_ir::op::Op;
 
@@ -20,11 +22,19 @@ pub enum PipelinePhase {
     Prologue {
         round: usize,
     },
+    /// Brings the weights of a stage into their layout for the loop: see [`background`](super::background).
+    Gather {
+        stage: usize,
+    },
     /// When accumulators and micro-batch counters are set to zero.
     ClearAccumulators,
     /// Runs once for each micro-batch.
     Loop {
         pass: PipelinePass,
+        stage: usize,
+    },
+    /// Reduces the accumulators of a stage, once it has had its last micro-batch.
+    Reduce {
         stage: usize,
     },
     Epilogue {
@@ -38,6 +48,10 @@ impl PipelinePhase {
 
     pub fn is_in_loop(self) -> bool {
         matches!(self, Self::Loop { .. })
+    }
+
+    pub fn is_in_background(self) -> bool {
+        matches!(self, Self::Gather { .. } | Self::Reduce { .. })
     }
 }
 
@@ -54,8 +68,8 @@ impl SegmentKey {
         let delay = usize::from(pipeline_rank != self.pipeline_rank);
         match self.phase {
             PipelinePhase::Prologue { round } => PipelinePhase::Prologue { round: round + delay },
-            PipelinePhase::ClearAccumulators | PipelinePhase::Loop { .. } => PipelinePhase::Epilogue { round: delay },
             PipelinePhase::Epilogue { round } => PipelinePhase::Epilogue { round: round + delay },
+            _ => PipelinePhase::Epilogue { round: delay },
         }
     }
 
@@ -76,6 +90,8 @@ impl fmt::Display for SegmentKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.phase {
             PipelinePhase::Prologue { round } => write!(f, "round {round}"),
+            PipelinePhase::Gather { stage } => write!(f, "gathering of the weights of stage {stage}"),
+            PipelinePhase::Reduce { stage } => write!(f, "reduction of the gradients of stage {stage}"),
             PipelinePhase::ClearAccumulators => write!(f, "clearing of totals"),
             PipelinePhase::Loop { pass, stage } => match pass {
                 PipelinePass::Forward => write!(f, "forward pass of stage {stage}"),
@@ -91,8 +107,9 @@ impl fmt::Display for SegmentKey {
 /// itself. `homes` has, for each stored tensor, the pipeline rank that alone has it, if one does.
 pub(super) fn assign_segments(
     entry: &Entry,
-    pipeline_ranks: usize,
+    placement: StagePlacement,
     homes: &[Option<usize>],
+    overlap: Overlap,
 ) -> Vec<Option<SegmentKey>> {
     let graph = &entry.graph;
     let is_deferred = deferred_to_weight_gradient_pass(entry);
@@ -102,7 +119,7 @@ pub(super) fn assign_segments(
     for (value, node) in graph.nodes() {
         let placed_operands = placed_operands(node, &segments, &dependencies);
         let stage = node.stage as usize;
-        let pipeline_rank = home_of(node, homes).unwrap_or(stage % pipeline_ranks);
+        let pipeline_rank = home_of(node, homes).unwrap_or(placement.rank_of(stage));
         let operands_arrive = placed_operands
             .iter()
             .filter_map(|operand| segments[operand.index()])
@@ -120,6 +137,10 @@ pub(super) fn assign_segments(
         dependencies.push(placed_operands);
     }
     sink_to_latest_round(&mut segments, &dependencies);
+    let has_virtual_stages = graph.nodes().any(|(_, node)| node.stage as usize >= placement.ranks);
+    if overlap >= Overlap::Prefetches && has_virtual_stages && entry.micro_batching.is_some() {
+        move_to_background(entry, &mut segments, &dependencies);
+    }
     segments
 }
 
@@ -195,20 +216,20 @@ fn sink_to_latest_round(segments: &mut [Option<SegmentKey>], dependencies: &[Vec
     }
 }
 
-/// For each value, whether the zero-bubble schedule defers it to the weight-gradient pass. Those are the matmuls of the
+/// For each value, whether the schedule defers it to the weight-gradient pass. Those are the matmuls of the
 /// backward pass that neither another matmul nor another stage waits for, and what follows them up to their
 /// accumulators.
 fn deferred_to_weight_gradient_pass(entry: &Entry) -> Vec<bool> {
     let graph = &entry.graph;
     let mut is_deferred = vec![false; graph.len()];
-    if entry.micro_batching.is_none_or(|micro_batching| micro_batching.schedule != PipelineSchedule::ZeroBubble) {
+    if entry.micro_batching.is_none_or(|micro_batching| !micro_batching.schedule.defers_weight_gradients()) {
         return is_deferred;
     }
     let is_critical = backward_critical_path(graph);
     for (value, node) in graph.nodes().filter(|(_, node)| node.phase == Phase::Backward) {
         let is_weight_gradient = matches!(node.op, Op::Contract(_)) && !is_critical[value.index()];
         if is_weight_gradient {
-            tracing::debug!(%value, line = node.origin.line, "nothing waits for this matmul, so zero-bubble defers it");
+            tracing::debug!(%value, line = node.origin.line, "nothing waits for this matmul, so it is deferred");
         }
         let follows_deferred = node
             .operands

@@ -6,14 +6,22 @@
 //! once is what sets the memory of one pipeline schedule apart from another's.
 //!
 //! All that a rank sends and receives in a tick is one action, at the end of the tick. So the ranks cannot deadlock.
+//! On GPUs that action is **async** during the loop, as gathers and reductions in the background are: it starts after all
+//! that the rank has computed, and the rank goes on until it needs one of its buffers.
 
 use super::phases::{PipelinePhase, SegmentKey};
 use super::schedule_1f1b::Pipeline;
 use super::segments::{BoundarySlot, SegmentedModule};
+use crate::communicate::Overlap;
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use tg_ir::microbatch::StagePlacement;
 use tg_ir::module::Entry;
+use tg_ir::plan::Stream;
+
+/// A rank waits for a send after at most this many more calls, so that its buffer can be used again.
+const MAX_CALLS_DURING_SEND: usize = 3;
 
 pub struct ActivationGroup {
     /// A slot that is not for each micro-batch is alone in its group.
@@ -52,10 +60,27 @@ pub struct SendReceive {
     pub receives: Vec<BufferTransfer>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct SegmentCall {
+    pub segment: usize,
+    pub micro_batch: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum RankWork {
+    Call(SegmentCall),
+    /// Two calls that do not depend on each other, so that each can compute during the collectives of the other.
+    Pair([SegmentCall; 2]),
+    SendReceive(SendReceive),
+}
+
 #[derive(Clone, Debug)]
 pub enum RankAction {
-    Call { segment: usize, micro_batch: u64 },
-    SendReceive(SendReceive),
+    Run(RankWork),
+    /// Async actions are numbered from 0, in the order in which they start.
+    Start(Stream, RankWork),
+    /// Waits for the async action of this number, and so for those before it on its stream.
+    Await(usize),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -63,9 +88,47 @@ pub struct RankActions {
     pub actions: Vec<RankAction>,
     /// When each buffer is live. Action `n` is at time `n + 1`, after the inputs arrive and before the outputs leave.
     pub buffer_lifetimes: BTreeMap<ActivationBuffer, Range<usize>>,
+    /// For each segment, the time from the start of its first call to the end of its last.
+    pub segment_lifetimes: BTreeMap<usize, Range<usize>>,
+    in_flight: Vec<AsyncAction>,
+    async_count: usize,
+    call_count: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct BufferAccess {
+    buffer: ActivationBuffer,
+    is_write: bool,
+}
+
+#[derive(Clone, Debug)]
+struct AsyncAction {
+    number: usize,
+    stream: Stream,
+    accesses: Vec<BufferAccess>,
+    segments: Vec<usize>,
+    calls_before: usize,
+}
+
+impl RankWork {
+    pub fn calls(&self) -> &[SegmentCall] {
+        match self {
+            Self::Call(call) => std::slice::from_ref(call),
+            Self::Pair(calls) => calls,
+            Self::SendReceive(_) => &[],
+        }
+    }
 }
 
 impl RankActions {
+    /// All that the rank does, but for waiting.
+    pub fn work(&self) -> impl Iterator<Item = &RankWork> {
+        self.actions.iter().filter_map(|action| match action {
+            RankAction::Run(work) | RankAction::Start(_, work) => Some(work),
+            RankAction::Await(_) => None,
+        })
+    }
+
     /// The time of the action that is added next.
     fn now(&self) -> usize {
         self.actions.len() + 1
@@ -74,6 +137,47 @@ impl RankActions {
     /// Uses are recorded in the order of time.
     fn record_use(&mut self, buffer: ActivationBuffer, time: usize) {
         self.buffer_lifetimes.entry(buffer).or_insert(time..time).end = time + 1;
+    }
+
+    fn record_uses(&mut self, accesses: &[BufferAccess], segments: &[usize]) {
+        let now = self.now();
+        accesses.iter().for_each(|access| self.record_use(access.buffer, now));
+        for &segment in segments {
+            self.segment_lifetimes.entry(segment).or_insert(now..now).end = now + 1;
+        }
+    }
+
+    fn add(&mut self, stream: Stream, work: RankWork, accesses: Vec<BufferAccess>) {
+        let call_count = self.call_count;
+        self.wait_for(|running| {
+            let conflicts = |theirs: &BufferAccess| {
+                accesses.iter().any(|ours| ours.buffer == theirs.buffer && (ours.is_write || theirs.is_write))
+            };
+            let is_overdue =
+                running.stream == Stream::Pipeline && call_count >= running.calls_before + MAX_CALLS_DURING_SEND;
+            running.stream != stream && (is_overdue || running.accesses.iter().any(conflicts))
+        });
+        let segments: Vec<usize> = work.calls().iter().map(|call| call.segment).collect();
+        self.record_uses(&accesses, &segments);
+        if stream == Stream::Compute {
+            self.call_count += usize::from(!segments.is_empty());
+            self.actions.push(RankAction::Run(work));
+        } else {
+            let number = self.async_count;
+            self.in_flight.push(AsyncAction { number, stream, accesses, segments, calls_before: call_count });
+            self.async_count += 1;
+            self.actions.push(RankAction::Start(stream, work));
+        }
+    }
+
+    fn wait_for(&mut self, is_awaited: impl Fn(&AsyncAction) -> bool) {
+        while let Some(&AsyncAction { number, stream, .. }) = self.in_flight.iter().rfind(|each| is_awaited(each)) {
+            let ended = self.in_flight.extract_if(.., |each| each.stream == stream && each.number <= number);
+            for action in ended.collect::<Vec<_>>() {
+                self.record_uses(&action.accesses, &action.segments);
+            }
+            self.actions.push(RankAction::Await(number));
+        }
     }
 }
 
@@ -95,7 +199,7 @@ struct ScheduledCall {
 
 impl EntryActions {
     /// `entry` is the one with this number in the module that was taken apart.
-    pub fn new(segmented: &SegmentedModule, entry_number: usize, entry: &Entry, pipeline_ranks: usize) -> Self {
+    pub fn new(segmented: &SegmentedModule, entry_number: usize, entry: &Entry, overlap: Overlap) -> Self {
         let mut segment_numbers = BTreeMap::new();
         for (number, segment) in segmented.segments.iter().enumerate() {
             if segment.entry == entry_number {
@@ -116,7 +220,8 @@ impl EntryActions {
             representatives: &representatives,
             segment_numbers: &segment_numbers,
             groups_of_segment: &groups_of_segment,
-            ranks: vec![RankActions::default(); pipeline_ranks],
+            ranks: vec![RankActions::default(); segmented.placement.ranks],
+            overlaps: overlap >= Overlap::Reductions,
         };
         let ports = &segmented.ports[entry_number];
         for slot in &ports.inputs {
@@ -124,7 +229,7 @@ impl EntryActions {
                 builder.ranks[holder].record_use(buffer_of_port[slot], 0);
             }
         }
-        for tick in ticks(&segment_numbers, entry, pipeline_ranks) {
+        for tick in ticks(&segment_numbers, entry, segmented.placement, builder.overlaps) {
             builder.add_tick(&tick);
         }
         let mut ranks = builder.ranks;
@@ -144,6 +249,7 @@ struct ActionsBuilder<'a> {
     segment_numbers: &'a BTreeMap<SegmentKey, usize>,
     groups_of_segment: &'a BTreeMap<usize, Vec<usize>>,
     ranks: Vec<RankActions>,
+    overlaps: bool,
 }
 
 impl ActionsBuilder<'_> {
@@ -151,12 +257,16 @@ impl ActionsBuilder<'_> {
         let phase = calls[0].key.phase;
         let mut exchanges =
             vec![SendReceive { after: phase, sends: Vec::new(), receives: Vec::new() }; self.ranks.len()];
-        for &call in calls {
-            self.add_call(call, &mut exchanges);
+        if phase == PipelinePhase::FIRST_OF_EPILOGUE {
+            self.ranks.iter_mut().for_each(|rank| rank.wait_for(|_| true));
+        }
+        let may_pair = self.overlaps && phase.is_in_loop();
+        for of_rank in calls.chunk_by(|a, b| may_pair && a.key.pipeline_rank == b.key.pipeline_rank) {
+            self.add_calls(of_rank, &mut exchanges);
         }
         if phase == PipelinePhase::FIRST_OF_EPILOGUE {
             for (group, slot) in self.representatives.iter().enumerate() {
-                if is_loop_carried(slot) {
+                if is_sent_after_loop(slot) {
                     send_to_consumers(slot, ActivationBuffer::first_of(group), &mut exchanges);
                 }
             }
@@ -165,35 +275,49 @@ impl ActionsBuilder<'_> {
             if exchange.sends.is_empty() && exchange.receives.is_empty() {
                 continue;
             }
-            for transfer in exchange.sends.iter().chain(&exchange.receives) {
-                rank.record_use(transfer.buffer, rank.now());
-            }
-            rank.actions.push(RankAction::SendReceive(exchange));
+            let sends = exchange.sends.iter().map(|send| BufferAccess { buffer: send.buffer, is_write: false });
+            let receives = exchange.receives.iter().map(|each| BufferAccess { buffer: each.buffer, is_write: true });
+            let accesses = sends.chain(receives).collect();
+            let stream = if self.overlaps && phase.is_in_loop() { Stream::Pipeline } else { Stream::Compute };
+            rank.add(stream, RankWork::SendReceive(exchange), accesses);
         }
     }
 
-    /// Adds a call to its rank, and the sends and receives of what it produces to `exchanges`, which has one for each
-    /// rank.
-    fn add_call(&mut self, call: ScheduledCall, exchanges: &mut [SendReceive]) {
-        let Some(&segment) = self.segment_numbers.get(&call.key) else { return };
-        let rank = &mut self.ranks[call.key.pipeline_rank];
-        for &group in &self.groups_of_segment[&segment] {
-            let slot = self.representatives[group];
-            let micro_batch = if slot.is_per_micro_batch { call.micro_batch } else { 0 };
-            let buffer = ActivationBuffer { group, micro_batch };
-            rank.record_use(buffer, rank.now());
-            if slot.producer == Some(call.key) && !is_loop_carried(slot) {
-                send_to_consumers(slot, buffer, exchanges);
+    /// Adds a call or a pair to its rank, and the sends and receives of what it produces to `exchanges`, which has one
+    /// for each rank.
+    fn add_calls(&mut self, scheduled: &[ScheduledCall], exchanges: &mut [SendReceive]) {
+        let mut calls = Vec::new();
+        let mut accesses = Vec::new();
+        for call in scheduled {
+            let Some(&segment) = self.segment_numbers.get(&call.key) else { continue };
+            for &group in &self.groups_of_segment[&segment] {
+                let slot = self.representatives[group];
+                let micro_batch = if slot.is_per_micro_batch { call.micro_batch } else { 0 };
+                let buffer = ActivationBuffer { group, micro_batch };
+                let is_write = slot.producer == Some(call.key) || call.key.phase == PipelinePhase::ClearAccumulators;
+                accesses.push(BufferAccess { buffer, is_write });
+                if slot.producer == Some(call.key) && !is_sent_after_loop(slot) {
+                    send_to_consumers(slot, buffer, exchanges);
+                }
             }
+            calls.push(SegmentCall { segment, micro_batch: call.micro_batch });
         }
-        rank.actions.push(RankAction::Call { segment, micro_batch: call.micro_batch });
+        let work = match calls[..] {
+            [] => return,
+            [call] => RankWork::Call(call),
+            [first, second] => RankWork::Pair([first, second]),
+            _ => unreachable!("a rank takes at most two actions in a tick"),
+        };
+        let key = scheduled[0].key;
+        let stream = if key.phase.is_in_background() { Stream::Background } else { Stream::Compute };
+        self.ranks[key.pipeline_rank].add(stream, work, accesses);
     }
 }
 
-/// Whether every micro-batch updates the slot, as it does an accumulator. Such a slot is sent only once the loop is
-/// over.
-fn is_loop_carried(slot: &BoundarySlot) -> bool {
-    !slot.is_per_micro_batch && slot.producer.is_some_and(|producer| producer.phase.is_in_loop())
+/// Whether every micro-batch updates the slot, as it does an accumulator, or it is the reduction of such a slot.
+fn is_sent_after_loop(slot: &BoundarySlot) -> bool {
+    let is_made_during_loop = |producer: SegmentKey| producer.phase.is_in_loop() || producer.phase.is_in_background();
+    !slot.is_per_micro_batch && slot.producer.is_some_and(is_made_during_loop)
 }
 
 /// Sends `buffer` from the rank that produces `slot` straight to each other rank that uses it, past any stages between.
@@ -238,12 +362,14 @@ fn groups_of_segment(
 }
 
 /// The calls of each tick: one tick for each phase before the loop, then the pipeline schedule, then one for each phase
-/// after.
+/// after. The reduction of a stage's gradients has a tick of its own, after the stage's last call.
 fn ticks(
     segment_numbers: &BTreeMap<SegmentKey, usize>,
     entry: &Entry,
-    pipeline_ranks: usize,
+    placement: StagePlacement,
+    overlaps_sends: bool,
 ) -> Vec<Vec<ScheduledCall>> {
+    let pipeline_ranks = placement.ranks;
     let mut phases: BTreeSet<PipelinePhase> = segment_numbers.keys().map(|key| key.phase).collect();
     // Accumulators are sent at the end of this round, even if no rank computes anything in it.
     phases.insert(PipelinePhase::FIRST_OF_EPILOGUE);
@@ -254,17 +380,26 @@ fn ticks(
     }
     if let Some(micro_batching) = entry.micro_batching {
         let virtual_stages = last_stage(&phases) / pipeline_ranks + 1;
-        let pipeline = Pipeline { micro_batching, ranks: pipeline_ranks, virtual_stages, has_backward: entry.trains() };
+        let pipeline =
+            Pipeline { micro_batching, placement, virtual_stages, has_backward: entry.trains(), overlaps_sends };
         let schedule = pipeline.schedule();
         tracing::debug!(entry = entry.name, ?pipeline, ticks = schedule.len(), "pipeline schedule");
-        for actions in schedule {
+        let mut last_ticks = FxHashMap::default();
+        for (tick, actions) in schedule.iter().enumerate() {
+            last_ticks.extend(actions.iter().map(|action| (action.stage, tick)));
+        }
+        for (tick, actions) in schedule.iter().enumerate() {
             let mut calls = Vec::with_capacity(actions.len());
             for action in actions {
                 let phase = PipelinePhase::Loop { pass: action.pass, stage: action.stage };
-                let key = SegmentKey { phase, pipeline_rank: action.stage % pipeline_ranks };
+                let key = SegmentKey { phase, pipeline_rank: placement.rank_of(action.stage) };
                 calls.push(ScheduledCall { key, micro_batch: action.micro_batch });
             }
             ticks.push(calls);
+            let ended = actions.iter().map(|action| action.stage).filter(|stage| last_ticks[stage] == tick);
+            for stage in ended.collect::<BTreeSet<_>>().into_iter().rev() {
+                ticks.push(calls_on_every_rank(PipelinePhase::Reduce { stage }, pipeline_ranks));
+            }
         }
     }
     for &phase in phases.range(PipelinePhase::FIRST_OF_EPILOGUE..) {

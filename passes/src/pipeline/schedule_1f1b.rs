@@ -15,15 +15,20 @@
 //!
 //! Interleaving closes the pipeline into a ring, in which no rank can run ahead of its neighbour. A short forward pass
 //! would wait for a long backward one, so there a tick has room for one of each.
+//!
+//! Where sends run beside the computation, a tick only orders them, and takes no time of its own. What a rank receives at
+//! the end of a tick can then travel during the next, if it is not needed there. So a tick with two passes is divided,
+//! and a pipeline that flows one way at a time leaves a tick between a send and its use.
 
+use super::schedule_dualpipe;
 use std::collections::VecDeque;
-use tg_ir::microbatch::{MicroBatching, PipelineSchedule};
+use tg_ir::microbatch::{MicroBatching, PipelineSchedule, StagePlacement};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum PipelinePass {
     Forward,
     Backward,
-    /// Under the zero-bubble schedule, the part of a backward pass that no other stage waits for.
+    /// If the schedule defers it, the part of a backward pass that no other stage waits for.
     WeightGradient,
 }
 
@@ -35,23 +40,45 @@ pub struct PipelineAction {
     pub micro_batch: u64,
 }
 
-/// What is to be scheduled. Stage `s` is on rank `s % ranks`.
+/// What is to be scheduled.
 #[derive(Clone, Copy, Debug)]
 pub struct Pipeline {
     pub micro_batching: MicroBatching,
-    pub ranks: usize,
+    pub placement: StagePlacement,
     /// The stages of each rank.
     pub virtual_stages: usize,
     pub has_backward: bool,
+    /// Whether sends run beside the computation.
+    pub overlaps_sends: bool,
 }
 
 impl Pipeline {
     /// For each tick, the actions that are taken in it, by rank.
     pub fn schedule(&self) -> Vec<Vec<PipelineAction>> {
-        let mut queues: Vec<ActionQueue> = (0..self.ranks).map(|rank| self.action_queue(rank)).collect();
-        let mut progress = ScheduleProgress::new(self.ranks * self.virtual_stages);
+        let is_v = self.micro_batching.schedule == PipelineSchedule::DualPipeV && self.virtual_stages <= 2;
+        if is_v && self.has_backward {
+            return schedule_dualpipe::schedule(self);
+        }
         let pairs_passes =
             self.virtual_stages > 1 && self.has_backward && self.micro_batching.schedule == PipelineSchedule::OneFOneB;
+        let ticks = self.one_f_one_b(pairs_passes);
+        if !(pairs_passes && self.overlaps_sends) {
+            return ticks;
+        }
+        let halves = ticks.into_iter().flat_map(|actions| -> [Vec<PipelineAction>; 2] {
+            let (forward, backward) = actions.into_iter().partition(|action| action.pass == PipelinePass::Forward);
+            [forward, backward]
+        });
+        halves.filter(|actions| !actions.is_empty()).collect()
+    }
+
+    fn one_f_one_b(&self, pairs_passes: bool) -> Vec<Vec<PipelineAction>> {
+        let ranks = self.placement.ranks;
+        let mut queues: Vec<ActionQueue> = (0..ranks).map(|rank| self.action_queue(rank)).collect();
+        let mut progress = ScheduleProgress::new(ranks * self.virtual_stages);
+        let flows_one_way = !self.has_backward || self.micro_batching.schedule == PipelineSchedule::GPipe;
+        let leaves_a_tick = self.overlaps_sends && flows_one_way && self.virtual_stages == 1 && ranks > 1;
+        let mut under_way: Vec<PipelineAction> = Vec::new();
         let mut ticks = Vec::new();
         loop {
             let mut actions = Vec::new();
@@ -60,21 +87,22 @@ impl Pipeline {
             }
             // Should every rank be waiting for the pass that it plans next, each takes whichever is ready instead, so
             // that the schedule always finishes.
-            if actions.is_empty() {
+            if actions.is_empty() && under_way.is_empty() {
                 for queue in &queues {
                     let backward = queue.ready(PipelinePass::Backward, &progress);
                     actions.extend(backward.or(queue.ready(PipelinePass::Forward, &progress)));
                 }
             }
-            if actions.is_empty() {
+            if actions.is_empty() && under_way.is_empty() {
                 return ticks;
             }
             tracing::trace!(tick = ticks.len(), ?actions);
             for action in &actions {
-                queues[action.stage % self.ranks].pop(action.pass);
-                progress.record(action);
+                queues[self.placement.rank_of(action.stage)].pop(action.pass);
             }
-            ticks.push(actions);
+            let arrived = if leaves_a_tick { &std::mem::replace(&mut under_way, actions.clone()) } else { &actions };
+            arrived.iter().for_each(|action| progress.record(action));
+            ticks.extend(Some(actions).filter(|actions| !actions.is_empty()));
         }
     }
 
@@ -92,16 +120,14 @@ impl Pipeline {
         match pass {
             PipelinePass::Forward => true,
             PipelinePass::Backward => self.has_backward,
-            PipelinePass::WeightGradient => {
-                self.has_backward && self.micro_batching.schedule == PipelineSchedule::ZeroBubble
-            }
+            PipelinePass::WeightGradient => self.has_backward && self.micro_batching.schedule.defers_weight_gradients(),
         }
     }
 
     /// Micro-batches go in groups, each of which passes through all virtual stages before the next starts. A group
     /// smaller than the number of ranks would leave the pipeline idle.
     fn group_count(&self) -> u64 {
-        (self.micro_batching.count / self.ranks as u64).max(1)
+        (self.micro_batching.count / self.placement.ranks as u64).max(1)
     }
 
     /// All of a rank's actions of one pass, in order.
@@ -110,7 +136,8 @@ impl Pipeline {
         if !self.has_pass(pass) {
             return actions;
         }
-        let mut stages: Vec<usize> = (0..self.virtual_stages).map(|number| rank + self.ranks * number).collect();
+        let mut stages: Vec<usize> =
+            self.placement.stages_of(rank, self.placement.ranks * self.virtual_stages).collect();
         if pass != PipelinePass::Forward {
             stages.reverse();
         }
@@ -129,7 +156,7 @@ impl Pipeline {
     /// How many forward passes a rank runs before it begins to alternate: enough to stay busy until the first
     /// micro-batch has been to the last stage and back.
     fn warmup(&self, rank: usize) -> usize {
-        let later_ranks = self.ranks - 1 - rank;
+        let later_ranks = self.placement.ranks - 1 - rank;
         if self.micro_batching.schedule == PipelineSchedule::GPipe {
             usize::MAX
         } else if self.virtual_stages == 1 {
@@ -209,18 +236,18 @@ impl ActionQueue {
 }
 
 /// For each stage, how many micro-batches it had finished when the tick began. A stage takes them in order.
-struct ScheduleProgress {
+pub(super) struct ScheduleProgress {
     last_stage: usize,
     forward_done: Vec<u64>,
     backward_done: Vec<u64>,
 }
 
 impl ScheduleProgress {
-    fn new(stages: usize) -> Self {
+    pub fn new(stages: usize) -> Self {
         Self { last_stage: stages - 1, forward_done: vec![0; stages], backward_done: vec![0; stages] }
     }
 
-    fn is_ready(&self, action: &PipelineAction) -> bool {
+    pub fn is_ready(&self, action: &PipelineAction) -> bool {
         let PipelineAction { pass, stage, micro_batch } = *action;
         match pass {
             PipelinePass::Forward => stage == 0 || self.forward_done[stage - 1] > micro_batch,
@@ -230,7 +257,7 @@ impl ScheduleProgress {
         }
     }
 
-    fn record(&mut self, action: &PipelineAction) {
+    pub fn record(&mut self, action: &PipelineAction) {
         match action.pass {
             PipelinePass::Forward => self.forward_done[action.stage] += 1,
             PipelinePass::Backward => self.backward_done[action.stage] += 1,
@@ -243,7 +270,7 @@ impl ScheduleProgress {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use PipelineSchedule::{GPipe, OneFOneB, ZeroBubble};
+    use PipelineSchedule::{DualPipeV, GPipe, OneFOneB, ZeroBubble};
 
     fn ticks(
         schedule: PipelineSchedule,
@@ -252,15 +279,19 @@ mod tests {
         virtual_stages: usize,
     ) -> Vec<Vec<PipelineAction>> {
         let micro_batching = MicroBatching { count: count as u64, schedule };
-        Pipeline { micro_batching, ranks, virtual_stages, has_backward: true }.schedule()
+        let placement = schedule.placement(ranks);
+        Pipeline { micro_batching, placement, virtual_stages, has_backward: true, overlaps_sends: false }.schedule()
     }
 
     #[test]
     fn every_action_is_taken_once_for_any_count_of_micro_batches() {
-        for (schedule, passes) in [(GPipe, 2), (OneFOneB, 2), (ZeroBubble, 3)] {
+        for (schedule, passes) in [(GPipe, 2), (OneFOneB, 2), (ZeroBubble, 3), (DualPipeV, 3)] {
             for ranks in 1..=6 {
                 for virtual_stages in 1..=3 {
                     for count in 2..=14 {
+                        if schedule == DualPipeV && virtual_stages == 1 && ranks > 1 {
+                            continue;
+                        }
                         let mut actions = ticks(schedule, count, ranks, virtual_stages).concat();
                         actions.sort_by_key(|action| (action.pass, action.stage, action.micro_batch));
                         actions.dedup();
@@ -297,6 +328,22 @@ mod tests {
         for (p, m, v) in [(2, 4, 2), (4, 8, 3), (8, 32, 3), (5, 10, 4)] {
             let time: usize = ticks(OneFOneB, m, p, v).iter().map(|tick| duration(tick, p)).sum();
             assert_eq!(time, 3 * (m * v + p - 1));
+        }
+    }
+
+    /// DeepSeek gives 2 p + 1 stages' activations for p devices.
+    #[test]
+    fn the_v_holds_as_many_activations_as_published() {
+        for (p, m) in [(2, 8), (4, 10), (8, 40)] {
+            let mut held = vec![0; p];
+            let mut peak = 0;
+            for action in ticks(DualPipeV, m, p, 2).concat() {
+                let rank = DualPipeV.placement(p).rank_of(action.stage);
+                held[rank] += i32::from(action.pass == PipelinePass::Forward);
+                held[rank] -= i32::from(action.pass == PipelinePass::Backward);
+                peak = peak.max(held[rank]);
+            }
+            assert_eq!(peak, 2 * p as i32 + 1);
         }
     }
 

@@ -7,12 +7,13 @@
 use super::dataflow::is_zeros;
 use super::phases::{PipelinePhase, SegmentKey, assign_segments};
 use super::segments::{BoundarySlot, PortSlots, Segment, SegmentedModule};
+use crate::communicate::Overlap;
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::layout::{Layout, Mesh};
-use tg_ir::microbatch::Carry;
+use tg_ir::microbatch::{Carry, StagePlacement};
 use tg_ir::module::{Entry, Module, Storage, StorageKind};
 use tg_ir::op::{Elementwise, Op};
 use tg_ir::types::{DType, Scalar, TensorType};
@@ -23,10 +24,11 @@ pub fn needs_segmentation(module: &Module) -> bool {
         || module.placed_mesh().is_some_and(|mesh| mesh.stages() > 1)
 }
 
-pub fn split_into_segments(module: &Module) -> SegmentedModule {
+pub fn split_into_segments(module: &Module, overlap: Overlap) -> SegmentedModule {
     let _span = tracing::info_span!("segmentation").entered();
     let mesh = module.placed_mesh().expect("the module is partitioned");
-    let homes = homes_of_written_tensors(module, mesh.stages());
+    let placement = module.stage_placement(mesh.stages());
+    let homes = homes_of_written_tensors(module, placement);
     let mut segmented = SegmentedModule {
         module: Module {
             entries: Vec::new(),
@@ -38,6 +40,7 @@ pub fn split_into_segments(module: &Module) -> SegmentedModule {
         slots: Vec::new(),
         storage_holders: homes.iter().map(|&home| BTreeSet::from_iter(home)).collect(),
         ports: Vec::new(),
+        placement,
     };
     for (entry_number, entry) in module.entries.iter().enumerate() {
         let segmenter = EntrySegmenter {
@@ -47,7 +50,7 @@ pub fn split_into_segments(module: &Module) -> SegmentedModule {
             entry,
             entry_number,
             source: &entry.graph,
-            producers: assign_segments(entry, mesh.stages(), &homes),
+            producers: assign_segments(entry, placement, &homes, overlap),
             drafts: BTreeMap::new(),
             value_slots: FxHashMap::default(),
             ports: PortSlots::default(),
@@ -60,11 +63,11 @@ pub fn split_into_segments(module: &Module) -> SegmentedModule {
 
 /// For each stored tensor that some entry writes, the one pipeline rank that has it. A tensor that is only read has no
 /// home: each rank that reads it has a copy.
-fn homes_of_written_tensors(module: &Module, pipeline_ranks: usize) -> Vec<Option<usize>> {
+fn homes_of_written_tensors(module: &Module, placement: StagePlacement) -> Vec<Option<usize>> {
     let mut homes = vec![None; module.storage.len()];
     for entry in &module.entries {
         for &(storage, value) in &entry.writes {
-            homes[storage.index()].get_or_insert(entry.graph[value].stage as usize % pipeline_ranks);
+            homes[storage.index()].get_or_insert(placement.rank_of(entry.graph[value].stage as usize));
         }
     }
     // Stage assignment puts every read of a tensor on its home. Where the new value is computed counts only if none
@@ -73,7 +76,7 @@ fn homes_of_written_tensors(module: &Module, pipeline_ranks: usize) -> Vec<Optio
         if let Op::Read(storage) = node.op
             && let Some(home) = &mut homes[storage.index()]
         {
-            *home = node.stage as usize % pipeline_ranks;
+            *home = placement.rank_of(node.stage as usize);
         }
     }
     homes
@@ -179,7 +182,7 @@ impl EntrySegmenter<'_> {
     /// The first segment, on the rank of its stage and after any loop, that can compute a value which has none of its
     /// own.
     fn segment_for_floating_output(&self, value: ValueId) -> SegmentKey {
-        let pipeline_rank = self.source[value].stage as usize % self.mesh.stages();
+        let pipeline_rank = self.segmented.placement.rank_of(self.source[value].stage as usize);
         let mut phase = match self.entry.micro_batching {
             Some(_) => PipelinePhase::FIRST_OF_EPILOGUE,
             None => PipelinePhase::FIRST_OF_PROLOGUE,

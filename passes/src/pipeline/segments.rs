@@ -7,6 +7,7 @@
 use super::phases::SegmentKey;
 use std::collections::BTreeSet;
 use tg_ir::ids::StorageId;
+use tg_ir::microbatch::StagePlacement;
 use tg_ir::module::{Module, Storage};
 
 pub struct SegmentedModule {
@@ -19,6 +20,7 @@ pub struct SegmentedModule {
     pub storage_holders: Vec<BTreeSet<usize>>,
     /// One for each entry of the source.
     pub ports: Vec<PortSlots>,
+    pub placement: StagePlacement,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -28,6 +28,9 @@ use tg_ir::module::{Module, ModuleMesh};
 use tg_ir::plan::Plan;
 use tg_ir::units::{Bytes, Seconds};
 
+/// Uneven splits can give each of thousands of devices a program of its own, which takes minutes and gigabytes. A solution
+/// that only refines another is dropped if its programs would have more ops than this between them.
+const MAX_OPS_OF_REFINEMENT: usize = 2_000_000;
 /// What each piece of work takes of the budget. All grow alike with the size of the model.
 const STEPS_TO_REWRITE: u64 = 1;
 const STEPS_TO_SOLVE: u64 = 1;
@@ -314,7 +317,8 @@ impl<'a, 'p> Evaluator<'a, 'p> {
     /// was denied, it solves again with a limit corrected by the ratio of the two. An assigned solution gets one such try,
     /// if it `may_squeeze`.
     pub fn lower(&mut self, mut solved: Solved, may_squeeze: bool) -> Result<Evaluated, PartitionError> {
-        let mut latest = self.attempt(&mut solved)?;
+        let max_ops = if solved.freedom == Freedom::Freed { MAX_OPS_OF_REFINEMENT } else { usize::MAX };
+        let mut latest = self.attempt(&mut solved, max_ops)?;
         let mut limits =
             LimitBracket { limit: solved.limit.map(|limit| limit.0 as f64), enough: 0.0, too_much: f64::INFINITY };
         let calibrations = match solved.freedom {
@@ -334,7 +338,7 @@ impl<'a, 'p> Evaluator<'a, 'p> {
                 break;
             }
             solved.sharding.solution = solution;
-            let Ok(next) = self.attempt(&mut solved) else { break };
+            let Ok(next) = self.attempt(&mut solved, MAX_OPS_OF_REFINEMENT) else { break };
             best = best
                 .into_iter()
                 .chain([std::mem::replace(&mut latest, next)])
@@ -356,8 +360,8 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         })
     }
 
-    /// Fails if the solution breaks the strategy.
-    fn attempt(&mut self, solved: &mut Solved) -> Result<Attempt, PartitionError> {
+    /// Fails if the solution breaks the strategy, or if its programs would have more than `max_ops` ops between them.
+    fn attempt(&mut self, solved: &mut Solved, max_ops: usize) -> Result<Attempt, PartitionError> {
         let context = self.context;
         let config = &solved.ranked.config;
         let SolvedSharding { problem, solution } = &mut solved.sharding;
@@ -381,7 +385,8 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         }
 
         let capacities = |plan: &Plan| arena_capacities(plan, context.topology, context.options.memory_limit);
-        let lowered = lower_within(&module, context.topology, context.options.communication(), &capacities);
+        let lowered = lower_within(&module, context.topology, context.options.communication(), &capacities, max_ops)
+            .ok_or_else(|| PartitionError::Strategy("its devices would need too many different programs".into()))?;
         self.simulated += 1;
         let plan = &lowered.plan;
         let programs_per_stage = (plan.programs.len() / plan.mesh.stages()) as u64;
@@ -389,9 +394,10 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         self.steps += config.variant.shape.stages() * config.variant.shape.micro_batches / STAGE_PASSES_PER_STEP;
         let capacities = capacities(plan);
         let (fullest, fullness) = fullest_rank(plan, &capacities);
+        let share_of_capacity = |bytes: Bytes| bytes.0 as f64 / capacities[fullest].0.max(1) as f64;
         let wanted_fullness = match lowered.first_overflow {
-            Bytes(0) => fullness,
-            Bytes(overflow) => 1.0 + overflow as f64 / capacities[fullest].0.max(1) as f64,
+            Bytes(0) => (fullness - share_of_capacity(lowered.spare)).max(fullness / 2.0),
+            overflow => 1.0 + share_of_capacity(overflow),
         };
         let time = time_of_calls(context, plan);
         let departures = match &context.options.steering {

@@ -50,11 +50,11 @@ pub fn device_counts(context: &SearchContext<'_>) -> Vec<usize> {
 /// The ways to divide so many devices into slots: one for each length of pipeline.
 pub fn slots(context: &SearchContext<'_>, devices: usize) -> Result<Vec<Vec<AxisSlot>>, PartitionError> {
     let strategy = &context.strategy;
-    let needs_backward =
-        strategy.recompute > Some(RematPolicy::None) || strategy.schedule == Some(PipelineSchedule::ZeroBubble);
+    let needs_backward = strategy.recompute > Some(RematPolicy::None)
+        || strategy.schedule.is_some_and(PipelineSchedule::defers_weight_gradients);
     if needs_backward && !context.trains() {
         let cause =
-            "recomputation and the zero-bubble schedule are for a backward pass, and the largest entry has no `grad`";
+            "recomputation, zero-bubble and dualpipe-v are for a backward pass, and the largest entry has no `grad`";
         return Err(PartitionError::Strategy(cause.into()));
     }
     if let Some(ModuleMesh::Declared { axes, origin }) = &context.module.mesh {

@@ -3,6 +3,7 @@
 use super::config::divisors;
 use super::context::SearchContext;
 use super::error::PartitionError;
+use crate::chunk::chunkable_values;
 use crate::fuse::stored_values;
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -85,13 +86,18 @@ fn held_tensors<'a>(source: &Module, module: &'a Module, plan: &Plan, rank: usiz
     }
     for (entry, declared) in module.entries.iter().zip(&source.entries) {
         let is_stored = stored_values(entry);
+        let is_chunkable = chunkable_values(entry);
         let pins = declared.graph.nodes().filter(|(_, node)| matches!(node.op, Op::Pin(_)));
         let pinned: BTreeSet<(Origin, &TensorType)> = pins.map(|(_, pin)| (pin.origin, &pin.ty)).collect();
         for (value, node) in entry.graph.nodes() {
             let takes_memory =
                 (is_stored[value.index()] || node.op == Op::Reshard) && !matches!(node.op, Op::Read(_) | Op::Reshape);
-            let is_on_rank = node.stage as usize % mesh.stages() == mesh.stage(rank);
-            let Some(layout) = node.layout.as_ref().filter(|_| takes_memory && is_on_rank) else { continue };
+            let is_on_rank = module.stage_placement(mesh.stages()).rank_of(node.stage as usize) == mesh.stage(rank);
+            let Some(layout) =
+                node.layout.as_ref().filter(|_| takes_memory && is_on_rank && !is_chunkable[value.index()])
+            else {
+                continue;
+            };
             tensors.push(HeldTensor {
                 name: node
                     .name

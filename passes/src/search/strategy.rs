@@ -102,7 +102,8 @@ impl Strategy {
                 self.must_interleave = true;
             }
             "schedule" => {
-                self.schedule = Some(value.parse().map_err(|_| wrong("gpipe, 1f1b, interleaved or zero-bubble"))?)
+                self.schedule =
+                    Some(value.parse().map_err(|_| wrong("gpipe, 1f1b, interleaved, zero-bubble or dualpipe-v"))?)
             }
             "recompute" => {
                 self.recompute = Some(value.parse().map_err(|_| wrong("none, attention, selective or full"))?)
@@ -161,6 +162,14 @@ impl FromStr for Strategy {
             }
             strategy.set(key, value.trim())?;
             seen.push(key);
+        }
+        let stages_of_v = if strategy.pp == Some(1) { 1 } else { 2 };
+        if strategy.schedule == Some(PipelineSchedule::DualPipeV)
+            && strategy.interleave.is_some_and(|v| v != stages_of_v)
+        {
+            return Err(StrategyError(
+                "dualpipe-v has two stages on each device of a pipeline, so leave out interleave".into(),
+            ));
         }
         Ok(strategy)
     }

@@ -93,7 +93,7 @@ fn stage_cuts(
             likely_capacity(device, mesh.axes.len(), context.options.memory_limit).0 as f64 / devices_in_stage;
     }
     let budget = |stage: usize| {
-        let rank = stage % ranks;
+        let rank = shape.placement().rank_of(stage);
         // However much passes through, the stages must still be told apart by what they hold.
         let room = (capacities[rank] - memory.passing_bytes[rank]).max(capacities[rank] / 2.0);
         StageBudget {

@@ -48,6 +48,7 @@ impl Lifetimes {
             let during = match (value.storage, value.op()) {
                 (Some(storage), _) => counted_storage.insert(storage).then_some(0..values.len()),
                 (_, Op::Reshape | Op::Pin(_)) => None,
+                _ if value.is_chunkable => None,
                 (_, Op::Carry(Carry::Accumulator)) => Some(in_loop.start..until_last_use),
                 _ if value.phase == Phase::Setup && in_loop.contains(&last_uses[number]) => {
                     value.is_stored.then_some(number..in_loop.end)
@@ -61,7 +62,7 @@ impl Lifetimes {
             let held = if is_on_one_stage { Held::ResultOnOneStage } else { Held::Result };
             lifetimes.extend(during.map(|Range { start, end }| Lifetime { variable, held, start, end }));
             // Whether an operand must be copied to another layout is not known here, so those of a matmul count again.
-            if value.op().is_matmul() {
+            if value.op().is_matmul() && value.forms[0].operands.iter().all(|&operand| !values[operand].is_chunkable) {
                 lifetimes.push(Lifetime { variable, held: Held::Operands, start: number, end: number + 1 });
             }
         }

@@ -161,8 +161,7 @@ impl ShardingProblem {
             domains.push(Domain { strategies, may_be_absent: !graph.value(variable).is_required });
         }
 
-        let devices_in_stage = layouts.mesh.devices.len() / layouts.mesh.stages();
-        let covers = covers(module, graph, &layouts.devices[0], devices_in_stage, constraints.overlap);
+        let covers = covers(module, graph, &layouts.devices[0], &layouts.mesh, constraints.overlap);
         let mut extractor =
             Extractor { graph, domains: &domains, covers: &covers, layouts: &layouts, reshards: &mut reshards };
         let mut extraction = extractor.extraction();

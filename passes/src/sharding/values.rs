@@ -1,6 +1,7 @@
 //! The values of all entries, each with the equivalent forms in which it can be computed.
 
 use crate::algebra::{Class, Form, RewriteOptions, equivalents};
+use crate::chunk::chunkable_values;
 use crate::cost::OpCost;
 use crate::fuse::stored_values;
 use crate::pipeline::{ValueRole, is_pass_through, value_roles, weight_values};
@@ -41,6 +42,8 @@ pub struct Value {
     pub is_weight: bool,
     /// Whether fusion is likely to leave it in memory.
     pub is_stored: bool,
+    /// Whether it need never be whole: see [`chunk`](crate::chunk).
+    pub is_chunkable: bool,
     /// Whether it is needed whichever forms are chosen.
     pub is_required: bool,
     /// Whether no partial sum of it may be rounded to its 16 bits.
@@ -76,6 +79,7 @@ impl ValueGraph {
     fn add_entry(&mut self, module: &Module, number: usize, options: RewriteOptions<'_>) {
         let entry = &module.entries[number];
         let is_stored = stored_values(entry);
+        let is_chunkable = chunkable_values(entry);
         let is_weight = weight_values(&entry.graph);
         let roles = value_roles(&entry.graph);
         let needs_exact_partials = needs_exact_partials(entry, options.exact_math);
@@ -109,6 +113,7 @@ impl ValueGraph {
                 storage: if let Op::Read(storage) = op { Some(*storage) } else { None },
                 is_weight: is_original && is_weight[source.index()],
                 is_stored: if is_original { is_stored[source.index()] } else { is_new_stored },
+                is_chunkable: is_original && is_chunkable[source.index()],
                 is_required: matches!(op, Op::Input(_)),
                 needs_exact_partials: needs_exact_partials[source.index()],
                 forms,

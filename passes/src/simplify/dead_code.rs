@@ -48,3 +48,15 @@ impl LiveNodeCopier<'_> {
         }
     }
 }
+
+/// Like [`eliminate_dead_code`], but the nodes keep their order, and unused inputs their layouts.
+pub fn prune_in_order(entry: &Entry) -> Entry {
+    let inputs = entry.graph.nodes().filter(|(_, node)| matches!(node.op, Op::Input(_))).map(|(value, _)| value);
+    let is_live = entry.graph.needed_by(entry.results().chain(inputs));
+    let mut copier = LiveNodeCopier { old: &entry.graph, new: Graph::default(), new_values: vec![None; is_live.len()] };
+    for (value, _) in entry.graph.nodes().filter(|(value, _)| is_live[value.index()]) {
+        copier.copy_once(value);
+    }
+    let LiveNodeCopier { new: graph, new_values, .. } = copier;
+    entry.with_graph(graph, |value| new_values[value.index()].expect("every result was copied"))
+}

@@ -19,7 +19,7 @@ mod range_checks;
 
 pub(crate) use attention::build_unfused;
 pub(crate) use builder::SimplifyingBuilder;
-pub(crate) use dead_code::eliminate_dead_code;
+pub(crate) use dead_code::{eliminate_dead_code, prune_in_order};
 
 use attention::AttentionMatch;
 use rustc_hash::FxHashMap;

@@ -1,6 +1,6 @@
 //! The event loop, which simulates one instruction list on all the simulated ranks.
 //!
-//! A stream runs ahead by itself until it needs another rank, or waits for the other stream. Only transfers affect one
+//! A stream runs ahead by itself until it needs another rank, or waits for another stream. Only transfers affect one
 //! another, so only communication goes through the event queue.
 
 use super::collective_matching::{MatchedCalls, MatchedCollectives};

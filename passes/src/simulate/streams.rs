@@ -5,7 +5,7 @@
 use super::{DeviceLoad, RankInstruction};
 use rustc_hash::FxHashMap;
 use tg_ir::ids::EventId;
-use tg_ir::plan::{InstructionKind, Stream, UnrolledInstruction};
+use tg_ir::plan::{InstructionKind, PerStream, Stream, UnrolledInstruction};
 use tg_ir::units::Seconds;
 
 /// A time, and the instruction that ended then. Following the causes back gives the critical path.
@@ -46,7 +46,7 @@ pub(super) struct PostedInstruction {
     pub instruction: RankInstruction,
 }
 
-/// A stream's progress. Each stream walks the whole list, and steps over the instructions of the other.
+/// A stream's progress. Each stream walks the whole list, and steps over the instructions of the others.
 #[derive(Clone, Copy, Default)]
 struct StreamCursor {
     next: usize,
@@ -62,8 +62,7 @@ pub(super) struct SimulatedRank<'a> {
     pub load: DeviceLoad,
     /// A CPU device has no copy engine, so it runs everything on its compute stream.
     has_one_stream: bool,
-    compute: StreamCursor,
-    communication: StreamCursor,
+    cursors: PerStream<StreamCursor>,
     recorded_events: FxHashMap<EventId, Timestamp>,
 }
 
@@ -74,15 +73,11 @@ impl<'a> SimulatedRank<'a> {
         load: DeviceLoad,
         has_one_stream: bool,
     ) -> Self {
-        Self {
-            instructions,
-            states,
-            load,
-            has_one_stream,
-            compute: StreamCursor::default(),
-            communication: StreamCursor::default(),
-            recorded_events: FxHashMap::default(),
+        let mut cursors = PerStream::new(|_| StreamCursor { next: instructions.len(), ..StreamCursor::default() });
+        for (index, instruction) in instructions.iter().enumerate().rev() {
+            cursors[if has_one_stream { Stream::Compute } else { instruction.stream }].next = index;
         }
+        Self { instructions, states, load, has_one_stream, cursors, recorded_events: FxHashMap::default() }
     }
 
     /// The stream that really runs an instruction.
@@ -90,31 +85,28 @@ impl<'a> SimulatedRank<'a> {
         if self.has_one_stream { Stream::Compute } else { self.instructions[index].stream }
     }
 
-    fn cursor(&mut self, stream: Stream) -> &mut StreamCursor {
-        match stream {
-            Stream::Compute => &mut self.compute,
-            Stream::Communication => &mut self.communication,
-        }
-    }
-
-    /// When the later stream stopped; never, if one of them is deadlocked.
+    /// When the last stream stopped; never, if one of them is deadlocked.
     pub fn end(&self) -> Timestamp {
-        let last = self.compute.clock.latest(self.communication.clock);
-        let is_deadlocked = self.compute.next.min(self.communication.next) < self.instructions.len();
+        let last = self.cursors.values().map(|cursor| cursor.clock).reduce(Timestamp::latest).unwrap_or_default();
+        let is_deadlocked = self.cursors.values().any(|cursor| cursor.next < self.instructions.len());
         if is_deadlocked { Timestamp { time: f64::INFINITY, ..last } } else { last }
     }
 
-    /// Runs both streams as far as they go without other ranks, and hands each instruction that needs those to `post`.
+    fn progress(&self) -> usize {
+        self.cursors.values().map(|cursor| cursor.next).sum()
+    }
+
+    /// Runs all streams as far as they go without other ranks, and hands each instruction that needs those to `post`.
     pub fn run_ahead(&mut self, mut post: impl FnMut(PostedInstruction)) {
-        // Either stream may record an event that the other waits for, so they alternate until neither moves.
+        // Any stream may record an event that another waits for, so they take turns until none moves.
         loop {
-            let progress = self.compute.next + self.communication.next;
-            for stream in [Stream::Compute, Stream::Communication] {
+            let progress = self.progress();
+            for stream in Stream::ALL {
                 if let Some(posted) = self.run_stream(stream) {
                     post(posted);
                 }
             }
-            if self.compute.next + self.communication.next == progress {
+            if self.progress() == progress {
                 return;
             }
         }
@@ -122,7 +114,7 @@ impl<'a> SimulatedRank<'a> {
 
     /// Runs one stream until it ends or must wait. If that is for other ranks, gives the instruction that it posts.
     fn run_stream(&mut self, stream: Stream) -> Option<PostedInstruction> {
-        while let StreamCursor { next: index, mut clock, is_blocked: false } = *self.cursor(stream)
+        while let StreamCursor { next: index, mut clock, is_blocked: false } = self.cursors[stream]
             && index < self.instructions.len()
         {
             if self.stream_of(index) == stream {
@@ -147,14 +139,14 @@ impl<'a> SimulatedRank<'a> {
                     }
                 }
             }
-            *self.cursor(stream) = StreamCursor { next: index + 1, clock, is_blocked: false };
+            self.cursors[stream] = StreamCursor { next: index + 1, clock, is_blocked: false };
         }
         None
     }
 
     /// Makes a stream wait at its next instruction, which it posts at `time`.
     fn block(&mut self, stream: Stream, instruction: RankInstruction, time: f64) -> PostedInstruction {
-        let cursor = self.cursor(stream);
+        let cursor = &mut self.cursors[stream];
         cursor.is_blocked = true;
         self.states[instruction.index].reached = cursor.clock;
         PostedInstruction { time, instruction }
@@ -171,6 +163,7 @@ impl<'a> SimulatedRank<'a> {
         self.load.communication += Seconds(communicating_until - state.reached.time);
 
         let clock = Timestamp { time: end, cause: Some(RankInstruction { rank: self.load.rank, index }) };
-        *self.cursor(self.stream_of(index)) = StreamCursor { next: index + 1, clock, is_blocked: false };
+        let stream = self.stream_of(index);
+        self.cursors[stream] = StreamCursor { next: index + 1, clock, is_blocked: false };
     }
 }

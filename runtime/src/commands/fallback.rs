@@ -11,8 +11,8 @@ use tg_ir::layout::even_chunk;
 use tg_ir::plan::{ALIGNMENT, InstructionKind, LibraryCall, LibraryOp, Plan, Stream};
 use tg_ir::units::Bytes;
 
-/// The compute stream has the first half of the scratch, and the communication stream the second.
-const STREAMS: u64 = 2;
+/// Each has an equal part of the scratch.
+const STREAMS: u64 = Stream::ALL.len() as u64;
 
 /// The scratch that one stream of `rank` needs for a sum and its terms.
 fn scratch_per_stream(plan: &Plan, rank: usize) -> u64 {
@@ -27,7 +27,7 @@ fn scratch_per_stream(plan: &Plan, rank: usize) -> u64 {
     most
 }
 
-/// The scratch of both streams of `rank`. It must be cleared, since the adder reads whole rows.
+/// The scratch of all streams of `rank`. It must be cleared, since the adder reads whole rows.
 pub fn fallback_scratch(plan: &Plan, rank: usize, library: CollectiveLibrary) -> Range<u64> {
     let arena_end = plan.program(rank).arena.0;
     let per_stream = match library {
@@ -82,7 +82,7 @@ fn emulate_reduction(builder: &mut CommandBuilder, call: &LibraryCall, adder: Ke
 
     // The stream's scratch holds a row for the sum, and then a row of terms from each rank.
     let row_bytes = plan.kernels[adder.index()].nest.buffers[0].elements * element_bytes;
-    let sum = if builder.stream == Stream::Communication { (scratch.start + scratch.end) / 2 } else { scratch.start };
+    let sum = scratch.start + (scratch.end - scratch.start) / STREAMS * builder.stream as u64;
     let terms = sum + row_bytes.next_multiple_of(ALIGNMENT);
 
     // The first slice is the longest. A shorter one has less, or nothing, in the last row.

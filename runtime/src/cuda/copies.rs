@@ -4,7 +4,7 @@
 //! and the sender waits for that. All four are queued on streams, and the host threads meet only to make sure that each
 //! record is queued before the wait for it. No thread waits for a GPU.
 
-use super::device::{CudaDevice, PerStream};
+use super::device::CudaDevice;
 use super::driver::{CudaEvent, PinnedMemory, PrimaryContext};
 use super::transport::GpuTransport;
 use crate::commands::{CommandLists, PeerTransfer, RankExchange, exchanges};
@@ -15,7 +15,7 @@ use crate::rendezvous::Rendezvous;
 use crate::sync::WaitPolicy;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use tg_ir::plan::Stream;
+use tg_ir::plan::{PerStream, Stream};
 use tg_ir::units::Bytes;
 
 /// What receivers need of a sending device.
@@ -159,7 +159,7 @@ impl GpuTransport for CopyTransport {
 
     /// Nothing is ever queued that waits for work which is not queued yet, so this ends even if a peer has failed.
     fn synchronize(&self, device: &CudaDevice) -> Result<()> {
-        Ok(device.streams.compute.synchronize()?)
+        Ok(device.streams[Stream::Compute].synchronize()?)
     }
 
     fn abandon(&self) {

@@ -8,37 +8,13 @@ use crate::device::{ChunkConsumer, ChunkProducer, RuntimeDevice};
 use crate::error::Result;
 use std::sync::Arc;
 use tg_ir::ids::{EventId, KernelId};
-use tg_ir::plan::{ALIGNMENT, Stream};
+use tg_ir::plan::{ALIGNMENT, PerStream, Stream};
 use tg_ir::units::Seconds;
 
 /// The host fills or drains one staging buffer while the others are in flight.
 const STAGING_BUFFERS: usize = 4;
 /// Large enough for a copy to reach the bus's speed.
 const MAX_STAGING_BYTES: u64 = 4 << 20;
-
-/// One value for each stream of a plan.
-#[derive(Debug)]
-pub struct PerStream<T> {
-    pub compute: T,
-    pub communication: T,
-}
-
-impl<T> PerStream<T> {
-    pub fn try_new<E>(mut make: impl FnMut(Stream) -> Result<T, E>) -> Result<Self, E> {
-        Ok(Self { compute: make(Stream::Compute)?, communication: make(Stream::Communication)? })
-    }
-}
-
-impl<T> std::ops::Index<Stream> for PerStream<T> {
-    type Output = T;
-
-    fn index(&self, stream: Stream) -> &T {
-        match stream {
-            Stream::Compute => &self.compute,
-            Stream::Communication => &self.communication,
-        }
-    }
-}
 
 struct StagingBuffer {
     memory: PinnedMemory,
@@ -96,7 +72,7 @@ impl CudaDevice {
         let free = context.free_bytes()?;
         // The driver aligns an allocation to 256 bytes at least, as a plan needs.
         let arena = context.allocate(arena_bytes)?.ok_or_else(|| gpu.too_little_memory(free))?;
-        let streams = Arc::new(PerStream::try_new(|stream| context.stream(stream == Stream::Communication))?);
+        let streams = Arc::new(PerStream::try_new(|stream| context.stream(stream != Stream::Compute))?);
         let events = (0..event_count).map(|_| context.event()).collect::<Result<_, _>>()?;
 
         let staging_bytes = arena_bytes.next_multiple_of(ALIGNMENT).clamp(ALIGNMENT, MAX_STAGING_BYTES);
@@ -105,7 +81,7 @@ impl CudaDevice {
             staging.push(StagingBuffer { memory: context.allocate_pinned(staging_bytes)?, copied: context.event()? });
         }
         let wants_cublas = gpu.kernels.iter().flatten().any(|kernel| kernel.cublas_gemm.is_some());
-        let cublas = if wants_cublas { Cublas::new(context, &streams.compute)? } else { None };
+        let cublas = if wants_cublas { Cublas::new(context, &streams[Stream::Compute])? } else { None };
         Ok(Self {
             gpu,
             rank,
@@ -134,7 +110,7 @@ impl CudaDevice {
 
 impl RuntimeDevice for CudaDevice {
     fn write(&mut self, offset: u64, bytes: u64, produce: &ChunkProducer) -> Result<()> {
-        let stream = &self.streams.compute;
+        let stream = &self.streams[Stream::Compute];
         for chunk in self.chunks(bytes) {
             let address = self.address(offset + chunk.at);
             let staging = &mut self.staging[self.next_staging];
@@ -148,7 +124,7 @@ impl RuntimeDevice for CudaDevice {
     }
 
     fn read(&mut self, offset: u64, bytes: u64, consume: &ChunkConsumer) -> Result<()> {
-        let stream = &self.streams.compute;
+        let stream = &self.streams[Stream::Compute];
         let address = self.address(offset);
         let mut to_request = self.chunks(bytes).enumerate().peekable();
         for (number, chunk) in self.chunks(bytes).enumerate() {
@@ -167,7 +143,7 @@ impl RuntimeDevice for CudaDevice {
 
     fn clear(&mut self, offset: u64, bytes: u64) -> Result<()> {
         if bytes > 0 {
-            self.streams.compute.clear(self.address(offset), bytes)?;
+            self.streams[Stream::Compute].clear(self.address(offset), bytes)?;
         }
         Ok(())
     }

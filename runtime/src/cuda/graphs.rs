@@ -35,7 +35,7 @@ fn is_kernel_or_copy(command: &DeviceCommand) -> bool {
 }
 
 impl CapturedEntry {
-    /// The commands must begin and end on the compute stream, with the other forked from it and joined to it.
+    /// The commands must begin and end on the compute stream, with the others forked from it and joined to it.
     pub fn capture(commands: &[DeviceCommand], device: &mut CudaDevice, transport: &dyn GpuTransport) -> Result<Self> {
         let has_exchanges = commands.iter().any(|command| matches!(command.kind, CommandKind::Exchange(_)));
         let is_one_graph = transport.is_capturable() || !has_exchanges;

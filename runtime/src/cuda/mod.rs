@@ -162,7 +162,7 @@ fn choose_library(plan: &Plan, options: &Options, devices: usize, gpus: usize) -
     Ok(if uses_nccl { CollectiveLibrary::Present } else { CollectiveLibrary::Absent })
 }
 
-/// Makes the communication stream start after the inputs are written, and the compute stream end after it. Returns the
+/// Makes the other streams start after the inputs are written, and the compute stream end after them. Returns the
 /// number of events that the commands then use.
 fn fork_and_join_streams(commands: &mut Vec<DeviceCommand>) -> usize {
     let mut event_count = 0;
@@ -171,15 +171,15 @@ fn fork_and_join_streams(commands: &mut Vec<DeviceCommand>) -> usize {
             event_count = event_count.max(event.index() + 1);
         }
     }
-    let Some(&DeviceCommand { position, .. }) = commands.iter().find(|command| command.stream != Stream::Compute)
-    else {
-        return event_count;
-    };
-    let fork = EventId::new(event_count);
-    let join = EventId::new(event_count + 1);
-    commands.splice(..0, stream_dependency(Stream::Compute, Stream::Communication, fork, position));
-    commands.extend(stream_dependency(Stream::Communication, Stream::Compute, join, position));
-    join.index() + 1
+    for stream in Stream::ALL.into_iter().filter(|&stream| stream != Stream::Compute) {
+        let Some(&DeviceCommand { position, .. }) = commands.iter().find(|command| command.stream == stream) else {
+            continue;
+        };
+        commands.splice(..0, stream_dependency(Stream::Compute, stream, EventId::new(event_count), position));
+        commands.extend(stream_dependency(stream, Stream::Compute, EventId::new(event_count + 1), position));
+        event_count += 2;
+    }
+    event_count
 }
 
 /// The commands that make the stream `then` wait for the stream `first`.
@@ -254,9 +254,8 @@ impl Drop for CudaExecutor {
         // After a failure, copies may still be in flight from memory that is about to be freed.
         _ = self.ranks.run_on_all(|_, RankState { device, .. }| {
             let _entered = device.gpu.context.enter()?;
-            let compute = device.streams.compute.synchronize();
-            let communication = device.streams.communication.synchronize();
-            Ok(compute.and(communication)?)
+            let results: Vec<_> = device.streams.values().map(|stream| stream.synchronize()).collect();
+            Ok(results.into_iter().collect::<Result<(), _>>()?)
         });
     }
 }

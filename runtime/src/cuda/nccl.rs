@@ -24,13 +24,15 @@ use tg_ir::units::Bytes;
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct ProcessGroup {
     axes: Vec<AxisId>,
+    /// See [`Stream::Background`].
+    is_background: bool,
     /// The one whose number in the group is 0.
     first_rank: usize,
 }
 
 impl ProcessGroup {
-    fn containing(mesh: &Mesh, rank: usize, axes: &[AxisId]) -> Self {
-        Self { axes: axes.into(), first_rank: mesh.peer(rank, axes, 0) }
+    fn containing(mesh: &Mesh, rank: usize, axes: &[AxisId], stream: Stream) -> Self {
+        Self { axes: axes.into(), is_background: stream == Stream::Background, first_rank: mesh.peer(rank, axes, 0) }
     }
 }
 
@@ -49,10 +51,10 @@ struct LocalGroupRank<'a> {
     communicator: Communicator,
 }
 
-/// A rank's communicators, by the axes of their groups.
+/// A rank's communicators, by their groups.
 struct RankCommunicators {
     context: Arc<PrimaryContext>,
-    by_axes: BTreeMap<Vec<AxisId>, Communicator>,
+    by_group: BTreeMap<ProcessGroup, Communicator>,
 }
 
 pub struct NcclTransport {
@@ -77,7 +79,7 @@ impl NcclTransport {
         let mut communicators = BTreeMap::new();
         for device in devices {
             let context = Arc::clone(&device.gpu.context);
-            communicators.insert(device.rank, RankCommunicators { context, by_axes: BTreeMap::new() });
+            communicators.insert(device.rank, RankCommunicators { context, by_group: BTreeMap::new() });
         }
         let timeout = world.map(|world| world.timeout);
         let mut transport = Self { api, mesh: mesh.clone(), communicators, timeout, abandoned: AtomicBool::new(false) };
@@ -91,9 +93,9 @@ impl NcclTransport {
         };
 
         // Every rank of a group must join it, even one that sends nothing there.
-        for axes in collective_axes(plan) {
+        for (axes, stream) in collective_axes(plan) {
             for device in devices {
-                groups.entry(ProcessGroup::containing(mesh, device.rank, axes)).or_default();
+                groups.entry(ProcessGroup::containing(mesh, device.rank, axes, stream)).or_default();
             }
         }
         let ids = exchange_unique_ids(api, world, groups.keys(), devices)?;
@@ -103,6 +105,10 @@ impl NcclTransport {
                 .try_for_each(|(group, traffic)| transport.add_group(group, traffic, devices, Some(ids[group])))
         })?;
         Ok(transport)
+    }
+
+    fn communicator(&self, rank: usize, axes: &[AxisId], stream: Stream) -> Communicator {
+        self.communicators[&rank].by_group[&ProcessGroup::containing(&self.mesh, rank, axes, stream)]
     }
 
     /// Makes the communicators of a group's local ranks. It needs an `id` if there are other processes, and they must all
@@ -136,7 +142,7 @@ impl NcclTransport {
         let mut local_ranks = Vec::new();
         for (device, communicator) in local_devices.into_iter().zip(communicators) {
             if let Some(communicators) = self.communicators.get_mut(&device.rank) {
-                communicators.by_axes.insert(axes.clone(), communicator);
+                communicators.by_group.insert(group.clone(), communicator);
             }
             local_ranks.push(LocalGroupRank { device, communicator });
         }
@@ -159,9 +165,9 @@ impl NcclTransport {
             let _entered = device.gpu.context.enter()?;
             let buffer = device.gpu.context.allocate(group_size as u64)?;
             let buffer = buffer.ok_or_else(|| device.gpu.too_little_memory(0))?;
-            device.streams.compute.clear(buffer.handle, group_size as u64)?;
+            device.streams[Stream::Compute].clear(buffer.handle, group_size as u64)?;
             if arena_bytes > 0 {
-                device.streams.compute.clear(device.address(0), arena_bytes)?;
+                device.streams[Stream::Compute].clear(device.address(0), arena_bytes)?;
             }
             byte_buffers.push(buffer);
         }
@@ -169,7 +175,7 @@ impl NcclTransport {
         api.group(|| {
             for (&LocalGroupRank { device, communicator }, buffer) in local_ranks.iter().zip(&byte_buffers) {
                 let group_rank = self.mesh.group_rank(device.rank, axes);
-                let stream = device.streams.compute.handle;
+                let stream = device.streams[Stream::Compute].handle;
                 for &(from, to) in &traffic.pairs {
                     let address = buffer.handle + from as u64;
                     if from == group_rank {
@@ -187,24 +193,31 @@ impl NcclTransport {
                 for &LocalGroupRank { device, communicator } in local_ranks {
                     let from = device.address(0);
                     let to = device.address(operand_bytes.0);
-                    api.collective(communicator, group_size, collective, from, to, device.streams.compute.handle)?;
+                    api.collective(
+                        communicator,
+                        group_size,
+                        collective,
+                        from,
+                        to,
+                        device.streams[Stream::Compute].handle,
+                    )?;
                 }
                 Ok(())
             })?;
         }
         for LocalGroupRank { device, .. } in local_ranks {
             let _entered = device.gpu.context.enter()?;
-            device.streams.compute.synchronize()?;
+            device.streams[Stream::Compute].synchronize()?;
         }
         Ok(())
     }
 }
 
-/// The axes of the groups of all the plan's collectives.
-fn collective_axes(plan: &Plan) -> BTreeSet<&[AxisId]> {
+/// The axes of the groups of all the plan's collectives, with their streams.
+fn collective_axes(plan: &Plan) -> BTreeSet<(&[AxisId], Stream)> {
     let procedures = plan.programs.iter().flat_map(|program| &program.procedures);
     let instructions = procedures.flat_map(|procedure| procedure.instruction_counts());
-    instructions.filter_map(|(instruction, _)| instruction.kind.collective()).map(|(_, axes)| axes).collect()
+    instructions.filter_map(|(instruction, _)| Some((instruction.kind.collective()?.1, instruction.stream))).collect()
 }
 
 /// Makes an id for each of the `groups` whose first rank is this process's, and returns the ids of all processes.
@@ -239,13 +252,14 @@ fn traffic_by_group(mesh: &Mesh, lists: &CommandLists) -> BTreeMap<ProcessGroup,
         for command in commands {
             match &command.kind {
                 CommandKind::Exchange(RankExchange { axes, sends, receives, .. }) => {
-                    let traffic = groups.entry(ProcessGroup::containing(mesh, rank, axes)).or_default();
+                    let traffic = groups.entry(ProcessGroup::containing(mesh, rank, axes, command.stream)).or_default();
                     for transfer in sends.iter().chain(receives) {
                         traffic.pairs.insert((transfer.from.group_rank, transfer.to.group_rank));
                     }
                 }
                 CommandKind::Library(call) => {
-                    let traffic = groups.entry(ProcessGroup::containing(mesh, rank, &call.axes)).or_default();
+                    let traffic =
+                        groups.entry(ProcessGroup::containing(mesh, rank, &call.axes, command.stream)).or_default();
                     let collective = NcclCollective::from(call);
                     if !traffic.collectives.contains(&collective) {
                         traffic.collectives.push(collective);
@@ -260,7 +274,7 @@ fn traffic_by_group(mesh: &Mesh, lists: &CommandLists) -> BTreeMap<ProcessGroup,
 
 impl Transport<CudaDevice> for NcclTransport {
     fn exchange(&self, device: &mut CudaDevice, stream: Stream, exchange: &RankExchange) -> Result<Bytes> {
-        let communicator = self.communicators[&exchange.rank].by_axes[&exchange.axes];
+        let communicator = self.communicator(exchange.rank, &exchange.axes, stream);
         let stream = device.streams[stream].handle;
         let mut sent = Bytes(0);
         self.api.group(|| {
@@ -280,7 +294,7 @@ impl Transport<CudaDevice> for NcclTransport {
 
     /// NCCL does not say what it sent, so the count is the call's own.
     fn library_call(&self, device: &mut CudaDevice, stream: Stream, call: &LibraryCall) -> Result<Bytes> {
-        let communicator = self.communicators[&device.rank].by_axes[&call.axes];
+        let communicator = self.communicator(device.rank, &call.axes, stream);
         let group_size = self.mesh.group_size(&call.axes);
         let from = device.address(call.from.offset);
         let to = device.address(call.to.offset);
@@ -301,14 +315,14 @@ impl GpuTransport for NcclTransport {
     /// NCCL's kernels spin until their peers arrive, so a blocking wait would never end if a peer had failed.
     fn synchronize(&self, device: &CudaDevice) -> Result<()> {
         let start = Instant::now();
-        while !device.streams.compute.is_idle()? {
+        while !device.streams[Stream::Compute].is_idle()? {
             if let Some(timeout) = self.timeout.filter(|&timeout| start.elapsed() > timeout) {
                 return Err(Error::Timeout { whom: format!("a peer of {}", self.mesh.devices[device.rank]), timeout });
             }
             if self.abandoned.load(Relaxed) {
                 return Err(Error::Abandoned);
             }
-            for &communicator in self.communicators[&device.rank].by_axes.values() {
+            for &communicator in self.communicators[&device.rank].by_group.values() {
                 self.api.check_async_error(communicator)?;
             }
             std::thread::yield_now();
@@ -325,10 +339,10 @@ impl GpuTransport for NcclTransport {
         let must_abort = *self.abandoned.get_mut();
         // Aborting one rank can wait for the others to be aborted, so each has a thread.
         std::thread::scope(|scope| {
-            for RankCommunicators { context, by_axes } in std::mem::take(&mut self.communicators).into_values() {
+            for RankCommunicators { context, by_group } in std::mem::take(&mut self.communicators).into_values() {
                 _ = std::thread::Builder::new().spawn_scoped(scope, move || {
                     let _entered = context.enter();
-                    for communicator in by_axes.into_values() {
+                    for communicator in by_group.into_values() {
                         // SAFETY: the communicator is alive, nothing else is using it, and it is forgotten here.
                         unsafe { api.close(communicator, must_abort) };
                     }

@@ -193,7 +193,7 @@ impl Recorder {
         }
         let mut timeline = Vec::new();
         for span in record.timeline.iter().flatten() {
-            let is_communication = span.stream == Stream::Communication;
+            let is_communication = span.stream != Stream::Compute;
             timeline.push(TimelineSpan(span.step, is_communication, numbers[&span.activity], span.start, span.length));
         }
 

@@ -122,7 +122,7 @@ impl PageBuilder<'_> {
         let bars = timeline.critical_path().map(|timed| self.predicted_bar(entry, timed)).collect();
         let mut lanes = vec![TimelineLane { rank: None, name: "critical path".into(), bars }];
         for rank in self.shown_ranks(timeline) {
-            for stream in [Stream::Compute, Stream::Communication] {
+            for stream in Stream::ALL {
                 let on_stream = timeline.of_rank(rank).iter().filter(|timed| timed.instruction.stream == stream);
                 let bars = on_stream.map(|timed| self.predicted_bar(entry, timed)).collect();
                 lanes.push(TimelineLane { rank: Some(rank), name: stream.to_string(), bars });
@@ -165,7 +165,8 @@ impl PageBuilder<'_> {
         }
     }
 
-    /// One stream of a rank's device in the last step of the profile, if that is of this entry.
+    /// One stream of a rank's device in the last step of the profile, if that is of this entry. A profile counts all
+    /// streams but the first as the communication stream.
     fn measured_bars(&self, entry: usize, rank: usize, stream: Stream) -> Option<Vec<Bar>> {
         let plan = self.planned.outline();
         let profile = self.profile.filter(|profile| profile.entry == plan.entries[entry].name)?;
@@ -180,7 +181,8 @@ impl PageBuilder<'_> {
         let mut bars = Vec::new();
         for span in &device.timeline {
             let &TimelineSpan(step, is_on_communication_stream, activity_index, start, duration) = span;
-            if step != last_step || is_on_communication_stream != (stream == Stream::Communication) {
+            let recorded_on = if is_on_communication_stream { Stream::Communication } else { Stream::Compute };
+            if step != last_step || recorded_on != stream {
                 continue;
             }
             let Some(activity) = device.activity(span) else { continue };

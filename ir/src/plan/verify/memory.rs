@@ -11,7 +11,8 @@ use super::{CheckResult, InvalidPlan, blame, require};
 use crate::ids::{BaseId, EventId, RoutineId, SlotId, StorageId};
 use crate::layout::Layout;
 use crate::plan::{
-    ALIGNMENT, ArenaAddress, Holders, InstructionKind, InstructionPosition, Plan, Port, Program, ProgramTarget, Stream,
+    ALIGNMENT, ArenaAddress, Holders, InstructionKind, InstructionPosition, PerStream, Plan, Port, Program,
+    ProgramTarget, Stream,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -95,61 +96,38 @@ struct MemoryEffect {
 /// What a routine touches from each base, and from none, as a few accesses with no shift.
 type RoutineAccesses = BTreeMap<Option<BaseId>, Vec<ArenaAccess>>;
 
-/// The instructions of one stream so far that touch memory.
-#[derive(Default)]
-struct StreamHistory {
-    effects: Vec<(InstructionPosition, Rc<MemoryEffect>)>,
-    /// How many of them the other stream has waited for.
-    awaited: usize,
-}
-
-/// Follows the events of a list, to know which earlier instructions may still be running.
+/// Follows the events of a list by vector clocks, to know which earlier instructions may still be running.
 #[derive(Default)]
 struct HappensBefore {
-    compute: StreamHistory,
-    communication: StreamHistory,
-    events: FxHashMap<EventId, RecordedEvent>,
-}
-
-#[derive(Clone, Copy)]
-struct RecordedEvent {
-    stream: Stream,
-    /// How many effects that stream had had.
-    effects_before: usize,
+    /// The instructions so far that touch memory.
+    effects: PerStream<Vec<(InstructionPosition, Rc<MemoryEffect>)>>,
+    /// For each stream, how many effects of each come before its next instruction.
+    clocks: PerStream<PerStream<usize>>,
+    events: FxHashMap<EventId, PerStream<usize>>,
 }
 
 impl HappensBefore {
-    fn history(&mut self, stream: Stream) -> &mut StreamHistory {
-        match stream {
-            Stream::Compute => &mut self.compute,
-            Stream::Communication => &mut self.communication,
-        }
-    }
-
     fn record(&mut self, stream: Stream, event: EventId) {
-        let effects_before = self.history(stream).effects.len();
-        self.events.insert(event, RecordedEvent { stream, effects_before });
+        self.events.insert(event, self.clocks[stream]);
     }
 
     fn wait(&mut self, stream: Stream, event: EventId) {
         let recorded = self.events[&event];
-        if recorded.stream != stream {
-            let other = self.history(recorded.stream);
-            other.awaited = other.awaited.max(recorded.effects_before);
-        }
+        self.clocks[stream] = PerStream::new(|other| self.clocks[stream][other].max(recorded[other]));
     }
 
-    /// The effects of the other stream that nothing orders before the next instruction of `stream`.
-    fn concurrent_with(&self, stream: Stream) -> &[(InstructionPosition, Rc<MemoryEffect>)] {
-        let other = match stream {
-            Stream::Compute => &self.communication,
-            Stream::Communication => &self.compute,
-        };
-        &other.effects[other.awaited..]
+    fn push(&mut self, stream: Stream, position: InstructionPosition, effect: Rc<MemoryEffect>) {
+        self.effects[stream].push((position, effect));
+        self.clocks[stream][stream] += 1;
+    }
+
+    /// The effects that nothing orders before the next instruction of `stream`.
+    fn concurrent_with(&self, stream: Stream) -> impl Iterator<Item = &(InstructionPosition, Rc<MemoryEffect>)> {
+        Stream::ALL.into_iter().flat_map(move |other| &self.effects[other][self.clocks[stream][other]..])
     }
 
     fn into_effects(self) -> Vec<Rc<MemoryEffect>> {
-        self.compute.effects.into_iter().chain(self.communication.effects).map(|(_, effect)| effect).collect()
+        self.effects.values().flatten().map(|(_, effect)| Rc::clone(effect)).collect()
     }
 }
 
@@ -397,7 +375,7 @@ impl<'a> ArenaVerifier<'a> {
                     return Err(error(rank, format!("it races with {other}: no event orders them, and one writes")));
                 }
             }
-            order.history(instruction.stream).effects.push((instruction.position, effect));
+            order.push(instruction.stream, instruction.position, effect);
         }
         Ok(order.into_effects())
     }

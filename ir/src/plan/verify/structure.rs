@@ -50,6 +50,22 @@ pub fn verify(plan: &Plan) -> Result<(), InvalidPlan> {
             }
         }
     }
+    check_background_collectives(plan)
+}
+
+/// The background stream has communicators of its own, so a collective must be on it everywhere or nowhere.
+fn check_background_collectives(plan: &Plan) -> Result<(), InvalidPlan> {
+    let mut in_background = vec![None; plan.collectives.len()];
+    for procedure in plan.programs.iter().flat_map(|program| &program.procedures) {
+        for (instruction, _) in procedure.instruction_counts() {
+            let Some((id, _)) = instruction.kind.collective() else { continue };
+            let is_here = instruction.stream == Stream::Background;
+            if *in_background[id.index()].get_or_insert(is_here) != is_here {
+                let fault = "only some of its instructions are on the background stream".into();
+                return Err(InvalidPlan { entity: format!("collective {}", id.index()), fault });
+            }
+        }
+    }
     Ok(())
 }
 
@@ -250,7 +266,6 @@ impl ListVerifier<'_> {
             InstructionKind::Library(call) => self.check_library_call(call)?,
             InstructionKind::Call { routine, .. } => {
                 require!(self.routine.is_none(), "a routine cannot make a call");
-                require!(instruction.stream == Stream::Compute, "a call must be on the compute stream");
                 require!(routine.index() < procedure.routines.len(), "the procedure has no {routine}");
             }
             InstructionKind::Record(event) => {

@@ -1,11 +1,11 @@
 //! The collective matmul: where a collective on the critical path feeds a matmul or follows it, both are divided into
 //! chunks, so that one chunk is communicated while the next is computed.
 //!
-//! The chunked dimension is one of the result's that no axis shards, so no layout changes and every element is summed
-//! as before.
+//! The chunked dimension is one of the result's, so every element is summed as before.
 
 use super::local_cost::{LocalCostModel, MatmulChunking};
 use super::order::CollectiveOrder;
+use crate::chunk::blocks::{BlockChunks, block_length};
 use crate::communicate::layout_of;
 use crate::communicate::reshard_plan::ReshardPlanner;
 use crate::cost::MIN_SAVING_OF_CHUNKS;
@@ -13,18 +13,18 @@ use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::module::Entry;
-use tg_ir::op::{Op, Stride, Subscripts};
-use tg_ir::plan::Stream;
-use tg_ir::types::TensorType;
+use tg_ir::op::{Op, Subscripts};
+use tg_ir::types::gcd;
 
 const CHUNK_COUNTS: [u64; 2] = [2, 4];
 
-/// A matmul and a collective that are chunked together. The first of the two has no other user than the second.
+/// A matmul and a collective that are chunked together. If the matmul is the first, it has no other user.
 #[derive(Clone, Copy)]
 struct CollectiveMatmul {
     matmul: ValueId,
     collective: ValueId,
     chunking: MatmulChunking,
+    blocks: u64,
 }
 
 /// The matmul that a collective follows or feeds.
@@ -45,7 +45,7 @@ pub fn chunk_matmuls(
     // A matmul is chunked against one collective only: the last with which that pays.
     let mut pairs_by_matmul = FxHashMap::default();
     for start in &order.starts {
-        if start.stream == Stream::Compute
+        if start.is_exposed
             && let [collective] = start.values[..]
             && let Some(pair) = best_chunking(entry, collective, planner, cost)
         {
@@ -70,9 +70,9 @@ pub fn chunk_matmuls(
                 graph.push(Node { operands, ..node.clone() })
             }
             Some(&&pair) if value == pair.last() => {
-                ChunkEmitter { old_graph: &entry.graph, new_values: &new_values, graph: &mut graph, pair }.emit()
+                ChunkEmitter { entry, new_values: &mut new_values, graph: &mut graph, pair }.emit()
             }
-            // The first of the two is emitted with the second, and nothing reads this placeholder.
+            // The first of the two is emitted with the second, and nothing before that reads this placeholder.
             Some(_) => value,
         };
         new_values.push(new_value);
@@ -103,23 +103,15 @@ fn adjacent_matmul(entry: &Entry, collective: ValueId) -> Option<AdjacentMatmul<
         let result_labels = &subscripts.result;
         return Some(AdjacentMatmul { value: producer, moved_labels: result_labels, result_labels });
     }
-    let consumer = graph.users(collective).next()?;
+    let consumer = graph.users(collective).min()?;
     let Op::Contract(subscripts) = &graph[consumer].op else { return None };
-    if only_user(entry, collective) != Some(consumer) {
-        return None;
-    }
-    let side = graph[consumer].operands.iter().position(|&operand| operand == collective)?;
+    let sides = graph[consumer].operands.iter().enumerate().filter(|&(_, &operand)| operand == collective);
+    let [(side, _)] = sides.collect::<Vec<_>>()[..] else { return None };
     Some(AdjacentMatmul {
         value: consumer,
         moved_labels: &subscripts.operands[side],
         result_labels: &subscripts.result,
     })
-}
-
-fn chunk_type(ty: &TensorType, dim: usize, chunks: u64) -> TensorType {
-    let mut ty = ty.clone();
-    ty.shape[dim] /= chunks;
-    ty
 }
 
 /// The best way to chunk a collective with the matmul before or after it, if that pays.
@@ -135,36 +127,44 @@ fn best_chunking(
     let reshard = &graph[collective];
     let from = layout_of(&graph[reshard.operands[0]]);
     let to = layout_of(reshard);
-    let unchunked_time = cost.matmul_time(graph, matmul_node, None)? + planner.plan(&reshard.ty, from, to)?.time;
-    let concat_time = cost.copy_time(&graph[matmul.value.max(collective)]);
+    let source = &graph[reshard.operands[0]];
+    let unchunked_transfer = planner.plan(&reshard.ty, from, to)?.time;
+    let unchunked_time = cost.matmul_time(graph, matmul_node, None)? + unchunked_transfer;
+    let mut concat_time = cost.copy_time(&graph[matmul.value.max(collective)]);
+    if collective < matmul.value && only_user(entry, collective).is_none() {
+        concat_time += cost.copy_time(reshard);
+    }
 
     let mut best = None;
-    let mut time_to_beat = unchunked_time * (1.0 - MIN_SAVING_OF_CHUNKS);
+    let mut time_to_beat = unchunked_time - unchunked_transfer * MIN_SAVING_OF_CHUNKS;
     for (dim, &label) in matmul.moved_labels.iter().enumerate() {
-        let is_sharded = !from.splits(dim).is_empty() || !to.splits(dim).is_empty();
-        if is_sharded || !matmul.result_labels.contains(&label) {
-            continue;
-        }
+        let Some(result_dim) = matmul.result_labels.iter().position(|&other| other == label) else { continue };
+        let size = reshard.ty.shape[dim];
+        // An operand of the matmul is split as its result is.
+        let block =
+            gcd(gcd(block_length(source, dim), block_length(reshard, dim)), block_length(matmul_node, result_dim));
         for chunks in CHUNK_COUNTS {
-            if !reshard.ty.shape[dim].is_multiple_of(chunks) {
+            if !block.is_multiple_of(chunks) {
                 continue;
             }
             let chunking = MatmulChunking { label, chunks };
             let compute = cost.matmul_time(graph, matmul_node, Some(chunking))?;
-            let transfer = planner.plan(&chunk_type(&reshard.ty, dim, chunks), from, to)?.time;
+            let in_blocks = BlockChunks { dim, blocks: size / block, count: chunks };
+            let [before, after] = [source, reshard].map(|node| in_blocks.chunk_of(node, Vec::new()));
+            let transfer = planner.plan(&after.ty, layout_of(&before), layout_of(&after))?.time;
             // One chunk passes through both; each of the others adds only the slower of the two.
             let pipelined = compute + transfer + compute.max(transfer) * (chunks - 1) as f64;
             let time = pipelined + concat_time + cost.launch_time();
             tracing::trace!(value = %collective, dim, chunks, %time, "timed a collective matmul");
             if time < time_to_beat {
                 time_to_beat = time;
-                best = Some(chunking);
+                best = Some((chunking, size / block));
             }
         }
     }
 
     let line = reshard.origin.line;
-    let Some(chunking) = best else {
+    let Some((chunking, blocks)) = best else {
         tracing::debug!(value = %collective, line, %unchunked_time, "not chunked: too little would be saved");
         return None;
     };
@@ -177,14 +177,14 @@ fn best_chunking(
         "chunked against the matmul at line {}",
         matmul_node.origin.line,
     );
-    Some(CollectiveMatmul { matmul: matmul.value, collective, chunking })
+    Some(CollectiveMatmul { matmul: matmul.value, collective, chunking, blocks })
 }
 
 /// Appends the chunks of one pair to the new graph.
 struct ChunkEmitter<'a> {
-    old_graph: &'a Graph,
-    /// What each earlier value of the old graph has become.
-    new_values: &'a [ValueId],
+    entry: &'a Entry,
+    /// What each earlier value of the entry has become.
+    new_values: &'a mut [ValueId],
     graph: &'a mut Graph,
     pair: CollectiveMatmul,
 }
@@ -192,49 +192,48 @@ struct ChunkEmitter<'a> {
 impl ChunkEmitter<'_> {
     /// Gives the concatenation of the chunks, which stands for the last of the pair.
     fn emit(&mut self) -> ValueId {
-        let CollectiveMatmul { matmul, collective, chunking } = self.pair;
-        let matmul_node = &self.old_graph[matmul];
-        let Op::Contract(Subscripts { operands: operand_labels, result }) = &matmul_node.op else {
+        let CollectiveMatmul { matmul, collective, chunking, .. } = self.pair;
+        let old = &self.entry.graph;
+        let Op::Contract(Subscripts { operands: operand_labels, result }) = &old[matmul].op else {
             unreachable!("it is a matmul")
         };
-        let result_dim = self.chunked_dim(result).expect("the label is one of the result's");
+        let of_result = self.chunks_along(result).expect("the label is one of the result's");
 
-        let mut chunks = Vec::new();
+        let mut results = Vec::new();
+        let mut moved = Vec::new();
+        let mut of_moved = None;
         for number in 0..chunking.chunks {
             let mut operands = Vec::new();
-            for (&operand, labels) in matmul_node.operands.iter().zip(operand_labels) {
-                operands.push(self.operand_chunk(operand, labels, number));
+            for (&operand, labels) in old[matmul].operands.iter().zip(operand_labels) {
+                operands.push(match self.chunks_along(labels) {
+                    None => self.new_values[operand.index()],
+                    // It is sliced before it moves.
+                    Some(chunks) if operand == collective => {
+                        let source = self.new_values[old[collective].operands[0].index()];
+                        let slice = chunks.slice(self.graph, source, number, &old[collective]);
+                        of_moved = Some(chunks);
+                        moved.push(self.graph.push(chunks.chunk_of(&old[collective], vec![slice])));
+                        moved[number as usize]
+                    }
+                    Some(chunks) => chunks.slice(self.graph, self.new_values[operand.index()], number, &old[matmul]),
+                });
             }
-            let mut chunk = self.graph.push(self.chunk_of(matmul, result_dim, operands));
+            let mut chunk = self.graph.push(of_result.chunk_of(&old[matmul], operands));
             if collective > matmul {
-                chunk = self.graph.push(self.chunk_of(collective, result_dim, vec![chunk]));
+                chunk = self.graph.push(of_result.chunk_of(&old[collective], vec![chunk]));
             }
-            chunks.push(chunk);
+            results.push(chunk);
         }
-        let last = self.old_graph[self.pair.last()].clone();
-        self.graph.push(Node { op: Op::Concat { axis: result_dim }, operands: chunks, ..last })
+        if let Some(chunks) = of_moved.filter(|_| only_user(self.entry, collective).is_none()) {
+            self.new_values[collective.index()] = chunks.concat(self.graph, &moved, &old[collective]);
+        }
+        of_result.concat(self.graph, &results, &old[self.pair.last()])
     }
 
-    fn chunked_dim(&self, labels: &[u8]) -> Option<usize> {
-        labels.iter().position(|&label| label == self.pair.chunking.label)
-    }
-
-    /// A node like that of `value`, with a result the size of one chunk.
-    fn chunk_of(&self, value: ValueId, dim: usize, operands: Vec<ValueId>) -> Node {
-        let node = &self.old_graph[value];
-        Node { operands, ty: chunk_type(&node.ty, dim, self.pair.chunking.chunks), ..node.clone() }
-    }
-
-    /// What chunk `number` of the matmul reads of an operand. If that is the collective, it is sliced before it moves.
-    fn operand_chunk(&mut self, operand: ValueId, labels: &[u8], number: u64) -> ValueId {
-        let Some(dim) = self.chunked_dim(labels) else { return self.new_values[operand.index()] };
-        let is_collective = operand == self.pair.collective;
-        let whole = if is_collective { self.old_graph[operand].operands[0] } else { operand };
-
-        let chunk = self.chunk_of(whole, dim, vec![self.new_values[whole.index()]]);
-        let mut strides = vec![Stride::WHOLE; labels.len()];
-        strides[dim].start = chunk.ty.shape[dim] * number;
-        let slice = self.graph.push(Node { op: Op::Slice(strides), name: None, ..chunk });
-        if is_collective { self.graph.push(self.chunk_of(operand, dim, vec![slice])) } else { slice }
+    /// How a tensor with these labels is chunked, if it has the dimension.
+    fn chunks_along(&self, labels: &[u8]) -> Option<BlockChunks> {
+        let CollectiveMatmul { chunking, blocks, .. } = self.pair;
+        let dim = labels.iter().position(|&label| label == chunking.label)?;
+        Some(BlockChunks { dim, blocks, count: chunking.chunks })
     }
 }

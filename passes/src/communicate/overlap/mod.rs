@@ -6,6 +6,7 @@
 //! | --- | --- |
 //! | `windows` | finds when each collective could start, and when its result is needed |
 //! | `order` | buckets small collectives, prefetches all-gathers and assigns streams |
+//! | `weight_gradients` | moves the matmuls that nothing waits for under the collectives of a backward pass |
 //! | `collective_matmul` | chunks a matmul against a collective that is left on the critical path |
 //! | `ring_attention` | passes keys round a ring under attention, instead of all-gathering them before it |
 //! | `local_cost` | times the computation that a collective could hide behind |
@@ -14,6 +15,7 @@ mod collective_matmul;
 mod local_cost;
 mod order;
 mod ring_attention;
+mod weight_gradients;
 mod windows;
 
 pub use order::{CollectiveOrder, CollectiveStart};
@@ -30,7 +32,7 @@ use tg_topology::Device;
 
 /// An entry whose collectives have been planned and ordered.
 pub struct OrderedEntry<'a> {
-    /// Owned if it was given rings or chunks.
+    /// Owned if its computation was rearranged.
     pub entry: Cow<'a, Entry>,
     /// For each value, its plan if it is a reshard that communicates.
     pub plans: Vec<Option<Rc<ReshardPlan>>>,
@@ -49,10 +51,11 @@ impl<'a> OrderedEntry<'a> {
         let cost = LocalCostModel { mesh, device };
         let overlap = options.overlap;
         let entry = ring_attention::with_rings(entry, planner, cost, options).map_or(Cow::Borrowed(entry), Cow::Owned);
-        let unchunked = Self::without_chunking(entry, planner, cost, overlap);
         if overlap < Overlap::Chunks {
-            return unchunked;
+            return Self::without_chunking(entry, planner, cost, overlap);
         }
+        let entry = weight_gradients::delay_weight_gradients(&entry, planner, cost).map_or(entry, Cow::Owned);
+        let unchunked = Self::without_chunking(entry, planner, cost, overlap);
         // Only an order shows which collectives are on the critical path, and their chunks then need an order in turn.
         match collective_matmul::chunk_matmuls(&unchunked.entry, &unchunked.order, planner, cost) {
             Some(chunked) => {

@@ -9,16 +9,17 @@ use super::windows::OverlapWindows;
 use crate::arrange::MIN_BYTES_TO_PEEL;
 use crate::communicate::Overlap;
 use crate::communicate::reshard_plan::{BucketKey, ReshardPlan};
-use rustc_hash::FxHashMap;
+use crate::pipeline::weight_values;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use tg_ir::graph::Graph;
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::module::Entry;
-use tg_ir::plan::Stream;
+use tg_ir::plan::{PerStream, Stream};
 use tg_ir::units::{Bytes, Seconds};
 
-/// What is prefetched and not yet needed is at most this many times the largest such tensor.
+/// What is prefetched and not yet needed on one stream is at most this many times the largest such tensor.
 const PREFETCH_DEPTH: u64 = 2;
 
 /// The start of one collective, or of a bucket of them.
@@ -26,8 +27,14 @@ const PREFETCH_DEPTH: u64 = 2;
 pub struct CollectiveStart {
     pub values: Vec<ValueId>,
     pub stream: Stream,
+    /// Whether the computation waits for most of it.
+    pub is_exposed: bool,
     /// They start just before the node of this number.
     pub position: usize,
+    /// The earliest position that it could have.
+    ready_at: usize,
+    /// For a weight that is resharded twice, the collective before. Neither of the two shares a bucket.
+    source: Option<ValueId>,
     /// The number of the first node that needs one of them.
     needed_at: usize,
     bytes: Bytes,
@@ -52,7 +59,7 @@ pub fn order_collectives(
 ) -> CollectiveOrder {
     let graph = &entry.graph;
     let windows = OverlapWindows::new(entry, plans);
-    let mut starts = earliest_starts(plans, &windows);
+    let mut starts = earliest_starts(graph, plans, &windows);
     if overlap == Overlap::None {
         for start in starts.iter_mut().filter(|start| start.is_prefetched) {
             start.position = start.needed_at;
@@ -60,9 +67,15 @@ pub fn order_collectives(
     } else {
         starts = form_buckets(graph, starts);
         let depth = if overlap >= Overlap::Prefetches { PREFETCH_DEPTH } else { 0 };
-        limit_prefetching(graph, &mut starts, depth);
+        limit_all_prefetching(graph, &mut starts, depth);
+        // Where a prefetch needs another, that one is due as soon as this starts.
+        if start_in_time_for_users(&mut starts) {
+            starts.iter_mut().for_each(|start| start.position = start.ready_at);
+            limit_all_prefetching(graph, &mut starts, depth);
+        }
     }
-    starts.sort_by_key(|start| (start.position, start.needed_at));
+    start_in_time_for_users(&mut starts);
+    starts.sort_by_key(|start| (start.position, start.needed_at, start.values[0]));
     if overlap >= Overlap::Reductions && !starts.is_empty() {
         assign_streams(graph, &mut starts, cost);
     }
@@ -77,8 +90,9 @@ impl CollectiveStart {
 }
 
 /// Each collective by itself, at the start of its window.
-fn earliest_starts(plans: &[Option<Rc<ReshardPlan>>], windows: &OverlapWindows) -> Vec<CollectiveStart> {
+fn earliest_starts(graph: &Graph, plans: &[Option<Rc<ReshardPlan>>], windows: &OverlapWindows) -> Vec<CollectiveStart> {
     let end_of_graph = plans.len();
+    let is_weight = weight_values(graph);
     let mut starts = Vec::new();
     for (index, plan) in plans.iter().enumerate() {
         let Some(plan) = plan else { continue };
@@ -89,7 +103,10 @@ fn earliest_starts(plans: &[Option<Rc<ReshardPlan>>], windows: &OverlapWindows) 
         starts.push(CollectiveStart {
             values: vec![ValueId::new(index)],
             stream: Stream::Compute,
+            is_exposed: true,
             position,
+            ready_at: position,
+            source: is_weight[index].then(|| source_collective(graph, plans, ValueId::new(index))).flatten(),
             needed_at,
             bytes: plan.bytes,
             is_prefetched,
@@ -99,14 +116,44 @@ fn earliest_starts(plans: &[Option<Rc<ReshardPlan>>], windows: &OverlapWindows) 
     starts
 }
 
+/// The collective that the operand of another is, or is a cast or a view of.
+fn source_collective(graph: &Graph, plans: &[Option<Rc<ReshardPlan>>], mut value: ValueId) -> Option<ValueId> {
+    loop {
+        let [operand] = graph[value].operands[..] else { return None };
+        if plans[operand.index()].is_some() {
+            return Some(operand);
+        }
+        value = operand;
+    }
+}
+
+/// Has the source of each collective start no later than that does, and says whether any has a source.
+fn start_in_time_for_users(starts: &mut [CollectiveStart]) -> bool {
+    starts.sort_by_key(|start| start.values[0]);
+    let numbers: FxHashMap<ValueId, usize> = starts
+        .iter()
+        .enumerate()
+        .flat_map(|(number, start)| start.values.iter().map(move |&value| (value, number)))
+        .collect();
+    for user in (0..starts.len()).rev() {
+        let CollectiveStart { source: Some(source), position, .. } = starts[user] else { continue };
+        let source = &mut starts[numbers[&source]];
+        source.position = source.position.min(position);
+        source.needed_at = source.needed_at.min(position);
+    }
+    starts.iter().any(|start| start.source.is_some())
+}
+
 /// Puts each small collective in the latest bucket of its kind, if it is ready before that is needed and there is room.
 fn form_buckets(graph: &Graph, mut starts: Vec<CollectiveStart>) -> Vec<CollectiveStart> {
     starts.sort_by_key(|start| start.position);
     let mut buckets: Vec<CollectiveStart> = Vec::new();
     // By key and by whether it is prefetched, the number of the latest bucket.
     let mut open_buckets = FxHashMap::<(&BucketKey, bool), usize>::default();
+    let sources: FxHashSet<ValueId> = starts.iter().filter_map(|start| start.source).collect();
     for start in &starts {
-        let Some(key) = &start.plan.bucket_key else {
+        let is_chained = start.source.is_some() || sources.contains(&start.values[0]);
+        let Some(key) = start.plan.bucket_key.as_ref().filter(|_| !is_chained) else {
             buckets.push(start.clone());
             continue;
         };
@@ -120,6 +167,7 @@ fn form_buckets(graph: &Graph, mut starts: Vec<CollectiveStart>) -> Vec<Collecti
                 tracing::debug!(%value, line, "joins the bucket of {}", bucket.values[0]);
                 bucket.values.extend(&start.values);
                 bucket.position = start.position;
+                bucket.ready_at = start.position;
                 bucket.needed_at = bucket.needed_at.min(start.needed_at);
                 bucket.bytes += start.bytes;
                 continue;
@@ -139,12 +187,18 @@ struct PrefetchedResult {
     bytes: Bytes,
 }
 
+fn limit_all_prefetching(graph: &Graph, starts: &mut [CollectiveStart], depth: u64) {
+    starts.sort_by_key(|start| (start.plan.async_stream, start.needed_at));
+    for of_stream in starts.chunk_by_mut(|a, b| a.plan.async_stream == b.plan.async_stream) {
+        limit_prefetching(graph, of_stream, depth);
+    }
+}
+
 /// Holds each prefetch back until enough of those before it have been used. At a depth of 0, that is until it is
-/// needed.
+/// needed. `starts` are in the order in which they are needed.
 fn limit_prefetching(graph: &Graph, starts: &mut [CollectiveStart], depth: u64) {
     let prefetches = starts.iter().filter(|start| start.is_prefetched);
     let budget = prefetches.map(|start| start.bytes).max().unwrap_or_default() * depth;
-    starts.sort_by_key(|start| start.needed_at);
 
     let mut unused = VecDeque::new();
     let mut unused_bytes = Bytes(0);
@@ -169,14 +223,14 @@ fn limit_prefetching(graph: &Graph, starts: &mut [CollectiveStart], depth: u64) 
     }
 }
 
-/// A collective goes on the communication stream if there is work to do meanwhile, and more of it than the stream has
+/// A collective goes on a stream for communication if there is work to do meanwhile, and more of it than the stream has
 /// left. Otherwise it is on the critical path, and goes on the compute stream, where it waits behind no other.
 fn assign_streams(graph: &Graph, starts: &mut [CollectiveStart], cost: LocalCostModel<'_>) {
     let start_times = cost.start_times(graph);
     // Joining the streams by an event costs about a launch.
     let event_time = cost.launch_time();
-    let mut stream_busy_until = Seconds(0.0);
-    let mut last_axes_on_stream: Vec<AxisId> = Vec::new();
+    let mut busy_until = PerStream::<Seconds>::default();
+    let mut last_axes = PerStream::<Vec<AxisId>>::default();
     // How far collectives on the compute stream have delayed the computation.
     let mut exposed_time = Seconds(0.0);
     for start in starts {
@@ -186,14 +240,16 @@ fn assign_streams(graph: &Graph, starts: &mut [CollectiveStart], cost: LocalCost
         if start.plan.is_halo_exchange && start.bytes >= MIN_BYTES_TO_PEEL {
             slack += cost.copy_time(&graph[start.values[0]]);
         }
-        let backlog = stream_busy_until - now;
+        let stream = start.plan.async_stream;
+        let backlog = busy_until[stream] - now;
         // The calls of one group run in order whatever their streams, so there is then no queue to jump.
-        let can_wait_for_stream = slack > backlog || axes == last_axes_on_stream;
+        let can_wait_for_stream = slack > backlog || axes == last_axes[stream];
 
         let reason = if slack > event_time && can_wait_for_stream {
-            start.stream = Stream::Communication;
-            stream_busy_until = stream_busy_until.max(now) + start.plan.time;
-            last_axes_on_stream = axes;
+            start.stream = stream;
+            start.is_exposed = slack * 2.0 < start.plan.time;
+            busy_until[stream] = busy_until[stream].max(now) + start.plan.time;
+            last_axes[stream] = axes;
             "there is computation to hide it behind"
         } else {
             exposed_time += start.plan.time;

@@ -14,6 +14,7 @@ use super::local_cost::LocalCostModel;
 use crate::communicate::reshard_plan::ReshardPlanner;
 use crate::communicate::{CommunicationOptions, Overlap, layout_of};
 use crate::cost::{MAX_RING_STEPS, MIN_SAVING_OF_RING};
+use crate::simplify::prune_in_order;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{AxisId, ValueId};
@@ -80,25 +81,12 @@ pub fn with_rings(
         }
     }
     let with_rings = entry.with_graph(graph, |value| new_values[value.index()].expect("all values are copied"));
-    Some(without_unused_gathers(&with_rings))
+    Some(prune_in_order(&with_rings))
 }
 
 /// The result of each step has the type of the queries, as a [partial sum](crate::precision) of attention does.
 fn may_round_steps(dtype: DType, options: CommunicationOptions) -> bool {
     dtype == DType::F32 || dtype == DType::Bf16 && !options.exact_math
-}
-
-/// Inputs stay, used or not.
-fn without_unused_gathers(entry: &Entry) -> Entry {
-    let inputs = entry.graph.nodes().filter(|(_, node)| matches!(node.op, Op::Input(_))).map(|(value, _)| value);
-    let is_needed = entry.graph.needed_by(entry.results().chain(inputs));
-    let mut graph = Graph::default();
-    let mut new_values = FxHashMap::default();
-    for (value, node) in entry.graph.nodes().filter(|(value, _)| is_needed[value.index()]) {
-        let operands = node.operands.iter().map(|operand| new_values[operand]).collect();
-        new_values.insert(value, graph.push(Node { operands, ..node.clone() }));
-    }
-    entry.with_graph(graph, |value| new_values[&value])
 }
 
 /// The layout that a value has before the reshard that made it, if one did.

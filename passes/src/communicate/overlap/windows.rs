@@ -5,6 +5,7 @@
 //! adjust the result, such as a gradient's scaling, are deferred until something else needs them.
 
 use crate::communicate::reshard_plan::ReshardPlan;
+use crate::pipeline::weight_values;
 use std::rc::Rc;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
@@ -70,13 +71,15 @@ fn ready_positions(entry: &Entry, plans: &[Option<Rc<ReshardPlan>>], is_deferred
     let mut ready_at = vec![0; graph.len()];
     // Whether hoisting the value would hoist a wait for an earlier collective with it.
     let mut follows_collective = vec![false; graph.len()];
+    // A weight may be resharded twice on its way to a matmul. Both collectives are then prefetched.
+    let is_weight = weight_values(graph);
     for (value, node) in graph.nodes() {
         let position = value.index();
         let operands = node.operands.iter().map(|operand| operand.index());
         let has_at_most_one_use = !is_result[position] && graph.users(value).nth(1).is_none();
         let is_movable = plans[position].is_some() || (is_cheap(node) && has_at_most_one_use);
         let waits = |operand: usize| plans[operand].is_some() || is_deferred[operand] || follows_collective[operand];
-        follows_collective[position] = is_movable && operands.clone().any(waits);
+        follows_collective[position] = is_movable && !is_weight[position] && operands.clone().any(waits);
 
         let can_hoist = node.operands.is_empty() || (is_movable && !follows_collective[position]);
         ready_at[position] =

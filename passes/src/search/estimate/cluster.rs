@@ -11,6 +11,7 @@ use crate::search::stages::ChainCosts;
 use crate::search::statistics::ByPolicy;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
+use tg_ir::microbatch::StagePlacement;
 use tg_ir::units::{Bytes, Flops, Seconds};
 use tg_topology::Device;
 use tg_topology::assignment::assign_devices;
@@ -37,7 +38,7 @@ pub struct Cluster<'a> {
     /// A time that no plan on these devices beats, under each policy of remat.
     pub least_time: ByPolicy<Seconds>,
     /// By the ranks and the stages of each.
-    profiles: FxHashMap<(u64, u64), Option<Rc<PipelineProfile>>>,
+    profiles: FxHashMap<(StagePlacement, u64), Option<Rc<PipelineProfile>>>,
 }
 
 impl<'a> Cluster<'a> {
@@ -79,7 +80,7 @@ impl<'a> Cluster<'a> {
         shape: &PipelineShape,
         chain: impl FnOnce() -> &'c ChainCosts,
     ) -> Option<Rc<PipelineProfile>> {
-        let key = (shape.ranks, shape.virtual_stages);
+        let key = (shape.placement(), shape.virtual_stages);
         if let Some(known) = self.profiles.get(&key) {
             return known.clone();
         }
@@ -106,7 +107,11 @@ impl<'a> Cluster<'a> {
         let ranks = shape.ranks as usize;
         let mean_speed = speed(self.context.fastest_device) / self.slowdown;
         let speeds = self.by_rank(shape.ranks, |device| speed(device) / mean_speed);
-        let budget = |stage: usize| StageBudget { speed: speeds[stage % ranks], memory: f64::INFINITY, in_flight: 1.0 };
+        let budget = |stage: usize| StageBudget {
+            speed: speeds[shape.placement().rank_of(stage)],
+            memory: f64::INFINITY,
+            in_flight: 1.0,
+        };
         let budgets: Vec<StageBudget> = (0..shape.stages() as usize).map(budget).collect();
         // The chain is timed on one device, and so are its sends.
         let devices_in_stage = (self.fabrics.devices.len() / ranks) as f64;
@@ -121,7 +126,8 @@ impl<'a> Cluster<'a> {
             crossing_bytes: cuts.widest as f64,
         };
         for (rank, &capacity) in capacities.iter().enumerate() {
-            let own = cuts.stages.iter().skip(rank).step_by(ranks).fold(StageCost::default(), StageCost::plus);
+            let stages = shape.placement().stages_of(rank, cuts.stages.len());
+            let own = stages.map(|stage| &cuts.stages[stage]).fold(StageCost::default(), StageCost::plus);
             profile.busiest_share =
                 profile.busiest_share.max(own.time / whole.time.max(f64::MIN_POSITIVE) / speeds[rank]);
             profile.ranks.push(RankShares {

@@ -6,7 +6,6 @@ use crate::cost::PipelineShape;
 use crate::pipeline::RematPolicy;
 use crate::search::statistics::{ByPolicy, EntryMemory, GraphStatistics, TensorCounts};
 use crate::sharding::WeightSharding;
-use tg_ir::microbatch::PipelineSchedule;
 
 /// How many gathered weights are there at once: one in use, and those that are prefetched.
 const GATHERED_WEIGHTS: f64 = 3.0;
@@ -125,10 +124,10 @@ impl MemoryEstimator<'_> {
 
 /// What a rank needs besides its shares of what is resident and what is saved.
 pub fn passing_bytes(weights: &WeightBytes, activations: &ActivationBytes, shape: &PipelineShape, rank: u64) -> f64 {
-    let is_last = rank + 1 == shape.ranks;
+    let is_last = shape.placement().rank_of(shape.stages() as usize - 1) as u64 == rank;
     let mut bytes =
         weights.buffers + activations.ports + if is_last { activations.at_peak } else { activations.in_layer };
-    if shape.schedule == PipelineSchedule::ZeroBubble {
+    if shape.schedule.defers_weight_gradients() {
         bytes += activations.deferred / shape.stages() as f64 * shape.micro_batches.min(rank + 1) as f64;
     }
     bytes

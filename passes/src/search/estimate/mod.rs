@@ -27,7 +27,7 @@ use super::context::SearchContext;
 use super::stages::ChainCosts;
 use super::statistics::ByPolicy;
 use crate::communicate::Overlap;
-use crate::cost::{PipelineShape, StepWork, exposed_time, step_time, streaming_time};
+use crate::cost::{PipelineShape, StepWork, background_time, exposed_time, step_time, streaming_time};
 use crate::sharding::WeightSharding;
 use cluster::{Cluster, PipelineProfile};
 use compute::{ComputeTimes, EntryOps};
@@ -292,15 +292,19 @@ impl MeshEstimator<'_, '_> {
             if level == WeightSharding::None { compute.once_replicated } else { compute.once_sharded } * slowdown;
         once += traffic.once + weights.update.total();
 
-        // Outside the loop over micro-batches there is nothing to hide a transfer behind.
         let has_loop = passes.micro_batches > 1;
+        let outside_loop = |transfers: Transfers, pass: Seconds| {
+            let PipelineShape { ranks, virtual_stages, .. } = variant.shape;
+            let passes = if self.overlaps(Overlap::Prefetches) { pass * ranks as f64 } else { Seconds(0.0) };
+            transfers.exposed + background_time(transfers.hidable, passes, virtual_stages)
+        };
         let gathers_in_passes = level == WeightSharding::Saved;
         let mut in_forward = Transfers::default();
         let mut in_backward = [Transfers::default(); 2];
         if gathers_in_passes || !has_loop {
             in_forward = weights.forward_gathers;
         } else {
-            once += weights.forward_gathers.total();
+            once += outside_loop(weights.forward_gathers, forward);
         }
         if gathers_in_passes {
             in_backward[0] = weights.backward_gathers;
@@ -308,7 +312,7 @@ impl MeshEstimator<'_, '_> {
         if level >= WeightSharding::Accumulators || !has_loop {
             in_backward[1] = weights.reductions;
         } else {
-            once += weights.reductions.total();
+            once += outside_loop(weights.reductions, backward);
         }
         let accumulated = passes.weight_bytes[level as usize].accumulators;
         let accumulation = streaming_time(&self.cluster.device, accumulated, 0.0);
@@ -323,15 +327,20 @@ impl MeshEstimator<'_, '_> {
             backward: backward
                 + traffic.backward[variant.remat as usize]
                 + self.exposed(&in_backward, backward, stages),
+            waiting: traffic.forward + traffic.backward[variant.remat as usize],
+            overlaps: self.overlaps(Overlap::Reductions),
             ..StepWork::default()
         }
+    }
+
+    fn overlaps(&self, level: Overlap) -> bool {
+        matches!(self.cluster.device.processor, Processor::Cuda { .. }) && self.context.options.overlap >= level
     }
 
     /// What transfers that share a stream add to a pass. The first gather or the last reduction of each stage hides behind
     /// nothing.
     fn exposed(&self, transfers: &[Transfers], cover: Seconds, stages: f64) -> Seconds {
-        let overlaps = matches!(self.cluster.device.processor, Processor::Cuda { .. })
-            && self.context.options.overlap >= Overlap::Reductions;
+        let overlaps = self.overlaps(Overlap::Reductions);
         let hidable: Seconds = transfers.iter().map(|each| each.hidable).sum();
         let at_ends: Seconds = transfers.iter().map(|each| each.longest * stages).sum();
         let never_hidden: Seconds = transfers.iter().map(|each| each.exposed).sum();

@@ -2,7 +2,9 @@
 
 use super::links::StridedLinks;
 use super::shards::{AssignedAxis, TimeSplit};
-use crate::cost::{AxisSet, MeshLinks, TextbookReshard, chunked_time, launch_time, packing_time, ring_time};
+use crate::cost::{
+    AxisSet, MeshLinks, TextbookReshard, chunked_time, exposed_time, launch_time, packing_time, ring_time,
+};
 use crate::pipeline::ValueRole;
 use crate::search::assignment::ClassPlacement;
 use crate::search::statistics::{ByPolicy, GraphStatistics, OperandUse, UseKind};
@@ -14,7 +16,7 @@ use tg_topology::{Device, Processor};
 /// A halo comes from the neighbour on each side.
 const HALO_PEERS: usize = 2;
 
-/// The reshards of activations, which are all on the critical path.
+/// What the reshards of activations add to the critical path.
 #[derive(Clone, Copy, Default)]
 pub struct ActivationTraffic {
     /// For one micro-batch.
@@ -102,13 +104,15 @@ impl TrafficEstimator<'_, '_, '_> {
             let value = self.statistics.result_of(&self.statistics.ops[used.producer]);
             let is_per_micro_batch = time.class.is_some_and(|class| value.has(class));
             self.reshards(number, if is_per_micro_batch { time.count } else { 1 }, shards_activations, &mut reshards);
-            let matmul = self.chunked_matmul(used) * (1.0 / time.count as f64);
+            let matmul = self.adjacent_matmul(used) * (1.0 / time.count as f64);
             let attention = self.attention_around(used).map(|whole| whole * (1.0 / time.count as f64));
+            let is_gradient = self.statistics.ops[used.producer].phase == Phase::Backward;
             for reshard in &reshards {
                 let transfer = match attention {
                     Some(attention) if reshard.collectives.can_be_ring(self.links) => {
                         ring_time(reshard.transfer, attention)
                     }
+                    _ if is_gradient => exposed_time(reshard.transfer, matmul),
                     _ => chunked_time(reshard.transfer, matmul, launch_time(self.device)),
                 };
                 let total = (transfer + reshard.kernels) * used.count;
@@ -164,15 +168,13 @@ impl TrafficEstimator<'_, '_, '_> {
         traffic
     }
 
-    /// One device's time for the contraction with which the reshards of an activation can be divided into chunks.
-    fn chunked_matmul(&self, used: &UseKind) -> Seconds {
+    /// One device's time for the contraction that makes an activation, or else for the first of its pass that uses it.
+    fn adjacent_matmul(&self, used: &UseKind) -> Seconds {
         let ops = &self.statistics.ops;
         let is_on_gpus = matches!(self.device.processor, Processor::Cuda { .. });
-        let mut of_same_pass = used.uses.iter().filter(|by| ops[by.op].phase == ops[used.producer].phase);
-        let (Some(only_use), None, true) = (of_same_pass.next(), of_same_pass.next(), is_on_gpus) else {
-            return Seconds(0.0);
-        };
-        let matmul = [used.producer, only_use.op].into_iter().find(|&op| matches!(ops[op].rule.op, Op::Contract(_)));
+        let users = used.uses.iter().map(|by| by.op).filter(|&op| ops[op].phase == ops[used.producer].phase);
+        let mut adjacent = [used.producer].into_iter().chain(users);
+        let matmul = adjacent.find(|&op| is_on_gpus && matches!(ops[op].rule.op, Op::Contract(_)));
         let devices: u64 = self.axes.iter().map(|axis| axis.size).product();
         matmul.map_or(Seconds(0.0), |op| ops[op].whole_time * (1.0 / devices as f64))
     }

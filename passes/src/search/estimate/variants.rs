@@ -2,6 +2,7 @@
 //! that are worth trying.
 
 use super::{Estimate, MeshEstimator};
+use crate::communicate::Overlap;
 use crate::cost::PipelineShape;
 use crate::search::config::{Variant, divisors};
 use crate::search::micro_batches::MicroBatchClass;
@@ -128,6 +129,11 @@ impl MeshEstimator<'_, '_> {
     /// The schedules and counts of virtual stages to try with a shape's ranks and micro-batches.
     fn shapes(&self, base: PipelineShape) -> Vec<PipelineShape> {
         let strategy = &self.context.strategy;
+        let in_v = PipelineShape { schedule: PipelineSchedule::DualPipeV, virtual_stages: base.ranks.min(2), ..base };
+        let allows_v = strategy.interleave.is_none_or(|given| given == in_v.virtual_stages);
+        if strategy.schedule == Some(in_v.schedule) {
+            return Vec::from_iter(allows_v.then_some(in_v));
+        }
         let least = strategy.interleave.unwrap_or(1 + u64::from(strategy.must_interleave));
         let may_interleave = strategy.interleave.is_none() && base.ranks > 1 && base.micro_batches >= base.ranks;
         let mut shapes = Vec::new();
@@ -144,6 +150,11 @@ impl MeshEstimator<'_, '_> {
             if strategy.schedule.is_none() && has_bubble && virtual_stages == 1 {
                 shapes.push(PipelineShape { schedule: PipelineSchedule::ZeroBubble, ..shape });
             }
+        }
+        let fills_v = base.ranks > 1 && base.micro_batches >= 2 * base.ranks;
+        if strategy.schedule.is_none() && allows_v && fills_v && self.context.trains() && self.overlaps(Overlap::Chunks)
+        {
+            shapes.push(in_v);
         }
         shapes
     }

@@ -126,7 +126,7 @@ fn activation_memory(
     policy: RematPolicy,
 ) -> ActivationMemory {
     let mut intervals = live_intervals(graph, facts, policy);
-    intervals.retain(|interval| !is_port[interval.value]);
+    intervals.retain(|interval| !is_port[interval.value] && !facts.is_chunkable[interval.value]);
     let last_pass =
         if graph.nodes().any(|(_, node)| node.phase == Phase::Backward) { Phase::Backward } else { Phase::Forward };
     let in_last_pass: Vec<usize> =

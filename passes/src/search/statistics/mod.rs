@@ -10,6 +10,7 @@ pub use liveness::{EntryMemory, TensorCounts};
 use super::classes::{ClassId, Digit, DimensionClasses};
 use crate::Interner;
 use crate::algebra::{RewriteOptions, rewritable_values};
+use crate::chunk::chunkable_values;
 use crate::cost::{OpCost, whole_flops};
 use crate::fuse::stored_values;
 use crate::pipeline::remat_policy::{needed_by_backward, saved_values};
@@ -281,6 +282,7 @@ pub struct ValueFacts {
     roles: Vec<ValueRole>,
     is_weight: Vec<bool>,
     is_stored: Vec<bool>,
+    is_chunkable: Vec<bool>,
     is_rewritable: Vec<bool>,
     /// Whether it is stored, or a reshape or transpose of what is.
     is_in_memory: Vec<bool>,
@@ -313,6 +315,7 @@ impl ValueFacts {
             roles: value_roles(graph),
             is_weight: weight_values(graph),
             is_stored,
+            is_chunkable: chunkable_values(entry),
             is_in_memory,
             is_saved,
             is_recomputed,
