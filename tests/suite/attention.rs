@@ -120,3 +120,26 @@ fn it_is_recognised_however_it_is_spelt() {
         verify(&model, &planned);
     }
 }
+
+#[test]
+fn a_causal_mask_is_recognised_only_where_it_changes_nothing() {
+    let masks = [
+        ("where(key <= query + 8, 0.0, -3.4e38)", true),
+        ("where(query + 9 > key, 0.0, -3.4e38)", true),
+        ("where(key <= query + 7, 0.0, -3.4e38)", false),
+        ("where(key <= query + 8, 0.0, -5.0)", false),
+        ("where((key <= query + 8) & keep, 0.0, -3.4e38)", false),
+    ];
+    for (bias, is_causal) in masks {
+        let model = source(&format!(
+            "entry main(q: f32[2, 24, 8], k: f32[2, 32, 8], v: f32[2, 32, 8], keep: bool[32]) {{
+                let (query, key) = (reshape(iota(24), [24, 1]), iota(32));
+                output y = softmax(einsum(\"hqd,hkd->hqk\", q, k) + {bias}, axis: -1) @ v;
+            }}"
+        ));
+        let planned = plan(&model, "cpu:1", &spread());
+        let attention = planned.outline().kernels.iter().find_map(|kernel| kernel.nest.attention()).unwrap();
+        assert_eq!(attention.causal_positions.is_some(), is_causal, "{bias}");
+        verify(&model, &planned);
+    }
+}

@@ -12,7 +12,7 @@ use std::ops::RangeInclusive;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::layout::{Layout, Mesh, Placement, ShardRanges};
-use tg_ir::microbatch::{Carry, Phase};
+use tg_ir::microbatch::{Carry, Phase, PipelineSchedule};
 use tg_ir::module::Module;
 use tg_ir::op::{DimMap, Op, ShardingRule};
 
@@ -86,7 +86,8 @@ impl Description {
         let rows_tell_count = has_degrees && cuts_batch;
         strategy.micro_batches =
             (has_loop && !rows_tell_count || given.micro_batches.is_some()).then_some(shape.micro_batches);
-        strategy.schedule = (shape.ranks > 1 && has_loop && context.trains()).then_some(shape.schedule);
+        let has_schedule = shape.ranks > 1 || shape.schedule == PipelineSchedule::DualPipeV;
+        strategy.schedule = (has_schedule && has_loop && context.trains()).then_some(shape.schedule);
         let is_plain = mesh.devices.len() == 1
             && strategy == Strategy::default()
             && config.variant.remat == crate::pipeline::RematPolicy::None;

@@ -4,9 +4,11 @@
 //! | --- | --- |
 //! | `pattern` | Matches a matmul of values with the softmax of a scaled and masked matmul, however it was spelt |
 //! | `dimensions` | Tells the batch, heads, queries and keys of those two matmuls from their subscripts |
+//! | `causality` | Tells whether its mask is causal |
 //! | `rewrite` | Builds the fused op for a match |
 //! | `unfuse` | Builds plain ops for a fused op |
 
+mod causality;
 mod dimensions;
 mod pattern;
 mod rewrite;
