@@ -9,6 +9,7 @@ use tg_ir::module::Module;
 use tg_ir::spelling::printable;
 use tg_ir::text::lock::layout_line;
 use tg_passes::search::Steering;
+use tg_passes::search::moves_as_much;
 
 const MAX_DEPARTURES: usize = 10;
 /// A lock states its strategy after its version and its mesh.
@@ -92,7 +93,7 @@ impl LockComparison<'_> {
             for collectives in actual.iter().chain(only_locked) {
                 let actual_count = count_like(actual, collectives);
                 let locked_count = count_like(locked, collectives);
-                if actual_count != locked_count {
+                if actual_count != locked_count && !moves_as_much(actual, locked, collectives) {
                     let LockedCollectives { kind, bytes, axes, source, .. } = collectives;
                     let location = self.locate(*source);
                     let what = format!("{kind} of {bytes} over {}", printable(&axes.join(", ")));

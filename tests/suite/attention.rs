@@ -126,6 +126,7 @@ fn a_causal_mask_is_recognised_only_where_it_changes_nothing() {
     let masks = [
         ("where(key <= query + 8, 0.0, -3.4e38)", true),
         ("where(query + 9 > key, 0.0, -3.4e38)", true),
+        ("where(key <= reshape(iota(1) + broadcast(8, [24]), [24, 1]), 0.0, -3.4e38)", false),
         ("where(key <= query + 7, 0.0, -3.4e38)", false),
         ("where(key <= query + 8, 0.0, -5.0)", false),
         ("where((key <= query + 8) & keep, 0.0, -3.4e38)", false),

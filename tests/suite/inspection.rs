@@ -83,10 +83,23 @@ fn a_lock_brings_its_plan_back_or_says_where_it_cannot() {
         "--spread",
         "--strategy dp=4,zero=3,recompute=full",
         "--strategy pp=2,tp=2,micro_batch=2,schedule=gpipe,interleave=2",
+        "--strategy dp=4,micro_batch=1,schedule=zero-bubble",
+        "--strategy dp=2,pp=2,micro_batch=1,schedule=dualpipe-v",
     ] {
         let [written, locked] = [format!("{flags} --write-lock b.lock"), "--locked b.lock".into()]
             .map(|own| json(run(&format!("{gpt} {own}"))));
         assert_eq!(figures(&written["entries"][0]), figures(&locked["entries"][0]), "{flags}");
+    }
+}
+
+#[test]
+fn a_lock_holds_though_it_allows_like_ops_several_layouts() {
+    let folder = folder();
+    let sizes = "--entry train -D S=2048 -D D=2048 -D HEADS=16 -D T=bf16 -D B=2";
+    let plan = format!("plan {} {sizes} -t dgx-h100:4 --json", file("examples/moe.tg").display());
+    for flags in [["--spread --write-lock", "--spread --locked"], ["--strategy tp=2,cp=2 --write-lock", "--locked"]] {
+        let [written, locked] = flags.map(|flags| json(tg(folder.path(), &format!("{plan} {flags} a.lock"))));
+        assert_eq!(figures(&written["entries"][0]), figures(&locked["entries"][0]));
     }
 }
 

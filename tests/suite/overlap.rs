@@ -10,7 +10,6 @@ use tg_passes::communicate::Overlap;
 use tg_virtual_gpus::VirtualGpus;
 
 const GPT2: &str = "B=8 S=16 LAYERS=4 D=32 HEADS=4 VOCAB=64 POSITIONS=16 T=f32";
-const LLAMA: &str = "B=1 S=64 LAYERS=1 D=32 HEADS=2 KV_HEADS=1 FFN=32 VOCAB=16 T=f32";
 const MOE: &str = "B=8 S=8 LAYERS=2 D=16 HEADS=2 VOCAB=23 EXPERTS=4";
 
 fn following(strategy: &str) -> SearchOptions {
@@ -133,28 +132,28 @@ fn matmuls_hide_the_collectives_of_a_split_sequence() {
 
 #[test]
 fn keys_and_their_gradients_travel_round_a_ring() {
-    let model = |devices: usize| {
+    let model = |devices: usize, dtype: &str| {
         source(&format!(
             "mesh {{ d: {devices} }}
-            entry main(q: f32[1, 4, 60, 16] on [_, _, d, _], k: f32[1, 2, 60, 16] on [_, _, d, _], v: f32[1, 2, 60, 16] on [_, _, d, _]) {{
+            entry main(q: {dtype}[1, 4, 60, 16] on [_, _, d, _], k: {dtype}[1, 2, 60, 16] on [_, _, d, _], v: {dtype}[1, 2, 60, 16] on [_, _, d, _]) {{
                 let y = attention(q, k on [_, _, _, _], v on [_, _, _, _], causal: true) on [_, _, d, _];
                 output y = y;
-                output gradients = grad(sum(y * y), [q, k, v]);
+                output gradients = grad(sum(cast(y * y, f32)), [q, k, v]);
             }}"
         ))
     };
     let ring = SearchOptions { collective: Some(CollectiveAlgorithm::Ring), ..Default::default() };
     for devices in [2, 3, 5] {
-        let planned = plan(&model(devices), &format!("cpu:{devices}"), &ring);
+        let planned = plan(&model(devices, "f32"), &format!("cpu:{devices}"), &ring);
         assert!(launches_of(&planned, NestKind::Attention) >= 3 * devices, "{planned}");
-        assert!(verify(&model(devices), &planned) > 0);
+        assert!(verify(&model(devices, "f32"), &planned) > 0);
     }
     on_virtual_gpus(4, || {
-        let llama = example_with("llama", LLAMA, &["train"]);
-        let planned =
-            plan_for_slow_gpus(&llama, 2, &SearchOptions { collective: ring.collective, ..following("cp=4") });
-        assert!(launches_of(&planned, NestKind::Attention) >= 6, "{planned}");
-        assert_right(&llama, &planned);
+        for dtype in ["f32", "bf16"] {
+            let planned = plan(&model(3, dtype), "dgx-a100:3", &ring);
+            assert!(launches_of(&planned, NestKind::Attention) >= 9, "{planned}");
+            assert_right(&model(3, dtype), &planned);
+        }
     });
 }
 

@@ -59,13 +59,12 @@ fn training<'a>(model: &'a str, defines: &'a str, topology: &'a str) -> Workload
 }
 
 #[test]
-fn long_sequences_are_split_unasked() {
+fn long_sequences_do_as_well_as_under_context_parallelism() {
     for (rows, mesh, layout) in [(1, "cp=4,tp=4", "[_,cp]"), (2, "data=2,cp=4,tp=2", "[data,cp]")] {
         let defines = format!("{LLAMA_8B} LAYERS=2 B={rows} S=65536");
         let workload = training(LLAMA, &defines, "dgx-h100:16");
-        let free =
-            workload.assert_no_regret(workload.pinned(mesh, &[&format!("ids={layout}"), &format!("labels={layout}")]));
-        assert!(free.strategy().to_string().contains("cp="), "{free}");
+        workload.assert_no_regret(workload.pinned(mesh, &[&format!("ids={layout}"), &format!("labels={layout}")]));
+        workload.assert_no_regret(workload.following(&format!("dp={rows},cp={}", 16 / rows)));
     }
 }
 

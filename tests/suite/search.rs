@@ -177,7 +177,8 @@ fn a_matmul_too_large_for_one_axis_is_split_along_two() {
 fn experts_are_split_and_tokens_travel_by_all_to_all() {
     let plan = free(&example("moe", "B=64 S=512 D=2048 FFN=8192 EXPERTS=64"), "dgx-h100");
     assert_eq!((shard(&plan, "blocks.1.mixture.up"), shard(&plan, "ids")), (vec![8, 2048, 8192], vec![8, 512]));
-    assert_eq!(kinds(&plan), ["all_to_all"; 4]);
+    // There are two for each layer, which may go in chunks.
+    assert!(kinds(&plan).len() >= 4 && kinds(&plan).iter().all(|kind| kind == "all_to_all"), "{:?}", kinds(&plan));
 }
 
 #[test]

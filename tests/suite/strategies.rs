@@ -9,7 +9,7 @@ use tg_virtual_gpus::VirtualGpus;
 const LLAMA: &str = "B=2 S=24 LAYERS=2 D=32 HEADS=4 KV_HEADS=2 FFN=48 VOCAB=41 T=f32";
 /// Long enough for each device to get an early and a late chunk of the sequence.
 const LONG_LLAMA: &str = "B=1 S=256 LAYERS=1 D=16 HEADS=1 KV_HEADS=1 FFN=16 VOCAB=11 T=f32";
-const MOE: &str = "B=4 S=8 LAYERS=1 D=16 HEADS=2 VOCAB=23 EXPERTS=4";
+const MOE: &str = "B=8 S=8 LAYERS=1 D=16 HEADS=2 VOCAB=23 EXPERTS=4";
 
 fn benchmark_model(name: &str, defines: &str) -> Model {
     let text = std::fs::read_to_string(file(&format!("benches/regret/models/{name}.tg"))).unwrap();
@@ -26,7 +26,10 @@ fn cases() -> Vec<(Model, &'static [&'static str])> {
         ),
         (example_with("llama", LONG_LLAMA, &["train"]), &["cp=4"]),
         (example_with("llama", LLAMA, &["prefill", "decode"]), &["cp=2,tp=2"]),
-        (example_with("moe", MOE, &["train"]), &["dp=4,ep=4", "dp=2,tp=2,ep=2", "dp=1,tp=4,ep=4", "dp=2,cp=2,ep=2"]),
+        (
+            example_with("moe", MOE, &["train"]),
+            &["dp=4,ep=4", "dp=4,ep=4,zero=1,micro_batches=2", "dp=2,tp=2,ep=2", "dp=1,tp=4,ep=4", "dp=2,cp=2,ep=2"],
+        ),
         (benchmark_model("time_major", "S=12 B=4 LAYERS=1 D=16 HEADS=2"), &["dp=2,cp=2,micro_batch=1"]),
         (benchmark_model("video", "FRAMES=4 PATCHES=6 LAYERS=1 D=8 HEADS=2"), &["cp=4"]),
         (benchmark_model("convolutions", "B=2 SIZE=10 CHANNELS=4 LAYERS=1"), &["dp=2,cp=2"]),

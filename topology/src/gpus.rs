@@ -48,8 +48,8 @@ macro_rules! gpus {
 const AMPERE: FittedConstants = FittedConstants {
     launch: Seconds(3.1e-6),
     matmul_efficiency: 0.86,
-    attention_efficiency: 1.0,
-    throttled_share: 0.9,
+    attention_efficiency: 0.58,
+    throttled_share: 0.85,
     // The peak counts a multiply-add as two operations, and any other instruction takes as long.
     elementwise_efficiency: 0.5,
     memory_efficiency: 0.84,
@@ -63,8 +63,8 @@ const AMPERE: FittedConstants = FittedConstants {
 const HOPPER: FittedConstants = FittedConstants {
     launch: Seconds(2.6e-6),
     matmul_efficiency: 0.85,
-    attention_efficiency: 0.8,
-    throttled_share: 0.68,
+    attention_efficiency: 0.41,
+    throttled_share: 0.7,
     memory_efficiency: 0.88,
     tile_overhead: Seconds(0.6e-6),
     unoverlapped_share: 0.12,

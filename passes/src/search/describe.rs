@@ -14,7 +14,7 @@ use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::layout::{Layout, Mesh, Placement, ShardRanges};
 use tg_ir::microbatch::{Carry, Phase, PipelineSchedule};
 use tg_ir::module::Module;
-use tg_ir::op::{DimMap, Op, ShardingRule};
+use tg_ir::op::{DimMap, Elementwise, Op, ShardingRule};
 
 /// Weights count as all sharded if this share of their bytes is, and as none if that share is not.
 const MIN_AGREEMENT: f64 = 0.9;
@@ -86,7 +86,7 @@ impl Description {
         let rows_tell_count = has_degrees && cuts_batch;
         strategy.micro_batches =
             (has_loop && !rows_tell_count || given.micro_batches.is_some()).then_some(shape.micro_batches);
-        let has_schedule = shape.ranks > 1 || shape.schedule == PipelineSchedule::DualPipeV;
+        let has_schedule = shape.ranks > 1 || shape.schedule != PipelineSchedule::default();
         strategy.schedule = (has_schedule && has_loop && context.trains()).then_some(shape.schedule);
         let is_plain = mesh.devices.len() == 1
             && strategy == Strategy::default()
@@ -203,6 +203,14 @@ impl ByteShare {
     }
 }
 
+/// Whether a value is a partial sum along an axis, or is made of one by reshards, views and sums of terms.
+fn was_partial(graph: &Graph, node: &Node, axis: AxisId) -> bool {
+    let passes_on = is_pass_through(&node.op)
+        || matches!(node.op, Op::Reshard | Op::Carry(Carry::Accumulator) | Op::Map(Elementwise::Add));
+    matches!(layout_of(node).0[axis.index()], Placement::Partial(_))
+        || passes_on && node.operands.iter().any(|&operand| was_partial(graph, &graph[operand], axis))
+}
+
 /// The levels that are true of the weights of a module's contractions, along its `axes` of data. There are several where
 /// they would give the same plan, and none if the weights disagree.
 fn weight_sharding(module: &Module, mesh: &Mesh, axes: &[AxisId]) -> Option<RangeInclusive<WeightSharding>> {
@@ -221,7 +229,11 @@ fn weight_sharding(module: &Module, mesh: &Mesh, axes: &[AxisId]) -> Option<Rang
         let graph = &entry.graph;
         for (_, node) in graph.nodes() {
             if node.op == Op::Carry(Carry::Accumulator) && node.phase == Phase::Backward && can_be_sharded(node) {
-                accumulators.add(node, axes.iter().all(|axis| is_split(node, axis)));
+                // An expert's gradient is split along the axis of the experts at any level, since it is not summed there.
+                let summed_along: Vec<&AxisId> = axes.iter().filter(|&&axis| was_partial(graph, node, axis)).collect();
+                if !summed_along.is_empty() {
+                    accumulators.add(node, summed_along.into_iter().all(|axis| is_split(node, axis)));
+                }
             }
             for used in
                 node.operands.iter().map(|&operand| &graph[operand]).filter(|_| matches!(node.op, Op::Contract(_)))

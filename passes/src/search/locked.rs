@@ -97,11 +97,18 @@ fn batch_ways(context: &SearchContext<'_>, lock: &Lock) -> u64 {
         .map_or(1, |layout| layout.splits(batch.dim).iter().map(|(_, ranges)| ranges.0.len() as u64).product())
 }
 
+/// Whether two lists move the same bytes by collectives of the kind and the group of `example`. How those are divided into
+/// chunks is no decision that a lock keeps.
+pub fn moves_as_much(first: &[LockedCollectives], second: &[LockedCollectives], example: &LockedCollectives) -> bool {
+    let total = |all: &[LockedCollectives]| {
+        let alike = all.iter().filter(|each| each.kind == example.kind && each.axes == example.axes);
+        alike.map(|each| u128::from(each.bytes.0) * each.count as u128).fold(0, u128::saturating_add)
+    };
+    total(first) == total(second)
+}
+
 /// How many of the layouts and collectives of a partitioned module and its plan are not the lock's.
 pub fn count_departures(lock: &Lock, module: &Module, plan: &Plan) -> u64 {
-    let count_like = |all: &[LockedCollectives], example: &LockedCollectives| {
-        all.iter().filter(|each| each.is_like(example)).map(|each| each.count).fold(0, usize::saturating_add)
-    };
     let is_departure = |entry: &str, actual: &lock::LockedLayout| {
         let locked = lock.layouts(entry, &actual.subject, &actual.ty);
         !locked.is_empty() && !locked.contains(&&actual.layout)
@@ -112,7 +119,7 @@ pub fn count_departures(lock: &Lock, module: &Module, plan: &Plan) -> u64 {
         let locked =
             lock.entries.iter().find(|locked| locked.name == entry.name).map_or(&[][..], |locked| &locked.collectives);
         let all = entry.collectives.iter().chain(locked);
-        departures += all.filter(|each| count_like(&entry.collectives, each) != count_like(locked, each)).count();
+        departures += all.filter(|each| !moves_as_much(&entry.collectives, locked, each)).count();
         departures += entry.values.iter().filter(|layout| is_departure(&entry.name, layout)).count();
     }
     departures as u64

@@ -40,11 +40,13 @@ mod variant;
 mod words;
 
 pub use error::PartitionError;
+pub use locked::moves_as_much;
 pub use options::{Effort, EffortError, Options, Steering};
 pub use outcome::{Baseline, ChosenPlan, OtherPlan, Partitioned, SearchSummary, StopReason};
 pub use strategy::{Strategy, StrategyError};
 
 use crate::algebra::starting_form;
+use crate::communicate::Overlap;
 use crate::precision::widen_sums;
 use crate::simplify::unfuse_attention;
 use context::SearchContext;
@@ -77,7 +79,25 @@ pub fn partition(
         module = unfuse_attention(&module);
     }
     let module = widen_sums(&module, options.exact_math);
-    let mut found = queue::search(&SearchContext::new(&module, topology, options, devices), progress)?;
+    let mut search =
+        |options| queue::search(&SearchContext::new(&module, topology, options, devices.clone()), progress);
+    let mut found = search(options)?;
+    // A lock may have the all-gathers that a ring would replace. It also allows like ops several layouts, without saying
+    // which has which, and then only the search that wrote it may find that again.
+    let without_rings = Options { overlap: options.overlap.min(Overlap::Prefetches), ..options.clone() };
+    let unsteered = Options { steering: Steering::Free, ..options.clone() };
+    let in_its_words = Options { strategy, ..unsteered.clone() };
+    if let Steering::Towards(lock) = &options.steering {
+        let keeps_lock = |found: &Partitioned| {
+            let ChosenPlan { module, plan, .. } = &found.best;
+            plan.mesh.axes == lock.axes && locked::count_departures(lock, module, plan) == 0
+        };
+        if !keeps_lock(&found) {
+            let mut others =
+                [&unsteered, &in_its_words, &without_rings].into_iter().filter_map(|options| search(options).ok());
+            found = others.find(keeps_lock).unwrap_or(found);
+        }
+    }
     found.best.rewrites.extend(rewrites);
     found.best.rewrites.sort();
     Ok(found)

@@ -191,8 +191,12 @@ impl Degrees {
         let mut slots = Vec::new();
         let mut experts_left = self.experts.unwrap_or(1);
         for (size, kinds) in factors {
-            let for_experts =
-                divisors(size).into_iter().rfind(|&divisor| experts_left.is_multiple_of(divisor)).unwrap_or(1);
+            let can_split_experts = context.assignments.iter().any(|assignment| {
+                assignment.words.splits_experts
+                    && assignment.words.parallelism.is_some_and(|kind| kinds.contains(&kind))
+            });
+            let shared = divisors(size).into_iter().rfind(|&divisor| experts_left.is_multiple_of(divisor));
+            let for_experts = shared.filter(|_| can_split_experts).unwrap_or(1);
             experts_left /= for_experts;
             for (size, splits_experts) in [(size / for_experts, self.experts.map(|_| false)), (for_experts, Some(true))]
             {

@@ -89,7 +89,7 @@ impl MaskReader<'_> {
         match self.builder.definition(value)? {
             (Op::Iota, _) => Some(0.0),
             (Op::Reshape | Op::Map(Elementwise::Cast), &[operand]) => self.start_of_range(operand),
-            (Op::Map(Elementwise::Add), &[range, offset]) => {
+            (Op::Map(Elementwise::Add), &[range, offset]) if self.builder.ty(range) == self.builder.ty(value) => {
                 let offset = self.constant(offset).filter(|offset| offset.abs() < f64::from(i32::MAX / 4))?;
                 Some(self.start_of_range(range)? + offset)
             }
