@@ -14,6 +14,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 use tg::{Error, Model, ModelOptions, Planned, SearchOptions, Topology};
 use tg_ir::units::Seconds;
+use tg_passes::search::PartitionError;
 use workloads::{WORKLOADS, Workload};
 
 /// The search makes a great many small allocations.
@@ -55,7 +56,7 @@ fn plan(workload: &Workload, topology: &Topology, rival: &Rival) -> Result<Plann
     let Rival { strategy, mesh, pins } = rival.clone();
     let options = ModelOptions { defines, entries: vec![workload.entry.into()], mesh, pins, ..ModelOptions::default() };
     let model = Model::open(Path::new(env!("CARGO_MANIFEST_DIR")).join(workload.model), &options)?;
-    let strategy = strategy.parse().expect("a rival's strategy is well spelt");
+    let strategy = strategy.parse().map_err(|fault| PartitionError::Strategy(format!("{fault}")))?;
     model.plan(topology, &SearchOptions { strategy, ..SearchOptions::default() })
 }
 

@@ -75,6 +75,8 @@ pub struct CommunicationOptions {
     pub compression: Option<Compression>,
     /// Forbids partial sums of 16 bits.
     pub exact_math: bool,
+    /// Lowering sets it if the simulator finds ring attention slower than all-gathers.
+    pub forbids_rings: bool,
     /// Lowering sets it if nothing else fits.
     pub time_chunks: Option<TimeChunks>,
 }
@@ -93,6 +95,7 @@ pub struct RankPrograms {
     /// For each rank, its program and its table.
     pub ranks: Vec<Rank>,
     pub collectives: Vec<Collective>,
+    pub has_rings: bool,
 }
 
 /// Expands a partitioned module, whose mesh lies on `topology`. None if the programs would have more than `max_ops` of the
@@ -125,7 +128,8 @@ pub fn communicate(
     for (number, ordered) in ordered_entries.iter().enumerate() {
         expanded_entries.push(expander.expand_entry(number, ordered));
     }
-    expander.into_programs(&expanded_entries, topology, max_ops)
+    let has_rings = ordered_entries.iter().any(|ordered| ordered.has_rings);
+    Some(RankPrograms { has_rings, ..expander.into_programs(&expanded_entries, topology, max_ops)? })
 }
 
 fn layout_of(node: &Node) -> &Layout {
@@ -271,6 +275,6 @@ impl<'a> ModuleExpander<'a> {
         for entry in programs.iter_mut().flatten() {
             entry.always_rounds = has_several_programs;
         }
-        Some(RankPrograms { programs, ranks, collectives })
+        Some(RankPrograms { programs, ranks, collectives, has_rings: false })
     }
 }

@@ -32,6 +32,8 @@ pub struct ReshardPlan {
     pub bytes: Bytes,
     /// Whether that is the one after.
     pub grows: bool,
+    /// Whether it neither gathers nor reduces, as a step of a ring or an all-to-all does not.
+    pub only_moves: bool,
     /// Whether the first rank keeps most of its shard, so that a kernel can start on that while the rest travels.
     pub is_halo_exchange: bool,
     /// Where it runs if there is computation to hide it behind.
@@ -122,6 +124,7 @@ impl<'a> ReshardPlanner<'a> {
             time,
             bytes,
             grows: bytes_after > bytes_before,
+            only_moves: bytes_after == bytes_before && axes.reduced.is_empty(),
             is_halo_exchange,
             async_stream,
             bucket_key,

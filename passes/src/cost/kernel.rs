@@ -97,6 +97,14 @@ pub(super) struct FlashAttentionSizes {
     pub visible_share: f64,
 }
 
+/// Into about how many parts the keys of attention are [split](crate::arrange), so that a few queries fill a GPU.
+pub(super) fn parts_of_keys(device: &Device, heads: u64, queries: u64, keys: u64) -> u64 {
+    const MIN_KEYS_OF_PART: u64 = 256;
+    let Processor::Cuda { multiprocessors, .. } = device.processor else { return 1 };
+    let blocks = heads.saturating_mul(queries.div_ceil(ATTENTION_BLOCK_ROWS)).max(1);
+    (u64::from(multiprocessors) / blocks).min(keys / MIN_KEYS_OF_PART).max(1)
+}
+
 impl FlashAttentionSizes {
     /// The time of the kernel, its launch included.
     pub fn time(&self, device: &Device) -> Seconds {

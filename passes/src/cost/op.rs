@@ -1,6 +1,6 @@
 //! The time of one device's shard of an op, before any kernel exists.
 
-use super::kernel::{KernelWork, causal_share, kernel_time};
+use super::kernel::{KernelWork, causal_share, kernel_time, parts_of_keys};
 use super::roofline::launch_time;
 use tg_ir::layout::IndexSet;
 use tg_ir::microbatch::Carry;
@@ -238,12 +238,14 @@ fn attention_time(device: &Device, dtype: DType, result: AttentionResult, shard:
     let extents = shard.extents;
     let queries = extents[Attention::REPEATS] * extents[Attention::QUERIES];
     let keys = extents[Attention::KEYS];
+    let heads = extents[Attention::BATCH] * extents[Attention::KEY_HEADS];
+    let parts = if result.is_gradient() { 1 } else { parts_of_keys(device, heads, queries, keys) };
     let time_of = |matmuls| {
         let work = KernelWork::Attention {
             dtype,
-            batch: extents[Attention::BATCH] * extents[Attention::KEY_HEADS],
+            batch: heads * parts,
             rows: if result.is_per_key() { keys } else { queries },
-            terms: if result.is_per_key() { queries } else { keys },
+            terms: if result.is_per_key() { queries } else { keys / parts },
             width: extents[Attention::HEAD_DIM],
             matmuls,
             visible_share: shard.visible_share,

@@ -100,6 +100,8 @@ pub struct StepWork {
     pub once: Seconds,
     /// The greatest share of that which one rank has.
     pub greatest_once_share: f64,
+    /// What is done then on the first rank alone: the transfers of the tables that its first stage looks up.
+    pub once_on_first_rank: Seconds,
     /// The passes over one micro-batch.
     pub forward: Seconds,
     pub backward: Seconds,
@@ -107,6 +109,8 @@ pub struct StepWork {
     pub waiting: Seconds,
     /// The share of those that the busiest rank has.
     pub busiest_share: f64,
+    /// The share that the longest stage has.
+    pub longest_stage_share: f64,
     /// One send between two stages.
     pub send: Seconds,
     /// Whether the devices can communicate while they compute.
@@ -121,7 +125,7 @@ pub fn step_time(work: &StepWork, shape: &PipelineShape) -> Seconds {
     }
     let micro_batches = shape.micro_batches as f64;
     if shape.ranks == 1 {
-        return work.once + passes * micro_batches;
+        return work.once + work.once_on_first_rank + passes * micro_batches;
     }
     let ranks = shape.ranks as f64;
     let virtual_stages = shape.virtual_stages as f64;
@@ -137,6 +141,10 @@ pub fn step_time(work: &StepWork, shape: &PipelineShape) -> Seconds {
     // The V has two stages on a rank, but twice as long a way to go.
     let divisions = if shape.schedule == PipelineSchedule::DualPipeV { 1.0 } else { virtual_stages.min(micro_batches) };
     let bubble = filling * (if is_filled { ZERO_BUBBLE_REMAINDER } else { 1.0 } / divisions);
+    // The first micro-batch goes through all stages, and the others follow it through the longest. A stage takes them one
+    // at a time, but may put off the gradients of its weights.
     let one_micro_batch = passes + sends * (ranks - 1.0);
-    work.once * work.greatest_once_share + (steady_state + bubble).max(one_micro_batch)
+    let queueing = passes * (work.longest_stage_share * (micro_batches - 1.0));
+    let through_longest = one_micro_batch + if is_filled { Seconds(0.0) } else { queueing };
+    work.once * work.greatest_once_share + work.once_on_first_rank + (steady_state + bubble).max(through_longest)
 }

@@ -28,7 +28,7 @@ use crate::simulate::simulate;
 use program::ProgramBuilder;
 use tg_ir::module::Module;
 use tg_ir::plan::{CollectiveAlgorithm, Plan, ProgramTarget};
-use tg_ir::units::Bytes;
+use tg_ir::units::{Bytes, Seconds};
 use tg_topology::Topology;
 
 /// Overlap adds no more to an arena than this many times the largest collective.
@@ -49,6 +49,7 @@ pub struct LoweredPlan {
     /// About what more chunks in time would save.
     pub spare: Bytes,
     pub attempts: u64,
+    has_rings: bool,
 }
 
 /// The plan of a partitioned module, with its predicted times.
@@ -94,13 +95,31 @@ pub fn lower_within(
         best = lowering.retry(best, less_overlap);
     }
 
-    for entry in 0..best.plan.entries.len() {
-        best.plan.entries[entry].predicted = simulate(&best.plan, entry, topology).time;
+    // A ring sends over fewer links at once than an all-gather does, which its estimate may miss.
+    let time = best.simulate(topology);
+    if best.has_rings
+        && communication.algorithm.is_none()
+        && let Some(mut gathering) =
+            lowering.lower_with(CommunicationOptions { forbids_rings: true, ..best.communication })
+    {
+        best.attempts += 1;
+        if gathering.overflow <= best.overflow && gathering.simulate(topology) < time {
+            best =
+                LoweredPlan { plan: gathering.plan, communication: gathering.communication, has_rings: false, ..best };
+        }
     }
     Some(best)
 }
 
 impl LoweredPlan {
+    /// Gives the plan its predicted times, and returns their sum.
+    fn simulate(&mut self, topology: &Topology) -> Seconds {
+        for entry in 0..self.plan.entries.len() {
+            self.plan.entries[entry].predicted = simulate(&self.plan, entry, topology).time;
+        }
+        self.plan.entries.iter().map(|entry| entry.predicted).sum()
+    }
+
     /// Whether the plan overflows, and by little enough that less overlap could mend it.
     fn overlap_may_be_to_blame(&self) -> bool {
         let largest = self.plan.collectives.iter().map(|collective| collective.bytes.0).max().unwrap_or(0);
@@ -118,14 +137,24 @@ struct PlanLowering<'a> {
 impl PlanLowering<'_> {
     /// The plan has no predicted times yet.
     fn lower_with(&self, communication: CommunicationOptions) -> Option<LoweredPlan> {
-        let plan =
-            assemble_plan(self.module, &DeviceGraphs::within(self.module, self.topology, communication, self.max_ops)?);
+        let graphs = DeviceGraphs::within(self.module, self.topology, communication, self.max_ops)?;
+        let has_rings = graphs.communicated.has_rings;
+        let plan = assemble_plan(self.module, &graphs);
+        drop(graphs);
         let mut overflow = 0;
         for (rank, capacity) in (self.capacities)(&plan).into_iter().enumerate() {
             overflow = overflow.max(plan.program(rank).arena.0.saturating_sub(capacity.0));
         }
         let overflow = Bytes(overflow);
-        Some(LoweredPlan { plan, communication, overflow, first_overflow: overflow, spare: Bytes(0), attempts: 1 })
+        Some(LoweredPlan {
+            plan,
+            communication,
+            overflow,
+            first_overflow: overflow,
+            spare: Bytes(0),
+            attempts: 1,
+            has_rings,
+        })
     }
 
     /// Tries no chunks in time, then the fastest that should be enough, and then those that save most.

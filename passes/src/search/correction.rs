@@ -34,9 +34,16 @@ pub struct Correction {
     pub uncertainty: f64,
 }
 
+/// A config that the solver has had.
+pub struct SolvedConfig {
+    pub config: Config,
+    /// The solver's time over the estimate.
+    pub ratio: f64,
+}
+
 impl Correction {
     /// `solved` are all the configs that the solver has had, whether they became `plans` or not.
-    pub fn of(context: &SearchContext<'_>, config: &Config, plans: &[Evaluated], solved: &[Config]) -> Self {
+    pub fn of(context: &SearchContext<'_>, config: &Config, plans: &[Evaluated], solved: &[SolvedConfig]) -> Self {
         let mut total_weight = PRIOR_WEIGHT;
         let mut time_error = 0.0;
         let mut memory_error = 0.0;
@@ -54,11 +61,23 @@ impl Correction {
                 solver_error += log_ratio(plan.score.time, plan.solver_time.0);
             }
         }
-        let familiarity: f64 = solved.iter().map(|other| (-distance(context, config, other)).exp()).sum();
+        let solver_error = solver_error / solver_weight;
+        let mut familiarity = 0.0;
+        let mut solved_weight = total_weight;
+        let mut solved_error = time_error;
+        for other in solved {
+            let weight = (-distance(context, config, &other.config)).exp();
+            familiarity += weight;
+            // One that was too slow to be worth lowering tells something too.
+            if plans.iter().all(|plan| plan.ranked.config != other.config) {
+                solved_weight += weight;
+                solved_error += weight * (log_ratio(other.ratio, 1.0) + solver_error);
+            }
+        }
         Self {
-            time: (time_error / total_weight).exp(),
+            time: (solved_error / solved_weight).exp(),
             memory: (memory_error / total_weight).exp(),
-            solver_time: (solver_error / solver_weight).exp(),
+            solver_time: solver_error.exp(),
             uncertainty: PRIOR_WEIGHT / (PRIOR_WEIGHT + familiarity),
         }
     }

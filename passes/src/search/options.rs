@@ -69,6 +69,7 @@ impl Options {
             overlap: self.overlap,
             compression: self.compression,
             exact_math: self.exact_math,
+            forbids_rings: false,
             time_chunks: None,
         }
     }

@@ -11,7 +11,7 @@
 use super::choose::{TIE_MARGIN, choose};
 use super::config::{Config, ConfigAxis, MeshConfig, Variant};
 use super::context::SearchContext;
-use super::correction::Correction;
+use super::correction::{Correction, SolvedConfig};
 use super::error::PartitionError;
 use super::estimate::{RankedConfig, least_time};
 use super::evaluate::{Evaluated, Evaluator, Freedom, MAX_FREE_AXIS, MEMORY_ERROR, Solved};
@@ -91,7 +91,7 @@ struct Search<'a, 'p> {
     evaluator: Evaluator<'a, 'p>,
     queue: Vec<QueuedTask>,
     plans: Vec<Evaluated>,
-    solved: Vec<Config>,
+    solved: Vec<SolvedConfig>,
     /// The configs that only save memory, on a mesh that seems to have enough without.
     fallbacks: FxHashSet<Config>,
     /// The shapes of mesh and the variants on which the solver has chosen everything.
@@ -356,7 +356,8 @@ impl Search<'_, '_> {
             if solved.freedom == Freedom::Assigned {
                 expected.overflow = self.expected_of_config(&solved.ranked).overflow;
             }
-            self.solved.push(solved.ranked.config.clone());
+            let ratio = solved.time().0 / solved.ranked.estimate.time.0.max(f64::MIN_POSITIVE);
+            self.solved.push(SolvedConfig { config: solved.ranked.config.clone(), ratio });
             // On a larger module the free solver may miss what the assignments give.
             let config = &solved.ranked.config;
             if is_first_of_shape && solved.freedom == Freedom::Open && config.mesh.splitting_axes() > 0 {

@@ -22,10 +22,14 @@ const MAX_ROOTS: usize = 256;
 /// each later one.
 const FIRST_BEAM: usize = 3;
 const LATER_BEAMS: [usize; 4] = [8, 4, 2, 2];
+/// Those without stages that get a second round, however many pipelines are estimated to be faster.
+const BEAM_OF_KIND: usize = 2;
 /// A mesh is dropped if its best case is this many times slower than the best that fits.
 const MAX_SLOWDOWN: f64 = 1.25;
 /// So many of the best meshes are kept, besides the best of each shape.
 const MAX_KEPT: usize = 48;
+/// Estimates err alike on meshes that agree in having stages and in favouring weights, so this many of each such kind stay.
+const MIN_KEPT_OF_KIND: usize = 8;
 
 /// What a config is ordered by. Less is better.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -129,6 +133,10 @@ impl<'a, 'b> Ranking<'a, 'b> {
             self.add(mesh, slots, self.best_fitting * MAX_SLOWDOWN);
         }
         self.expand_best(FIRST_BEAM, |ranked| ranked.mesh().favours_weights);
+        for favours_weights in [false, true] {
+            let is_of_kind = |mesh: &MeshConfig| mesh.pipeline_ranks() == 1 && mesh.favours_weights == favours_weights;
+            self.expand_best(BEAM_OF_KIND, |ranked| is_of_kind(ranked.mesh()));
+        }
         for width in LATER_BEAMS {
             let best_before = self.ranked.first().map(|best| best.score);
             self.expand_best(width, |_| true);
@@ -139,9 +147,15 @@ impl<'a, 'b> Ranking<'a, 'b> {
 
         let mut shapes = FxHashSet::default();
         let mut place = 0;
+        let mut kinds = [[0; 2]; 2];
         self.ranked.retain(|ranked| {
             place += 1;
-            shapes.insert((ranked.slots, ranked.mesh().sizes())) && self.keeps_every_shape || place <= MAX_KEPT
+            let mesh = ranked.mesh();
+            let place_in_kind = &mut kinds[usize::from(mesh.pipeline_ranks() > 1)][usize::from(mesh.favours_weights)];
+            *place_in_kind += 1;
+            shapes.insert((ranked.slots, mesh.sizes())) && self.keeps_every_shape
+                || place <= MAX_KEPT
+                || *place_in_kind <= MIN_KEPT_OF_KIND
         });
         (self.ranked, self.seen.len())
     }

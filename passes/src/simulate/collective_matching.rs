@@ -2,7 +2,7 @@
 //!
 //! The ranks of a group make such calls in the same order, so the n-th of each is one rendezvous. A library call takes
 //! the time that was fitted to the library. Its bytes are counted on the links that a ring would cross, but they hold
-//! up no other transfer.
+//! up no exchange. Library calls of different streams do share a rank's network.
 
 use super::fair_sharing::SharedLinks;
 use super::{ListContext, RankInstruction};
@@ -16,6 +16,8 @@ pub(super) struct MatchedCalls {
     pub calls: Vec<RankInstruction>,
     /// How many have yet to arrive.
     pub missing: usize,
+    /// Whether it is a library call among several machines.
+    pub uses_network: bool,
 }
 
 /// Groups that have the same representatives are simulated as one.
@@ -61,11 +63,15 @@ impl<'a> MatchedCollectives<'a> {
             let participants = representatives.len();
             let sequence = self.rendezvous_by_class.entry(GroupClass { axes, representatives }).or_default();
 
+            let crosses_machines =
+                group.iter().any(|&peer| context.locate(peer).machine != context.locate(rank).machine);
             let mut traffic = LibraryTraffic::default();
             for (position, index) in calls.into_iter().enumerate() {
                 if position == sequence.len() {
                     sequence.push(self.rendezvous.len());
-                    self.rendezvous.push(MatchedCalls { calls: Vec::new(), missing: participants });
+                    let uses_network =
+                        crosses_machines && matches!(*program.instructions[index].kind, InstructionKind::Library(_));
+                    self.rendezvous.push(MatchedCalls { calls: Vec::new(), missing: participants, uses_network });
                 }
                 self.rendezvous[sequence[position]].calls.push(RankInstruction { rank, index });
                 if let InstructionKind::Library(call) = &*program.instructions[index].kind {

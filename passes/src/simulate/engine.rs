@@ -206,9 +206,14 @@ impl<'a> Engine<'a> {
         }
         // All have arrived, and nothing else can change how long each takes, so they end without a further event.
         let calls = std::mem::take(&mut rendezvous.calls);
+        let uses_network = rendezvous.uses_network;
         let start = self.last_reached(calls.iter().copied());
         for call in calls {
-            self.finish(call, start, start.time + self.state(call).duration);
+            let mut duration = self.state(call).duration;
+            if uses_network {
+                duration = self.rank_mut(call.rank).share_network(start.time, duration);
+            }
+            self.finish(call, start, start.time + duration);
         }
     }
 

@@ -63,6 +63,8 @@ pub(super) struct SimulatedRank<'a> {
     /// A CPU device has no copy engine, so it runs everything on its compute stream.
     has_one_stream: bool,
     cursors: PerStream<StreamCursor>,
+    /// When its network will have carried all the library calls so far.
+    network_busy_until: f64,
     recorded_events: FxHashMap<EventId, Timestamp>,
 }
 
@@ -77,7 +79,15 @@ impl<'a> SimulatedRank<'a> {
         for (index, instruction) in instructions.iter().enumerate().rev() {
             cursors[if has_one_stream { Stream::Compute } else { instruction.stream }].next = index;
         }
-        Self { instructions, states, load, has_one_stream, cursors, recorded_events: FxHashMap::default() }
+        Self {
+            instructions,
+            states,
+            load,
+            has_one_stream,
+            cursors,
+            network_busy_until: 0.0,
+            recorded_events: FxHashMap::default(),
+        }
     }
 
     /// The stream that really runs an instruction.
@@ -90,6 +100,14 @@ impl<'a> SimulatedRank<'a> {
         let last = self.cursors.values().map(|cursor| cursor.clock).reduce(Timestamp::latest).unwrap_or_default();
         let is_deadlocked = self.cursors.values().any(|cursor| cursor.next < self.instructions.len());
         if is_deadlocked { Timestamp { time: f64::INFINITY, ..last } } else { last }
+    }
+
+    /// How long a library call takes that would take `alone`. It has half the network while that carries earlier calls. Their
+    /// ends are settled, so the half that it took from them delays later calls instead.
+    pub fn share_network(&mut self, start: f64, alone: f64) -> f64 {
+        let backlog = (self.network_busy_until - start).max(0.0);
+        self.network_busy_until = start + backlog + alone;
+        alone + backlog.min(alone)
     }
 
     fn progress(&self) -> usize {

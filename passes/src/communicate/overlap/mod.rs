@@ -37,6 +37,7 @@ pub struct OrderedEntry<'a> {
     /// For each value, its plan if it is a reshard that communicates.
     pub plans: Vec<Option<Rc<ReshardPlan>>>,
     pub order: CollectiveOrder,
+    pub has_rings: bool,
 }
 
 impl<'a> OrderedEntry<'a> {
@@ -49,8 +50,18 @@ impl<'a> OrderedEntry<'a> {
         options: CommunicationOptions,
     ) -> Self {
         let cost = LocalCostModel { mesh, device };
-        let overlap = options.overlap;
-        let entry = ring_attention::with_rings(entry, planner, cost, options).map_or(Cow::Borrowed(entry), Cow::Owned);
+        let with_rings = ring_attention::with_rings(entry, planner, cost, options);
+        let has_rings = with_rings.is_some();
+        let entry = with_rings.map_or(Cow::Borrowed(entry), Cow::Owned);
+        Self { has_rings, ..Self::rearranged(entry, planner, cost, options.overlap) }
+    }
+
+    fn rearranged(
+        entry: Cow<'a, Entry>,
+        planner: &mut ReshardPlanner<'_>,
+        cost: LocalCostModel<'_>,
+        overlap: Overlap,
+    ) -> Self {
         if overlap < Overlap::Chunks {
             return Self::without_chunking(entry, planner, cost, overlap);
         }
@@ -78,6 +89,6 @@ impl<'a> OrderedEntry<'a> {
             plans[value.index()] = planner.plan(&node.ty, layout_of(&graph[node.operands[0]]), layout_of(node));
         }
         let order = order::order_collectives(&entry, &plans, cost, overlap);
-        Self { entry, plans, order }
+        Self { entry, plans, order, has_rings: false }
     }
 }

@@ -31,6 +31,8 @@ pub struct CollectiveStart {
     pub is_exposed: bool,
     /// They start just before the node of this number.
     pub position: usize,
+    /// Where it runs if there is computation to hide it behind.
+    async_stream: Stream,
     /// The earliest position that it could have.
     ready_at: usize,
     /// For a weight that is resharded twice, the collective before. Neither of the two shares a bucket.
@@ -105,6 +107,8 @@ fn earliest_starts(graph: &Graph, plans: &[Option<Rc<ReshardPlan>>], windows: &O
             stream: Stream::Compute,
             is_exposed: true,
             position,
+            // An activation that only moves is needed soon, and must not queue behind weights and gradients.
+            async_stream: if plan.only_moves && !is_weight[index] { Stream::Communication } else { plan.async_stream },
             ready_at: position,
             source: is_weight[index].then(|| source_collective(graph, plans, ValueId::new(index))).flatten(),
             needed_at,
@@ -188,8 +192,8 @@ struct PrefetchedResult {
 }
 
 fn limit_all_prefetching(graph: &Graph, starts: &mut [CollectiveStart], depth: u64) {
-    starts.sort_by_key(|start| (start.plan.async_stream, start.needed_at));
-    for of_stream in starts.chunk_by_mut(|a, b| a.plan.async_stream == b.plan.async_stream) {
+    starts.sort_by_key(|start| (start.async_stream, start.needed_at));
+    for of_stream in starts.chunk_by_mut(|a, b| a.async_stream == b.async_stream) {
         limit_prefetching(graph, of_stream, depth);
     }
 }
@@ -240,7 +244,7 @@ fn assign_streams(graph: &Graph, starts: &mut [CollectiveStart], cost: LocalCost
         if start.plan.is_halo_exchange && start.bytes >= MIN_BYTES_TO_PEEL {
             slack += cost.copy_time(&graph[start.values[0]]);
         }
-        let stream = start.plan.async_stream;
+        let stream = start.async_stream;
         let backlog = busy_until[stream] - now;
         // The calls of one group run in order whatever their streams, so there is then no queue to jump.
         let can_wait_for_stream = slack > backlog || axes == last_axes[stream];

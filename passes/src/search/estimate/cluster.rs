@@ -24,6 +24,7 @@ pub struct PipelineProfile {
     pub ranks: Vec<RankShares>,
     /// The busiest rank's share of the time.
     pub busiest_share: f64,
+    pub longest_stage_share: f64,
     /// The most bytes of the whole batch that cross a cut.
     pub crossing_bytes: f64,
 }
@@ -91,7 +92,7 @@ impl<'a> Cluster<'a> {
         let profile = match capacities[..] {
             [capacity] => {
                 let ranks = vec![RankShares { weights: 1.0, activations: 1.0, capacity }];
-                Some(PipelineProfile { ranks, busiest_share: 1.0, crossing_bytes: 0.0 })
+                Some(PipelineProfile { ranks, busiest_share: 1.0, longest_stage_share: 1.0, crossing_bytes: 0.0 })
             }
             _ => self.cut_by_time(shape, chain(), &capacities),
         };
@@ -120,9 +121,11 @@ impl<'a> Cluster<'a> {
         let cuts = chain.best_cuts(entry, &budgets, |bytes| bytes as f64 * per_byte)?;
 
         let whole = cuts.stages.iter().fold(StageCost::default(), StageCost::plus);
+        let stage_times = cuts.stages.iter().zip(&budgets).map(|(stage, budget)| stage.time / budget.speed);
         let mut profile = PipelineProfile {
             ranks: Vec::new(),
             busiest_share: 1.0 / ranks as f64,
+            longest_stage_share: stage_times.fold(0.0, f64::max) / whole.time.max(f64::MIN_POSITIVE),
             crossing_bytes: cuts.widest as f64,
         };
         for (rank, &capacity) in capacities.iter().enumerate() {

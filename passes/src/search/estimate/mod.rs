@@ -265,6 +265,7 @@ impl MeshEstimator<'_, '_> {
             let shape = PipelineShape { micro_batches: passes.micro_batches, ..variant.shape };
             let work = StepWork {
                 busiest_share: pipeline.profile.busiest_share,
+                longest_stage_share: pipeline.profile.longest_stage_share,
                 greatest_once_share: pipeline.profile.ranks.iter().map(|rank| rank.weights).fold(0.0, f64::max),
                 send: pipeline.send,
                 ..self.step_work(entry, passes, variant)
@@ -293,10 +294,12 @@ impl MeshEstimator<'_, '_> {
         once += traffic.once + weights.update.total();
 
         let has_loop = passes.micro_batches > 1;
-        let outside_loop = |transfers: Transfers, pass: Seconds| {
+        let mut once_on_first_rank = Seconds(0.0);
+        let mut outside_loop = |transfers: Transfers, pass: Seconds| {
             let PipelineShape { ranks, virtual_stages, .. } = variant.shape;
             let passes = if self.overlaps(Overlap::Prefetches) { pass * ranks as f64 } else { Seconds(0.0) };
-            transfers.exposed + background_time(transfers.hidable, passes, virtual_stages)
+            once_on_first_rank += transfers.exposed;
+            background_time(transfers.hidable, passes, virtual_stages)
         };
         let gathers_in_passes = level == WeightSharding::Saved;
         let mut in_forward = Transfers::default();
@@ -323,6 +326,7 @@ impl MeshEstimator<'_, '_> {
         let stages = variant.shape.stages() as f64;
         StepWork {
             once,
+            once_on_first_rank,
             forward: forward + traffic.forward + self.exposed(&[in_forward], forward, stages),
             backward: backward
                 + traffic.backward[variant.remat as usize]
