@@ -85,10 +85,15 @@ impl Procedure {
         inline: impl Fn(RoutineId) -> bool,
     ) -> Vec<UnrolledInstruction<'_>> {
         // Only the main list makes calls.
-        let callees: Vec<RoutineSummary> = match list {
+        let mut callees: Vec<RoutineSummary> = match list {
             None => self.routines.iter().map(|routine| RoutineSummary::of(routine)).collect(),
             Some(_) => Vec::new(),
         };
+        // Where calls stay whole, a stream that only routines use has nothing to be ordered with.
+        if !(0..callees.len()).any(|routine| inline(RoutineId::new(routine))) {
+            let used: BTreeSet<Stream> = self.list(list).iter().map(|instruction| instruction.stream).collect();
+            callees.iter_mut().for_each(|callee| callee.streams.retain(|stream| used.contains(stream)));
+        }
         let mut unroller = Unroller { unrolled: Vec::new(), next_event: event_count(self.list(list)) };
         for (index, instruction) in self.list(list).iter().enumerate() {
             let as_written = UnrolledInstruction {

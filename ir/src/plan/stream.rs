@@ -8,9 +8,9 @@ use std::ops::{Index, IndexMut};
 #[strum(serialize_all = "lowercase")]
 pub enum Stream {
     Compute,
-    /// For collectives within a machine.
+    /// For collectives within a machine, and for those that only move an activation.
     Communication,
-    /// For collectives among machines. They are slow, and those within a machine must not queue behind them.
+    /// For other collectives among machines. They are slow, and those that are needed soon must not queue behind them.
     Network,
     /// For sends and receives between pipeline stages.
     Pipeline,

@@ -35,6 +35,8 @@ use tg_topology::Topology;
 const MAX_COLLECTIVES_IN_FLIGHT: u64 = 8;
 /// Chunks in time save no more than this many times the largest value that they divide.
 const MAX_LARGE_VALUES_LIVE: u64 = 3;
+/// A plan with rings is also tried without them if it waits for this share of its time.
+const WAITING_THAT_DOUBTS_RINGS: f64 = 0.04;
 /// NCCL's buffers for the peers of direct exchanges are seldom more than this.
 const MAX_PEER_BUFFER_BYTES: Bytes = Bytes(6 << 30);
 
@@ -96,14 +98,15 @@ pub fn lower_within(
     }
 
     // A ring sends over fewer links at once than an all-gather does, which its estimate may miss.
-    let time = best.simulate(topology);
+    let SimulatedCalls { time, waiting } = best.simulate(topology);
     if best.has_rings
+        && waiting > time * WAITING_THAT_DOUBTS_RINGS
         && communication.algorithm.is_none()
         && let Some(mut gathering) =
             lowering.lower_with(CommunicationOptions { forbids_rings: true, ..best.communication })
     {
         best.attempts += 1;
-        if gathering.overflow <= best.overflow && gathering.simulate(topology) < time {
+        if gathering.overflow <= best.overflow && gathering.simulate(topology).time < time {
             best =
                 LoweredPlan { plan: gathering.plan, communication: gathering.communication, has_rings: false, ..best };
         }
@@ -111,13 +114,24 @@ pub fn lower_within(
     Some(best)
 }
 
+/// One call of each entry.
+#[derive(Default)]
+struct SimulatedCalls {
+    time: Seconds,
+    waiting: Seconds,
+}
+
 impl LoweredPlan {
-    /// Gives the plan its predicted times, and returns their sum.
-    fn simulate(&mut self, topology: &Topology) -> Seconds {
+    /// Gives the plan its predicted times.
+    fn simulate(&mut self, topology: &Topology) -> SimulatedCalls {
+        let mut calls = SimulatedCalls::default();
         for entry in 0..self.plan.entries.len() {
-            self.plan.entries[entry].predicted = simulate(&self.plan, entry, topology).time;
+            let simulation = simulate(&self.plan, entry, topology);
+            self.plan.entries[entry].predicted = simulation.time;
+            calls.time += simulation.time;
+            calls.waiting += simulation.exposed_communication;
         }
-        self.plan.entries.iter().map(|entry| entry.predicted).sum()
+        calls
     }
 
     /// Whether the plan overflows, and by little enough that less overlap could mend it.

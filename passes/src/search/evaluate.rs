@@ -35,10 +35,10 @@ const MAX_OPS_OF_REFINEMENT: usize = 2_000_000;
 const STEPS_TO_REWRITE: u64 = 1;
 const STEPS_TO_SOLVE: u64 = 1;
 const STEPS_TO_LOWER: u64 = 2;
-/// Lowering takes a step more for each further attempt, for so many distinct programs, and for so many passes of a
-/// micro-batch through a stage, all of which are simulated.
+/// Lowering takes a step more for each further attempt, for so many distinct programs, and for so many instructions, of
+/// which long pipelines and rings have a great many.
 const PROGRAMS_PER_STEP: u64 = 6;
-const STAGE_PASSES_PER_STEP: u64 = 16_384;
+const INSTRUCTIONS_PER_STEP: u64 = 65_536;
 /// A problem takes a step more for so many entries in its tables, for each value of the module and at the least.
 const ENTRIES_PER_STEP_AND_VALUE: usize = 150;
 const MIN_ENTRIES_PER_STEP: usize = 400_000;
@@ -391,7 +391,9 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         let plan = &lowered.plan;
         let programs_per_stage = (plan.programs.len() / plan.mesh.stages()) as u64;
         self.steps += lowered.attempts - 1 + lowered.attempts * programs_per_stage / PROGRAMS_PER_STEP;
-        self.steps += config.variant.shape.stages() * config.variant.shape.micro_batches / STAGE_PASSES_PER_STEP;
+        let lists = plan.programs.iter().flat_map(|program| &program.procedures);
+        let instructions: usize = lists.map(|procedure| procedure.instruction_counts().count()).sum();
+        self.steps += lowered.attempts * instructions as u64 / INSTRUCTIONS_PER_STEP;
         let capacities = capacities(plan);
         let (fullest, fullness) = fullest_rank(plan, &capacities);
         let share_of_capacity = |bytes: Bytes| bytes.0 as f64 / capacities[fullest].0.max(1) as f64;

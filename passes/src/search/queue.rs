@@ -45,6 +45,10 @@ const MAX_OPEN_AXIS: usize = 8;
 const SMALL_MODULE: usize = 100;
 /// Of one with more values, plans that cannot win are dropped at once, and none is squeezed into memory if another fits.
 const LARGE_MODULE: usize = 12_000;
+/// A solution for a module with more values takes long to lower, so the solver must expect it to need at most this share of
+/// the best plan's time.
+const MAX_VALUES_TO_LOWER_ALL: usize = 5000;
+const WORTH_OF_LOWERING: f64 = 0.98;
 /// Of a module with more values, only the best plan is freed.
 const MAX_VALUES_TO_FREE_ALL: usize = 1000;
 /// An estimate of memory may be too high by this factor.
@@ -283,7 +287,12 @@ impl Search<'_, '_> {
                 let is_beaten = score.overflow == 1.0 && self.best().is_some_and(|best| best.score < *score);
                 details.is_none() || is_beaten && self.value_count > MAX_VALUES_TO_FREE_ALL
             }
-            Task::Rank { .. } | Task::Lower { .. } => false,
+            Task::Lower { expected, .. } => {
+                let without_optimism = expected.slower_by(1.0 / (1.0 - OPTIMISM_OF_SOLUTION));
+                self.value_count > MAX_VALUES_TO_LOWER_ALL
+                    && self.best().is_some_and(|best| best.score.slower_by(WORTH_OF_LOWERING) <= without_optimism)
+            }
+            Task::Rank { .. } => false,
         }
     }
 

@@ -3,8 +3,6 @@
 //! Times are in seconds from the start of the instruction list.
 
 use super::{DeviceLoad, RankInstruction};
-use rustc_hash::FxHashMap;
-use tg_ir::ids::EventId;
 use tg_ir::plan::{InstructionKind, PerStream, Stream, UnrolledInstruction};
 use tg_ir::units::Seconds;
 
@@ -65,7 +63,8 @@ pub(super) struct SimulatedRank<'a> {
     cursors: PerStream<StreamCursor>,
     /// When its network will have carried all the library calls so far.
     network_busy_until: f64,
-    recorded_events: FxHashMap<EventId, Timestamp>,
+    /// By event.
+    recorded_events: Vec<Option<Timestamp>>,
 }
 
 impl<'a> SimulatedRank<'a> {
@@ -86,7 +85,7 @@ impl<'a> SimulatedRank<'a> {
             has_one_stream,
             cursors,
             network_busy_until: 0.0,
-            recorded_events: FxHashMap::default(),
+            recorded_events: Vec::new(),
         }
     }
 
@@ -139,10 +138,13 @@ impl<'a> SimulatedRank<'a> {
                 let instruction = RankInstruction { rank: self.load.rank, index };
                 let state = &mut self.states[index];
                 match &*self.instructions[index].kind {
-                    InstructionKind::Record(event) => clock = *self.recorded_events.entry(*event).or_insert(clock),
-                    InstructionKind::Wait(event) => match self.recorded_events.get(event) {
-                        Some(&recorded) => clock = clock.latest(recorded),
-                        None => return None,
+                    InstructionKind::Record(event) => {
+                        self.recorded_events.resize(self.recorded_events.len().max(event.index() + 1), None);
+                        self.recorded_events[event.index()] = Some(clock);
+                    }
+                    InstructionKind::Wait(event) => match self.recorded_events.get(event.index()) {
+                        Some(&Some(recorded)) => clock = clock.latest(recorded),
+                        _ => return None,
                     },
                     InstructionKind::Exchange(_) => {
                         let time = clock.time + state.duration;

@@ -151,7 +151,7 @@ impl MeshEstimator<'_, '_> {
                 shapes.push(PipelineShape { schedule: PipelineSchedule::ZeroBubble, ..shape });
             }
         }
-        let fills_v = base.ranks > 1 && base.micro_batches >= 2 * base.ranks;
+        let fills_v = base.ranks > 1 && (in_v.stages()..=MAX_STAGE_RUNS / in_v.stages()).contains(&base.micro_batches);
         if strategy.schedule.is_none() && allows_v && fills_v && self.context.trains() && self.overlaps(Overlap::Chunks)
         {
             shapes.push(in_v);
