@@ -52,6 +52,8 @@ pub const MEMORY_ERROR: f64 = 1.5;
 const WORTH_SQUEEZING: f64 = 1.1;
 /// How often the limit of a free solver is corrected by what the real arena turned out to be.
 const CALIBRATIONS: usize = 5;
+/// A plan that fits is lowered again with more memory only if the solver then needs at most this share of its time.
+const WORTH_OF_MORE_MEMORY: f64 = 0.995;
 /// A corrected limit aims at this share of the capacity.
 const CALIBRATION_MARGIN: f64 = 0.99;
 /// So many rewritten modules are kept for other meshes.
@@ -333,7 +335,10 @@ impl<'a, 'p> Evaluator<'a, 'p> {
             let Some(solution) = solved.sharding.problem.solve(Some(Bytes(limit as u64)), LIMITED_EFFORT) else {
                 break;
             };
-            let is_in_vain = solved.freedom == Freedom::Assigned && solution.peak.0 as f64 > limit;
+            let is_in_vain = solved.freedom == Freedom::Assigned && solution.peak.0 as f64 > limit
+                || latest.fullness <= 1.0
+                    && solution.time > latest.solution.time * WORTH_OF_MORE_MEMORY
+                    && solution.departures >= latest.solution.departures;
             if is_in_vain || tried.iter().any(|other| other.has_choices_of(&solution)) {
                 break;
             }

@@ -37,6 +37,9 @@ const MAX_EXTRA_STEPS: f64 = 48.0;
 const MAX_FACTOR_OF_TRAINING: f64 = 3.0;
 /// While no plan fits, the search goes on to this many times its budget.
 const OVERRUN_WITHOUT_PLAN: u64 = 3;
+/// While the only plan is slower than its solver said by this factor, it goes on to this many times its budget.
+const DISAPPOINTMENT: f64 = 1.05;
+const OVERRUN_AFTER_DISAPPOINTMENT: u64 = 2;
 /// With at most so many variables, the solver chooses everything on one, two and three axes together.
 const MAX_OPEN_VARIABLES: [usize; 3] = [usize::MAX, 24, 8];
 /// It does so on one axis only of up to this many devices, unless it could on two.
@@ -49,6 +52,8 @@ const LARGE_MODULE: usize = 12_000;
 /// the best plan's time.
 const MAX_VALUES_TO_LOWER_ALL: usize = 5000;
 const WORTH_OF_LOWERING: f64 = 0.98;
+/// One that is dropped for that is a sign that little is left to gain, and takes this much more of the budget.
+const STEPS_OF_VAIN_SOLUTION: u64 = 1;
 /// Of a module with more values, only the best plan is freed.
 const MAX_VALUES_TO_FREE_ALL: usize = 1000;
 /// An estimate of memory may be too high by this factor.
@@ -69,6 +74,8 @@ const IN_THE_RUNNING: f64 = 1.1;
 /// Freeing the best plan is expected to bring its time down to this share, and is lowered if the solver does to this.
 const EXPECTED_OF_FREEING: f64 = 0.98;
 const WORTH_OF_FREEING: f64 = 0.99;
+/// On a large module, this share of what the solver missed of the plan's time does not count as a gain.
+const NOISE_OF_SOLVER: f64 = 0.25;
 const DELAY_OF_VAIN_FREEING: f64 = 1.05;
 /// A solution in which each of many devices has a program of its own takes long to lower, so it waits as if it were this
 /// many times slower.
@@ -99,7 +106,7 @@ struct Search<'a, 'p> {
     /// The configs that only save memory, on a mesh that seems to have enough without.
     fallbacks: FxHashSet<Config>,
     /// The shapes of mesh and the variants on which the solver has chosen everything.
-    opened: FxHashSet<(Vec<(usize, Option<String>)>, Variant)>,
+    opened: FxHashSet<OpeningKey>,
     /// Why the first config that failed did.
     refusal: Option<PartitionError>,
     /// A factor on what is expected of freeing a plan, which grows each time that is in vain.
@@ -228,12 +235,16 @@ impl Search<'_, '_> {
         while let Some(QueuedTask { bound, task }) = self.pop(budget) {
             let best = self.best().map(|best| best.score);
             // A plan that is a little slower may still be chosen for its memory.
-            if best.is_some_and(|best| best.slower_by(TIE_MARGIN) <= Score::of_time(bound)) || self.is_superseded(&task)
-            {
+            if best.is_some_and(|best| best.slower_by(TIE_MARGIN) <= Score::of_time(bound)) {
                 continue;
             }
-            let has_fitting_plan = best.is_some_and(|best| best.overflow == 1.0);
-            let allowed = if has_fitting_plan { budget } else { budget * OVERRUN_WITHOUT_PLAN };
+            if self.is_superseded(&task) {
+                if matches!(task, Task::Lower { .. }) {
+                    self.evaluator.steps += STEPS_OF_VAIN_SOLUTION;
+                }
+                continue;
+            }
+            let allowed = budget * self.overrun();
             // What has been solved is still lowered, since most of its cost is then spent.
             let is_promising =
                 matches!(&task, Task::Lower { expected, .. } if best.is_none_or(|best| *expected < best));
@@ -251,6 +262,15 @@ impl Search<'_, '_> {
             }
         }
         Ok(StopReason::Bound)
+    }
+
+    /// How many times its budget the search may spend.
+    fn overrun(&self) -> u64 {
+        match &self.plans[..] {
+            _ if self.best().is_none_or(|best| best.score.overflow > 1.0) => OVERRUN_WITHOUT_PLAN,
+            [only] if only.score.time > (only.solver_time * DISAPPOINTMENT).0 => OVERRUN_AFTER_DISAPPOINTMENT,
+            _ => 1,
+        }
     }
 
     fn rank(&mut self, devices: usize) -> Result<(), PartitionError> {
@@ -426,7 +446,9 @@ impl Search<'_, '_> {
         };
         let before = &details.solved.sharding.solution;
         let after = &freed.sharding.solution;
-        let is_better = after.time < before.time * WORTH_OF_FREEING
+        let error = (before.time.0 - score.time).abs();
+        let noise = if self.value_count > LARGE_MODULE { error * NOISE_OF_SOLVER } else { 0.0 };
+        let is_better = after.time + Seconds(noise) < before.time * WORTH_OF_FREEING
             || after.departures < before.departures
             || after.imbalance < before.imbalance && self.context.options.spread
             || after.peak < before.peak && *fullness > 1.0;
@@ -516,8 +538,10 @@ fn has_room(ranked: &RankedConfig) -> bool {
     ranked.estimate.fullness * MEMORY_ERROR <= 1.0
 }
 
-/// What tells apart the problems in which the solver chooses everything.
-fn opening_key(config: &Config) -> (Vec<(usize, Option<String>)>, Variant) {
+/// What tells apart the problems in which the solver chooses everything: the size and name of each axis, and the variant.
+type OpeningKey = (Vec<(usize, Option<String>)>, Variant);
+
+fn opening_key(config: &Config) -> OpeningKey {
     let axes = config.mesh.axes.iter().map(|axis| (axis.size, axis.name.clone())).collect();
     (axes, Variant { weights: WeightSharding::None, ..config.variant })
 }

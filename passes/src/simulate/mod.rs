@@ -63,7 +63,7 @@ pub struct SimulatedStep {
 }
 
 /// How one device spent the call.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DeviceLoad {
     pub rank: usize,
     /// How many ranks this one represents, itself included.

@@ -187,3 +187,19 @@ impl<'a> SimulatedRank<'a> {
         self.cursors[stream] = StreamCursor { next: index + 1, clock, is_blocked: false };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_that_overlap_get_half_the_network_each() {
+        let mut rank = SimulatedRank::new(&[], Vec::new(), DeviceLoad::default(), false);
+        assert_eq!(rank.share_network(0.0, 4.0), 4.0);
+        // All of this one runs beside the first.
+        assert_eq!(rank.share_network(1.0, 1.0), 2.0);
+        // Five seconds of traffic were posted from time 0, so one is left.
+        assert_eq!(rank.share_network(4.0, 3.0), 4.0);
+        assert_eq!(rank.share_network(8.0, 3.0), 3.0);
+    }
+}

@@ -28,7 +28,7 @@ impl MaskReader<'_> {
         match (op, operands) {
             // A row that another test hid altogether would weigh all its keys alike under a finite bias, later ones too.
             (Op::Map(Elementwise::Select), &[test, kept, hidden]) => {
-                let hides = self.constant(kept) == Some(0.0) && self.constant(hidden)? <= f64::from(Attention::HIDDEN);
+                let hides = self.constant(kept) == Some(0.0) && self.constant(hidden)? <= Attention::HIDDEN;
                 self.causality(test).filter(|causality| hides && matches!(causality, Causality::Alone))
             }
             (Op::Map(Elementwise::And), &[left, right]) => {
