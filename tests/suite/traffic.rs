@@ -76,9 +76,14 @@ fn attention_splits_every_way_without_gathering_the_split_operand() {
     };
     let (whole, attention) = ("[_, _, _, _]", "attention(q, k, v, causal: true, offset: at)");
     // Two key heads serve eight devices.
-    for (q, kv) in [("[d, _, _, _]", "[d, _, _, _]"), ("[_, d, _, _]", whole), ("[_, _, d, _]", whole)] {
+    for (q, kv) in [("[d, _, _, _]", "[d, _, _, _]"), ("[_, d, _, _]", whole)] {
         check("d: 8", &inputs(1024, q, kv), &format!("{attention} on {q}"), 0);
     }
+    let queries = "[_, _, d, _]";
+    check("d: 8", &inputs(1024, queries, whole), &format!("attention(q, k, v) on {queries}"), 0);
+    check("d: 8", &inputs(128, queries, whole), &format!("{attention} on {queries}"), 0);
+    // The last of many causal queries see more keys, so it may pay to even the work out by an all-to-all each way.
+    check("d: 8", &inputs(1024, queries, whole), &format!("{attention} on {queries}"), 2 * 7 * 32 * 128 * 128 * 4);
     // Split by keys, each device shares a maximum, a sum and a result for each query.
     check("d: 8", &inputs(1, whole, "[_, _, d, _]"), &format!("{attention} on {whole}"), 7 * 8 * 32 * (2 + 128) * 4);
 }
