@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::ValueId;
-use tg_ir::op::{Attention, Elementwise, Op, Reduction};
+use tg_ir::op::{Attention, AttentionResult, OpResult, Elementwise, Op, Reduction};
 use tg_ir::types::Scalar;
 
 pub struct Request<'a> {
@@ -47,7 +47,7 @@ pub fn backward(
     let active = active_values(graph, custom, &wanted, request.loss);
 
     let builder = BackwardBuilder::new(graph, custom, request.origin, request.most_nodes);
-    let mut walk = ReverseWalk { builder: &builder, active, pending: BTreeMap::new() };
+    let mut walk = ReverseWalk { builder: &builder, active, pending: BTreeMap::new(), of_log_sum_exp: FxHashMap::default() };
     walk.contribute(request.loss, builder.constant(Scalar::Int(1), loss_type.dtype));
     let mut gradients = FxHashMap::default();
     while let Some((value, accumulator)) = walk.pending.pop_last() {
@@ -88,6 +88,8 @@ struct ReverseWalk<'b, 'g> {
     active: FxHashSet<ValueId>,
     /// The values that have been reached but not yet visited.
     pending: BTreeMap<ValueId, Accumulator<'b, 'g>>,
+    /// By the output of an attention op, the gradient of its log-sum-exp. One backward op serves both.
+    of_log_sum_exp: FxHashMap<ValueId, Tracer<'b, 'g>>,
 }
 
 impl<'b, 'g> ReverseWalk<'b, 'g> {
@@ -136,9 +138,19 @@ impl<'b, 'g> ReverseWalk<'b, 'g> {
             Op::Reduce { reduction: reduction @ (Reduction::Max | Reduction::Min), axes } => {
                 vec![Some(composite::extreme_vjp(*reduction, axes, g, operands[0]))]
             }
+            op if let Some((attention, AttentionResult::LogSumExp)) = op.attention() => {
+                let wanted = OpResult::of_attention(attention, AttentionResult::Output);
+                let results = self.builder.graph().results_with(y.id);
+                let output = results.into_iter().find(|&(result, value)| result == wanted && value < y.id);
+                let (_, output) = output.ok_or_else(|| AutodiffError::NoRule("a lone log-sum-exp".into()))?;
+                self.of_log_sum_exp.insert(output, g);
+                // The output is visited even if nothing else uses it.
+                self.accumulator(output);
+                return Ok(());
+            }
             Op::Result(result) => {
                 let is_mask_active = self.active.contains(&node.operands[Attention::MASK]);
-                attention::vjp(*result, g, y, &operands, is_mask_active)?
+                attention::vjp(*result, g, self.of_log_sum_exp.remove(&y.id), y, &operands, is_mask_active)?
             }
             Op::Concat { axis } => {
                 let mut start = 0;

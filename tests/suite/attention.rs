@@ -12,15 +12,20 @@ pub fn programs(dtype: &str) -> Vec<Model> {
         ([1, 3, 1], [1, 130, 64], "causal: true, offset: at"),
         ([1, 2, 2], [19, 5, 7], "causal: true, offset: -3, mask: keep"),
         ([1, 1, 1], [33, 49, 144], "scale: -0.1"),
+        ([2, 2, 1], [150, 150, 16], "window: 37, softcap: 1.5, sinks: sinks"),
+        ([2, 2, 2], [140, 140, 16], "causal: true, segments: floor_divide(iota(140) + rows[:, None] * 9, 70)"),
+        ([3, 2, 1], [2, 200, 8], "offset: at + rows * 50, window: 70, segments: (iota(200) + rows[:, None]) % 2"),
+        ([1, 2, 1], [20, 20, 8], "segments: floor_divide(iota(20), 7)[None], sinks: sinks"),
     ];
     let program = |([b, h, g], [q, k, d], settings): ([u64; 3], [u64; 3], &str)| {
         source(&format!(
             "entry main(q: {dtype}[{b}, {h}, {q}, {d}], k: {dtype}[{b}, {g}, {k}, {d}], v: {dtype}[{b}, {g}, {k}, {d}],
-                        g: f32[{b}, {h}, {q}, {d}], keep: bool[{h}, 1, {k}], shift: i32[]) {{
+                        g: f32[{b}, {h}, {q}, {d}], keep: bool[{h}, 1, {k}], shift: i32[], sinks: f32[{h}]) {{
                 let at = 70 + shift;
+                let rows = iota({b});
                 let y = attention(q, k, v, {settings});
                 output y = y;
-                output gradients = grad(sum(cast(y, f32) * g), [q, k, v]);
+                output gradients = grad(sum(cast(y, f32) * g), [q, k, v, sinks]);
             }}"
         ))
     };
@@ -50,7 +55,7 @@ fn three_kernels_give_attention_and_its_gradients() {
 
 #[test]
 fn any_split_of_it_is_right() {
-    for (seed, model) in (0..).zip(&programs("f32")[1..3]) {
+    for (seed, model) in (0..).zip(programs("f32")[1..3].iter().chain(&programs("f32")[4..])) {
         for devices in [2, 3, 6] {
             let options = SearchOptions { scramble: Some(seed + devices), ..spread() };
             assert!(verify(model, &plan(model, &format!("cpu:{devices}"), &options)) > 0);
@@ -62,7 +67,8 @@ fn any_split_of_it_is_right() {
 #[test]
 fn it_means_what_its_decomposition_does() {
     let unfused = SearchOptions { strategy: "attention=unfused".parse().unwrap(), ..spread() };
-    for (model, options) in [(&programs("f32")[2], &unfused), (&programs("f64")[2], &spread())] {
+    for (dtype, case, options) in [("f32", 2, &unfused), ("f64", 2, &spread()), ("f32", 4, &unfused), ("f32", 6, &unfused)] {
+        let model = &programs(dtype)[case];
         let planned = plan(model, "cpu:1", options);
         assert_eq!(count(planned.outline(), NestKind::Attention), 0);
         verify(model, &planned);
@@ -140,7 +146,7 @@ fn a_causal_mask_is_recognised_only_where_it_changes_nothing() {
         ));
         let planned = plan(&model, "cpu:1", &spread());
         let attention = planned.outline().kernels.iter().find_map(|kernel| kernel.nest.attention()).unwrap();
-        assert_eq!(attention.causal_positions.is_some(), is_causal, "{bias}");
+        assert_eq!(!attention.visibility.is_empty(), is_causal, "{bias}");
         verify(&model, &planned);
     }
 }

@@ -2,13 +2,14 @@
 
 use crate::builder::Tracer;
 use crate::error::AutodiffError;
-use tg_ir::op::{AttentionResult, MultiResultOp, Op, OpResult};
+use tg_ir::op::{Attention, AttentionResult, MultiResultOp, Op, OpResult};
 use tg_ir::types::TensorType;
 
-/// dQ, dK and dV, where `y` is `result` of the forward op.
+/// dQ, dK and dV, where `y` is `result` of the forward op. They include what comes of the gradient of its log-sum-exp.
 pub fn vjp<'b, 'g>(
     result: OpResult,
     g: Tracer<'b, 'g>,
+    of_log_sum_exp: Option<Tracer<'b, 'g>>,
     y: Tracer<'b, 'g>,
     operands: &[Tracer<'b, 'g>],
     is_mask_active: bool,
@@ -20,7 +21,11 @@ pub fn vjp<'b, 'g>(
     if is_mask_active || attention.mask_replaces {
         return Err(AutodiffError::NoRule("fused attention with a learnt or replacing mask".into()));
     }
-    let delta = (g.widened() * y.widened()).sum(&[y.rank() - 1]);
+    let mut delta = (g.widened() * y.widened()).sum(&[y.rank() - 1]);
+    // The gradient of the log-sum-exp by a score is its probability, which the backward op multiplies by -delta.
+    if let Some(of_log_sum_exp) = of_log_sum_exp {
+        delta = delta - of_log_sum_exp;
+    }
 
     let wanted = OpResult::of_attention(attention, AttentionResult::LogSumExp);
     let forward_results = y.builder.graph().results_with(y.id);
@@ -30,7 +35,8 @@ pub fn vjp<'b, 'g>(
         None => add_result(wanted, operands),
     };
 
-    let backward_operands = [operands, &[g, log_sum_exp, delta]].concat();
+    let (leading, segments) = operands.split_at(Attention::FORWARD_OPERANDS);
+    let backward_operands = [leading, &[g, log_sum_exp, delta], segments].concat();
     let gradients = MultiResultOp::AttentionBackward(attention).results();
     Ok(gradients.map(|result| Some(add_result(result, &backward_operands))).collect())
 }

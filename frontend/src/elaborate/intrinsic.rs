@@ -77,7 +77,7 @@ impl<'a> Elaborator<'a> {
                 self.spend(operands.len().saturating_pow(3).min(MAX_EINSUM_STEPS))?;
                 self.builder.einsum(first, operands, name == "_wide_einsum").map(ExprValue::Tensor)
             }
-            ("_attend", [scale]) => self.builder.attend(first, scale),
+            ("_attend", [scale, softcap, window]) => self.builder.attend(first, scale, softcap, window),
             ("_indices", [noun, size, window, mode]) => {
                 let size = self.builder.count(size, "a size")?;
                 let window = self.builder.count(window, "a size")?;
@@ -133,6 +133,9 @@ impl<'a> Elaborator<'a> {
             }
             ("_scatter", [ExprValue::Tensor(indices), rows, axis, ExprValue::Bool(add)]) => {
                 builder.scatter(x, *indices, rows, builder.axis(x, axis)?, *add)
+            }
+            ("_replace_in_rows", [ExprValue::Tensor(indices), ExprValue::Tensor(patch), axis]) => {
+                builder.replace_in_rows(x, *indices, *patch, builder.axis(x, axis)?)
             }
             _ => unreachable!("the library declares and calls `{name}` as it is implemented"),
         };

@@ -279,17 +279,17 @@ impl EntryBuilder {
     }
 
     /// The output of attention and its log-sum-exp, which is dropped unless a gradient needs it.
-    pub fn attend(&mut self, operands: &ExprValue, scale: &ExprValue) -> EvalResult<ExprValue> {
+    pub fn attend(&mut self, operands: &ExprValue, scale: &ExprValue, softcap: &ExprValue, window: &ExprValue) -> EvalResult<ExprValue> {
         let Some((scale, _)) = scale.literal() else { return self.expected("a number for `scale`", scale) };
         let mut tensors = Vec::new();
         for operand in self.list(operands)? {
             tensors.push(self.tensor(operand)?);
         }
         let attention = Attention {
-            scale: Scalar::Float(scale.as_f64()),
-            mask_replaces: false,
-            is_guarded: true,
-            shard_visibility: None,
+            softcap: softcap.literal().map(|(cap, _)| Scalar::Float(cap.as_f64())),
+            window: window.literal().map(|(window, _)| window.as_i64().min(i32::MAX.into()) as u32),
+            has_segments: tensors.len() > Attention::FORWARD_OPERANDS,
+            ..Attention::plain(scale.as_f64())
         };
         let mut results = Vec::new();
         for result in MultiResultOp::Attention(attention).results() {

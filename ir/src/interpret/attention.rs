@@ -37,17 +37,35 @@ fn key_row(query: &[u64], key: usize) -> [u64; 3] {
     [query[0], query[1], key as u64]
 }
 
+/// The score of a key before any mask, and its derivative by their dot product.
+fn capped_score(attention: Attention, query: &[f64], key: &[f64]) -> (f64, f64) {
+    let scale = attention.scale.as_f64();
+    let score = scale * dot(query, key);
+    let Some(cap) = attention.softcap.map(Scalar::as_f64) else { return (score, scale) };
+    let squashed = (score / cap).tanh();
+    (cap * squashed, scale * (1.0 - squashed * squashed))
+}
+
+/// Whether causality, the window and the segments let a query see a key.
+fn is_visible(attention: Attention, operands: &[ScalarArray<'_>], query: &[u64], key: u64) -> bool {
+    let of_query = [query[Attention::BATCH], query[Attention::QUERIES]];
+    let last = operands[Attention::LAST].broadcast(&of_query).as_i64();
+    let distance = last - operands[Attention::POSITIONS].broadcast(&[key]).as_i64();
+    let shares_segment = attention.segment_operands(operands.len()).is_none_or(|[of_queries, of_keys]| {
+        operands[of_queries].broadcast(&of_query) == operands[of_keys].broadcast(&[query[Attention::BATCH], key])
+    });
+    distance >= 0 && attention.window.is_none_or(|window| distance < window.into()) && shares_segment
+}
+
 /// The masked score of each key, for one query.
 fn attention_scores(attention: Attention, operands: &[ScalarArray<'_>], query: &[u64]) -> Vec<f64> {
     let keys = &operands[Attention::K];
     let query_row = operands[Attention::Q].row(query);
-    let last = operands[Attention::LAST].broadcast(query).as_i64();
     let mut scores = Vec::new();
     for key in 0..keys.shape[2] {
-        let score = attention.scale.as_f64() * dot(&query_row, &keys.row(&key_row(query, key as usize)));
-        let is_visible = operands[Attention::POSITIONS].broadcast(&[key]).as_i64() <= last;
+        let (score, _) = capped_score(attention, &query_row, &keys.row(&key_row(query, key as usize)));
         scores.push(match operands[Attention::MASK].broadcast(&[query, &[key]].concat()) {
-            _ if !is_visible => f64::NEG_INFINITY,
+            _ if !is_visible(attention, operands, query, key) => f64::NEG_INFINITY,
             Scalar::Float(fill) if attention.mask_replaces && fill <= Attention::HIDDEN => fill,
             Scalar::Float(bias) => score + bias,
             Scalar::Int(0) => f64::NEG_INFINITY,
@@ -94,7 +112,8 @@ pub(super) fn attention_backward(attention: Attention, operands: &[ScalarArray<'
         for (key, weight) in weights.into_iter().enumerate() {
             let key = key_row(query, key);
             let weight_gradient = dot(&output_gradient, &operands[Attention::V].row(&key));
-            let score_gradient = weight * (weight_gradient - delta) * attention.scale.as_f64();
+            let (_, slope) = capped_score(attention, &query_row, &keys.row(&key));
+            let score_gradient = weight * (weight_gradient - delta) * slope;
             add_scaled(&mut dq[queries.row_start(query)..], score_gradient, &keys.row(&key));
             add_scaled(&mut dk[keys.row_start(&key)..], score_gradient, &query_row);
             add_scaled(&mut dv[keys.row_start(&key)..], weight, &output_gradient);

@@ -29,10 +29,16 @@ pub struct AttentionLoops {
     pub scores: Vec<[ExprId; 3]>,
     pub outputs: Vec<AttentionOutput>,
     pub weighting: Weighting,
-    /// The two positions that the `IsVisible` compares, if there is one, the lesser first.
-    pub causal_positions: Option<[ExprId; 2]>,
-    /// Which of those two depends on the reduced loops.
-    pub reduced_position: usize,
+    /// A score counts only if all of these hold. That of causality comes first.
+    pub visibility: Vec<VisibilityTest>,
+}
+
+/// An `IsVisible`: one side depends on the rows, and the other on the reduced loops.
+#[derive(Clone, Copy, Debug)]
+pub struct VisibilityTest {
+    pub lesser: ExprId,
+    pub greater: ExprId,
+    pub is_lesser_reduced: bool,
 }
 
 /// A `Dot` or a `SoftmaxAverage`.
@@ -60,11 +66,11 @@ impl Nest {
     pub fn attention(&self) -> Option<AttentionLoops> {
         let mut scores = Vec::new();
         let mut outputs = Vec::new();
-        let mut causal_positions = None;
+        let mut compared = Vec::new();
         for (id, expr) in (0..).map(ExprId).zip(&self.exprs) {
             match expr.kind {
                 ExprKind::Score(of_rows, of_reduced) => scores.push([id, of_rows, of_reduced]),
-                ExprKind::IsVisible(lesser, greater) => causal_positions = Some([lesser, greater]),
+                ExprKind::IsVisible(lesser, greater) => compared.push([lesser, greater]),
                 ExprKind::Dot(weights, values) | ExprKind::SoftmaxAverage { scores: weights, values, .. } => {
                     outputs.push(AttentionOutput { expr: id, weights, values, score_with_same_operand: None });
                 }
@@ -80,7 +86,7 @@ impl Nest {
         }
         let rows = self.fused_loop_of(LoopRole::Row);
         let reduced = self.fused_loop_of(LoopRole::Reduced);
-        let reduced_position = causal_positions.map_or(0, |pair| self.reduced_position(pair, &rows, &reduced));
+        let visibility = compared.into_iter().map(|pair| self.visibility_test(pair, &rows, &reduced)).collect();
         Some(AttentionLoops {
             batch: self.fused_loop_of(LoopRole::Parallel),
             rows,
@@ -90,8 +96,7 @@ impl Nest {
             scores,
             outputs,
             weighting: self.weighting(),
-            causal_positions,
-            reduced_position,
+            visibility,
         })
     }
 
@@ -118,13 +123,12 @@ impl Nest {
         }
     }
 
-    /// Which of the two positions of a causal test belongs to the reduced loops. Either may be a constant, so both are
-    /// looked at.
-    fn reduced_position(&self, [lesser, greater]: [ExprId; 2], rows: &FusedLoop, reduced: &FusedLoop) -> usize {
+    /// Either side of a test may be a constant, so both are looked at.
+    fn visibility_test(&self, [lesser, greater]: [ExprId; 2], rows: &FusedLoop, reduced: &FusedLoop) -> VisibilityTest {
         let dependence = self.dependence();
         let greater_is_reduced = reduced.loops().any(|number| dependence[greater.index()][number]);
         let lesser_is_row = rows.loops().any(|number| dependence[lesser.index()][number]);
-        usize::from(greater_is_reduced || lesser_is_row)
+        VisibilityTest { lesser, greater, is_lesser_reduced: !greater_is_reduced && !lesser_is_row }
     }
 
     /// Whether `score_operand` loads along the inner loop what `values` loads along the columns.

@@ -30,7 +30,7 @@ mod prepacking;
 mod tma;
 mod well_formed;
 
-pub use attention::{AttentionLoops, AttentionOutput, Weighting};
+pub use attention::{AttentionLoops, AttentionOutput, VisibilityTest, Weighting};
 pub use config::{CpuSchedule, CudaSchedule, KernelConfig};
 pub use cpu_gemm::{Gemv, OperandPacking, PackedGemm};
 pub use cublas::{CublasGemm, CublasMatrix};
@@ -62,7 +62,7 @@ pub struct Nest {
     pub stores: Vec<Store>,
     /// One launch on a GPU may run the nest several times at once, each with buffers of its own.
     pub copies: u32,
-    /// For causal attention over part of a sequence, the share of scores that the busiest device computes.
+    /// For a window or part of a causal sequence, the share of scores that the busiest device computes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard_visibility: Option<VisibleShare>,
 }
@@ -170,7 +170,7 @@ pub enum ExprKind {
     TopKIndex(ExprId),
     /// The f32 sum over the inner loops of the products of two expressions, one of the rows and one of the reduced loops.
     Score(ExprId, ExprId),
-    /// The causal test: whether one i32 is at most another. Where it is false nothing is accumulated, so a kernel may
+    /// A test of causality, a window or a segment: whether one i32 is at most another. Where it is false nothing is accumulated, so a kernel may
     /// skip the point. One depends on the rows and the other on the reduced loops.
     #[serde(rename = "Seen")]
     IsVisible(ExprId, ExprId),

@@ -8,12 +8,13 @@
 //! | queries | `[B, G, R, Q, D]` | |
 //! | keys, values | `[B, G, K, D]` | |
 //! | mask | broadcasts to `[B, G, R, Q, K]` | A bool that keeps a score, or a float that is added to it |
-//! | last, positions | `[Q]` and `[K]`, or scalars | A query sees the keys whose position is at most its `last` |
+//! | last, positions | `[Q]` or `[B, Q]`, and `[K]`; or scalars | A query sees the keys whose position is at most its `last` |
 //! | output gradient | `[B, G, R, Q, D]` | Only the backward op has this and the next two |
 //! | log-sum-exp | `[B, G, R, Q, 1]` | The second result of the forward op |
 //! | delta | `[B, G, R, Q, 1]` | The sum over `D` of the output times its gradient |
+//! | segments | `[B, Q]` and `[B, K]` | The last two operands, if it has them. A query sees only keys of its own segment |
 //!
-//! A **score** is `scale` times the dot product of a query and a key, masked, and -inf for a key that is not visible.
+//! A **score** is `scale` times the dot product of a query and a key, capped, masked, and -inf for a key that is not visible.
 //! Causality is given by two vectors and not by the mask, so that a kernel can skip a whole tile of scores by comparing
 //! two numbers, wherever a shard lies.
 
@@ -26,11 +27,16 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Attention {
     pub scale: Scalar,
+    /// With a soft cap `c`, a score `s` becomes `c * tanh(s / c)`.
+    pub softcap: Option<Scalar>,
+    /// A query sees only so many positions, up to its `last`.
+    pub window: Option<u32>,
+    pub has_segments: bool,
     /// Whether a float mask of [`Self::HIDDEN`] or less takes the place of its score, so that a NaN there does not spread.
     pub mask_replaces: bool,
     /// Whether a query whose scores are all -inf gets an output of zeros. If not it gets NaN, as from a plain softmax.
     pub is_guarded: bool,
-    /// Only in a device's own graph, and only if it has part of the sequence of causal attention. It changes no result.
+    /// Only in a device's own graph, and only for a window or part of a causal sequence. It changes no result.
     pub shard_visibility: Option<VisibleShare>,
 }
 
@@ -131,25 +137,53 @@ impl Attention {
     pub const LOG_SUM_EXP: usize = 7;
     pub const DELTA: usize = 8;
 
+    /// Without the segments.
     pub const FORWARD_OPERANDS: usize = 6;
     pub const BACKWARD_OPERANDS: usize = 9;
 
+    /// Guarded attention with this scale, and with nothing else.
+    pub fn plain(scale: f64) -> Self {
+        Self {
+            scale: Scalar::Float(scale),
+            softcap: None,
+            window: None,
+            has_segments: false,
+            mask_replaces: false,
+            is_guarded: true,
+            shard_visibility: None,
+        }
+    }
+
+    pub fn segment_operand_count(&self) -> usize {
+        if self.has_segments { 2 } else { 0 }
+    }
+
+    /// The numbers of the segments of the queries and of the keys, among so many operands.
+    pub fn segment_operands(&self, operand_count: usize) -> Option<[usize; 2]> {
+        self.has_segments.then(|| [operand_count - 2, operand_count - 1])
+    }
+
     /// The type of a result, if the operands suit the op.
     pub(super) fn result_type(&self, result: AttentionResult, operands: &[&TensorType]) -> Option<TensorType> {
+        let (operands, segments) = operands.split_at(operands.len().checked_sub(self.segment_operand_count())?);
         let [queries, keys, values, mask, last, positions, ref backward @ ..] = *operands else { return None };
         let &[b, g, r, q, d] = &queries.shape[..] else { return None };
         let &[_, _, k, _] = &keys.shape[..] else { return None };
         let dtype = queries.dtype;
         let scores = [b, g, r, q, k];
         let per_query = TensorType::new(dtype.widened(), [b, g, r, q, 1]);
+        let segment_types = [q, k].map(|count| TensorType::new(DType::I32, [b, count]));
         let suits = dtype.is_float()
             && matches!(self.scale, Scalar::Float(_))
+            && self.softcap.is_none_or(|cap| matches!(cap, Scalar::Float(cap) if cap > 0.0 && cap.is_finite()))
+            && self.window.is_none_or(|window| (1..=i32::MAX as u32).contains(&window))
             && *keys == TensorType::new(dtype, [b, g, k, d])
             && values == keys
             && [DType::Bool, dtype.widened()].contains(&mask.dtype)
             && broadcast_shapes(&mask.shape, &scores).is_some_and(|shape| shape == scores)
-            && holds_positions(last, q)
+            && (holds_positions(last, q) || *last == segment_types[0])
             && holds_positions(positions, k)
+            && segments.iter().zip(&segment_types).all(|(&given, wanted)| given == wanted)
             && (backward.is_empty() || backward == [queries, &per_query, &per_query]);
         suits.then(|| match result {
             AttentionResult::Output | AttentionResult::DQ => queries.clone(),
@@ -169,13 +203,16 @@ impl Attention {
             PER_KEY,
             PER_KEY,
             PER_SCORE,
-            &[Attention::QUERIES],
+            &[Attention::BATCH, Attention::QUERIES],
             &[Attention::KEYS],
             PER_QUERY,
             PER_QUERY,
             PER_QUERY,
         ];
+        const OF_SEGMENTS: [&[usize]; 2] =
+            [&[Attention::BATCH, Attention::QUERIES], &[Attention::BATCH, Attention::KEYS]];
 
+        let of_operands = OF_OPERANDS[..operands.len() - self.segment_operand_count()].iter().chain(&OF_SEGMENTS);
         let sizes = operands[Self::Q].shape[..4].iter().chain(&operands[Self::K].shape[2..]);
         let ty = self.result_type(result, operands).expect("the op is well typed");
         Factors {
@@ -183,7 +220,7 @@ impl Attention {
                 .enumerate()
                 .map(|(factor, &size)| Factor { size, kind: factor_kind(factor, result) })
                 .collect(),
-            operands: operands.iter().zip(OF_OPERANDS).map(|(ty, factors)| dim_maps(ty, factors)).collect(),
+            operands: operands.iter().zip(of_operands).map(|(ty, factors)| dim_maps(ty, factors)).collect(),
             result: dim_maps(&ty, if result.is_per_key() { PER_KEY } else { PER_QUERY }),
         }
     }

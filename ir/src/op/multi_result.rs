@@ -37,8 +37,8 @@ impl MultiResultOp {
 
     pub fn arity(&self) -> usize {
         match self {
-            Self::Attention(_) => Attention::FORWARD_OPERANDS,
-            Self::AttentionBackward(_) => Attention::BACKWARD_OPERANDS,
+            Self::Attention(attention) => Attention::FORWARD_OPERANDS + attention.segment_operand_count(),
+            Self::AttentionBackward(attention) => Attention::BACKWARD_OPERANDS + attention.segment_operand_count(),
         }
     }
 

@@ -47,7 +47,10 @@ pub fn op(op: &Op, axes: &[MeshAxis]) -> String {
             let (attention, result) = result.attention().expect("the op is well formed");
             let guard = if attention.is_guarded { "" } else { UNGUARDED };
             let replacing = if attention.mask_replaces { " replacing" } else { "" };
-            format!("{guard}{result} scale {}{replacing}", scalar(attention.scale))
+            let softcap = attention.softcap.map(|cap| format!(" softcap {}", scalar(cap))).unwrap_or_default();
+            let window = attention.window.map(|window| format!(" window {window}")).unwrap_or_default();
+            let segments = if attention.has_segments { " segments" } else { "" };
+            format!("{guard}{result} scale {}{replacing}{softcap}{window}{segments}", scalar(attention.scale))
         }
         Op::Pin(pin) => layouts::pin(pin, axes),
     };
@@ -101,7 +104,12 @@ impl TokenReader<'_> {
         self.expect("scale")?;
         let scale = self.scalar()?;
         let mask_replaces = self.take("replacing");
-        Ok(Op::of_attention(Attention { scale, mask_replaces, is_guarded, shard_visibility: None }, result))
+        let softcap = if self.take("softcap") { Some(self.scalar()?) } else { None };
+        let window = if self.take("window") { Some(self.number()?) } else { None };
+        let has_segments = self.take("segments");
+        let attention =
+            Attention { scale, softcap, window, has_segments, mask_replaces, is_guarded, shard_visibility: None };
+        Ok(Op::of_attention(attention, result))
     }
 
     /// Any op but `input` and `read`, which refer to declarations.

@@ -39,7 +39,7 @@ const GPU_TILES: [GemmTile; 5] = [
 const FULL_TILE_SIDE: f64 = 128.0;
 
 /// The rows of attention that one block of a GPU takes.
-const ATTENTION_BLOCK_ROWS: u64 = 64;
+pub(super) const ATTENTION_BLOCK_ROWS: u64 = 64;
 
 /// The rows of attention that one warp takes. A block with fewer rows leaves out only whole warps.
 const ATTENTION_WARP_ROWS: u64 = 16;
@@ -128,7 +128,9 @@ impl FlashAttentionSizes {
             if uses_tensor_cores { overlapped(device, multiplying, softmax) } else { multiplying + softmax };
 
         let line_bytes = self.width * self.dtype.size();
-        let bytes = self.batch as f64 * (self.rows + self.terms) as f64 * line_bytes as f64 * matmuls;
+        // Under a window, few queries read only some of the keys.
+        let terms_read = (self.terms as f64 * self.visible_share + self.rows as f64).min(self.terms as f64);
+        let bytes = self.batch as f64 * (self.rows as f64 + terms_read) * line_bytes as f64 * matmuls;
         launch_time(device) + overlapped(device, arithmetic, memory_time(device, bytes))
     }
 

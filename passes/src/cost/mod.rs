@@ -24,15 +24,17 @@ mod reshard;
 mod roofline;
 mod rounds;
 mod step;
+mod visibility;
 
 pub use collective::{LibraryAlgorithm, LibraryChoice};
 pub use fabric::Fabric;
-pub use kernel::{KernelWork, causal_share, kernel_time};
+pub use kernel::{KernelWork, kernel_time};
 pub use nest::{KernelCost, memory_traffic};
 pub use roofline::launch_time;
 
 pub(crate) use bottleneck::pipeline_fill_time;
-pub(crate) use op::{OpCost, OpShard, causal_share_of_shard, is_causal, streaming_time, whole_extents, whole_flops};
+pub(crate) use op::{OpCost, OpShard, streaming_time, whole_extents, whole_flops};
+pub(crate) use visibility::{is_causal, visible_share, visible_share_of_shard, whole_visible_share, window_of};
 pub(crate) use reshard::{
     AxisSet, BYTES_WORTH_A_STEP, MAX_LISTED_PEERS, MAX_TIME_RATIO, MOST_OF_A_SHARD, MeshLinks, TextbookReshard,
     is_two_shot_reduction, packing_time,

@@ -7,7 +7,7 @@
 use super::kernel::{FlashAttentionSizes, KernelWork, MatmulSizes, causal_share, kernel_time};
 use super::roofline::{elementwise_time, f32_lanes, launch_time, memory_time, overlapped, peak_matmul_rate};
 use crate::select::InstructionCounts;
-use tg_ir::kernel::{Address, AttentionLoops, CpuSchedule, ExprKind, KernelConfig, LoopRole, Nest};
+use tg_ir::kernel::{VisibilityTest, Address, AttentionLoops, CpuSchedule, ExprKind, KernelConfig, LoopRole, Nest};
 use tg_ir::plan::{Kernel, Launch};
 use tg_ir::types::DType;
 use tg_ir::units::{Bytes, Flops, Seconds};
@@ -107,14 +107,18 @@ impl CpuKernelModel {
 
 /// The share of attention's scores that are not skipped.
 fn visible_share(nest: &Nest, attention: &AttentionLoops) -> f64 {
-    let Some(positions) = attention.causal_positions else { return 1.0 };
+    // Segments alone make a pair of tests that mirror each other.
+    let is_mirrored = |test: &&VisibilityTest| {
+        attention.visibility.iter().any(|other| other.lesser == test.greater && other.greater == test.lesser)
+    };
+    let Some(causal) = attention.visibility.iter().find(|test| !is_mirrored(test)) else { return 1.0 };
     if let Some(share) = nest.shard_visibility {
         return share.get();
     }
     let dependence = nest.dependence();
-    let [keys, queries] = positions.map(|position| {
-        let loops = (0..nest.loops.len()).filter(|&number| dependence[position.index()][number]);
-        nest.fused_loop(loops).extent()
+    let [keys, queries] = [causal.lesser, causal.greater].map(|position| {
+        let loops = attention.rows.loops().chain(attention.reduced.loops());
+        nest.fused_loop(loops.filter(|&number| dependence[position.index()][number])).extent()
     });
     causal_share(queries, keys)
 }

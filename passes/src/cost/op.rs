@@ -1,8 +1,8 @@
 //! The time of one device's shard of an op, before any kernel exists.
 
-use super::kernel::{KernelWork, causal_share, kernel_time, parts_of_keys};
+use super::kernel::{KernelWork, kernel_time, parts_of_keys};
 use super::roofline::launch_time;
-use tg_ir::layout::IndexSet;
+use super::visibility::whole_visible_share;
 use tg_ir::microbatch::Carry;
 use tg_ir::op::{Attention, AttentionResult, Op, ShardingRule};
 use tg_ir::types::DType;
@@ -12,9 +12,6 @@ use tg_topology::Device;
 /// A result that the kernel of an earlier one writes too is charged this share of that kernel. Otherwise it would cost
 /// nothing to compute it on every device, where the kernel would not write it.
 const SHARED_KERNEL_CHARGE: f64 = 0.01;
-
-/// Beyond this many runs, a device's positions are so interleaved that it sees what all of them together would.
-const MAX_COUNTED_RUNS: u64 = 64;
 
 /// What the time of an op depends on, other than how it is sharded.
 #[derive(Clone, Debug)]
@@ -138,8 +135,7 @@ impl OpCost {
         let extents = whole_extents(rule);
         let tensors = rule.operands.iter().chain([&rule.result]);
         let tensor_bytes: Vec<f64> = tensors.map(|ty| ty.bytes().0 as f64).collect();
-        let visible_share =
-            if is_causal(rule) { causal_share(extents[Attention::QUERIES], extents[Attention::KEYS]) } else { 1.0 };
+        let visible_share = whole_visible_share(rule);
         self.time(device, OpShard { extents: &extents, tensor_bytes: &tensor_bytes, visible_share })
     }
 }
@@ -150,46 +146,13 @@ pub fn whole_extents(rule: &ShardingRule) -> Vec<u64> {
 
 /// The arithmetic of a whole op, less the scores that a causal mask hides.
 pub fn whole_flops(rule: &ShardingRule) -> f64 {
-    let extents = whole_extents(rule);
-    let share = if is_causal(rule) { causal_share(extents[Attention::QUERIES], extents[Attention::KEYS]) } else { 1.0 };
-    OpCost::new(rule, false, |_| false).flops(&extents) * share
+    OpCost::new(rule, false, |_| false).flops(&whole_extents(rule)) * whole_visible_share(rule)
 }
 
 /// The time to pass `bytes` through memory and do `flops` on the way, without a launch.
 pub fn streaming_time(device: &Device, bytes: f64, flops: f64) -> Seconds {
     let work = KernelWork::PointwiseOrReduction { bytes: Bytes(bytes as u64), flops: Flops(flops) };
     kernel_time(device, &work) - launch_time(device)
-}
-
-/// Whether an op is attention whose queries and keys have positions.
-pub fn is_causal(rule: &ShardingRule) -> bool {
-    rule.op.attention().is_some()
-        && [Attention::LAST, Attention::POSITIONS].iter().all(|&operand| rule.operands[operand].rank() > 0)
-}
-
-/// The share of its scores that a device computes of causal attention, if it has these of the queries and keys. The
-/// last query is taken to see the last key, as it does in a full cache.
-pub fn causal_share_of_shard(queries: &IndexSet, keys: &IndexSet) -> f64 {
-    let is_interleaved = queries.run_count().saturating_mul(keys.run_count()) > MAX_COUNTED_RUNS;
-    if is_interleaved || queries.is_full() && keys.is_full() {
-        return causal_share(queries.size(), keys.size());
-    }
-    let offset = keys.size().saturating_sub(queries.size());
-    let mut visible = 0.0;
-    for query_run in queries.runs() {
-        for key_run in keys.runs() {
-            // The rectangle of two runs is cut by the diagonal where their positions meet.
-            let start = (query_run.start + offset).max(key_run.start);
-            let end = (query_run.end + offset).min(key_run.end).max(start);
-            let earlier_keys = start.min(key_run.end) - key_run.start;
-            let later_queries = (query_run.end + offset).saturating_sub(end);
-            let diagonal = (end - start) as f64;
-            visible += diagonal * diagonal * causal_share(end - start, end - start)
-                + diagonal * earlier_keys as f64
-                + later_queries as f64 * (key_run.end - key_run.start) as f64;
-        }
-    }
-    visible / (queries.len() as f64 * keys.len() as f64).max(1.0)
 }
 
 fn flops_per_point(op: &Op) -> f64 {
@@ -255,37 +218,5 @@ fn attention_time(device: &Device, dtype: DType, result: AttentionResult, shard:
     match result.written_with().map(AttentionResult::matmuls) {
         Some(shared) => time_of(shared + result.matmuls()) - time_of(shared) * (1.0 - SHARED_KERNEL_CHARGE),
         None => time_of(result.matmuls()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Counts the scores one by one, with the last query seeing the last key.
-    fn counted_share(queries: &IndexSet, keys: &IndexSet) -> f64 {
-        let offset = keys.size() - queries.size();
-        let visible: u64 = queries.runs().flatten().map(|query| keys.rank(query + offset + 1)).sum();
-        visible as f64 / (queries.len() * keys.len()) as f64
-    }
-
-    #[test]
-    fn a_shard_of_causal_attention_computes_what_it_can_see() {
-        let set = |size, runs: &[(u64, u64)]| IndexSet::new(size, runs.iter().map(|&(start, end)| start..end));
-        let shards = [
-            (set(32768, &[(0, 8192)]), IndexSet::full(32768)),
-            (set(32768, &[(24576, 32768)]), IndexSet::full(32768)),
-            (set(32768, &[(0, 4096), (28672, 32768)]), IndexSet::full(32768)),
-            (IndexSet::full(32768), set(32768, &[(8192, 16384)])),
-            (set(32768, &[(16384, 32768)]), set(32768, &[(0, 16384)])),
-            (set(32768, &[(0, 16384)]), set(32768, &[(16384, 32768)])),
-            (set(8192, &[(0, 4096)]), set(32768, &[(20000, 32768)])),
-        ];
-        for (queries, keys) in shards {
-            let share = causal_share_of_shard(&queries, &keys);
-            let counted = counted_share(&queries, &keys);
-            // Tiles on the diagonal are computed whole.
-            assert!((counted - 1e-3..counted + 5e-3).contains(&share), "{share} for {counted}: {queries:?}, {keys:?}");
-        }
     }
 }

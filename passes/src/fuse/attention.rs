@@ -147,22 +147,59 @@ impl AttentionKernelBuilder<'_, '_> {
         self.draft().add_further_result(value, at, expr);
     }
 
-    /// `S`: the scaled and masked dot product of a query and a key.
+    /// `S`: the scaled, capped and masked dot product of a query and a key.
     fn score(&mut self) -> ExprId {
-        let dot = self.dot_over_head_dim(Attention::Q, Attention::K);
-        let scale = self.constant(self.attention.scale.as_f64());
-        let mut score = self.map(Elementwise::Mul, &[dot, scale]);
+        let mut score = match self.attention.softcap {
+            Some(cap) => {
+                let squashed = self.squashed_score(cap.as_f64());
+                self.times(squashed, cap.as_f64())
+            }
+            None => {
+                let dot = self.dot_over_head_dim(Attention::Q, Attention::K);
+                self.times(dot, self.attention.scale.as_f64())
+            }
+        };
         let minus_infinity = self.constant(f64::NEG_INFINITY);
         if self.constant_operand(Attention::MASK) != Some(1) {
             score = self.apply_mask(score, minus_infinity);
         }
-        if !self.sees_every_key() {
-            let position = self.operand(Attention::POSITIONS, AttentionMatmul::Scores);
-            let last = self.operand(Attention::LAST, AttentionMatmul::Scores);
-            let is_visible = self.draft().expr(ExprKind::IsVisible(position, last), DType::Bool);
+        for [lesser, greater] in self.visibility_tests().into_iter().rev() {
+            let is_visible = self.draft().expr(ExprKind::IsVisible(lesser, greater), DType::Bool);
             score = self.map(Elementwise::Select, &[is_visible, score, minus_infinity]);
         }
         score
+    }
+
+    /// The `tanh` of a soft cap.
+    fn squashed_score(&mut self, cap: f64) -> ExprId {
+        let dot = self.dot_over_head_dim(Attention::Q, Attention::K);
+        let scaled = self.times(dot, self.attention.scale.as_f64() / cap);
+        self.map(Elementwise::Tanh, &[scaled])
+    }
+
+    /// The pairs of which the first must be at most the second, for a query to see a key.
+    fn visibility_tests(&mut self) -> Vec<[ExprId; 2]> {
+        let mut tests = Vec::new();
+        if !self.sees_every_key() {
+            let position = self.operand(Attention::POSITIONS, AttentionMatmul::Scores);
+            let last = self.operand(Attention::LAST, AttentionMatmul::Scores);
+            tests.push([position, last]);
+            if let Some(window) = self.attention.window {
+                // This wraps round only for a query that is before every key.
+                let reach = self.draft().constant(Scalar::Int(1 - i64::from(window)), DType::I32);
+                tests.push([self.draft().map(Elementwise::Add, &[last, reach], DType::I32), position]);
+            }
+        }
+        if let Some(segments) = self.attention.segment_operands(self.operands.len()) {
+            let [of_query, of_key] = segments.map(|number| self.operand(number, AttentionMatmul::Scores));
+            tests.extend([[of_key, of_query], [of_query, of_key]]);
+        }
+        tests
+    }
+
+    fn times(&mut self, expr: ExprId, factor: f64) -> ExprId {
+        let factor = self.constant(factor);
+        self.map(Elementwise::Mul, &[expr, factor])
     }
 
     fn apply_mask(&mut self, score: ExprId, minus_infinity: ExprId) -> ExprId {
@@ -182,7 +219,7 @@ impl AttentionKernelBuilder<'_, '_> {
     /// Attention that is not causal has constants for both of the vectors that say what a query sees.
     fn sees_every_key(&self) -> bool {
         match (self.constant_operand(Attention::POSITIONS), self.constant_operand(Attention::LAST)) {
-            (Some(position), Some(last)) => position <= last,
+            (Some(position), Some(last)) => position <= last && self.attention.window.is_none(),
             _ => false,
         }
     }
@@ -204,9 +241,15 @@ impl AttentionKernelBuilder<'_, '_> {
         let delta = self.operand(Attention::DELTA, AttentionMatmul::Scores);
         let probability = self.probability();
         let centred = self.map(Elementwise::Sub, &[probability_gradient, delta]);
-        let unscaled = self.map(Elementwise::Mul, &[probability, centred]);
-        let scale = self.constant(self.attention.scale.as_f64());
-        self.map(Elementwise::Mul, &[unscaled, scale])
+        let mut unscaled = self.map(Elementwise::Mul, &[probability, centred]);
+        if let Some(cap) = self.attention.softcap {
+            let squashed = self.squashed_score(cap.as_f64());
+            let square = self.map(Elementwise::Mul, &[squashed, squashed]);
+            let one = self.constant(1.0);
+            let slope = self.map(Elementwise::Sub, &[one, square]);
+            unscaled = self.map(Elementwise::Mul, &[unscaled, slope]);
+        }
+        self.times(unscaled, self.attention.scale.as_f64())
     }
 
     /// The dot product of an operand that has a row for each query and one that has a row for each key.

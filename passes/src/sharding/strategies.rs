@@ -6,7 +6,7 @@ use super::egraph::{AxisEGraph, AxisStrategy, StrategySource};
 use super::layouts::{DimId, LayoutId, LayoutTable};
 use super::placements::PlacementId;
 use super::reshards::ReshardCosts;
-use crate::cost::{AxisSet, MeshLinks, OpShard, causal_share_of_shard, is_causal, launch_time, whole_extents};
+use crate::cost::{AxisSet, MeshLinks, OpShard, is_causal, launch_time, visible_share_of_shard, whole_extents, window_of};
 use tg_ir::op::{Attention, FactorKind, Op, ShardingRule};
 use tg_ir::units::{Bytes, Seconds};
 
@@ -162,7 +162,7 @@ impl<'a> StrategyCombiner<'a> {
             tensor_bytes.extend(tensors.map(|&layout| layouts[layout].bytes[sample]));
             let positions = |factor: usize| &layouts[factors[factor]].sets[sample];
             let visible_share = match is_causal(&form.rule) {
-                true => causal_share_of_shard(positions(Attention::QUERIES), positions(Attention::KEYS)),
+                true => visible_share_of_shard(window_of(&form.rule), positions(Attention::QUERIES), positions(Attention::KEYS)),
                 false => 1.0,
             };
             let shard = OpShard { extents: &extents, tensor_bytes: &tensor_bytes, visible_share };

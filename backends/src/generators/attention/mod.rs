@@ -5,7 +5,7 @@
 //! weighted **values** to the accumulators. In the forward pass and in dQ the rows are queries and the terms are keys.
 //! In dK and dV it is the other way round. Either way the terms are the nest's reduced loops.
 
-pub mod causal_mask;
+pub mod visibility;
 pub mod online_softmax;
 
 use tg_ir::ids::ExprId;

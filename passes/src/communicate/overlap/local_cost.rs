@@ -1,7 +1,7 @@
 //! Rough times of a partitioned graph's ops on the first rank, before any kernel exists.
 
 use crate::communicate::layout_of;
-use crate::cost::{KernelWork, OpCost, OpShard, causal_share, is_causal, kernel_time, launch_time, memory_time};
+use crate::cost::{KernelWork, OpCost, OpShard, kernel_time, launch_time, memory_time, whole_visible_share};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::layout::Mesh;
 use tg_ir::op::{Attention, Op, Subscripts};
@@ -80,10 +80,7 @@ impl LocalCostModel<'_> {
         let queries = &graph[node.operands[Attention::Q]];
         let keys = &graph[node.operands[Attention::K]];
         let extents = [&self.local_shape(queries)[..Attention::KEYS], &self.local_shape(keys)[2..]].concat();
-        let visible_share = match is_causal(&rule) {
-            true => causal_share(queries.ty.shape[Attention::QUERIES], keys.ty.shape[2]),
-            false => 1.0,
-        };
+        let visible_share = whole_visible_share(&rule);
         let shard = OpShard { extents: &extents, tensor_bytes: &[], visible_share };
         OpCost::new(&rule, true, |_| true).time(self.device, shard)
     }

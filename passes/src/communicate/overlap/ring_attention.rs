@@ -211,6 +211,7 @@ impl RingEmitter<'_> {
         let mut arriving = [Attention::K, Attention::V]
             .map(|operand| self.reshard(self.graph[operands[operand]].operands[0], self.ring.block(0)));
         let positions = operands[Attention::POSITIONS];
+        let segments = attention.segment_operands(operands.len()).map(|[_, of_keys]| (of_keys, operands[of_keys]));
         let mut softmax = None;
         let mut gradients = [None; AttentionResult::BACKWARD.len()];
         for step in 0..self.steps {
@@ -221,6 +222,9 @@ impl RingEmitter<'_> {
             }
             if self.graph[positions].ty.rank() > 0 {
                 operands[Attention::POSITIONS] = self.positions_of_block(positions, &block);
+            }
+            if let Some((operand, segments)) = segments {
+                operands[operand] = self.positions_of_block(segments, &block);
             }
             if first_result.is_gradient() {
                 self.backward_step(attention, &operands, &block, &mut gradients);
@@ -253,10 +257,11 @@ impl RingEmitter<'_> {
         layout
     }
 
+    /// The block's part of an operand whose last dimension runs over the keys.
     fn positions_of_block(&mut self, positions: ValueId, block: &Layout) -> ValueId {
         let (_, ranges) = block.splits(KEY_DIM)[0];
         let mut layout = layout_of(&self.graph[positions]).clone();
-        layout.0[self.ring.axis.index()] = Placement::split(0, ranges.clone());
+        layout.0[self.ring.axis.index()] = Placement::split(self.graph[positions].ty.rank() - 1, ranges.clone());
         // An iota makes its own block from the rank's table, with no copy.
         if self.graph[positions].op == Op::Iota {
             return self.push(Op::Iota, &[], self.graph[positions].ty.clone(), layout);

@@ -5,7 +5,7 @@
 
 use super::{ShardedOp, resized};
 use crate::communicate::fragment::FragmentBuilder;
-use crate::cost::causal_share_of_shard;
+use crate::cost::visible_share_of_shard;
 use tg_ir::ids::ValueId;
 use tg_ir::layout::{Mesh, Placement, ShardRanges};
 use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, Reduction, VisibleShare};
@@ -17,7 +17,7 @@ pub const KEY_SEQUENCE_DIM: usize = 2;
 /// it.
 pub const LOG_SUM_EXP_DIM: usize = 4;
 
-/// The op, which if it is causal attention over part of the sequence also tells what share of its scores the busiest
+/// The op, which if it is causal attention with a window or over part of the sequence also tells what share of its scores the busiest
 /// rank computes. All ranks are told that share, so that they can still run one program.
 pub(super) fn with_shard_visibility(sharded: &ShardedOp<'_>, mesh: &Mesh) -> Op {
     let Some((attention, result)) = sharded.op.attention() else { return sharded.op.clone() };
@@ -26,8 +26,9 @@ pub(super) fn with_shard_visibility(sharded: &ShardedOp<'_>, mesh: &Mesh) -> Op 
     if queries.ty.rank() == 0 || keys.ty.rank() == 0 {
         return sharded.op.clone();
     }
-    let axes = [queries.axes_sharding(0), keys.axes_sharding(0)].concat();
-    if axes.is_empty() {
+    let query_dim = queries.ty.rank() - 1;
+    let axes = [queries.axes_sharding(query_dim), keys.axes_sharding(0)].concat();
+    if axes.is_empty() && attention.window.is_none() {
         return sharded.op.clone();
     }
     // Positions rise along each axis, so the busiest rank is at a corner of the mesh.
@@ -36,7 +37,7 @@ pub(super) fn with_shard_visibility(sharded: &ShardedOp<'_>, mesh: &Mesh) -> Op 
         let opposite: Vec<usize> = corners.iter().map(|&rank| mesh.peer(rank, &[axis], mesh.size(axis) - 1)).collect();
         corners.extend(opposite);
     }
-    let share_of = |rank| causal_share_of_shard(&queries.shard(mesh, rank).0[0], &keys.shard(mesh, rank).0[0]);
+    let share_of = |rank| visible_share_of_shard(attention.window, &queries.shard(mesh, rank).0[query_dim], &keys.shard(mesh, rank).0[0]);
     let busiest = corners.into_iter().map(share_of).fold(0.0, f64::max);
     Op::of_attention(Attention { shard_visibility: Some(VisibleShare::new(busiest)), ..attention }, result)
 }

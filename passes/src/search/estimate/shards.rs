@@ -1,6 +1,6 @@
 //! What one device has of each kind of tensor and op, under a mesh's assignments and a count of micro-batches.
 
-use crate::cost::{OpShard, causal_share, is_causal};
+use crate::cost::{OpShard, is_causal, window_of};
 use crate::pipeline::ValueRole;
 use crate::search::assignment::Assignment;
 use crate::search::classes::{ClassId, Digit};
@@ -128,7 +128,7 @@ pub fn matmul_shard(
         let all_queries = factors.factors[Attention::QUERIES].size;
         let queries =
             if can_balance_causal(all_queries, query_ways) { all_queries } else { extents[Attention::QUERIES] };
-        visible_share = causal_share(queries, extents[Attention::KEYS]);
+        visible_share = crate::cost::visible_share(window_of(&op.rule), queries, extents[Attention::KEYS]);
     }
     // Only a contraction of integers or f64 is costed by its bytes, which are then taken to shrink with its arithmetic.
     let mut tensor_bytes = [0.0; 3];

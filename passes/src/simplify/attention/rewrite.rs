@@ -39,10 +39,9 @@ pub fn build_fused(
 
     let replaces_scores = found.masks.iter().any(|mask| mask.kind != ScoreMaskKind::Bias);
     let attention = Attention {
-        shard_visibility: None,
         is_guarded: found.guard != SoftmaxGuard::None,
-        scale: Scalar::Float(found.scale),
         mask_replaces: replaces_scores && builder.ty(mask).dtype != DType::Bool,
+        ..Attention::plain(found.scale)
     };
     let results = builder.add_all(MultiResultOp::Attention(attention), &[queries, keys, values, mask, last, positions]);
     let [mut output, log_sum_exp] = results[..] else { unreachable!("attention has two results") };

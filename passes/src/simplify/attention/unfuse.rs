@@ -5,7 +5,7 @@
 //! probabilities are saved for the backward pass and not recomputed.
 
 use crate::simplify::builder::SimplifyingBuilder;
-use Elementwise::{Add, Div, Eq, Exp, Le, Log, Mul, Select, Sub};
+use Elementwise::{Add, Div, Eq, Exp, Le, Log, Lt, Mul, Select, Sub, Tanh};
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, Reduction, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType};
@@ -105,8 +105,10 @@ impl<'a> UnfusedAttention<'a> {
     }
 
     fn scores(&mut self) -> ValueId {
-        let dots = self.dots_over_head_dim(Attention::Q, Attention::K);
-        let mut scores = self.builder.map(Mul, &[dots, self.scale]);
+        let mut scores = self.scaled_dots();
+        if let Some((cap, squashed)) = self.squashed_scores() {
+            scores = self.builder.map(Mul, &[squashed, cap]);
+        }
 
         let mask = self.operands[Attention::MASK];
         let is_boolean_mask = self.builder.ty(mask).dtype == DType::Bool;
@@ -119,16 +121,48 @@ impl<'a> UnfusedAttention<'a> {
             }
         }
 
-        // As a column, `last` broadcasts against the row of `positions` to give the causal mask.
-        let mut last = self.operands[Attention::LAST];
-        if let [queries] = self.builder.ty(last).shape[..] {
-            last = self.builder.reshape(last, [queries, 1]);
-        }
-        let is_visible = self.builder.map(Le, &[self.operands[Attention::POSITIONS], last]);
+        let positions = self.operands[Attention::POSITIONS];
+        let last = self.along_queries(self.operands[Attention::LAST]);
+        let is_visible = self.builder.map(Le, &[positions, last]);
         if is_boolean_mask {
             scores = self.keep_where(mask, scores);
         }
+        if let Some(window) = self.attention.window {
+            let window = self.builder.constant(Scalar::Int(window.into()), DType::I32);
+            let before_window = self.builder.map(Sub, &[last, window]);
+            let is_in_window = self.builder.map(Lt, &[before_window, positions]);
+            scores = self.keep_where(is_in_window, scores);
+        }
+        if let Some([of_queries, of_keys]) = self.attention.segment_operands(self.operands.len()) {
+            let [batch, .., keys] = self.scores_type.shape[..] else { unreachable!("scores have five dimensions") };
+            let of_queries = self.along_queries(self.operands[of_queries]);
+            let of_keys = self.builder.reshape(self.operands[of_keys], [batch, 1, 1, 1, keys]);
+            let shares_segment = self.builder.map(Eq, &[of_queries, of_keys]);
+            scores = self.keep_where(shares_segment, scores);
+        }
         self.keep_where(is_visible, scores)
+    }
+
+    /// An operand with an element for each query, in the shape that broadcasts against the scores.
+    fn along_queries(&mut self, operand: ValueId) -> ValueId {
+        match self.builder.ty(operand).shape[..] {
+            [queries] => self.builder.reshape(operand, [queries, 1]),
+            [batch, queries] => self.builder.reshape(operand, [batch, 1, 1, queries, 1]),
+            _ => operand,
+        }
+    }
+
+    fn scaled_dots(&mut self) -> ValueId {
+        let dots = self.dots_over_head_dim(Attention::Q, Attention::K);
+        self.builder.map(Mul, &[dots, self.scale])
+    }
+
+    /// The soft cap, and the `tanh` of the scores over it.
+    fn squashed_scores(&mut self) -> Option<(ValueId, ValueId)> {
+        let cap = self.builder.constant(self.attention.softcap?, self.scores_type.dtype);
+        let scores = self.scaled_dots();
+        let relative = self.builder.map(Div, &[scores, cap]);
+        Some((cap, self.builder.map(Tanh, &[relative])))
     }
 
     fn keep_where(&mut self, is_kept: ValueId, scores: ValueId) -> ValueId {
@@ -165,7 +199,12 @@ impl<'a> UnfusedAttention<'a> {
         let probability_gradients = self.dots_over_head_dim(Attention::OUTPUT_GRADIENT, Attention::V);
         let probabilities = self.builder.cast(probabilities, self.scores_type.dtype);
         let centred = self.builder.map(Sub, &[probability_gradients, self.operands[Attention::DELTA]]);
-        let unscaled = self.builder.map(Mul, &[probabilities, centred]);
+        let mut unscaled = self.builder.map(Mul, &[probabilities, centred]);
+        if let Some((_, squashed)) = self.squashed_scores() {
+            let square = self.builder.map(Mul, &[squashed, squashed]);
+            let slope = self.builder.map(Sub, &[self.one, square]);
+            unscaled = self.builder.map(Mul, &[unscaled, slope]);
+        }
         let gradients = self.builder.map(Mul, &[unscaled, self.scale]);
         self.narrow(gradients)
     }

@@ -3,7 +3,7 @@
 
 use super::AttentionTask;
 use crate::builder::{ElementType, KernelBuilder, KernelValue, KernelVariable};
-use crate::generators::attention::causal_mask::CausalTileTest;
+use crate::generators::attention::visibility::TileVisibility;
 use crate::generators::loop_range::LoopRange;
 use crate::generators::point::NestPoint;
 use tg_ir::ids::ExprId;
@@ -36,7 +36,7 @@ impl<'a, 'k> AttentionTask<'a, 'k> {
     pub(super) fn visible_terms(&self, rows: LoopRange<'_, 'k>) -> TermInterval<'k> {
         let padded_terms = self.attention.reduced.extent().next_multiple_of(self.blocking.tile_terms);
         let interval = TermInterval::new(self.k, 0, padded_terms);
-        if let Some(any_visible) = CausalTileTest::any_visible(&self.point, self.attention, rows) {
+        if let Some(any_visible) = TileVisibility::any_visible(&self.point, self.attention, rows) {
             for edge in [IntervalEdge::Start, IntervalEdge::End] {
                 self.trim_hidden_panels(interval, edge, |panel| !any_visible.holds_for(&self.point, panel));
             }

@@ -25,7 +25,7 @@ use super::cp_async::{TileOverrun, copy_tile_async};
 use super::mma_fragments::{FragmentRow, MMA_M, QUAD};
 use super::shared_tile::{GlobalTile, SharedTile, TileEdge};
 use crate::builder::{ElementType, KernelBuilder, KernelValue, KernelVariable};
-use crate::generators::attention::causal_mask::{CausalTileTest, terms_are_keys};
+use crate::generators::attention::visibility::{TileVisibility, terms_are_keys};
 use crate::generators::attention::{ScoreMatmul, score_matmuls, weight_exprs};
 use crate::generators::loop_range::{LoopRange, bounds_check};
 use crate::generators::point::NestPoint;
@@ -67,7 +67,7 @@ struct RowState<'k> {
 
 /// What the main loop carries from one tile of terms to the next.
 struct MainLoopState<'k> {
-    any_visible: Option<CausalTileTest<'k>>,
+    any_visible: Option<TileVisibility<'k>>,
     /// The first term of the current tile.
     term: KernelVariable<'k>,
     /// The byte offset of the current tile's stage of the software pipeline.
@@ -129,10 +129,10 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
         let attention = self.attention;
         let term_count = attention.reduced.extent();
         let rows = LoopRange::tile(&attention.rows, self.first_row, self.config.rows().into());
-        let any_visible = CausalTileTest::any_visible(&self.point, attention, rows);
-        let all_visible = CausalTileTest::all_visible(&self.point, attention, rows);
+        let any_visible = TileVisibility::any_visible(&self.point, attention, rows);
+        let all_visible = TileVisibility::all_visible(&self.point, attention, rows);
 
-        let term = k.variable(self.skip_hidden_tiles(any_visible, k.index(0)));
+        let term = k.variable(self.skip_hidden_tiles(any_visible.as_ref(), k.index(0)));
         let stage_offset = k.variable(k.index(0));
         if self.is_double_buffered() {
             k.when(term.get().lt(term_count), || self.load_terms(term.get(), stage_offset.get()));
@@ -146,7 +146,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
             || term.get().lt(term_count),
             || {
                 k.while_loop(
-                    || self.is_unmasked(all_visible, term),
+                    || self.is_unmasked(all_visible.as_ref(), term),
                     || self.process_tile(&state, TileMasking::Unmasked),
                 );
                 if may_need_masking {
@@ -160,7 +160,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
     /// The start of the first tile from `first_term` on that the block can see, or else a term past the end.
     fn skip_hidden_tiles(
         &self,
-        any_visible: Option<CausalTileTest<'k>>,
+        any_visible: Option<&TileVisibility<'k>>,
         first_term: KernelValue<'k>,
     ) -> KernelValue<'k> {
         let k = self.k;
@@ -178,7 +178,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
     }
 
     /// Whether the tile at `term` is [`TileMasking::Unmasked`].
-    fn is_unmasked(&self, all_visible: Option<CausalTileTest<'k>>, term: KernelVariable<'k>) -> KernelValue<'k> {
+    fn is_unmasked(&self, all_visible: Option<&TileVisibility<'k>>, term: KernelVariable<'k>) -> KernelValue<'k> {
         let k = self.k;
         let is_in_bounds = (term.get() + self.config.reduced).le(self.attention.reduced.extent());
         k.short_circuit_and(is_in_bounds, || {
@@ -249,7 +249,7 @@ impl<'a, 'k> AttentionBlock<'a, 'k> {
     /// The body of the main loop.
     fn process_tile(&self, state: &MainLoopState<'k>, masking: TileMasking) {
         let stage_offset = state.stage_offset.get();
-        let next_term = self.skip_hidden_tiles(state.any_visible, state.term.get() + self.config.reduced);
+        let next_term = self.skip_hidden_tiles(state.any_visible.as_ref(), state.term.get() + self.config.reduced);
         self.acquire_tile(state, stage_offset, next_term);
 
         // For each score matmul, and for each 16 of the warp's rows.
