@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::ValueId;
-use tg_ir::op::{Attention, AttentionResult, OpResult, Elementwise, Op, Reduction};
+use tg_ir::op::{Attention, AttentionResult, Elementwise, Op, OpResult, Reduction};
 use tg_ir::types::Scalar;
 
 pub struct Request<'a> {
@@ -47,7 +47,8 @@ pub fn backward(
     let active = active_values(graph, custom, &wanted, request.loss);
 
     let builder = BackwardBuilder::new(graph, custom, request.origin, request.most_nodes);
-    let mut walk = ReverseWalk { builder: &builder, active, pending: BTreeMap::new(), of_log_sum_exp: FxHashMap::default() };
+    let mut walk =
+        ReverseWalk { builder: &builder, active, pending: BTreeMap::new(), of_log_sum_exp: FxHashMap::default() };
     walk.contribute(request.loss, builder.constant(Scalar::Int(1), loss_type.dtype));
     let mut gradients = FxHashMap::default();
     while let Some((value, accumulator)) = walk.pending.pop_last() {

@@ -51,6 +51,7 @@ pub fn list_tasks(
 pub fn local_op_text(op: &LocalOp) -> String {
     match op {
         LocalOp::Compute(op) => text::op(op, &[]),
+        LocalOp::Kernel(kernel) => kernel.to_string(),
         LocalOp::Table(slot) => format!("table {slot}"),
         LocalOp::Rearrange(moves) => format!("rearrange {{ {} }}", comma_separated(moves)),
         LocalOp::Exchange { collective, sends, receives, .. } => {

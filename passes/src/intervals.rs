@@ -30,7 +30,7 @@ fn interval_of_op(graph: &Graph, node: &Node, operands: &[Option<Interval>]) -> 
     match &node.op {
         Op::Constant(value) => Some(point(value.as_i64())),
         Op::Iota => Some(indices_below(node.ty.elements())),
-        Op::TopK { axis } => Some(indices_below(operand_type(0).shape[*axis])),
+        Op::TopK { axis } | Op::ArgSort { axis } => Some(indices_below(operand_type(0).shape[*axis])),
         Op::Pad { value, .. } => Some(operands[0]?.hull(point(value.as_i64()))),
         // An index that is out of range gives zero.
         Op::Gather(_) => Some(operands[0]?.hull(point(0))),

@@ -151,7 +151,7 @@ fn partial_can_exceed_total(op: &Op) -> bool {
     match op.attention() {
         // A partial sum of attention's output is no larger than the values that it averages.
         Some((_, result)) => result.is_gradient(),
-        None => matches!(op, Op::Contract(_)),
+        None => op.is_contraction(),
     }
 }
 
@@ -179,7 +179,7 @@ fn widen_entry(entry: &Entry, exact_math: bool) -> Entry {
         builder.phase = node.phase;
         let mut operands: Vec<ValueId> = node.operands.iter().map(|operand| new_values[operand.index()]).collect();
         let wide_type = TensorType::new(DType::F32, node.ty.shape.clone());
-        let is_sum = matches!(node.op, Op::Contract(_) | Op::Reduce { reduction: Reduction::Sum, .. });
+        let is_sum = matches!(node.op, Op::Contract(_) | Op::Grouped(_) | Op::Reduce { reduction: Reduction::Sum, .. });
         let mut old_and_new = node.operands.iter().zip(&operands);
         let has_widened_operand = old_and_new.any(|(&old, &new)| entry.graph[old].ty != *builder.ty(new));
 
@@ -240,7 +240,7 @@ pub fn narrow_unsplit_matmuls(entry: &Entry) -> Entry {
 /// Whether a matmul of bf16 gives a whole sum in f32, which its users do nothing with but round.
 fn is_needlessly_wide_matmul(graph: &Graph, value: ValueId) -> bool {
     let node = &graph[value];
-    matches!(node.op, Op::Contract(_))
+    node.op.is_contraction()
         && is_wide(node)
         && graph[node.operands[0]].ty.dtype == DType::Bf16
         && node.layout.as_ref().is_some_and(|layout| layout.partial_reduction().is_none())

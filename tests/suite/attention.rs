@@ -67,7 +67,9 @@ fn any_split_of_it_is_right() {
 #[test]
 fn it_means_what_its_decomposition_does() {
     let unfused = SearchOptions { strategy: "attention=unfused".parse().unwrap(), ..spread() };
-    for (dtype, case, options) in [("f32", 2, &unfused), ("f64", 2, &spread()), ("f32", 4, &unfused), ("f32", 6, &unfused)] {
+    for (dtype, case, options) in
+        [("f32", 2, &unfused), ("f64", 2, &spread()), ("f32", 4, &unfused), ("f32", 6, &unfused)]
+    {
         let model = &programs(dtype)[case];
         let planned = plan(model, "cpu:1", options);
         assert_eq!(count(planned.outline(), NestKind::Attention), 0);

@@ -20,6 +20,7 @@ mod fusion;
 mod generation;
 mod given;
 mod gpus;
+mod grouped;
 mod harness;
 mod hosts;
 mod indices;

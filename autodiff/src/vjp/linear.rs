@@ -3,7 +3,7 @@
 use crate::accumulator::Accumulator;
 use crate::builder::Tracer;
 use crate::error::AutodiffError;
-use tg_ir::op::{Elementwise, Op, Reduction, Stride, Subscripts};
+use tg_ir::op::{Elementwise, GroupedMatmul, Op, Reduction, Stride, Subscripts};
 use tg_ir::types::TensorType;
 
 /// Adds to `accumulator` what operand `number` of `op` gets from `g`.
@@ -28,6 +28,7 @@ pub fn transpose<'b, 'g>(
             std::mem::swap(&mut transposed.operands[number], &mut transposed.result);
             builder.add(Op::Contract(transposed), &factors, ty)
         }
+        Op::Grouped(form) => grouped_matmul(*form, operands, number, g),
         Op::Reshape => g.reshape(&ty.shape),
         Op::Transpose(order) => {
             let mut inverse = order.clone();
@@ -60,6 +61,30 @@ pub fn transpose<'b, 'g>(
     };
     accumulator.add(term);
     Ok(())
+}
+
+/// The gradient of a row has one for each of the op's rows, even where the operand is broadcast along them.
+fn grouped_matmul<'b, 'g>(
+    form: GroupedMatmul,
+    operands: &[Tracer<'b, 'g>],
+    number: usize,
+    g: Tracer<'b, 'g>,
+) -> Tracer<'b, 'g> {
+    use GroupedMatmul::{Rows, TransposedRows, Weights};
+    let [x, ids, other] = *operands else { unreachable!("the op is well typed") };
+    let (transposed, left, right) = match (form, number == GroupedMatmul::X) {
+        (Rows, true) => (TransposedRows, g, other),
+        (TransposedRows, true) => (Rows, g, other),
+        (Rows, false) => (Weights, x, g),
+        (TransposedRows, false) => (Weights, g, x),
+        (Weights, true) => (TransposedRows, other, g),
+        (Weights, false) => (Rows, x, g),
+    };
+    let mut ty = operands[number].ty();
+    if transposed != Weights {
+        ty.shape[..ids.rank()].copy_from_slice(&ids.shape());
+    }
+    g.builder.add(Op::Grouped(transposed), &[left, ids, right], ty)
 }
 
 /// Scatters the rows of `g` into a table of type `ty`. They are summed in f32, since one row may be looked up many times.

@@ -13,7 +13,7 @@ mod loop_range;
 mod point;
 mod pointwise_reduction;
 
-use crate::builder::{ElementType, KernelBuilder, KernelFunction};
+use crate::builder::{ElementType, KernelBuilder, KernelFunction, KernelValue};
 use point::{KernelContext, NestPoint};
 use tg_ir::kernel::{AttentionLoops, KernelConfig, MatmulLoops};
 use tg_ir::plan::Kernel;
@@ -43,4 +43,26 @@ fn matmul_loops(origin: &NestPoint, swapped: bool) -> MatmulLoops {
 
 fn attention_loops(origin: &NestPoint) -> AttentionLoops {
     origin.nest.attention().expect("only attention has its schedule")
+}
+
+/// A matmul at one position of its batch.
+#[derive(Clone)]
+struct MatmulBatch<'k> {
+    /// It has computed the indices that pick the operands' matrices.
+    point: NestPoint<'k>,
+    /// The part of the depth that counts, if the matmul is ragged.
+    depth_range: Option<[KernelValue<'k>; 2]>,
+}
+
+impl<'k> MatmulBatch<'k> {
+    fn at(origin: &NestPoint<'k>, matmul: &MatmulLoops, batch: KernelValue<'k>) -> Self {
+        let mut point = origin.at(&matmul.batch, batch);
+        for side in &matmul.sides {
+            if let Some((index, _)) = origin.nest.matrix_load(side.operand).and_then(|address| address.lookup) {
+                point.value(index);
+            }
+        }
+        let depth_range = matmul.depth_range.map(|bounds| bounds.map(|bound| origin.k.index(point.value(bound))));
+        Self { point, depth_range }
+    }
 }

@@ -120,6 +120,11 @@ impl<'a> Elaborator<'a> {
             ("_reduce_max", [axis, keepdims]) => builder.reduce_over(Reduction::Max, x, axis, keepdims),
             ("_reduce_min", [axis, keepdims]) => builder.reduce_over(Reduction::Min, x, axis, keepdims),
             ("_scan", [axis]) => builder.scan(x, builder.axis(x, axis)?),
+            ("_ascending", [axis]) => builder.argsort(x, builder.axis(x, axis)?),
+            (
+                "_grouped_matmul",
+                [ExprValue::Tensor(ids), ExprValue::Tensor(matrices), ExprValue::Bool(is_transposed)],
+            ) => builder.grouped_matmul(x, *ids, *matrices, *is_transposed),
             ("_top_positions", [k, axis]) => builder.top_positions(x, builder.count(k, "`k`")?, builder.axis(x, axis)?),
             ("_sum_windows", [size, stride, pad, dilation]) => {
                 builder.windows(x, &WindowArguments { size, stride, pad, dilation }, Reduction::Sum)

@@ -10,7 +10,7 @@ use crate::diagnostics::{EvalResult, refuse};
 use crate::limits;
 use std::collections::BTreeMap;
 use tg_ir::ids::ValueId;
-use tg_ir::op::{Attention, MultiResultOp, Op, Reduction, Subscripts, broadcast_shapes};
+use tg_ir::op::{Attention, GroupedMatmul, MultiResultOp, Op, Reduction, Subscripts, broadcast_shapes};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// An operand of an einsum: a tensor with a label for each dimension.
@@ -278,8 +278,27 @@ impl EntryBuilder {
         Ok(())
     }
 
+    /// Each row of `x` times the one of `matrices` that its index picks.
+    pub fn grouped_matmul(
+        &mut self,
+        x: ValueId,
+        ids: ValueId,
+        matrices: ValueId,
+        is_transposed: bool,
+    ) -> EvalResult<ValueId> {
+        let mut shape = self.shape(ids);
+        shape.push(self.ty(matrices).shape[if is_transposed { 1 } else { 2 }]);
+        self.derive(Op::Grouped(GroupedMatmul::of_rows(is_transposed)), &[x, ids, matrices], shape)
+    }
+
     /// The output of attention and its log-sum-exp, which is dropped unless a gradient needs it.
-    pub fn attend(&mut self, operands: &ExprValue, scale: &ExprValue, softcap: &ExprValue, window: &ExprValue) -> EvalResult<ExprValue> {
+    pub fn attend(
+        &mut self,
+        operands: &ExprValue,
+        scale: &ExprValue,
+        softcap: &ExprValue,
+        window: &ExprValue,
+    ) -> EvalResult<ExprValue> {
         let Some((scale, _)) = scale.literal() else { return self.expected("a number for `scale`", scale) };
         let mut tensors = Vec::new();
         for operand in self.list(operands)? {

@@ -250,7 +250,13 @@ impl EntryBuilder {
     }
 
     /// Writes `patch` into `table` along `axis`, at `indices` that have a row for each row of the first dimension.
-    pub fn replace_in_rows(&mut self, table: ValueId, indices: ValueId, patch: ValueId, axis: usize) -> EvalResult<ValueId> {
+    pub fn replace_in_rows(
+        &mut self,
+        table: ValueId,
+        indices: ValueId,
+        patch: ValueId,
+        axis: usize,
+    ) -> EvalResult<ValueId> {
         let result = labels(b'a', self.ty(table).rank());
         let operands = vec![result.clone(), vec![result[0], b'A'], spliced(&result, axis, b"A")];
         let scatter = Op::Scatter { subscripts: Subscripts { operands, result }, add: false };

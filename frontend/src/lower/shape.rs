@@ -193,6 +193,10 @@ impl EntryBuilder {
         shape[axis] = k;
         self.add(Op::TopK { axis }, &[x], TensorType::new(DType::I32, shape))
     }
+
+    pub fn argsort(&mut self, x: ValueId, axis: usize) -> EvalResult<ValueId> {
+        self.add(Op::ArgSort { axis }, &[x], TensorType::new(DType::I32, self.shape(x)))
+    }
 }
 
 /// The narrowest index type that can count to `size`.

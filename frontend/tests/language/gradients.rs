@@ -53,6 +53,7 @@ const EXPRESSIONS: &str = r#"
     layer_norm(a, r, r, eps: 1 + s); cross_entropy(a, stack([1, -100, -1])); global_norm([a, r]);
     attention(q, p, p); attention(q, p, tanh(p), causal: true, offset: 1, scale: s);
     attention(q, q, q, mask: iota(3)[:, None] > iota(3));
+    sort(a); gather_matmul(q[0], transpose(q[0], [0, 2, 1]), reshape(iota(shape(q)[1] * shape(q)[2]) % 2, shape(q)[1:3]));
     attention(q, p, tanh(p), window: 2, softcap: 0.7); attention(q, p, p, causal: true, sinks: sum(q, axis: [0, 2, 3]));
     grad(sum(tanh(a * r)), a); grad(sum(softmax(a) * b), a); grad(sum(log_softmax(a) * b), a);
     grad(cross_entropy(a, iota(3)), a); grad(sum(layer_norm(a, r, r) * b), a); grad(sum(rms_norm(a, r) * b), a);

@@ -296,7 +296,47 @@ def attention():
     check("attention(big, big, big)", big, big=big)
 
 
+def attention_settings():
+    q, k, values, sinks = floats(2, 4, 3, 6), floats(2, 2, 7, 6), floats(2, 2, 7, 2), floats(4)
+    starts, ids = i32([1, 4]), i32([[0, 0, 1, 1, 1, 0, 2], [5, 5, 5, 5, 5, 3, 3]])
+    positions = starts[:, None] + np.arange(3)
+    distance = (positions[..., None] - np.arange(7))[:, None]
+    shares_segment = (np.take_along_axis(ids, positions, 1)[..., None] == ids[:, None])[:, None]
+    for has_window, has_cap, has_sinks, has_segments in itertools.product([False, True], repeat=4):
+        scores = q @ np.repeat(k, 2, 1).swapaxes(2, 3) * 6**-0.5
+        scores = 0.8 * np.tanh(scores / 0.8) if has_cap else scores
+        seen = (distance >= 0) & ((distance < 2) | (not has_window)) & (shares_segment | (not has_segments))
+        sink = np.broadcast_to(sinks[:, None, None] if has_sinks else -np.inf, (2, 4, 3, 1))
+        weights = softmax(np.concatenate([np.where(seen, scores, -np.inf), sink], -1), -1)[..., :-1]
+        settings = has_window * ", window: 2" + has_cap * ", softcap: 0.8" + has_sinks * ", sinks: sinks"
+        call = f"attention(q, k, v, causal: true, offset: starts{settings}{has_segments * ', segments: ids'})"
+        check(call, f32(weights @ np.repeat(values, 2, 1)), q=q, k=k, v=values, sinks=sinks, starts=starts, ids=ids)
+    patch, patched = floats(2, 2, 3, 6), k.copy()
+    for row, start in enumerate(starts):
+        patched[row, :, start : start + 3] = patch[row]
+    check("update(k, patch, starts, axis: 2)", patched, k=k, patch=patch, starts=starts)
+
+
+def sorts():
+    keys = f32([[2, np.nan, -0.0, 0.0, -np.inf, 2, np.nan, np.inf], [1, 1, 1, 0, 0, 0, 5, -5]])
+    for axis in [0, -1]:
+        check(f"sort(keys, axis: {axis})", np.sort(keys, axis), keys=keys)
+        check(f"argsort(keys, axis: {axis})", i32(np.argsort(keys, axis, "stable")), keys=keys)
+        check(f"argsort(keys, axis: {axis}, descending: true)", i32(np.argsort(-keys, axis, "stable")), keys=keys)
+    check("argsort(keys, descending: true)", i32([2, 0, 3, 1]), keys=i32([7, -(2**31), 2**31 - 1, 7]))
+    check("sort(keys, descending: true)", np.array([True, False, False]), keys=np.array([False, True, False]))
+
+
+def grouped_matmuls():
+    x, w, sizes, ids = floats(7, 3), floats(4, 3, 5), i32([2, 0, 3, 1]), i32([[3, 0], [-1, 1], [2, 2]])
+    runs = [x[:2] @ w[0], x[2:5] @ w[2], x[5:6] @ w[3], np.zeros((1, 5))]
+    check("grouped_matmul(x, w, sizes)", f32(np.concatenate(runs)), x=x, w=w, sizes=sizes)
+    check("gather_matmul(x[:3, None], w, ids)", np.einsum("tk,tskn->tsn", x[:3], w[ids]), x=x, w=w, ids=ids)
+    y = floats(3, 2, 5)
+    check("gather_matmul(y, w, ids, transposed: true)", np.einsum("tsn,tskn->tsk", y, w[ids]), y=y, w=w, ids=ids)
+
+
 for group in [operators, subscripts, elementwise, casts, reductions, einsums, shapes, lookups, convolutions]:
     group()
-for group in [random_numbers, layers, attention]:
+for group in [random_numbers, layers, attention, attention_settings, sorts, grouped_matmuls]:
     group()

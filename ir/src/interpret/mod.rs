@@ -145,6 +145,7 @@ impl<'a> GraphInterpreter<'a> {
         match node.op {
             // A small factor or a large divisor shrinks an error. Growth shows in the result's own size.
             Op::Map(Elementwise::Mul) | Op::Contract(_) => scales.iter().map(|scale| scale.min(1.0)).product(),
+            Op::Grouped(_) => scales[0].min(1.0) * scales[2].min(1.0),
             Op::Map(Elementwise::Div) => {
                 scales[0] / max_finite_magnitude(&self.values[node.operands[1].index()]).max(1.0)
             }

@@ -4,7 +4,7 @@ use super::array::ScalarArray;
 use super::attention::{attention_backward, attention_forward};
 use crate::graph::Node;
 use crate::microbatch::Carry;
-use crate::op::{Elementwise, MultiResultOp, Op, Reduction, Stride, Subscripts};
+use crate::op::{Elementwise, GroupedMatmul, MultiResultOp, Op, Reduction, Stride, Subscripts};
 use crate::types::{DType, Scalar, TensorType, for_each_index};
 use std::cmp::Ordering;
 
@@ -33,7 +33,9 @@ pub(super) fn evaluate(node: &Node, operands: &[ScalarArray<'_>]) -> Vec<Scalar>
             scatter(&TableLookup::new(&node.op, subscripts, operands), &operands[2], *add, ty.dtype)
         }
         Op::Scan { axis } => scan(*axis, &operands[0], ty.dtype),
-        Op::TopK { axis } => top_k(*axis, &operands[0], ty),
+        Op::TopK { axis } => positions_in_order(*axis, &operands[0], ty, ranking),
+        Op::ArgSort { axis } => positions_in_order(*axis, &operands[0], ty, ascending),
+        Op::Grouped(form) => grouped_matmul(*form, operands, ty),
     }
 }
 
@@ -133,7 +135,12 @@ fn scan(axis: usize, operand: &ScalarArray<'_>, dtype: DType) -> Vec<Scalar> {
     sums
 }
 
-fn top_k(axis: usize, operand: &ScalarArray<'_>, ty: &TensorType) -> Vec<Scalar> {
+fn positions_in_order(
+    axis: usize,
+    operand: &ScalarArray<'_>,
+    ty: &TensorType,
+    order: fn(&[Scalar]) -> Vec<usize>,
+) -> Vec<Scalar> {
     let result = ScalarArray::new(ty, &[]);
     let mut positions = vec![zero(ty.dtype); ty.elements() as usize];
     for_each_index(&ty.shape, |index| {
@@ -142,7 +149,7 @@ fn top_k(axis: usize, operand: &ScalarArray<'_>, ty: &TensorType) -> Vec<Scalar>
             return;
         }
         let row: Vec<Scalar> = (0..operand.shape[axis]).map(|position| operand.along(index, axis, position)).collect();
-        for (rank, position) in (0..ty.shape[axis]).zip(ranking(&row)) {
+        for (rank, position) in (0..ty.shape[axis]).zip(order(&row)) {
             let offset = result.offset(|dim| if dim == axis { rank } else { index[dim] });
             positions[offset] = Scalar::Int(position as i64);
         }
@@ -153,11 +160,53 @@ fn top_k(axis: usize, operand: &ScalarArray<'_>, ty: &TensorType) -> Vec<Scalar>
 /// The positions of `row` from its greatest element down. NaN is greatest, and a tie goes to the lower position.
 pub(crate) fn ranking(row: &[Scalar]) -> Vec<usize> {
     let mut positions: Vec<usize> = (0..row.len()).collect();
-    positions.sort_by(|&a, &b| match (row[b], row[a]) {
-        (Scalar::Float(b), Scalar::Float(a)) => b.partial_cmp(&a).unwrap_or(b.is_nan().cmp(&a.is_nan())),
-        (b, a) => b.as_i64().cmp(&a.as_i64()),
-    });
+    positions.sort_by(|&a, &b| compare(row[b], row[a]));
     positions
+}
+
+fn ascending(row: &[Scalar]) -> Vec<usize> {
+    let mut positions: Vec<usize> = (0..row.len()).collect();
+    positions.sort_by(|&a, &b| compare(row[a], row[b]));
+    positions
+}
+
+/// NaN is greatest.
+fn compare(a: Scalar, b: Scalar) -> Ordering {
+    match (a, b) {
+        (Scalar::Float(a), Scalar::Float(b)) => a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan())),
+        (a, b) => a.as_i64().cmp(&b.as_i64()),
+    }
+}
+
+fn grouped_matmul(form: GroupedMatmul, operands: &[ScalarArray<'_>], ty: &TensorType) -> Vec<Scalar> {
+    let [x, ids, other] = operands else { unreachable!("the op is well typed") };
+    let groups = if form == GroupedMatmul::Weights { ty.shape[0] } else { other.shape[0] };
+    let columns = ty.shape[ty.rank() - 1];
+    let result = ScalarArray::new(ty, &[]);
+    let mut sums = vec![0.0; ty.elements() as usize];
+    for_each_index(ids.shape, |row| {
+        let Some(group) = u64::try_from(ids.broadcast(row).as_i64()).ok().filter(|&group| group < groups) else {
+            return;
+        };
+        let row_of = |operand: &ScalarArray<'_>| {
+            let own: Vec<u64> = row.iter().zip(operand.shape).map(|(&index, &size)| index % size).collect();
+            operand.row(&own)
+        };
+        let y = if form == GroupedMatmul::Weights { row_of(other) } else { Vec::new() };
+        for (step, factor) in (0..).zip(row_of(x)) {
+            let start =
+                if form == GroupedMatmul::Weights { result.row_start(&[group, step]) } else { result.row_start(row) };
+            for column in 0..columns {
+                sums[start + column as usize] += factor
+                    * match form {
+                        GroupedMatmul::Rows => other.broadcast(&[group, step, column]).as_f64(),
+                        GroupedMatmul::TransposedRows => other.broadcast(&[group, column, step]).as_f64(),
+                        GroupedMatmul::Weights => y[column as usize],
+                    };
+            }
+        }
+    });
+    sums.into_iter().map(Scalar::Float).collect()
 }
 
 /// An index whose dimensions have einsum labels.

@@ -7,13 +7,17 @@ impl Nest {
     /// The address of `operand`, if that is a bare load whose chunks of [`CP_ASYNC_BYTES`] `along` an axis are
     /// contiguous, aligned, and each masked as a whole.
     pub fn cp_async_address(&self, operand: ExprId, along: &FusedLoop) -> Option<&Address> {
-        let ExprKind::Load(address @ Address { lookup: None, .. }) = &self.exprs[operand.index()].kind else {
+        let ExprKind::Load(address) = &self.exprs[operand.index()].kind else {
             return None;
         };
         let innermost = along.loops().last()?;
         let is_contiguous = address.at.strides[innermost] == 1;
         let is_masked_by_chunk = address.mask.is_none_or(|mask| !self.dependence()[mask.index()][innermost]);
-        (is_contiguous && is_masked_by_chunk && self.has_aligned_chunks(address, innermost)).then_some(address)
+        (is_contiguous
+            && self.looks_up_by_batch(address)
+            && is_masked_by_chunk
+            && self.has_aligned_chunks(address, innermost))
+        .then_some(address)
     }
 
     /// Whether every run of the loop `innermost` starts at a chunk's boundary, and is whole chunks long.
@@ -27,6 +31,7 @@ impl Nest {
             }
         }
         buffer.alignment >= CP_ASYNC_BYTES.into()
+            && address.lookup.is_none_or(|(_, stride)| stride.unsigned_abs().is_multiple_of(chunk))
             && address.at.offset.unsigned_abs().is_multiple_of(chunk)
             && self.loops[innermost].extent.is_multiple_of(chunk)
     }

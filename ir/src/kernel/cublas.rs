@@ -41,7 +41,7 @@ impl CublasGemm {
     pub fn of(nest: &Nest, is_tf32: bool) -> Option<Self> {
         let matmul = nest.matmul(false)?;
         let [store] = &nest.stores[..] else { return None };
-        if nest.attention().is_some() || !is_bare_dot(nest, store.value, matmul.dot) {
+        if nest.attention().is_some() || matmul.depth_range.is_some() || !is_bare_dot(nest, store.value, matmul.dot) {
             return None;
         }
         let [first, second] = &matmul.sides;

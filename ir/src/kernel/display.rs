@@ -47,6 +47,7 @@ impl fmt::Display for ExprKind {
             Self::Load(address) => write!(f, "load {address}"),
             Self::Map(function, _) => write!(f, "{function} {operands}"),
             Self::Reduce(reduction, _) => write!(f, "reduce {reduction} {operands}"),
+            Self::RaggedDot { .. } => write!(f, "ragged dot {operands}"),
             Self::Dot(..) => write!(f, "dot {operands}"),
             Self::Score(..) => write!(f, "score {operands}"),
             Self::IsVisible(..) => write!(f, "seen {operands}"),

@@ -74,6 +74,11 @@ impl RowEvaluator<'_> {
                 let sum = dot(&self.along_reduced(*lhs), &self.along_reduced(*rhs));
                 self.splat(Scalar::Float(sum))
             }
+            ExprKind::RaggedDot { lhs, rhs, start, end } => {
+                let [start, end] = [start, end].map(|&bound| self.values_of(bound)[0].as_i64() as usize);
+                let sum = dot(&self.along_reduced(*lhs)[start..end], &self.along_reduced(*rhs)[start..end]);
+                self.splat(Scalar::Float(sum))
+            }
             ExprKind::Score(lhs, rhs) => {
                 let products = self.map(Elementwise::Mul, &[*lhs, *rhs], dtype);
                 let inner = self.inner_extent();

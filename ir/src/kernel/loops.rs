@@ -131,12 +131,27 @@ impl Nest {
 
     /// The address of a matmul's operand, if that is a bare load, perhaps with a cast that changes no value.
     pub fn plain_load(&self, operand: ExprId) -> Option<&Address> {
+        self.matrix_load(operand).filter(|address| address.lookup.is_none())
+    }
+
+    /// The same, but a lookup may pick a whole matrix for each position of the batch.
+    pub fn matrix_load(&self, operand: ExprId) -> Option<&Address> {
         let expr = &self.exprs[operand.index()];
         match &expr.kind {
-            ExprKind::Load(address) if expr.dtype.widened() == DType::F32 && address.lookup.is_none() => Some(address),
-            ExprKind::Map(Elementwise::Cast, operands) if expr.dtype == DType::F32 => self.plain_load(operands[0]),
+            ExprKind::Load(address) if expr.dtype.widened() == DType::F32 && self.looks_up_by_batch(address) => {
+                Some(address)
+            }
+            ExprKind::Map(Elementwise::Cast, operands) if expr.dtype == DType::F32 => self.matrix_load(operands[0]),
             _ => None,
         }
+    }
+
+    /// Whether an address has no lookup, or one that depends on the parallel loops alone.
+    pub(super) fn looks_up_by_batch(&self, address: &Address) -> bool {
+        address.lookup.is_none_or(|(index, _)| {
+            let depends_on = &self.dependence()[index.index()];
+            self.loops.iter().zip(depends_on).all(|(level, &depends)| !depends || level.role == LoopRole::Parallel)
+        })
     }
 
     /// The addresses that a matmul loads and stores after its `Dot`.
@@ -148,7 +163,11 @@ impl Nest {
     /// The two sides of a matmul. The first is that of the `Row` loops, unless they are `swapped`.
     pub fn matmul(&self, swapped: bool) -> Option<MatmulLoops> {
         for (number, expr) in self.exprs.iter().enumerate() {
-            let ExprKind::Dot(lhs, rhs) = expr.kind else { continue };
+            let (lhs, rhs, depth_range) = match expr.kind {
+                ExprKind::Dot(lhs, rhs) => (lhs, rhs, None),
+                ExprKind::RaggedDot { lhs, rhs, start, end } => (lhs, rhs, Some([start, end])),
+                _ => continue,
+            };
             let rows = MatmulSide { axis: self.fused_loop_of(LoopRole::Row), operand: lhs };
             let columns = MatmulSide { axis: self.fused_loop_of(LoopRole::Column), operand: rhs };
             return Some(MatmulLoops {
@@ -156,6 +175,7 @@ impl Nest {
                 batch: self.fused_loop_of(LoopRole::Parallel),
                 sides: if swapped { [columns, rows] } else { [rows, columns] },
                 depth: self.fused_loop_of(LoopRole::Reduced),
+                depth_range,
             });
         }
         None
@@ -165,7 +185,14 @@ impl Nest {
 impl ExprKind {
     /// Whether the expression has one value for a whole row.
     pub fn is_reduction(&self) -> bool {
-        matches!(self, Self::Reduce(..) | Self::Dot(..) | Self::SoftmaxAverage { .. } | Self::LogSumExp(_))
+        matches!(
+            self,
+            Self::Reduce(..)
+                | Self::Dot(..)
+                | Self::RaggedDot { .. }
+                | Self::SoftmaxAverage { .. }
+                | Self::LogSumExp(_)
+        )
     }
 }
 
@@ -177,6 +204,8 @@ pub struct MatmulLoops {
     /// The rows and the columns of the result.
     pub sides: [MatmulSide; 2],
     pub depth: FusedLoop,
+    /// The start and the end of the part of the depth that counts, if the matmul is ragged.
+    pub depth_range: Option<[ExprId; 2]>,
 }
 
 #[derive(Clone, Debug)]

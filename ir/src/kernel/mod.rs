@@ -62,7 +62,8 @@ pub struct Nest {
     pub stores: Vec<Store>,
     /// One launch on a GPU may run the nest several times at once, each with buffers of its own.
     pub copies: u32,
-    /// For a window or part of a causal sequence, the share of scores that the busiest device computes.
+    /// For a window or part of a causal sequence, the share of scores that the busiest device computes. For a
+    /// `RaggedDot`, the share of its terms that is expected to be in range.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard_visibility: Option<VisibleShare>,
 }
@@ -114,7 +115,7 @@ pub enum NestKind {
     /// address does not depend on the reduced loops has a value that does not, and happens once for each row.
     #[strum(serialize = "rows")]
     Reduction,
-    /// One `Dot`, whose operands are any expressions of loads, and at least one loop each of `Row`, `Column` and
+    /// One `Dot` or `RaggedDot`, whose operands are any expressions of loads, and at least one loop each of `Row`, `Column` and
     /// `Reduced`. What follows it is the epilogue; stores do not depend on the reduced loops.
     Matmul,
     /// `Parallel` loops, at least one `Serial` loop, and one store with a lookup.
@@ -184,7 +185,18 @@ pub enum ExprKind {
     /// The logarithm of the sum of the exponentials.
     #[serde(rename = "LogTotal")]
     LogSumExp(ExprId),
+    /// A matmul's `Dot` over only the iterations of its one reduced loop from `start` up to `end`. Those i32 depend on
+    /// the parallel loops alone, and each is a multiple of [`RAGGED_STEP`] or the loop's extent.
+    RaggedDot {
+        lhs: ExprId,
+        rhs: ExprId,
+        start: ExprId,
+        end: ExprId,
+    },
 }
+
+/// It is whole tiles of K for every GEMM.
+pub const RAGGED_STEP: u64 = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Store {
@@ -223,6 +235,7 @@ impl ExprKind {
             Self::Constant(_) | Self::Index(_) => vec![],
             Self::Load(address) => address.operands_mut().collect(),
             Self::Map(_, operands) => operands.iter_mut().collect(),
+            Self::RaggedDot { lhs, rhs, start, end } => vec![lhs, rhs, start, end],
             Self::Reduce(_, a) | Self::Scan(a) | Self::TopKIndex(a) | Self::LogSumExp(a) => vec![a],
             Self::Dot(a, b)
             | Self::Score(a, b)
@@ -238,6 +251,7 @@ impl ExprKind {
             Self::Constant(_) | Self::Index(_) => vec![],
             Self::Load(address) => address.operands().collect(),
             Self::Map(_, operands) => operands.clone(),
+            Self::RaggedDot { lhs, rhs, start, end } => vec![*lhs, *rhs, *start, *end],
             Self::Reduce(_, operand) | Self::Scan(operand) | Self::TopKIndex(operand) | Self::LogSumExp(operand) => {
                 vec![*operand]
             }
@@ -325,6 +339,9 @@ impl Nest {
             // Of attention's two matmuls, the scores do not run over the columns, nor the output over the inner loops.
             ExprKind::Dot(..) | ExprKind::SoftmaxAverage { .. } => {
                 2.0 * self.iterations(|number| self.loops[number].role != LoopRole::Inner)
+            }
+            ExprKind::RaggedDot { .. } => {
+                2.0 * self.iterations(|_| true) * self.shard_visibility.map_or(1.0, VisibleShare::get)
             }
             ExprKind::Score(..) => 2.0 * self.iterations(|number| self.loops[number].role != LoopRole::Column),
             ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::TopKIndex(_) => self.iterations(|_| true),

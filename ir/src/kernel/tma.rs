@@ -34,7 +34,8 @@ pub struct TmaDimension {
     #[serde(rename = "size")]
     pub box_size: u32,
     /// The operand's axis that it is part of, and how far one step moves along that. Its side counts as the columns.
-    pub along: MatmulDim,
+    /// With none, it runs over the matrices among which the operand's lookup picks.
+    pub along: Option<MatmulDim>,
     pub step: u64,
 }
 
@@ -46,7 +47,7 @@ impl TmaDescriptor {
     pub fn of(nest: &Nest, matmul: &MatmulLoops, operand: usize, size: u32) -> Option<Self> {
         let side = &matmul.sides[operand];
         let is_along_depth = nest.cp_async_along_depth(matmul, operand)?;
-        let address = nest.plain_load(side.operand)?;
+        let address = nest.matrix_load(side.operand)?;
         if address.mask.is_some() || address.at.offset < 0 {
             return None;
         }
@@ -56,6 +57,12 @@ impl TmaDescriptor {
         let mut dimensions = dimensions_of(&matmul.depth, MatmulDim::Depth, &address.at, LINE_ELEMENTS)?;
         dimensions.extend(dimensions_of(&side.axis, MatmulDim::Columns, &address.at, side_box)?);
         dimensions.extend(dimensions_of(&matmul.batch, MatmulDim::Batch, &address.at, 1)?);
+        if let Some((_, stride)) = address.lookup {
+            let stride = u64::try_from(stride).ok().filter(|stride| (1..STRIDE_LIMIT).contains(stride))?;
+            let extent = nest.buffers[address.buffer].elements.checked_sub(address.at.offset as u64)?.div_ceil(stride);
+            let stride = stride * u64::from(HALF_BYTES);
+            dimensions.push(TmaDimension { extent, stride, box_size: 1, along: None, step: 1 });
+        }
         if dimensions.len() > Self::MAX_RANK {
             return None;
         }
@@ -84,7 +91,7 @@ fn dimensions_of(axis: &FusedLoop, along: MatmulDim, at: &Affine, box_size: u32)
                 extent: run.extent,
                 stride: stride * u64::from(HALF_BYTES),
                 box_size: if step == 1 { box_size } else { 1 },
-                along,
+                along: Some(along),
                 step,
             });
         }

@@ -93,6 +93,7 @@ impl Factors {
             // The last update of an element wins, so the updates cannot be shared out.
             Op::Scatter { subscripts, add: false } => factors.einsum(subscripts, operands, FactorKind::Whole),
             Op::Reshape => return Self::of_reshape(&operands[0].shape, &result.shape),
+            Op::Grouped(form) => return form.factors(operands, result),
             Op::Result(result) => return result.factors(operands),
             Op::Transpose(order) => factors.transpose(order),
             Op::Slice(strides) => factors.slice(strides, operands[0], result),
@@ -100,6 +101,7 @@ impl Factors {
             Op::Concat { axis } => factors.concat(*axis, operands),
             Op::Window { axis, stride, dilation } => factors.window(*axis, *stride, *dilation),
             Op::Scan { axis } => factors.factors[*axis].kind = FactorKind::Combined,
+            Op::ArgSort { axis } => factors.factors[*axis].kind = FactorKind::Whole,
             Op::TopK { axis } => factors.top_k(*axis, operands[0]),
         }
         factors

@@ -3,6 +3,7 @@
 mod attention;
 mod elementwise;
 mod factors;
+mod grouped;
 mod multi_result;
 mod reshape;
 mod sharding;
@@ -12,6 +13,7 @@ pub use crate::types::Reduction;
 pub use attention::{Attention, AttentionResult, VisibleShare};
 pub use elementwise::{Elementwise, SPLIT_MIX, from_end, split_mix};
 pub use factors::{DimMap, Factor, FactorKind, Factors};
+pub use grouped::{GroupedFactors, GroupedMatmul};
 pub use multi_result::{MultiResultOp, OpResult};
 pub use sharding::{OpPlacements, OpStrategy, ShardingRule};
 pub use typing::{TypeError, broadcast_shapes};
@@ -41,6 +43,8 @@ pub enum Op {
     /// An einsum of two operands, such as a matmul. Every label is in two or three of the lists. The result may have the
     /// widened type.
     Contract(Subscripts),
+    /// A matmul of each row by the matrix that its index picks, or a gradient of one. The result may have the widened type.
+    Grouped(GroupedMatmul),
     Reshape,
     /// Result dimension `d` is operand dimension `order[d]`.
     Transpose(Vec<usize>),
@@ -76,6 +80,10 @@ pub enum Op {
     /// The i32 positions along `axis` of the greatest elements, greatest first. NaN is greatest, and a tie goes to the
     /// lower position.
     TopK {
+        axis: usize,
+    },
+    /// The i32 positions along `axis` of the elements in ascending order. It is stable, and NaN is last.
+    ArgSort {
         axis: usize,
     },
     /// One result of an op that has several.
@@ -148,6 +156,7 @@ impl Op {
             Self::Iota => "iota",
             Self::Reduce { .. } => "reduce",
             Self::Contract(_) => "contract",
+            Self::Grouped(_) => "grouped_matmul",
             Self::Reshape => "reshape",
             Self::Transpose(_) => "transpose",
             Self::Slice(_) => "slice",
@@ -158,6 +167,7 @@ impl Op {
             Self::Scatter { .. } => "scatter",
             Self::Scan { .. } => "scan",
             Self::TopK { .. } => "topk",
+            Self::ArgSort { .. } => "argsort",
             Self::Result(result) => result.op.name(),
             Self::Pin(_) => "pin",
             Self::Reshard => "reshard",
@@ -178,7 +188,12 @@ impl Op {
 
     /// Whether the op multiplies matrices, which is most of the work of most programs.
     pub fn is_matmul(&self) -> bool {
-        matches!(self, Self::Contract(_)) || self.attention().is_some()
+        self.is_contraction() || self.attention().is_some()
+    }
+
+    /// Whether the op is a sum of products of two tensors.
+    pub fn is_contraction(&self) -> bool {
+        matches!(self, Self::Contract(_) | Self::Grouped(_))
     }
 
     /// If this is a result of attention or of its backward op, the op's attributes and which result it is.

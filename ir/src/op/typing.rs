@@ -15,6 +15,9 @@ pub struct TypeError {
     rule: &'static str,
 }
 
+/// A sort pads its axis, and then still counts in i32.
+const MAX_SORTED: u64 = 1 << 30;
+
 /// The error is the rule that is broken.
 type RuleResult = Result<(), &'static str>;
 
@@ -61,7 +64,7 @@ impl Op {
             Self::Input(_) | Self::Read(_) | Self::Constant(_) | Self::Iota | Self::Carry(Carry::MicroBatchIndex) => 0,
             Self::Map(function) => function.arity(),
             Self::Contract(_) | Self::Gather(_) => 2,
-            Self::Scatter { .. } => 3,
+            Self::Scatter { .. } | Self::Grouped(_) => 3,
             Self::Result(result) => result.op.arity(),
             Self::Concat { .. } => count.max(1),
             _ => 1,
@@ -88,7 +91,8 @@ impl Op {
             }
             Self::Scan { .. } => dtypes[0] == result && result != DType::Bool,
             Self::Result(op_result) => op_result.ty(operands).is_none_or(|ty| ty.dtype == result),
-            Self::TopK { .. } => result == DType::I32,
+            Self::Grouped(_) => accumulates_in(&[dtypes[0], dtypes[2]], result) && is_index(dtypes[1]),
+            Self::TopK { .. } | Self::ArgSort { .. } => result == DType::I32,
             _ => dtypes.iter().all(|&dtype| dtype == result),
         };
         require(holds, "the element types do not suit it")
@@ -114,6 +118,14 @@ impl Op {
             Self::Window { axis, stride, dilation } => check_window(*axis, *stride, *dilation, shape, result),
             Self::Scan { axis } => require(*axis < shape.len() && shape == result, "a scan keeps the shape"),
             Self::TopK { axis } => check_top_k(*axis, shape, result),
+            Self::ArgSort { axis } => {
+                let fits = shape == result && shape.get(*axis).is_some_and(|&size| size <= MAX_SORTED);
+                require(fits, "a sort keeps the shape, and its axis has at most 2^30 elements")
+            }
+            Self::Grouped(form) => require(
+                form.suits(operands, result),
+                "the operands are not those of a grouped matmul of f32, bf16 or f16",
+            ),
             Self::Result(op_result) => {
                 let has_shape = op_result.ty(operands).is_some_and(|ty| ty.shape == result);
                 require(has_shape, "the operands are not those of attention")

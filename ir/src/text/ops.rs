@@ -38,10 +38,11 @@ pub fn op(op: &Op, axes: &[MeshAxis]) -> String {
         Op::Reduce { reduction, axes } => format!("{reduction} {axes:?}"),
         Op::Contract(subscripts) | Op::Gather(subscripts) => format!("\"{subscripts}\""),
         Op::Scatter { subscripts, add } => format!("{} \"{subscripts}\"", if *add { "add" } else { "replace" }),
+        Op::Grouped(form) => form.to_string(),
         Op::Transpose(order) => format!("{order:?}"),
         Op::Slice(strides) => slice_attributes(strides),
         Op::Pad { before, value } => format!("before {before:?} with {}", scalar(*value)),
-        Op::Concat { axis } | Op::Scan { axis } | Op::TopK { axis } => format!("axis {axis}"),
+        Op::Concat { axis } | Op::Scan { axis } | Op::TopK { axis } | Op::ArgSort { axis } => format!("axis {axis}"),
         Op::Window { axis, stride, dilation } => format!("axis {axis} stride {stride} dilation {dilation}"),
         Op::Result(result) => {
             let (attention, result) = result.attention().expect("the op is well formed");
@@ -145,6 +146,8 @@ impl TokenReader<'_> {
             }
             "scan" => Op::Scan { axis: self.labelled("axis")? },
             "topk" => Op::TopK { axis: self.labelled("axis")? },
+            "argsort" => Op::ArgSort { axis: self.labelled("axis")? },
+            "grouped_matmul" => Op::Grouped(self.parsed("`rows`, `transposed_rows` or `weights`")?),
             "attention" => self.attention()?,
             "pin" => Op::Pin(self.pin(axes)?),
             "reshard" => Op::Reshard,

@@ -23,7 +23,8 @@ pub fn pack_operand(nest: &Nest, processor: &Processor) -> Option<KernelPair> {
     }
     let matmul = nest.matmul(false)?;
     let side = only_uncopyable_side(nest, &matmul)?;
-    if !is_worth_packing(&matmul, side) || !gpu.supports_multistage_gemm(nest, &matmul) {
+    if matmul.depth_range.is_some() || !is_worth_packing(&matmul, side) || !gpu.supports_multistage_gemm(nest, &matmul)
+    {
         return None;
     }
 

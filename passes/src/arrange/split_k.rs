@@ -65,7 +65,7 @@ fn wanted_splits(nest: &Nest, processor: &Processor) -> Option<u64> {
         _ => return None,
     };
     let terms = nest.extent(LoopRole::Reduced);
-    if terms < 2 * MIN_MATMUL_TERMS_PER_SPLIT {
+    if terms < 2 * MIN_MATMUL_TERMS_PER_SPLIT || nest.matmul(false).is_some_and(|matmul| matmul.depth_range.is_some()) {
         return None;
     }
     let blocks = match select(nest, processor).launch(nest) {

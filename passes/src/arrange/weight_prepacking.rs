@@ -126,7 +126,7 @@ fn stays_within_row(nest: &Nest, address: &Address, row_length: i64) -> bool {
 fn wanted_layout(nest: &Nest, load: ExprId, address: &Address, processor: &Processor) -> Option<PrepackedLayout> {
     let matmul = nest.matmul(false)?;
     let [rows, columns] = &matmul.sides;
-    if nest.attention().is_some() || nest.plain_load(columns.operand) != Some(address) {
+    if nest.attention().is_some() || matmul.depth_range.is_some() || nest.plain_load(columns.operand) != Some(address) {
         return None;
     }
     let epilogue = nest.needed(&nest.stored_exprs(), |expr| expr == matmul.dot);

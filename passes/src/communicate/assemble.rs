@@ -6,9 +6,11 @@ use super::layout_of;
 use super::local_graph::{LocalEntry, LocalOp};
 use super::overlap::{CollectiveOrder, CollectiveStart};
 use super::strided_copy::StridedCopy;
+use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{CollectiveId, SlotId, ValueId};
 use tg_ir::layout::Mesh;
+use tg_ir::microbatch::Phase;
 use tg_ir::module::Entry;
 use tg_ir::op::Op;
 use tg_ir::plan::Stream;
@@ -38,6 +40,8 @@ struct GraphAssembler<'a> {
     graph: Graph<LocalOp>,
     /// What each value of the partitioned graph has become, once it is appended.
     local_values: Vec<Option<ValueId>>,
+    /// The grouped matmuls of one phase share the sorting of their rows.
+    routing_steps: FxHashMap<(Phase, Op, Vec<ValueId>, TensorType), ValueId>,
 }
 
 /// A fragment that is being appended.
@@ -52,7 +56,15 @@ pub fn assemble(expanded: &ExpandedEntry<'_>, expansions: &[OpExpansion], mesh: 
     let ExpandedEntry { entry, order, .. } = expanded;
     let node_count = entry.graph.len();
     let local_values = vec![None; node_count];
-    let mut assembler = GraphAssembler { expanded, expansions, mesh, rank, graph: Graph::default(), local_values };
+    let mut assembler = GraphAssembler {
+        expanded,
+        expansions,
+        mesh,
+        rank,
+        graph: Graph::default(),
+        local_values,
+        routing_steps: FxHashMap::default(),
+    };
 
     // A collective is appended where it starts, and a deferred value where it is first needed.
     let mut is_moved = order.is_deferred.clone();
@@ -144,7 +156,7 @@ impl<'a> GraphAssembler<'a> {
         let first_slot = self.expansion(cursor.value).first_slot;
         let mut op = template.op.clone();
         match &mut op {
-            LocalOp::Compute(_) => {}
+            LocalOp::Compute(_) | LocalOp::Kernel(_) => {}
             LocalOp::Table(slot) => *slot = SlotId::new(first_slot + slot.index()),
             LocalOp::Rearrange(copies) => {
                 for shift in copies.iter_mut().flat_map(|copy| &mut copy.shift) {
@@ -161,8 +173,15 @@ impl<'a> GraphAssembler<'a> {
     }
 
     fn finish_fragment(&mut self, mut cursor: FragmentCursor, stream: Stream) {
+        let partitioned = self.partitioned_node(cursor.value);
         while let Some(node) = self.next_node(&cursor, stream) {
-            cursor.appended.push(self.graph.push(node));
+            cursor.appended.push(match (&partitioned.op, &node.op) {
+                (Op::Grouped(_), LocalOp::Compute(op)) => {
+                    let key = (partitioned.phase, op.clone(), node.operands.to_vec(), node.ty.clone());
+                    *self.routing_steps.entry(key).or_insert_with(|| self.graph.push(node))
+                }
+                _ => self.graph.push(node),
+            });
         }
         let result = self.fragment(cursor.value).result;
         self.define(cursor.value, cursor.appended[result.index()]);

@@ -166,6 +166,7 @@ fn op_in_prose(graph: &Graph, node: &Node) -> String {
     match &node.op {
         Op::Contract(_) if node.operands.iter().any(is_window) => "convolution".into(),
         Op::Contract(_) => "matmul".into(),
+        Op::Grouped(_) => "grouped matmul".into(),
         Op::Reduce { .. } => "reduction".into(),
         Op::TopK { .. } => "top-k".into(),
         op => op.name(),
@@ -197,7 +198,7 @@ fn is_data_parallel(module: &Module, graph: &Graph, consumer: &Node, axes: &[Axi
         |node: &Node| axes.iter().all(|axis| matches!(layout_of(node).0[axis.index()], Placement::Split { .. }));
     let operands = consumer.operands.iter().map(|&operand| &graph[operand]);
     let has_split_data = operands.filter(|operand| underlying_weight(module, graph, operand).is_none()).any(is_split);
-    matches!(consumer.op, Op::Contract(_) | Op::Gather(_)) && has_split_data && is_split(consumer)
+    matches!(consumer.op, Op::Contract(_) | Op::Grouped(_) | Op::Gather(_)) && has_split_data && is_split(consumer)
 }
 
 /// Whether the node's shards overlap along one of `axes`.

@@ -49,6 +49,7 @@ impl OpExpansion {
         sharded: &ShardedOp<'_>,
         plan: Option<&ReshardPlan>,
         mesh: &Mesh,
+        is_cpu: bool,
         extent_cache: &mut ShardExtentCache,
         first_slot: usize,
     ) -> Self {
@@ -70,7 +71,7 @@ impl OpExpansion {
             key.push(mesh.group_rank(rank, &axes) as u64);
             if !class_numbers.contains_key(&key) {
                 class_numbers.insert(key.clone(), expansion.classes.len() as u32);
-                expansion.add_class(sharded, plan, FragmentBuilder::new(mesh, rank), &mut fragment_numbers);
+                expansion.add_class(sharded, plan, FragmentBuilder::new(mesh, rank, is_cpu), &mut fragment_numbers);
             }
             if !is_uniform {
                 expansion.class_of_rank.push(class_numbers[&key]);
@@ -184,7 +185,8 @@ fn position_dependent_axes(sharded: &ShardedOp<'_>, plan: Option<&ReshardPlan>) 
     let mut axes = Vec::new();
     match sharded.op {
         Op::Input(_) | Op::Constant(_) | Op::Map(_) | Op::Reduce { .. } | Op::Contract(_) => {}
-        Op::Reshape | Op::Transpose(_) | Op::Concat { .. } => {}
+        Op::Reshape | Op::Transpose(_) | Op::Concat { .. } | Op::ArgSort { .. } => {}
+        Op::Grouped(form) => axes = sharded.with_groups(*form).axes_sharding(0),
         Op::Reshard if let Some(plan) = plan => {
             for step in &plan.steps {
                 axes.extend(axes_of_reshard(&step.from, &step.to, dims, step.choice.algorithm));

@@ -10,7 +10,7 @@ use super::strided_copy::{self, RankOffset, StridedCopy};
 use crate::simplify::SimplifyingBuilder;
 use tg_ir::ids::{AxisId, SlotId, ValueId};
 use tg_ir::layout::{IndexSet, Mesh, Shard};
-use tg_ir::op::{Elementwise, Op};
+use tg_ir::op::{Elementwise, Op, Reduction, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType, gcd};
 
 /// The widest access of any GPU kernel; a CPU does not mind alignment.
@@ -23,6 +23,7 @@ const NOT_IN_SHARD: i64 = -4 * TensorType::MAX_ELEMENTS as i64;
 pub struct FragmentBuilder<'a> {
     pub mesh: &'a Mesh,
     pub rank: usize,
+    pub is_cpu: bool,
     /// Its `Input` nodes stand for the op's operands.
     pub builder: SimplifyingBuilder<LocalOp>,
     pub table: Vec<i64>,
@@ -37,8 +38,8 @@ struct PeriodChange {
 }
 
 impl<'a> FragmentBuilder<'a> {
-    pub fn new(mesh: &'a Mesh, rank: usize) -> Self {
-        Self { mesh, rank, builder: SimplifyingBuilder::default(), table: vec![] }
+    pub fn new(mesh: &'a Mesh, rank: usize, is_cpu: bool) -> Self {
+        Self { mesh, rank, is_cpu, builder: SimplifyingBuilder::default(), table: vec![] }
     }
 
     /// This rank's number within its group along `axes`.
@@ -68,7 +69,7 @@ impl<'a> FragmentBuilder<'a> {
     }
 
     /// `function(value, constant)`, for a constant that is the same on all ranks.
-    fn map_with_constant(&mut self, function: Elementwise, value: ValueId, constant: u64) -> ValueId {
+    pub fn map_with_constant(&mut self, function: Elementwise, value: ValueId, constant: u64) -> ValueId {
         let constant = self.builder.constant(Scalar::Int(constant as i64), self.dtype(value));
         self.builder.map(function, &[value, constant])
     }
@@ -79,6 +80,23 @@ impl<'a> FragmentBuilder<'a> {
 
     pub fn iota(&mut self, length: u64, dtype: DType) -> ValueId {
         self.builder.add(Op::Iota, &[], TensorType::new(dtype, [length]))
+    }
+
+    /// A gather that keeps the table's type.
+    pub fn gather(&mut self, subscripts: &str, table: ValueId, indices: ValueId, shape: &[u64]) -> ValueId {
+        let op = Op::Gather(Subscripts::parse(subscripts).expect("they are well formed"));
+        self.builder.add(op, &[table, indices], TensorType::new(self.dtype(table), shape))
+    }
+
+    /// Reduces one dimension away. Bools are counted.
+    pub fn reduce_away(&mut self, reduction: Reduction, value: ValueId, axis: usize) -> ValueId {
+        let terms = self.builder.cast(value, DType::I32);
+        let mut shape = self.builder.ty(terms).shape.clone();
+        shape[axis] = 1;
+        let ty = TensorType::new(DType::I32, shape.clone());
+        let total = self.builder.add(Op::Reduce { reduction, axes: vec![axis] }, &[terms], ty);
+        shape.remove(axis);
+        self.builder.reshape(total, shape)
     }
 
     /// The global indices that `held` has, as a vector.

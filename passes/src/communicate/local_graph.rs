@@ -4,7 +4,7 @@ use super::strided_copy::StridedCopy;
 use std::fmt;
 use tg_ir::graph::Graph;
 use tg_ir::ids::{AxisId, CollectiveId, SlotId, StorageId, ValueId};
-use tg_ir::op::{AsOp, Op};
+use tg_ir::op::{AsOp, Op, VisibleShare};
 use tg_ir::plan::{LibraryOp, Peer, Stream};
 use tg_ir::types::DType;
 
@@ -13,6 +13,7 @@ use tg_ir::types::DType;
 pub enum LocalOp {
     /// An ordinary op, on local shapes.
     Compute(Op),
+    Kernel(LocalKernel),
     /// An i64 scalar from the rank's table.
     Table(SlotId),
     /// Copies boxes of the operands to the result, which they cover.
@@ -25,6 +26,30 @@ pub enum LocalOp {
         receives: Vec<PeerRange>,
         mode: ExchangeMode,
     },
+}
+
+/// A step of a grouped matmul or of a sort, which has a kernel of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LocalKernel {
+    /// Of `tiles: [T, R, K]`, `groups: i32[T]` and a matrix for each group, gives `[T, R, N]`. A tile whose group is the
+    /// count of groups gives zeros, and the `used` share are expected not to.
+    TileMatmul { is_transposed: bool, used: VisibleShare },
+    /// Of `x: [rows, M]`, `y: [rows, N]`, and the start and the end of each group's rows, gives `xᵀ y` for each group. A
+    /// group is expected to have the `used` share of the rows.
+    RaggedMatmul { used: VisibleShare },
+    /// Of `[pairs, 2 * length]`, each row two sorted runs, gives the i32 position in its row of each element in order.
+    MergeRuns,
+}
+
+impl fmt::Display for LocalKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::TileMatmul { is_transposed: false, .. } => "tile_matmul",
+            Self::TileMatmul { is_transposed: true, .. } => "tile_matmul transposed",
+            Self::RaggedMatmul { .. } => "ragged_matmul",
+            Self::MergeRuns => "merge_runs",
+        })
+    }
 }
 
 impl LocalOp {

@@ -27,7 +27,7 @@ mod sharded_op;
 mod strided_copy;
 
 pub use describe::{reason_describes, reason_names};
-pub use local_graph::{ExchangeMode, LocalEntry, LocalOp, PeerRange};
+pub use local_graph::{ExchangeMode, LocalEntry, LocalKernel, LocalOp, PeerRange};
 pub(crate) use reshard::ReshardAxes;
 pub(crate) use reshard_plan::async_stream;
 pub use strided_copy::{RankOffset, StridedAccess, StridedCopy};
@@ -35,6 +35,7 @@ pub use strided_copy::{RankOffset, StridedAccess, StridedCopy};
 use crate::Interner;
 use crate::chunk::TimeChunks;
 use crate::compress::Compression;
+use crate::cost::is_cpu;
 use algorithm_selection::is_on_gpus;
 use assemble::{ExpandedEntry, ExpandedValue, assemble};
 use describe::CollectiveDescription;
@@ -123,7 +124,7 @@ pub fn communicate(
         ));
     }
 
-    let mut expander = ModuleExpander::new(module, mesh);
+    let mut expander = ModuleExpander::new(module, mesh, is_cpu(first_device));
     let mut expanded_entries = Vec::new();
     for (number, ordered) in ordered_entries.iter().enumerate() {
         expanded_entries.push(expander.expand_entry(number, ordered));
@@ -151,6 +152,7 @@ fn sharded_op<'a>(graph: &'a Graph, node: &'a Node) -> ShardedOp<'a> {
 struct ModuleExpander<'a> {
     module: &'a Module,
     mesh: &'a Mesh,
+    is_cpu: bool,
     op_numbers: Interner<ShardedOp<'a>>,
     /// By the op's number.
     expansions: Vec<OpExpansion>,
@@ -163,10 +165,11 @@ struct ModuleExpander<'a> {
 }
 
 impl<'a> ModuleExpander<'a> {
-    fn new(module: &'a Module, mesh: &'a Mesh) -> Self {
+    fn new(module: &'a Module, mesh: &'a Mesh, is_cpu: bool) -> Self {
         Self {
             module,
             mesh,
+            is_cpu,
             op_numbers: Interner::default(),
             expansions: Vec::new(),
             descriptions: Vec::new(),
@@ -207,7 +210,8 @@ impl<'a> ModuleExpander<'a> {
     fn expand_op(&mut self, sharded: &ShardedOp<'a>, plan: Option<&ReshardPlan>) -> usize {
         let (number, is_new) = self.op_numbers.insert_full(sharded.clone());
         if is_new {
-            let expansion = OpExpansion::new(sharded, plan, self.mesh, &mut self.extent_cache, self.table_length);
+            let expansion =
+                OpExpansion::new(sharded, plan, self.mesh, self.is_cpu, &mut self.extent_cache, self.table_length);
             let algorithm = plan.map_or(CollectiveAlgorithm::Direct, |plan| plan.algorithm);
             let description =
                 expansion.communicates().then(|| CollectiveDescription::new(sharded, &expansion, algorithm, self.mesh));

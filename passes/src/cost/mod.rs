@@ -17,6 +17,7 @@
 mod bottleneck;
 mod collective;
 mod fabric;
+mod grouped;
 mod kernel;
 mod nest;
 mod op;
@@ -28,13 +29,13 @@ mod visibility;
 
 pub use collective::{LibraryAlgorithm, LibraryChoice};
 pub use fabric::Fabric;
+pub(crate) use grouped::{GroupTiling, is_cpu};
 pub use kernel::{KernelWork, kernel_time};
 pub use nest::{KernelCost, memory_traffic};
 pub use roofline::launch_time;
 
 pub(crate) use bottleneck::pipeline_fill_time;
 pub(crate) use op::{OpCost, OpShard, streaming_time, whole_extents, whole_flops};
-pub(crate) use visibility::{is_causal, visible_share, visible_share_of_shard, whole_visible_share, window_of};
 pub(crate) use reshard::{
     AxisSet, BYTES_WORTH_A_STEP, MAX_LISTED_PEERS, MAX_TIME_RATIO, MOST_OF_A_SHARD, MeshLinks, TextbookReshard,
     is_two_shot_reduction, packing_time,
@@ -45,6 +46,7 @@ pub(crate) use step::{
     MAX_RING_STEPS, MIN_SAVING_OF_CHUNKS, MIN_SAVING_OF_RING, PipelineShape, StepWork, background_time, chunked_time,
     exposed_time, ring_time, step_time,
 };
+pub(crate) use visibility::{is_causal, visible_share, visible_share_of_shard, whole_visible_share, window_of};
 
 use std::collections::BTreeSet;
 use tg_topology::{Basis, Topology};

@@ -7,7 +7,10 @@
 use super::kernel::{FlashAttentionSizes, KernelWork, MatmulSizes, causal_share, kernel_time};
 use super::roofline::{elementwise_time, f32_lanes, launch_time, memory_time, overlapped, peak_matmul_rate};
 use crate::select::InstructionCounts;
-use tg_ir::kernel::{VisibilityTest, Address, AttentionLoops, CpuSchedule, ExprKind, KernelConfig, LoopRole, Nest};
+use tg_ir::kernel::{
+    Address, AttentionLoops, CpuSchedule, Expr, ExprKind, KernelConfig, LoopRole, Nest, VisibilityTest,
+};
+use tg_ir::op::VisibleShare;
 use tg_ir::plan::{Kernel, Launch};
 use tg_ir::types::DType;
 use tg_ir::units::{Bytes, Flops, Seconds};
@@ -75,7 +78,7 @@ impl CpuKernelModel {
         let counts = InstructionCounts::of(nest, vector_bytes, schedule);
         let lanes = f32_lanes(vector_bytes) as f64;
         let rate = peak_matmul_rate(device, DType::F32) * device.fitted.matmul_efficiency;
-        let share = nest.attention().map_or(1.0, |attention| visible_share(nest, &attention));
+        let share = nest.attention().map_or(ragged_share(nest), |attention| visible_share(nest, &attention));
         Self {
             tile_time: Flops(counts.tile_cycles * FLOPS_PER_LANE_AND_CYCLE * lanes * share) / rate,
             instruction_time: elementwise_time(device, Flops(counts.instructions * lanes * share)),
@@ -103,6 +106,11 @@ impl CpuKernelModel {
         };
         launch_time(device) + busy * self.imbalance
     }
+}
+
+/// The share of a matmul's terms that are expected to be in range.
+fn ragged_share(nest: &Nest) -> f64 {
+    nest.shard_visibility.map_or(1.0, VisibleShare::get)
 }
 
 /// The share of attention's scores that are not skipped.
@@ -145,13 +153,17 @@ fn tuned_library_time(device: &Device, nest: &Nest) -> Seconds {
     let Some(dtype) = work.matmul_dtype else {
         return kernel_time(device, &KernelWork::PointwiseOrReduction { bytes: Bytes(bytes as u64), flops });
     };
-    let sizes = MatmulSizes {
+    let mut sizes = MatmulSizes {
         dtype,
         batch: nest.extent(LoopRole::Parallel) * u64::from(nest.copies),
         m: nest.extent(LoopRole::Row),
         n: nest.extent(LoopRole::Column),
         k: nest.extent(LoopRole::Reduced),
     };
+    // Tiles of rows that pick their matrix are used or not, and a group's share of all rows is its depth.
+    let is_looked_up = |expr: &Expr| matches!(&expr.kind, ExprKind::Load(address) if address.lookup.is_some());
+    let ragged = if nest.exprs.iter().any(is_looked_up) { &mut sizes.batch } else { &mut sizes.k };
+    *ragged = (*ragged as f64 * ragged_share(nest)).ceil() as u64;
     sizes.time(device, bytes) + elementwise_time(device, flops)
 }
 
@@ -192,7 +204,9 @@ impl MinimumWork {
                 ExprKind::Reduce(..) | ExprKind::Scan(_) | ExprKind::TopKIndex(_) => {
                     flops += evaluations(nest, |_| true)
                 }
-                ExprKind::Dot(operand, _) => matmul_dtype = Some(nest.exprs[operand.index()].dtype),
+                ExprKind::Dot(operand, _) | ExprKind::RaggedDot { lhs: operand, .. } => {
+                    matmul_dtype = Some(nest.exprs[operand.index()].dtype)
+                }
             }
         }
 

@@ -1,10 +1,11 @@
 //! The time of one device's shard of an op, before any kernel exists.
 
+use super::grouped::{GroupTiling, is_cpu};
 use super::kernel::{KernelWork, kernel_time, parts_of_keys};
 use super::roofline::launch_time;
 use super::visibility::whole_visible_share;
 use tg_ir::microbatch::Carry;
-use tg_ir::op::{Attention, AttentionResult, Op, ShardingRule};
+use tg_ir::op::{Attention, AttentionResult, GroupedMatmul, Op, ShardingRule};
 use tg_ir::types::DType;
 use tg_ir::units::{Bytes, Flops, Seconds};
 use tg_topology::Device;
@@ -12,6 +13,9 @@ use tg_topology::Device;
 /// A result that the kernel of an earlier one writes too is charged this share of that kernel. Otherwise it would cost
 /// nothing to compute it on every device, where the kernel would not write it.
 const SHARED_KERNEL_CHARGE: f64 = 0.01;
+
+/// One step of the binary search by which a sort merges two runs.
+const SEARCH_STEP_INSTRUCTIONS: f64 = 24.0;
 
 /// What the time of an op depends on, other than how it is sharded.
 #[derive(Clone, Debug)]
@@ -34,6 +38,16 @@ enum OpModel {
     Attention {
         dtype: DType,
         result: AttentionResult,
+    },
+    Grouped {
+        dtype: DType,
+        form: GroupedMatmul,
+        row_rank: usize,
+        all_groups: u64,
+    },
+    /// It passes over its keys and positions once for each doubling of its sorted runs.
+    Sort {
+        axis: usize,
     },
     /// It is fused into a pointwise or reduction kernel.
     Streaming {
@@ -77,15 +91,23 @@ impl OpCost {
                 let roles = (0..factors.factors.len()).map(|factor| matmul_role(rule, factor)).collect();
                 OpModel::Matmul { dtype: rule.operands[0].dtype, roles }
             }
+            &Op::Grouped(form) => {
+                let row_rank = rule.operands[GroupedMatmul::IDS].rank();
+                let all_groups = factors.factors[form.factor_numbers(row_rank).groups].size;
+                OpModel::Grouped { dtype: rule.operands[0].dtype, form, row_rank, all_groups }
+            }
+            &Op::ArgSort { axis } => OpModel::Sort { axis },
             op if let Some((_, result)) = op.attention() => {
                 OpModel::Attention { dtype: rule.operands[0].dtype, result }
             }
             _ => OpModel::Streaming { touched: touched_tensors(rule, is_stored, is_loaded), has_kernel: is_stored },
         };
+        // A row meets only one of the groups.
+        let groups = if let OpModel::Grouped { all_groups, .. } = model { all_groups.max(1) } else { 1 };
         Self {
             model,
             counted_factors: (0..factors.factors.len()).filter(|&factor| !is_looked_up(factor)).collect(),
-            flops_per_point: flops_per_point(&rule.op),
+            flops_per_point: flops_per_point(&rule.op) / groups as f64,
         }
     }
 
@@ -98,7 +120,7 @@ impl OpCost {
     pub fn has_kernel(&self) -> bool {
         match self.model {
             OpModel::Free => false,
-            OpModel::Matmul { .. } => true,
+            OpModel::Matmul { .. } | OpModel::Grouped { .. } | OpModel::Sort { .. } => true,
             OpModel::Attention { result, .. } => result.written_with().is_none(),
             OpModel::Streaming { has_kernel, .. } => has_kernel,
         }
@@ -122,6 +144,18 @@ impl OpCost {
                 kernel_time(device, &work)
             }
             OpModel::Attention { dtype, result } => attention_time(device, *dtype, *result, shard),
+            &OpModel::Grouped { dtype, form, row_rank, all_groups } => {
+                let numbers = form.factor_numbers(row_rank);
+                let rows = shard.extents[numbers.rows].iter().product();
+                let tiling = GroupTiling::new(form, is_cpu(device), rows, shard.extents[numbers.groups], all_groups);
+                tiling.time(device, dtype, shard.extents[numbers.of_x], shard.extents[numbers.of_result])
+            }
+            OpModel::Sort { axis } => {
+                let passes = f64::from(shard.extents[*axis].max(2).ilog2());
+                let bytes = 2.0 * shard.tensor_bytes.iter().sum::<f64>();
+                let searching = self.flops(shard.extents) * passes / 2.0;
+                (launch_time(device) + streaming_time(device, bytes, searching)) * passes
+            }
             OpModel::Streaming { touched, has_kernel } => {
                 let bytes = touched.iter().map(|&tensor| shard.tensor_bytes[tensor]).sum();
                 let launch = if *has_kernel { launch_time(device) } else { Seconds(0.0) };
@@ -158,7 +192,8 @@ pub fn streaming_time(device: &Device, bytes: f64, flops: f64) -> Seconds {
 fn flops_per_point(op: &Op) -> f64 {
     match op {
         Op::Map(function) => function.instructions().into(),
-        Op::Contract(_) => 2.0,
+        Op::Contract(_) | Op::Grouped(_) => 2.0,
+        Op::ArgSort { .. } => SEARCH_STEP_INSTRUCTIONS,
         op if let Some((_, result)) = op.attention() => 2.0 * f64::from(result.matmuls()),
         Op::Reduce { .. } | Op::Scan { .. } | Op::TopK { .. } | Op::Scatter { .. } => 1.0,
         _ => 0.0,

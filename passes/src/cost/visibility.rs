@@ -109,7 +109,9 @@ mod tests {
     fn a_window_computes_a_band() {
         let all = IndexSet::full(32768);
         let quarter = |number: u64| IndexSet::new(32768, std::iter::once(number * 8192..(number + 1) * 8192));
-        for (queries, keys) in [(all.clone(), all.clone()), (quarter(2), all), (quarter(2), quarter(1)), (quarter(3), quarter(0))] {
+        for (queries, keys) in
+            [(all.clone(), all.clone()), (quarter(2), all), (quarter(2), quarter(1)), (quarter(3), quarter(0))]
+        {
             let in_window = |query: u64| keys.rank(query + 1) - keys.rank((query + 1).saturating_sub(4096));
             let counted = queries.runs().flatten().map(in_window).sum::<u64>() as f64;
             let counted = counted / (queries.len() * keys.len()) as f64;

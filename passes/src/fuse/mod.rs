@@ -10,7 +10,7 @@
 //! | `profitability` | Whether inlining a value would repeat little enough work |
 //! | `legality` | Whether a kernel's loops can index the value's operands, by the affine maps of `indexing` |
 //! | `inline` | Writes the value's expressions into a kernel's `draft` |
-//! | `roots`, `attention` | Start the kernels of a stored value |
+//! | `roots`, `attention`, `grouped`, `merge_runs` | Start the kernels of a stored value |
 //! | `multi_result` | Lets one kernel write several results of an op |
 //! | `dimension_order` | Picks the dimension of a stored value that is innermost in memory |
 //! | `finish` | Turns a draft into the loops, expressions and stores of a nest |
@@ -24,9 +24,11 @@ mod bufferize;
 mod dimension_order;
 mod draft;
 mod finish;
+mod grouped;
 mod indexing;
 mod inline;
 mod legality;
+mod merge_runs;
 mod multi_output;
 mod multi_result;
 mod profitability;

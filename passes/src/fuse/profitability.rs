@@ -5,7 +5,7 @@
 
 use super::PendingUse;
 use super::draft::{ElementAccess, KernelDraft};
-use crate::communicate::LocalOp;
+use crate::communicate::{LocalKernel, LocalOp};
 use InliningVerdict::{Inline, Store};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
@@ -48,7 +48,9 @@ impl<'a> InliningHeuristics<'a> {
         for (_, node) in graph.nodes() {
             generator_instructions.push(instructions_to_generate(node, &generator_instructions));
             matmuls_before.push(matmuls);
-            if matches!(&node.op, LocalOp::Compute(op) if op.is_matmul()) {
+            let is_grouped =
+                matches!(node.op, LocalOp::Kernel(LocalKernel::TileMatmul { .. } | LocalKernel::RaggedMatmul { .. }));
+            if is_grouped || matches!(&node.op, LocalOp::Compute(op) if op.is_matmul()) {
                 matmuls += 1;
             }
         }
@@ -65,6 +67,7 @@ impl<'a> InliningHeuristics<'a> {
             LocalOp::Compute(op) => op,
             LocalOp::Rearrange(moves) if moves.len() == 1 && moves[0].is_view() => return Inline("it is a view"),
             LocalOp::Rearrange(_) => return Store("it packs or unpacks a buffer"),
+            LocalOp::Kernel(_) => return Store("the op needs a kernel of its own"),
             LocalOp::Exchange { .. } => return Store("it is an exchange"),
         };
         if uses.iter().any(|pending| kernels[pending.kernel].exprs.len() >= MAX_KERNEL_EXPRS) {

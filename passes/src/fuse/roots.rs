@@ -5,7 +5,7 @@ use super::indexing::{dims_from_factors, linearize, loop_variable, loop_variable
 use super::inline::{CheckedLookup, INDICES_OPERAND, TABLE_OPERAND, UPDATES_OPERAND};
 use super::profitability::{MAX_FUSED_CONCAT_OPERANDS, joins_products, lone_product};
 use super::{Fuser, PendingUse};
-use crate::communicate::{LocalOp, StridedAccess, StridedCopy};
+use crate::communicate::{LocalKernel, LocalOp, StridedAccess, StridedCopy};
 use tg_ir::ids::ValueId;
 use tg_ir::kernel::{Affine, ExprKind, Loop, LoopRole};
 use tg_ir::op::{FactorKind, Factors, Op};
@@ -28,6 +28,15 @@ impl Fuser<'_> {
                 if !sends.is_empty() {
                     self.require_stored(node.operands[0]);
                 }
+            }
+            &LocalOp::Kernel(LocalKernel::TileMatmul { is_transposed, used }) => {
+                self.start_tile_matmul(value, is_transposed, used)
+            }
+            &LocalOp::Kernel(LocalKernel::RaggedMatmul { used }) => self.start_ragged_matmul(value, used),
+            LocalOp::Kernel(LocalKernel::MergeRuns) => self.start_merge_of_runs(value),
+            // These stay whole only where the partitioner asks what is stored. Each keeps its operands in memory.
+            LocalOp::Compute(Op::Grouped(_) | Op::ArgSort { .. }) => {
+                node.operands.iter().for_each(|&operand| self.require_stored(operand));
             }
             LocalOp::Rearrange(moves) => {
                 for copy in moves {
@@ -137,7 +146,7 @@ impl Fuser<'_> {
     }
 }
 
-fn parallel_loops(extents: &[u64]) -> Vec<Loop> {
+pub(super) fn parallel_loops(extents: &[u64]) -> Vec<Loop> {
     extents.iter().map(|&extent| Loop { extent, role: LoopRole::Parallel }).collect()
 }
 

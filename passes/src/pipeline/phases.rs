@@ -227,7 +227,7 @@ fn deferred_to_weight_gradient_pass(entry: &Entry) -> Vec<bool> {
     }
     let is_critical = backward_critical_path(graph);
     for (value, node) in graph.nodes().filter(|(_, node)| node.phase == Phase::Backward) {
-        let is_weight_gradient = matches!(node.op, Op::Contract(_)) && !is_critical[value.index()];
+        let is_weight_gradient = node.op.is_contraction() && !is_critical[value.index()];
         if is_weight_gradient {
             tracing::debug!(%value, line = node.origin.line, "nothing waits for this matmul, so it is deferred");
         }

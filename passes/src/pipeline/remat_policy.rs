@@ -224,7 +224,7 @@ fn forward_matmul_operands(graph: &Graph) -> Vec<bool> {
 
 fn is_widened_matmul(graph: &Graph, value: ValueId) -> bool {
     let node = &graph[value];
-    matches!(node.op, Op::Contract(_)) && graph[node.operands[0]].ty.dtype != node.ty.dtype
+    node.op.is_contraction() && graph[node.operands[0]].ty.dtype != node.ty.dtype
 }
 
 /// The values between repeated layers, with the input of the first and the output of the last.

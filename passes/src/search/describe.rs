@@ -235,9 +235,7 @@ fn weight_sharding(module: &Module, mesh: &Mesh, axes: &[AxisId]) -> Option<Rang
                     accumulators.add(node, summed_along.into_iter().all(|axis| is_split(node, axis)));
                 }
             }
-            for used in
-                node.operands.iter().map(|&operand| &graph[operand]).filter(|_| matches!(node.op, Op::Contract(_)))
-            {
+            for used in node.operands.iter().map(|&operand| &graph[operand]).filter(|_| node.op.is_contraction()) {
                 let whole_along: Vec<AxisId> = axes.iter().copied().filter(|axis| !is_split(used, axis)).collect();
                 let mut source = used;
                 let mut is_gathered_in_pass = false;

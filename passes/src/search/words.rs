@@ -123,7 +123,7 @@ impl TalliedOps {
     pub fn of(op: &tg_ir::op::Op) -> Option<Self> {
         use tg_ir::op::Op;
         match op {
-            Op::Contract(_) => Some(Self::Contractions),
+            Op::Contract(_) | Op::Grouped(_) => Some(Self::Contractions),
             Op::Result(_) => Some(Self::Attention),
             Op::Input(_) | Op::Read(_) | Op::Constant(_) | Op::Iota | Op::Pin(_) | Op::Reshard | Op::Carry(_) => None,
             _ if op.is_view() => None,

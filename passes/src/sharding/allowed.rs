@@ -131,7 +131,7 @@ impl<'a> AxisFilter<'a> {
         let weights: Vec<StorageId> =
             operands.filter_map(|&operand| self.graph.values.weight_storage(operand)).collect();
         let rank_of_weight = weights.iter().filter_map(|storage| self.seed_ranks.get(storage).copied()).min();
-        let is_projection = matches!(op, Op::Contract(_)) && !weights.is_empty();
+        let is_projection = op.is_contraction() && !weights.is_empty();
         let ranks = rank_of_weight.into_iter().chain((0..splits.classes.len()).filter(|_| is_projection));
         for rank in ranks {
             if candidates.narrow(|strategy| splits_class_of_rank(strategy, rank)) {

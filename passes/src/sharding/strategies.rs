@@ -6,7 +6,9 @@ use super::egraph::{AxisEGraph, AxisStrategy, StrategySource};
 use super::layouts::{DimId, LayoutId, LayoutTable};
 use super::placements::PlacementId;
 use super::reshards::ReshardCosts;
-use crate::cost::{AxisSet, MeshLinks, OpShard, is_causal, launch_time, visible_share_of_shard, whole_extents, window_of};
+use crate::cost::{
+    AxisSet, MeshLinks, OpShard, is_causal, launch_time, visible_share_of_shard, whole_extents, window_of,
+};
 use tg_ir::op::{Attention, FactorKind, Op, ShardingRule};
 use tg_ir::units::{Bytes, Seconds};
 
@@ -162,7 +164,11 @@ impl<'a> StrategyCombiner<'a> {
             tensor_bytes.extend(tensors.map(|&layout| layouts[layout].bytes[sample]));
             let positions = |factor: usize| &layouts[factors[factor]].sets[sample];
             let visible_share = match is_causal(&form.rule) {
-                true => visible_share_of_shard(window_of(&form.rule), positions(Attention::QUERIES), positions(Attention::KEYS)),
+                true => visible_share_of_shard(
+                    window_of(&form.rule),
+                    positions(Attention::QUERIES),
+                    positions(Attention::KEYS),
+                ),
                 false => 1.0,
             };
             let shard = OpShard { extents: &extents, tensor_bytes: &tensor_bytes, visible_share };

@@ -5,6 +5,7 @@
 //! | `builder` | Common subexpression elimination, as the graph is copied |
 //! | `peephole` | Constant folding, and the local rules that cancel views and empty tensors |
 //! | `attention` | Recognises attention however it was spelt, and spells out what its kernels do not take |
+//! | `grouped` | Recognises a contraction with looked-up matrices |
 //! | `range_checks` | Drops the range checks that are proven, and makes the others cheap |
 //! | `dead_code` | Drops what no result needs |
 //!
@@ -14,6 +15,7 @@
 mod attention;
 mod builder;
 mod dead_code;
+mod grouped;
 mod peephole;
 mod range_checks;
 
@@ -93,6 +95,9 @@ fn add_node(builder: &mut SimplifyingBuilder<Op>, node: &Node, operands: &[Value
         if !has_kernel || form == AttentionForm::Unfused {
             return attention::build_unfused(builder, attributes, result, operands, node.ty.clone());
         }
+    }
+    if let Some(grouped) = grouped::recognise(builder, &node.op, operands, &node.ty) {
+        return grouped;
     }
     match &node.op {
         // A backward pass may be the first to want the log-sum-exp, and should find it here, where the output's kernel

@@ -5,8 +5,8 @@
 //! weighted **values** to the accumulators. In the forward pass and in dQ the rows are queries and the terms are keys.
 //! In dK and dV it is the other way round. Either way the terms are the nest's reduced loops.
 
-pub mod visibility;
 pub mod online_softmax;
+pub mod visibility;
 
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{AttentionLoops, Nest, Store, Weighting};

@@ -23,17 +23,22 @@ pub struct BlockToPack<'a, 'k> {
 impl<'k> BlockToPack<'_, 'k> {
     /// Packs an operand that is best read along the columns too. Rows are `pitch` apart in `destination`.
     pub fn pack(&self, destination: Pointer<'k>, pitch: u64) {
-        let copy_vector = |row: KernelValue<'k>, column: KernelValue<'k>, vector: VectorLanes| {
-            let target = destination.at(row * pitch + column);
-            target.store(self.read(self.rows, row, self.columns, column, vector));
-        };
         let lanes = u64::from(self.lanes);
         let row_length = self.columns.max_count;
         if row_length.is_multiple_of(lanes) && row_length <= MAX_UNROLLED_VECTORS * lanes {
-            return self.columns.for_each_row_and_vector(self.rows.count, self.lanes, copy_vector);
+            return self.columns.for_each_row_and_vector(self.rows.count, self.lanes, |row, column, vector| {
+                destination.at(row * pitch + column).store(self.read(self.rows, row, self.columns, column, vector));
+            });
         }
+        self.pack_row_by_row(destination, pitch);
+    }
+
+    /// The same, for columns that need not be a tile of their axis.
+    pub fn pack_row_by_row(&self, destination: Pointer<'k>, pitch: u64) {
         self.point.k.for_each(self.rows.count, |row| {
-            self.columns.for_each_vector(self.lanes, |column, vector| copy_vector(row, column, vector));
+            self.columns.for_each_vector(self.lanes, |column, vector| {
+                destination.at(row * pitch + column).store(self.read(self.rows, row, self.columns, column, vector));
+            });
         });
     }
 

@@ -3,6 +3,7 @@
 use super::mma_fragments::GemmOperand;
 use super::shared_tile::{GlobalTile, TileEdge};
 use crate::builder::{KernelValue, Pointer};
+use crate::generators::MatmulBatch;
 use crate::generators::loop_range::bounds_check;
 use crate::generators::point::{NestPoint, VectorLanes};
 use tg_ir::kernel::{MatmulLoops, MatmulSide, epilogue_pitch};
@@ -19,6 +20,7 @@ pub struct BlockTile<'a, 'k> {
     pub point: NestPoint<'k>,
     pub batch: KernelValue<'k>,
     pub matmul: &'a MatmulLoops,
+    depth_range: Option<[KernelValue<'k>; 2]>,
     tile_m: u32,
     tile_n: u32,
     first_row: KernelValue<'k>,
@@ -47,9 +49,19 @@ impl<'a, 'k> BlockTile<'a, 'k> {
         let first_column = index_in_group / group_height * tile_n;
 
         k.when(k.task_index().lt(matmul.blocks(tile_m.into(), tile_n.into())), || {
-            let point = origin.at(&matmul.batch, batch);
-            body(&Self { point, batch, matmul, tile_m, tile_n, first_row, first_column });
+            let MatmulBatch { point, depth_range } = MatmulBatch::at(origin, matmul, batch);
+            body(&Self { point, depth_range, batch, matmul, tile_m, tile_n, first_row, first_column });
         });
+    }
+
+    /// The first of the tiles of K that count, and how many do.
+    pub fn k_tiles(&self, tile_k: u32) -> (KernelValue<'k>, KernelValue<'k>) {
+        let k = self.point.k;
+        let all = self.matmul.depth.extent().div_ceil(tile_k.into());
+        let Some([start, end]) = self.depth_range else { return (k.index(0), k.index(all)) };
+        let first = (start + (tile_k - 1)) / tile_k;
+        // Even where none counts the first is on the axis, since a main loop loads that ahead.
+        (first.at_most(all - 1), (end + (tile_k - 1)) / tile_k - first)
     }
 
     pub fn side(&self, operand: GemmOperand) -> &'a MatmulSide {

@@ -152,10 +152,14 @@ impl<'k> NestPoint<'k> {
         (buffer.at(base).at(address.at.offset).aligned(dtype.size() as u32), lane_offsets)
     }
 
-    /// Points at the first lane's element, for an address without a lookup. The point may lie outside its loops.
+    /// Points at the first lane's element, for an address whose lookup is the same in all lanes. The point may lie outside
+    /// its loops.
     pub fn pointer_to(&self, address: &Address) -> Pointer<'k> {
         let (pointer, _) = self.base_pointer(address);
-        pointer
+        match address.lookup {
+            Some((index, stride)) => pointer.at(self.k.index(self.clone().value(index)) * stride),
+            None => pointer,
+        }
     }
 
     /// How many low bits are zero in all of these: the first lane of a contiguous `affine`, wherever the point is; the

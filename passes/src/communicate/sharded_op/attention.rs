@@ -37,7 +37,9 @@ pub(super) fn with_shard_visibility(sharded: &ShardedOp<'_>, mesh: &Mesh) -> Op 
         let opposite: Vec<usize> = corners.iter().map(|&rank| mesh.peer(rank, &[axis], mesh.size(axis) - 1)).collect();
         corners.extend(opposite);
     }
-    let share_of = |rank| visible_share_of_shard(attention.window, &queries.shard(mesh, rank).0[query_dim], &keys.shard(mesh, rank).0[0]);
+    let share_of = |rank| {
+        visible_share_of_shard(attention.window, &queries.shard(mesh, rank).0[query_dim], &keys.shard(mesh, rank).0[0])
+    };
     let busiest = corners.into_iter().map(share_of).fold(0.0, f64::max);
     Op::of_attention(Attention { shard_visibility: Some(VisibleShare::new(busiest)), ..attention }, result)
 }

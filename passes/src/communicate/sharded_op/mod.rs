@@ -2,16 +2,18 @@
 //!
 //! Most ops are just themselves with smaller shapes. Those here depend on where the shard lies: an iota, slice, pad,
 //! window, gather or scatter turns global indices into local ones, and a scan, top-k or attention over a sharded
-//! dimension all-gathers a small summary of each shard.
+//! dimension all-gathers a small summary of each shard. A sort and a grouped matmul are spelt out as several steps.
 
 mod attention;
 mod gather;
+mod grouped;
+mod sort;
 mod summaries;
 
 use super::fragment::FragmentBuilder;
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::layout::{IndexSet, Layout, Mesh, Shard};
-use tg_ir::op::{Attention, Op, Stride};
+use tg_ir::op::{Attention, GroupedMatmul, Op, Stride};
 use tg_ir::types::{Scalar, TensorType};
 
 pub use attention::LOG_SUM_EXP_DIM;
@@ -45,6 +47,11 @@ pub struct ShardedOp<'a> {
 impl<'a> ShardedOp<'a> {
     pub fn operands_and_result(&self) -> impl Iterator<Item = ShardedValue<'a>> {
         self.operands.iter().copied().chain([self.result])
+    }
+
+    /// The tensor of a grouped matmul whose first dimension runs over the groups.
+    pub fn with_groups(&self, form: GroupedMatmul) -> ShardedValue<'a> {
+        if form == GroupedMatmul::Weights { self.result } else { self.operands[GroupedMatmul::OTHER] }
     }
 
     /// For a scan, top-k or attention, the mesh axes along which ranks all-gather their summaries.
@@ -112,6 +119,11 @@ impl FragmentBuilder<'_> {
             }
 
             _ if ty.elements() == 0 => self.builder.splat(Scalar::Int(0), ty),
+            Op::Grouped(form) => {
+                let groups = sharded.with_groups(*form).shard(self.mesh, self.rank);
+                self.grouped_matmul(*form, &operands, &groups.0[0], ty)
+            }
+            Op::ArgSort { axis } => self.argsort(operands[0], *axis),
             Op::Iota => self.global_indices(&result_shard.0[0], ty.dtype),
             Op::Slice(strides) => {
                 let slice = local_slice(strides, &operand_shards[0], &result_shard);

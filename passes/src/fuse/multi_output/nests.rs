@@ -32,6 +32,7 @@ impl<'a> LaunchRef<'a> {
     /// Its accesses that could be another kernel's too, stores first. A matmul offers only those of its epilogue.
     fn plain_accesses(&self) -> Vec<&'a Address> {
         let mut accesses = match self.nest.matmul(false) {
+            Some(matmul) if matmul.depth_range.is_some() => Vec::new(),
             Some(matmul) => self.nest.epilogue_addresses(&matmul),
             None => accesses(self.nest).collect(),
         };

@@ -8,7 +8,7 @@ use tg_ir::graph::Node;
 use tg_ir::ids::ValueId;
 use tg_ir::microbatch::Phase;
 use tg_ir::module::Module;
-use tg_ir::op::{Attention, FactorKind, Factors, Op};
+use tg_ir::op::{Attention, FactorKind, Factors, GroupedMatmul, Op};
 
 /// A batch has at least this share of the work of the input dimension that has most.
 const MIN_BATCH_WORK: f64 = 0.05;
@@ -158,8 +158,11 @@ fn class_uses(module: &Module, classes: &DimensionClasses) -> Vec<ClassUse> {
 }
 
 fn note_op(uses: &mut [ClassUse], node: &Node, factors: &Factors, digits: &[&[Digit]], is_weight: &[bool]) {
-    let points: f64 = factors.factors.iter().map(|factor| factor.size as f64).product();
-    let is_contraction = matches!(node.op, Op::Contract(_));
+    let mut points: f64 = factors.factors.iter().map(|factor| factor.size as f64).product();
+    if let Op::Grouped(form) = node.op {
+        points /= factors.factors[form.factor_numbers(factors.operands[GroupedMatmul::IDS].len()).groups].size as f64;
+    }
+    let is_contraction = node.op.is_contraction();
     let is_attention = node.op.attention().is_some();
     // One index, such as that of a micro-batch, only takes a slice.
     let looks_up_rows = matches!(node.op, Op::Gather(_)) && !factors.operands[1].is_empty();

@@ -116,12 +116,13 @@ impl CpuSelector {
         let has_fewer_columns = n < m;
         let skinny = if has_fewer_columns { swapped } else { straight };
         let [rows, columns, _] = skinny.extents();
+        let may_be_skinny = straight.depth_range.is_none();
         if self.best_packing(accesses, skinny, RHS).is_along_depth {
-            if rows <= MAX_DOT_PRODUCT_ROWS {
+            if may_be_skinny && rows <= MAX_DOT_PRODUCT_ROWS {
                 let reason = "it has few rows, and the large operand is best read along the depth";
                 return Selected { choice: self.pointwise_or_reduction(nest, accesses), reason };
             }
-        } else if rows <= MAX_GEMV_ROWS {
+        } else if may_be_skinny && rows <= MAX_GEMV_ROWS {
             if columns < self.lanes().into() {
                 let reason = "neither side of the result fills a vector";
                 return Selected { choice: self.pointwise_or_reduction(nest, accesses), reason };

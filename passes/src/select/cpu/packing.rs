@@ -102,7 +102,7 @@ impl CpuSelector {
 /// How the left operand can be read where it lies, in blocks of up to `block_depth`. `None` if it is to be packed.
 pub(super) fn lhs_in_place(nest: &Nest, matmul: &MatmulLoops, block_depth: u64) -> Option<ContiguousDepth> {
     let lhs = &matmul.sides[LHS];
-    let address = nest.plain_load(lhs.operand)?;
+    let address = nest.matrix_load(lhs.operand)?;
     if nest.buffers[address.buffer].dtype != DType::F32 {
         return None;
     }

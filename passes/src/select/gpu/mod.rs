@@ -63,7 +63,7 @@ impl GpuSelector {
             };
         };
         let [m, n, _] = straight.extents();
-        if m.min(n) <= MAX_GEMV_ROWS {
+        if m.min(n) <= MAX_GEMV_ROWS && straight.depth_range.is_none() {
             let reason = "the matmul has so few rows that it is bound by memory";
             return Selected { choice: self.pointwise_or_reductions(nest, &accesses), reason };
         }

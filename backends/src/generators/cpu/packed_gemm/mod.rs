@@ -18,9 +18,9 @@ mod prefetch;
 
 use super::register_tile::{RegisterTile, ScratchMatrix};
 use crate::builder::{ElementType, KernelValue, Pointer};
-use crate::generators::F32_BYTES;
 use crate::generators::loop_range::LoopRange;
 use crate::generators::point::NestPoint;
+use crate::generators::{F32_BYTES, MatmulBatch};
 use micro_kernel::MicroKernel;
 use operands::{BPanel, GemmBlocking, PackedOperands};
 use prefetch::{PREFETCH_INTERVAL, PanelOrigin, Prefetcher, TileOrigin};
@@ -33,6 +33,8 @@ struct OutputBlock<'a, 'k> {
     columns: LoopRange<'a, 'k>,
     /// Room in scratch for the block's partial sums, or for one tile's if K is a single block.
     accumulators: Pointer<'k>,
+    /// The start and the end of the part of K that counts.
+    depth_range: [KernelValue<'k>; 2],
 }
 
 /// One panel of B in one block of K, which every tile of the block's rows is multiplied by.
@@ -63,12 +65,13 @@ pub fn generate(origin: &NestPoint, matmul: &MatmulLoops, config: &PackedGemm) {
     let end_block = (first_block + config.blocks).at_most(matmul.blocks(blocking.block_m, blocking.block_n));
     k.for_range(first_block, end_block, 1, |block_index| {
         let [batch, row_block, column_block] = block_index.delinearize(grid);
-        let point = origin.at(&matmul.batch, batch);
+        let MatmulBatch { point, depth_range } = MatmulBatch::at(origin, matmul, batch);
         let block = OutputBlock {
             operands: PackedOperands { point, batch, matmul, config, blocking, packed_a, packed_b },
             rows: LoopRange::tile(&a.axis, row_block * blocking.block_m, blocking.block_m),
             columns: LoopRange::tile(&b.axis, column_block * blocking.block_n, blocking.block_n),
             accumulators,
+            depth_range: depth_range.unwrap_or([k.index(0), k.index(matmul.depth.extent())]),
         };
         block.compute();
     });
@@ -79,14 +82,34 @@ impl<'a, 'k> OutputBlock<'a, 'k> {
         let k = self.operands.point.k;
         let GemmBlocking { tile_m, tile_n, block_k, .. } = self.operands.blocking;
         let depth_axis = &self.operands.matmul.depth;
-        k.for_range(0, depth_axis.extent(), block_k, |first_step| {
-            let depth = LoopRange::tile(depth_axis, first_step, block_k);
-            let is_last_depth_block = (first_step + block_k).ge(depth_axis.extent());
+        let [start, end] = self.depth_range;
+        if self.is_ragged() {
+            k.when(start.eq(end), || self.store_empty_sums());
+        }
+        k.for_range(start, end, block_k, |first_step| {
+            let mut depth = LoopRange::tile(depth_axis, first_step, block_k);
+            if self.is_ragged() {
+                depth.count = (end - first_step).at_most(block_k);
+            }
+            let is_last_depth_block = (first_step + block_k).ge(end);
             self.operands.prepare_a(self.rows, depth);
             k.for_range(0, self.columns.count, tile_n, |column_offset| {
                 let panel = self.start_panel(depth, is_last_depth_block, column_offset);
                 k.for_range(0, self.rows.count, tile_m, |row_offset| self.compute_tile(&panel, row_offset));
             });
+        });
+    }
+
+    fn is_ragged(&self) -> bool {
+        self.operands.matmul.depth_range.is_some()
+    }
+
+    fn store_empty_sums(&self) {
+        let tile_n = self.operands.blocking.tile_n;
+        self.accumulators.fill(tile_n, self.operands.config.lanes, 0.0);
+        self.operands.point.k.for_range(0, self.columns.count, tile_n, |column_offset| {
+            let columns = LoopRange::tile(self.columns.axis, self.columns.start + column_offset, tile_n);
+            self.epilogue(self.rows, columns, ScratchMatrix { start: self.accumulators, pitch: 0 });
         });
     }
 
@@ -137,7 +160,7 @@ impl<'a, 'k> OutputBlock<'a, 'k> {
 
         rows.specialize_on_count(|row_count| {
             let tile = self.multiply(panel, row_offset, row_count, &prefetcher);
-            k.when(panel.depth.start.gt(0), || tile.add_matrix(partial_sums));
+            k.when(panel.depth.start.gt(self.depth_range[0]), || tile.add_matrix(partial_sums));
             tile.store(partial_sums);
         });
         k.when(panel.is_last_depth_block, || self.epilogue(rows, panel.columns, partial_sums));
@@ -155,9 +178,13 @@ impl<'a, 'k> OutputBlock<'a, 'k> {
         let PackedOperands { matmul, config, blocking, .. } = self.operands;
         let tile = RegisterTile::zeros(k, row_count, blocking.tile_n, config.lanes);
         k.for_range(0, panel.depth.count, config.segment, |step_offset| {
+            let mut segment = LoopRange::tile(panel.depth.axis, panel.depth.start + step_offset, config.segment);
+            if self.is_ragged() {
+                segment.count = (panel.depth.count - step_offset).at_most(config.segment);
+            }
             let micro_kernel = MicroKernel {
                 tile: &tile,
-                segment: LoopRange::tile(panel.depth.axis, panel.depth.start + step_offset, config.segment),
+                segment,
                 a: self.operands.a_rows(self.rows, row_offset, row_count, panel.depth, step_offset),
                 b: panel.b.at(step_offset * blocking.tile_n),
                 tile_n: blocking.tile_n,

@@ -102,7 +102,7 @@ impl<'k> PackedOperands<'_, 'k> {
     }
 
     fn address_of(&self, side: &MatmulSide) -> &'k Address {
-        self.point.nest.plain_load(side.operand).expect("what is not packed is a load")
+        self.point.nest.matrix_load(side.operand).expect("what is not packed is a load")
     }
 
     /// Gets a block of A ready for [`Self::a_rows`].
@@ -114,6 +114,9 @@ impl<'k> PackedOperands<'_, 'k> {
                 if self.address_of(self.a()).mask.is_some() {
                     self.packed_a.fill(self.config.pitch(), lanes, 0.0);
                 }
+            }
+            OperandPacking::AlongDepth if self.matmul.depth_range.is_some() => {
+                block.pack_row_by_row(self.packed_a, self.config.pitch());
             }
             OperandPacking::AlongDepth => block.pack(self.packed_a, self.config.pitch()),
             OperandPacking::AlongSide | OperandPacking::Widened => {

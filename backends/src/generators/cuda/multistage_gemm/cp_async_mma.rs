@@ -57,7 +57,8 @@ impl<'k> MultistageBlock<'_, 'k> {
     fn copy_tiles(&self, k_tile: KernelValue<'k>, stage: KernelValue<'k>) {
         for operand in GemmOperand::BOTH {
             let is_k_major = self.is_k_major(operand);
-            let source = self.block.operand_tile(operand, k_tile * self.config.depth(), is_k_major);
+            let source =
+                self.block.operand_tile(operand, (self.first_k_tile + k_tile) * self.config.depth(), is_k_major);
             let destination = self.tile_in_stage(operand, stage).tile;
             let overrun = if is_k_major { TileOverrun::Columns } else { TileOverrun::Rows };
             let expr = self.block.side(operand).operand;

@@ -30,7 +30,9 @@ struct MultistageBlock<'a, 'k> {
     warp_row: KernelValue<'k>,
     warp_column: KernelValue<'k>,
     accumulators: Vec<FragmentRow<'k>>,
-    k_tiles: u64,
+    /// The main loops count the tiles of K from this one.
+    first_k_tile: KernelValue<'k>,
+    k_tiles: KernelValue<'k>,
 }
 
 pub fn generate(origin: &NestPoint, matmul: &MatmulLoops, config: &MultistageGemm, tma_descriptors: &[TmaDescriptor]) {
@@ -54,6 +56,7 @@ impl<'a, 'k> MultistageBlock<'a, 'k> {
         let warp_m = warp_extent(config, GemmOperand::A);
         let warp_n = warp_extent(config, GemmOperand::B);
         let [warp_m_index, warp_n_index] = k.warp_index().delinearize(config.warps.map(u64::from));
+        let (first_k_tile, k_tiles) = block.k_tiles(config.depth());
         Self {
             k,
             block,
@@ -64,7 +67,8 @@ impl<'a, 'k> MultistageBlock<'a, 'k> {
             warp_row: warp_m_index * warp_m,
             warp_column: warp_n_index * warp_n,
             accumulators: (0..warp_m / MMA_M).map(|_| FragmentRow::zeros(k, warp_n)).collect(),
-            k_tiles: block.matmul.depth.extent().div_ceil(config.depth().into()),
+            first_k_tile,
+            k_tiles,
         }
     }
 

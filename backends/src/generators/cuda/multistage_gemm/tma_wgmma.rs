@@ -27,8 +27,8 @@ impl<'k> MultistageBlock<'_, 'k> {
                 k.mbarrier_init(self.mbarrier(k.index(stage)));
             }
             k.async_proxy_fence();
-            for k_tile in 0..self.k_tiles.min(tiles_ahead.into()) {
-                self.load_tiles(descriptors, k.index(k_tile), k.index(k_tile));
+            for k_tile in (0..tiles_ahead).map(|k_tile| k.index(k_tile)) {
+                k.when(k_tile.lt(self.k_tiles), || self.load_tiles(descriptors, k_tile, k_tile));
             }
         });
         k.barrier();
@@ -112,9 +112,14 @@ impl<'k> MultistageBlock<'_, 'k> {
     ) -> KernelValue<'k> {
         let block = self.block;
         let (axis, position) = match dimension.along {
-            MatmulDim::Batch => (&block.matmul.batch, block.batch),
-            MatmulDim::Columns => (&block.side(operand).axis, block.start(operand) + box_column),
-            MatmulDim::Depth => (&block.matmul.depth, k_tile * self.config.depth()),
+            Some(MatmulDim::Batch) => (&block.matmul.batch, block.batch),
+            Some(MatmulDim::Columns) => (&block.side(operand).axis, block.start(operand) + box_column),
+            Some(MatmulDim::Depth) => (&block.matmul.depth, (self.first_k_tile + k_tile) * self.config.depth()),
+            None => {
+                let address = block.point.nest.matrix_load(block.side(operand).operand);
+                let (index, _) = address.and_then(|address| address.lookup).expect("the descriptor is of a lookup");
+                return block.point.clone().value(index).to(ElementType::I32);
+            }
         };
         let mut coordinate = position / dimension.step;
         // The outermost coordinate is left to run off the end, where TMA fills in zeros.

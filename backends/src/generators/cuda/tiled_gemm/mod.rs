@@ -25,20 +25,20 @@ pub fn generate(origin: &NestPoint, matmul: &MatmulLoops, config: &TiledGemm) {
 fn main_loop<'a, 'k>(block: &BlockTile<'_, 'k>, config: &'a TiledGemm) -> WarpTile<'a, 'k> {
     let k = block.point.k;
     let [_, _, tile_k] = config.tile;
-    let k_tiles = block.matmul.depth.extent().div_ceil(tile_k.into());
+    let (first, k_tiles) = block.k_tiles(tile_k);
     let a = OperandLoader::new(block, config, GemmOperand::A);
     let b = OperandLoader::new(block, config, GemmOperand::B);
     let warp_tile = WarpTile::zeros(k, config, block.point.dtype(block.side(GemmOperand::A).operand));
 
-    let first = k.index(0);
     a.load_to_registers(first);
     b.load_to_registers(first);
     a.store_to_shared(first);
     b.store_to_shared(first);
     k.barrier();
-    k.for_each(k_tiles, |k_tile| {
+    k.for_each(k_tiles, |done| {
+        let k_tile = first + done;
         let next = k_tile + 1;
-        let has_next = (k_tile + 1).lt(k_tiles);
+        let has_next = (done + 1).lt(k_tiles);
         k.when(has_next, || {
             a.load_to_registers(next);
             b.load_to_registers(next);
