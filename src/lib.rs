@@ -25,6 +25,8 @@
 pub mod cli;
 mod error;
 mod files;
+mod folder;
+mod generate;
 mod locked;
 mod measurements;
 mod model;

@@ -1,6 +1,7 @@
 //! A model on its way from source to plan, checked by a verifier after each stage.
 
 use crate::files::read_source;
+use crate::folder::{FolderWeights, ModelFolder, is_model_folder};
 use crate::{Error, SearchOptions, Topology, onnx};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -26,6 +27,20 @@ pub struct ModelOptions {
     pub pins: Vec<String>,
     /// Inputs of an ONNX model to replace by these values, so that they may decide shapes.
     pub constants: BTreeMap<String, Tensor>,
+    /// A Hugging Face folder, or its `config.json`, for a `.tg` file to read its settings and weights from.
+    pub folder: Option<PathBuf>,
+}
+
+impl ModelOptions {
+    fn refuse_folder(&self, model: &Path) -> Result<(), Error> {
+        match &self.folder {
+            Some(folder) => Err(Error::Folder {
+                path: folder.clone(),
+                cause: format!("--folder is for a .tg file, which {model:?} is not"),
+            }),
+            None => Ok(()),
+        }
+    }
 }
 
 /// A program that has been parsed and checked.
@@ -33,6 +48,8 @@ pub struct ModelOptions {
 pub struct Model {
     pub(crate) module: Module,
     weights: Option<Arc<onnx::OnnxWeights>>,
+    config_path: Option<PathBuf>,
+    folder_weights: Option<Arc<FolderWeights>>,
 }
 
 /// A model that has been partitioned for a topology. It displays as the report of `tg plan`.
@@ -48,9 +65,15 @@ fn after<E: fmt::Display>(pass: &'static str, verdict: Result<(), E>) -> Result<
 }
 
 impl Model {
-    /// Reads a `.tg` file, or imports one whose name ends in `.onnx`.
+    /// Reads a `.tg` file, a Hugging Face folder or its `config.json`, or imports a file whose name ends in `.onnx`.
     pub fn open(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Self, Error> {
         let path = path.as_ref();
+        if is_model_folder(path) {
+            options.refuse_folder(path)?;
+            let folder = ModelFolder::open(path)?;
+            let family = folder.family()?;
+            return Self::parse_in(Some(folder), &format!("{}.tg", family.name), family.text, options);
+        }
         if !onnx::is_onnx(path) {
             return Self::parse(&path.to_string_lossy(), &read_source(path, "a .tg or .onnx model")?, options);
         }
@@ -58,9 +81,10 @@ impl Model {
     }
 
     fn import(path: &Path, options: &ModelOptions, initializers: BTreeMap<String, Tensor>) -> Result<Self, Error> {
+        options.refuse_folder(path)?;
         let ModelOptions { defines, entries, constants, .. } = options.clone();
         let (module, weights) = onnx::open(path, &onnx::ImportOptions { defines, entries, constants, initializers })?;
-        Self { module, weights: Some(weights.into()) }.pinned(options)
+        Self { weights: Some(weights.into()), ..Self::from_module(module) }.pinned(options)
     }
 
     /// Imports an ONNX model with the values that `weights` and `inputs` have for the initializers that are folded into it.
@@ -89,17 +113,27 @@ impl Model {
 
     /// Checks the program `text`, which messages call `name`.
     pub fn parse(name: &str, text: &str, options: &ModelOptions) -> Result<Self, Error> {
+        Self::parse_in(options.folder.as_deref().map(ModelFolder::open).transpose()?, name, text, options)
+    }
+
+    fn parse_in(folder: Option<ModelFolder>, name: &str, text: &str, options: &ModelOptions) -> Result<Self, Error> {
         let ModelOptions { defines, entries, constants, .. } = options.clone();
         if let Some(input) = constants.into_keys().next() {
             return Err(Error::ConstantInput(input));
         }
-        let module = tg_frontend::compile(name, text, &tg_frontend::SourceOptions { defines, entries })?;
-        Self { module, weights: None }.pinned(options)
+        let (config, config_path, weights) = match folder {
+            Some(ModelFolder { config, config_path, weights }) => (config, Some(config_path), weights),
+            None => Default::default(),
+        };
+        let weight_names = weights.iter().flat_map(TensorSource::names).map(Into::into).collect();
+        let module =
+            tg_frontend::compile(name, text, &tg_frontend::SourceOptions { defines, entries, config, weight_names })?;
+        Self { config_path, folder_weights: weights.map(Arc::new), ..Self::from_module(module) }.pinned(options)
     }
 
     /// A module that was read as text IR and verified.
     pub(crate) fn from_module(module: Module) -> Self {
-        Self { module, weights: None }
+        Self { module, weights: None, config_path: None, folder_weights: None }
     }
 
     fn pinned(mut self, options: &ModelOptions) -> Result<Self, Error> {
@@ -108,9 +142,17 @@ impl Model {
         Ok(self)
     }
 
-    /// The weights of an ONNX model, for [`Session::load`](tg_runtime::Session::load). A `.tg` file holds none.
+    /// The weights of an ONNX model or a folder, for [`Session::load`](tg_runtime::Session::load). A `.tg` file holds none.
     pub fn weights(&self) -> Option<Arc<dyn TensorSource>> {
-        self.weights.clone().map(|weights| weights as _)
+        self.weights.clone().map(|weights| weights as _).or(self.folder_weights.clone().map(|weights| weights as _))
+    }
+
+    pub(crate) fn config_path(&self) -> Option<&Path> {
+        self.config_path.as_deref()
+    }
+
+    pub(crate) fn weights_folder(&self) -> Option<PathBuf> {
+        self.folder_weights.as_ref().map(|weights| weights.folder.clone())
     }
 
     pub(crate) fn external_data(&self) -> impl Iterator<Item = PathBuf> {
@@ -119,7 +161,7 @@ impl Model {
 
     /// Whether its plan needs a file of weights beside it.
     pub(crate) fn has_weights_to_copy(&self) -> bool {
-        self.weights.as_ref().is_some_and(|weights| weights.has_unembedded())
+        self.folder_weights.is_some() || self.weights.as_ref().is_some_and(|weights| weights.has_unembedded())
     }
 
     /// Searches for the best partitioning. It needs no weights and none of the devices.

@@ -8,6 +8,7 @@ mod diagnostics;
 mod elaborate;
 pub mod limits;
 mod lower;
+pub mod models;
 pub mod onnx;
 mod pins;
 mod source;
@@ -25,6 +26,10 @@ pub struct SourceOptions {
     pub defines: Vec<(String, String)>,
     /// The entries to compile; with none, all of them.
     pub entries: Vec<String>,
+    /// What the builtin `config` reads.
+    pub config: serde_json::Value,
+    /// The names of a checkpoint's tensors, for the builtin `has_weight`.
+    pub weight_names: Vec<String>,
 }
 
 /// Compiles the program `text`, which messages and origins call `name`.

@@ -21,6 +21,8 @@ pub enum SourceId {
     Define(u32),
     Program,
     Library(u32),
+    /// The one of [`crate::models::all`] that has this number.
+    BuiltIn(u32),
 }
 
 /// A range of bytes.
@@ -73,6 +75,7 @@ pub struct SourceMap {
     program: SourceText,
     defines: Vec<SourceText>,
     library: Vec<SourceText>,
+    built_in: Vec<SourceText>,
 }
 
 impl SourceMap {
@@ -81,6 +84,9 @@ impl SourceMap {
             program: SourceText::new(name, text),
             defines: defines.iter().map(|(name, value)| SourceText::new(format!("-D {name}"), value)).collect(),
             library: Vec::new(),
+            built_in: crate::models::all()
+                .map(|file| SourceText::new(format!("{}.tg", file.name), file.text))
+                .collect(),
         }
         .with_library(&LIBRARY)
     }
@@ -109,6 +115,7 @@ impl std::ops::Index<SourceId> for SourceMap {
         match file {
             SourceId::Program => &self.program,
             SourceId::Define(number) => &self.defines[number as usize],
+            SourceId::BuiltIn(number) => &self.built_in[number as usize],
             SourceId::Library(number) => &self.library[number as usize],
         }
     }

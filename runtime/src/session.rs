@@ -10,6 +10,7 @@ use crate::options::Options;
 use crate::range_checks::{HostMirrors, allocate_mirrors, check_after_call, check_before_call};
 use crate::sharded_tensor::{HostBuffer, ShardedTensor};
 use crate::sync::lock;
+use crate::tensors::numbered::stack_names;
 use crate::tensors::{Overlay, TensorReader, TensorSource, TensorView, find_all, zeros};
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -472,7 +473,8 @@ fn undeclared_names(plan: &Plan, weights: &dyn TensorSource, embedded: &BTreeMap
     let stored = plan.storage.iter().map(|stored| &stored.port.name);
     let declared: HashSet<&str> = stored.chain(&plan.unused).chain(embedded.keys()).map(String::as_str).collect();
     let names = weights.names().into_iter();
-    names.filter(|name| !declared.contains(name) && !is_compiler_state(name)).map(Into::into).collect()
+    let is_declared = |name: &str| declared.contains(name) || stack_names(name).any(|stack| declared.contains(&*stack));
+    names.filter(|name| !is_declared(name) && !is_compiler_state(name)).map(Into::into).collect()
 }
 
 fn open_executor(plan: &Plan, options: &Options, ownership: &RankOwnership) -> Result<Box<dyn Executor>> {

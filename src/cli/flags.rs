@@ -41,6 +41,9 @@ pub struct ModelFlags {
     /// Fix an input of an ONNX model to its value in --inputs, so that it may decide a shape; may be repeated
     #[arg(long = "const", value_name = "NAME", requires = "inputs")]
     constants: Vec<String>,
+    /// A Hugging Face folder, or its config.json, for a .tg file to read its settings and weights from
+    #[arg(long, value_name = "PATH")]
+    folder: Option<PathBuf>,
 }
 
 /// `--inputs`, for the commands that run nothing.
@@ -60,8 +63,8 @@ impl ModelFlags {
                 constants.insert(name.clone(), files.as_stored(Role::Inputs, name)?);
             }
         }
-        let Self { defines, mesh, pins, .. } = self.clone();
-        Ok(ModelOptions { defines, entries: entries.into(), mesh, pins, constants })
+        let Self { defines, mesh, pins, folder, .. } = self.clone();
+        Ok(ModelOptions { defines, entries: entries.into(), mesh, pins, constants, folder })
     }
 
     pub fn open(&self, path: &Path, entries: &[String], inputs: &[PathBuf]) -> Result<Model, Error> {
@@ -146,6 +149,13 @@ impl SearchFlags {
             guard.reads("the profile", path)?;
         }
         Ok(())
+    }
+
+    /// Weighs an entry as `--calls` would, unless that names it.
+    pub fn expect_calls(&mut self, entry: &str, count: u64) {
+        if self.calls.iter().all(|(named, _)| named != entry) {
+            self.calls.push((entry.into(), count));
+        }
     }
 
     fn topology_spec(&self) -> &str {
@@ -250,7 +260,13 @@ impl CompileFlags {
     /// A guard that knows all that compiling `model`, from `path`, reads.
     pub fn guard(&self, path: &Path, model: &Model, inputs: &[PathBuf]) -> Result<FileGuard, CliError> {
         let mut guard = FileGuard::default();
-        guard.reads("the model", path)?;
+        if !path.is_dir() {
+            guard.reads("the model", path)?;
+        }
+        if let Some(config) = model.config_path() {
+            guard.reads("the model's config", config)?;
+        }
+        guard.reads_tensors("the model's weights", model.weights_folder().as_slice())?;
         for file in model.external_data() {
             guard.reads("the model's external data", &file)?;
         }

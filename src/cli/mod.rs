@@ -3,8 +3,10 @@
 mod check;
 mod doctor;
 mod explain;
+mod families;
 mod flags;
 mod format;
+mod generate;
 mod inspect;
 mod listing_diff;
 mod log;
@@ -58,6 +60,16 @@ enum Command {
         #[arg(long, requires = "steps", conflicts_with = "locked")]
         rebalance: bool,
     },
+    /// Continues texts with the model in a Hugging Face folder
+    #[command(after_help = "Example:\n  tg generate SmolLM2-135M-Instruct \"Once upon a time\" -n 32 -t cpu:2")]
+    Generate(generate::GenerateCommand),
+    /// Lists the built-in families of models and their libraries, or prints one
+    #[command(after_help = "Examples:\n  tg families\n  tg families qwen3 > mine.tg")]
+    Families {
+        /// The file to print
+        #[arg(value_parser = families::names())]
+        name: Option<String>,
+    },
     /// Compares a partitioned run with the reference interpreter: every output, every replica and all state
     #[command(after_help = "Example:\n  tg verify examples/mlp.tg -t cpu:3 --spread")]
     Verify(verify::VerifyCommand),
@@ -110,7 +122,7 @@ enum Command {
 // The model that a command works on. Clap would take a doc comment here for the help of those commands.
 #[derive(Args)]
 struct ModelArgs {
-    /// A .tg or .onnx file
+    /// A .tg or .onnx file, a Hugging Face folder, or its config.json
     #[arg(id = "model", value_name = "MODEL")]
     path: PathBuf,
     /// Keep only this entry; may be repeated [default: all]
@@ -156,6 +168,8 @@ fn run(command: Command) -> CommandResult {
             running.call(|plan, weights, args| tg_runtime::cli::run(plan, weights, args, None))
         }
         Command::Bench(running) => running.call(tg_runtime::cli::bench),
+        Command::Generate(command) => command.run(),
+        Command::Families { name } => families::run(name.as_deref()),
         Command::Verify(command) => command.run(),
         Command::Tune(command) => command.run(),
         Command::Inspect(command) => command.run(),

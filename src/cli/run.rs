@@ -14,7 +14,7 @@ use tg_runtime::cli::{BundledWeights, CliError, FileGuard, RunArgs, guard_plan};
 
 #[derive(Args)]
 pub struct RunCommandArgs {
-    /// A .tgp plan, or a .tg or .onnx model to compile first
+    /// A .tgp plan, or a model to compile first
     file: PathBuf,
     #[command(flatten)]
     run: RunArgs,

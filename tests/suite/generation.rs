@@ -1,4 +1,4 @@
-//! The entries `prefill` and `decode` of the examples. `examples/generate.rs` compares them with transformers.
+//! The entries `prefill` and `decode` of the examples.
 
 use crate::harness::{example, example_with, plan, spread};
 use std::collections::BTreeMap;

@@ -15,6 +15,7 @@ mod differential;
 mod evaluate_plan;
 mod examples;
 mod extremes;
+mod families;
 mod folder;
 mod fusion;
 mod generation;

@@ -95,7 +95,7 @@ impl<'a> Elaborator<'a> {
                 self.declare_mesh(axes)?;
                 Ok(ExprValue::Nothing)
             }
-            AstItem::Entry(_) | AstItem::Broken => Ok(ExprValue::Nothing),
+            AstItem::Entry(_) | AstItem::Import(_) | AstItem::Broken => Ok(ExprValue::Nothing),
         }
     }
 

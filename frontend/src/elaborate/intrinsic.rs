@@ -37,6 +37,8 @@ impl<'a> Elaborator<'a> {
             ("dtype", []) => self.builder.dtype(first).map(ExprValue::DType),
             ("assert", [message, values]) => self.assert(first, message, values),
             ("is_selected", []) => self.is_entry_selected(first),
+            ("config", [default]) => self.config(first, default),
+            ("has_weight", []) => self.has_weight(first),
             ("_leaves", []) => ExprValue::list(first.leaves().into_iter().cloned()),
             ("_is_tree", []) => Ok(ExprValue::Bool(first.as_tree().is_some())),
             ("_is_constant", []) => Ok(ExprValue::Bool(first.is_constant())),
@@ -209,7 +211,7 @@ impl<'a> Elaborator<'a> {
         }
     }
 
-    fn text<'v>(&self, value: &'v ExprValue) -> EvalResult<&'v str> {
+    pub(super) fn text<'v>(&self, value: &'v ExprValue) -> EvalResult<&'v str> {
         if let ExprValue::Text(text) = value { Ok(text) } else { self.builder.expected("a string", value) }
     }
 

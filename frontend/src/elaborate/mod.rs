@@ -4,10 +4,12 @@
 
 mod assignment;
 mod call;
+mod config;
 mod declaration;
 mod entry;
 mod expression;
 mod gradient;
+mod imports;
 mod intrinsic;
 pub mod library;
 mod statement;
@@ -82,6 +84,10 @@ struct EntryEffects<'a> {
 /// An interpreter of the syntax tree, in which an operation on tensors appends nodes to a graph.
 struct Elaborator<'a> {
     sources: &'a SourceMap,
+    /// An importer has none.
+    options: Option<&'a SourceOptions>,
+    /// By their numbers in the module.
+    files: Vec<SourceId>,
     definitions: Vec<Definition<'a>>,
     /// The number of each of the library's definitions.
     builtins: FxHashMap<&'a str, usize>,
@@ -113,16 +119,18 @@ pub fn program(sources: &SourceMap, options: &SourceOptions) -> Result<Module, D
     let arena = AstArena::new();
     let mut items = Vec::new();
     let mut problems = Vec::new();
-    for file in sources.library_files().chain([SourceId::Program]) {
+    for file in sources.library_files() {
         let (parsed, syntax_errors) = syntax::items(&arena, &sources[file], file);
         problems.extend(syntax_errors);
-        match parsed {
-            Some(parsed) => items.extend(parsed),
-            None => return Err(Diagnostics::new(problems)),
-        }
+        items.extend(parsed.into_iter().flatten());
     }
+    let Some(program) = imports::gather(&arena, sources, &mut problems) else { return Err(Diagnostics::new(problems)) };
+    items.extend(program.items);
 
     let mut elaborator = Elaborator::new(sources, problems);
+    elaborator.options = Some(options);
+    elaborator.module.files = program.files.iter().map(|&file| sources[file].name.clone()).collect();
+    elaborator.files = program.files;
     let entries = elaborator.register_items(&items);
     for entry in &entries {
         let name = entry.name.text;
@@ -132,9 +140,11 @@ pub fn program(sources: &SourceMap, options: &SourceOptions) -> Result<Module, D
     for (number, (name, _)) in options.defines.iter().enumerate() {
         elaborator.apply_define(&arena, name, SourceId::Define(number as u32));
     }
-    // The program's items are checked even if no entry uses them. An error is among the problems by now.
+    // The program's own items are checked even if no entry uses them, and so is all that is stored. An error is among the
+    // problems by now.
     for number in 0..elaborator.definitions.len() {
-        if !elaborator.definitions[number].name.span.in_library() {
+        let definition = &elaborator.definitions[number];
+        if definition.name.span.file == SourceId::Program || matches!(definition.item, AstItem::Stored(..)) {
             elaborator.definition_value(number).ok();
         }
     }
@@ -148,6 +158,8 @@ impl<'a> Elaborator<'a> {
     fn new(sources: &'a SourceMap, problems: Vec<Problem>) -> Self {
         Self {
             sources,
+            options: None,
+            files: vec![SourceId::Program],
             definitions: Vec::new(),
             builtins: FxHashMap::default(),
             globals: FxHashMap::default(),
@@ -281,11 +293,11 @@ impl<'a> Elaborator<'a> {
         result
     }
 
-    /// The line of `span` if it is in the program, and else the line that the program has got to.
+    /// The line of `span` if it is in the program or what that imports, and else the line that the program has got to.
     fn origin(&self, span: TextSpan) -> Origin {
-        match span.file {
-            SourceId::Program => Origin { file: FileId(0), line: self.sources[span.file].line(span.start) },
-            _ => self.builder.origin,
+        match self.files.iter().position(|&file| file == span.file) {
+            Some(number) => Origin { file: FileId::new(number), line: self.sources[span.file].line(span.start) },
+            None => self.builder.origin,
         }
     }
 

@@ -26,6 +26,8 @@ pub enum AstItem<'a> {
     Mesh(TextSpan, Vec<(Name<'a>, ExprRef<'a>)>),
     Function(FunctionDecl<'a>),
     Entry(FunctionDecl<'a>),
+    /// The name of a built-in file.
+    Import(Name<'a>),
     /// What was skipped after a syntax error.
     Broken,
 }
@@ -39,7 +41,7 @@ impl<'a> AstItem<'a> {
             Self::Stored(_, declaration) => Some(declaration.name),
             Self::Function(function) | Self::Entry(function) => Some(function.name),
             Self::Mesh(span, _) => Some(Name { text: "mesh", span: *span }),
-            Self::Broken => None,
+            Self::Import(_) | Self::Broken => None,
         }
     }
 }

@@ -25,7 +25,7 @@ const TOKEN_GROUPS: [TokenGroup; 5] = [
     TokenGroup {
         witness: "entry",
         description: "an item such as `const`, `param`, `fn` or `entry`",
-        tokens: "const struct param state mesh fn entry",
+        tokens: "const struct param state mesh fn entry import",
     },
     TokenGroup {
         witness: "let",

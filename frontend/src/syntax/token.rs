@@ -122,6 +122,9 @@ fn is_keyword(word: &str, before: &[SpannedToken<'_>], after: &[SpannedToken<'_>
     if matches!(previous, Some(Fixed("." | "output"))) || next == Some(Fixed(":")) {
         return false;
     }
+    if word == "import" {
+        return matches!(next, Some(SourceToken::Text(_)));
+    }
     if !CONTEXTUAL_KEYWORDS.contains(&word) {
         return KEYWORDS.contains(&word);
     }

@@ -40,7 +40,11 @@ fn compile(text: &str, defines: &str) -> Result<Module, String> {
 fn compile_entries(text: &str, defines: &str, entries: &[&str]) -> Result<Module, String> {
     let entries = entries.iter().map(ToString::to_string).collect();
     let pairs = defines.split_whitespace().map(|define| define.split_once('=').unwrap());
-    let options = SourceOptions { defines: pairs.map(|(name, value)| (name.into(), value.into())).collect(), entries };
+    let options = SourceOptions {
+        defines: pairs.map(|(name, value)| (name.into(), value.into())).collect(),
+        entries,
+        ..Default::default()
+    };
     let module = tg_frontend::compile("model.tg", text, &options).map_err(|errors| errors.render())?;
     assert_eq!(tg_ir::text::parse("printed", &tg_ir::text::print(&module)).as_ref(), Ok(&module));
     Ok(module)

@@ -3,7 +3,7 @@
 use super::npz::{self, NpzArray, NpzEntry};
 use super::source::TensorSource;
 use super::view::{TensorView, ViewData};
-use super::{StoredFormat, folder, npy, safetensors};
+use super::{StoredFormat, folder, npy, numbered, safetensors};
 use crate::error::{Error, Result, Role};
 use crate::file::FileContents;
 use std::collections::{BTreeMap, BTreeSet};
@@ -210,7 +210,7 @@ impl TensorSource for TensorFiles {
     }
 
     fn find(&self, port: &Port) -> Result<Option<TensorView<'_>>> {
-        let Some(tensor) = self.tensors.get(&port.name) else { return Ok(None) };
+        let Some(tensor) = self.tensors.get(&port.name) else { return numbered::find_stack(self, port) };
         let OpenFile { path, contents } = &self.files[tensor.file];
         let format =
             tensor.format.clone().map_err(|cause| Error::read(path, format!("tensor `{}`: {cause}", port.name)))?;

@@ -7,6 +7,7 @@ mod folder;
 mod generator;
 mod npy;
 mod npz;
+pub(crate) mod numbered;
 mod output;
 mod random;
 mod safetensors;

@@ -20,9 +20,14 @@ pub struct TensorView<'a> {
 
 pub(super) enum ViewData<'a> {
     Memory(&'a [u8]),
-    File { contents: &'a FileContents, start: usize },
+    File {
+        contents: &'a FileContents,
+        start: usize,
+    },
     Npz(NpzArray<'a>),
     Random(RandomGenerator),
+    /// Tensors of one format, along a new first dimension.
+    Stack(Vec<TensorView<'a>>),
 }
 
 impl<'a> From<&'a Tensor> for TensorView<'a> {
@@ -79,6 +84,10 @@ impl<'a> TensorView<'a> {
             ViewData::File { contents, start } => ReaderData::File { contents, start },
             ViewData::Npz(ref array) => ReaderData::Memory(Cow::Owned(array.extract()?)),
             ViewData::Random(generator) => ReaderData::Random(generator),
+            ViewData::Stack(ref parts) => ReaderData::Stack {
+                parts: parts.iter().map(|part| part.open(port)).collect::<Result<_>>()?,
+                part_elements: self.format.shape[1..].iter().product::<u64>().max(1),
+            },
         };
         let StoredFormat { element, shape, column_major } = &self.format;
         Ok(TensorReader {
@@ -103,6 +112,7 @@ enum ReaderData<'a> {
     Memory(Cow<'a, [u8]>),
     File { contents: &'a FileContents, start: usize },
     Random(RandomGenerator),
+    Stack { parts: Vec<TensorReader<'a>>, part_elements: u64 },
 }
 
 /// Hands out any run of a tensor's elements, to any number of threads.
@@ -132,6 +142,15 @@ impl<'a> TensorReader<'a> {
                 generator.fill(first, out);
                 return Ok(());
             }
+            ReaderData::Stack { parts, part_elements } => {
+                let mut rest = out;
+                for (part, run) in runs_of_parts(first..first + (rest.len() / self.to.size) as u64, *part_elements) {
+                    let (piece, later) = rest.split_at_mut((run.end - run.start) as usize * self.to.size);
+                    parts[part].read(run.start, piece)?;
+                    rest = later;
+                }
+                return Ok(());
+            }
         };
         let Some(shape) = &self.column_major_shape else { return self.convert(stored, first, out) };
         for (position, element) in (first..).zip(out.chunks_exact_mut(self.to.size)) {
@@ -152,11 +171,25 @@ impl<'a> TensorReader<'a> {
 
     /// Lets go of the pages of a file that held these elements, so that a model is never in memory twice.
     pub fn release(&self, elements: Range<u64>) {
-        if let ReaderData::File { contents, start } = self.data {
-            let size = self.from.size;
-            contents.release(start + elements.start as usize * size..start + elements.end as usize * size);
+        match &self.data {
+            ReaderData::File { contents, start } => {
+                let size = self.from.size;
+                contents.release(start + elements.start as usize * size..start + elements.end as usize * size);
+            }
+            ReaderData::Stack { parts, part_elements } => {
+                runs_of_parts(elements, *part_elements).for_each(|(part, run)| parts[part].release(run));
+            }
+            ReaderData::Memory(_) | ReaderData::Random(_) => {}
         }
     }
+}
+
+/// Each part of a stack that `elements` reach, and which of its own elements they are.
+fn runs_of_parts(elements: Range<u64>, part_elements: u64) -> impl Iterator<Item = (usize, Range<u64>)> {
+    (elements.start / part_elements..elements.end.div_ceil(part_elements)).map(move |part| {
+        let start = part * part_elements;
+        (part as usize, elements.start.saturating_sub(start)..(elements.end - start).min(part_elements))
+    })
 }
 
 /// Takes the coordinates off a row-major position, the last first, and puts them together in the opposite order.

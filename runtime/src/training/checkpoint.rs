@@ -6,6 +6,7 @@ use super::batches::Batches;
 use crate::error::{Error, Result, ResumeError, Role, quoted};
 use crate::file::FileId;
 use crate::session::is_compiler_state;
+use crate::tensors::numbered::part_name;
 use crate::tensors::{TensorFiles, TensorSource, TensorView};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -228,7 +229,8 @@ impl Checkpoint {
         let saved = self.saved_names();
         let given = BTreeSet::from_iter(weights.names());
         for port in model_ports(plan) {
-            let is_in_both = saved.contains(port.name.as_str()) && given.contains(port.name.as_str());
+            let is_given = given.contains(port.name.as_str()) || given.contains(&*part_name(&port.name, 0));
+            let is_in_both = saved.contains(port.name.as_str()) && is_given;
             if is_in_both && self.tensor(Role::Weights, port)? != weights.tensor(Role::Weights, port)? {
                 return Ok(Some(port.name.clone()));
             }

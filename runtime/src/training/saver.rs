@@ -4,6 +4,7 @@ use super::checkpoint::{self, Checkpoint, CheckpointHeader, RunPosition};
 use crate::error::{Error, Note, Result, Role};
 use crate::file::{FileId, is_unfinished};
 use crate::session::Session;
+use crate::tensors::numbered::part_name;
 use crate::tensors::{SharedSource, TensorFiles, count_not_finite, stage_safetensors};
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -153,7 +154,8 @@ impl<'a> CheckpointSaver<'a> {
     fn widen_to_initial_types(&self, types: &mut BTreeMap<String, TensorType>) -> Result<BTreeSet<String>> {
         let given: BTreeSet<&str> = self.initial.names().into_iter().collect();
         let mut names_read = BTreeSet::new();
-        for (name, ty) in types.iter_mut().filter(|(name, _)| given.contains(name.as_str())) {
+        let is_given = |name: &str| given.contains(name) || given.contains(&*part_name(name, 0));
+        for (name, ty) in types.iter_mut().filter(|(name, _)| is_given(name)) {
             let view = self.initial.find(&Port::unplaced(name, ty.clone()))?;
             let Some(view) = view.filter(|view| view.shape() == ty.shape) else { continue };
             if let Some(read_as) = view.dtype() {
