@@ -63,6 +63,21 @@ fn few_rows_and_deep_groups_are_right() {
 }
 
 #[test]
+fn rows_past_the_last_run_give_zeros() {
+    let model = source(
+        "param w: f32[3, 12, 20];
+         entry main(x: f32[100, 12]) {
+             let y = grouped_matmul(x, w, stack([41, 0, 20]));
+             output y = y;
+             output gradients = grad(sum(sin(y)), [x, w]);
+         }",
+    );
+    for devices in 1..=3 {
+        verify(&model, &plan(&model, &format!("cpu:{devices}"), &spread()));
+    }
+}
+
+#[test]
 fn hopper_runs_them_on_tensor_cores() {
     let cases = [
         ("dgx-h100:1", "bf16", [170, 64, 128], ROUTINGS[0]),

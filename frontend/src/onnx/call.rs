@@ -12,7 +12,7 @@
 
 use super::constant_folding::{MAX_FOLDED_ELEMENTS, ModelTensorKind, Provenance};
 use super::error::{OnnxError, Result};
-use super::importer::{Attributes, Importer};
+use super::importer::{Attributes, Importer, function_name};
 use super::proto::{self, AttributeType};
 use super::tensors::{Weight, element_type};
 use crate::lower::value::ExprValue;
@@ -22,7 +22,7 @@ use tg_ir::op::Op;
 use tg_ir::tensor::Tensor;
 
 /// Inputs that decide a shape or a branch. They get a number or a list of numbers.
-const CONSTANT_INPUTS: [&str; 17] = [
+const CONSTANT_INPUTS: [&str; 18] = [
     "axes",
     "axis",
     "delta",
@@ -39,6 +39,7 @@ const CONSTANT_INPUTS: [&str; 17] = [
     "start",
     "starts",
     "steps",
+    "total_length",
     "training_mode",
 ];
 /// Inputs that get a number if they are constant scalars, since fewer or cheaper nodes then do.
@@ -131,7 +132,8 @@ impl Importer<'_, '_, '_> {
         attributes: &Attributes<'_>,
         opset: i64,
     ) -> Result<Vec<ValueId>> {
-        let function = self.library.function(&node.operator).expect("the operators have been checked");
+        let function =
+            function_name(node).and_then(|name| self.library.function(&name)).expect("the operators have been checked");
         let mut arguments = Vec::new();
 
         // Inputs that are left out at the end are not passed, so that an attribute can take their place.

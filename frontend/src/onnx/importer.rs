@@ -24,6 +24,23 @@ pub const IF: &str = "If";
 /// Calls of local functions and branches of `If`s within each other.
 const MAX_GRAPH_NESTING: usize = 64;
 
+/// The domain of ONNX Runtime's own operators, and what their functions have in front of their names.
+const MICROSOFT_DOMAIN: &str = "com.microsoft";
+const MICROSOFT_PREFIX: &str = "Microsoft";
+
+/// The name that the library's function for a node would have, if its domain is known.
+pub fn function_name(node: &proto::NodeProto) -> Option<String> {
+    if node.domain == MICROSOFT_DOMAIN {
+        return Some(format!("{MICROSOFT_PREFIX}{}", node.operator));
+    }
+    (proto::is_standard(&node.domain) && !node.operator.starts_with(MICROSOFT_PREFIX)).then(|| node.operator.clone())
+}
+
+/// The operator of a function, with its domain unless that is the standard one.
+pub fn operator_name(function: &str) -> String {
+    function.strip_prefix(MICROSOFT_PREFIX).map_or(function.into(), |name| format!("{MICROSOFT_DOMAIN}.{name}"))
+}
+
 /// Operators are capitalised, and nothing else in the library is.
 pub fn is_operator(library: &BuiltinLibrary<'_>, name: &str) -> bool {
     name == IF || name.starts_with(char::is_uppercase) && library.function(name).is_some()
@@ -178,11 +195,10 @@ impl<'m> Importer<'m, '_, '_> {
                     if visited_functions.insert(std::ptr::from_ref(function)) {
                         pending.push(&function.nodes);
                     }
-                } else if !proto::is_standard(&node.domain) {
-                    let operator = format!("{}.{}", node.domain, node.operator);
-                    unsupported.entry(operator).or_default().push(node.label().into());
-                } else if !is_operator(&self.library, &node.operator) {
-                    unsupported.entry(node.operator.clone()).or_default().push(node.label().into());
+                } else if !function_name(node).is_some_and(|name| is_operator(&self.library, &name)) {
+                    let domain =
+                        if proto::is_standard(&node.domain) { String::new() } else { format!("{}.", node.domain) };
+                    unsupported.entry(domain + &node.operator).or_default().push(node.label().into());
                 }
             }
         }

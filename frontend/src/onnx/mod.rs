@@ -33,7 +33,7 @@ pub const LATEST_OPSET: i64 = 29;
 /// The name of an imported model's one entry.
 const ENTRY: &str = "main";
 
-const OPERATORS: [&str; 7] = [
+const OPERATORS: [&str; 8] = [
     include_str!("operators/elementwise.tg"),
     include_str!("operators/reduce.tg"),
     include_str!("operators/shape.tg"),
@@ -41,6 +41,7 @@ const OPERATORS: [&str; 7] = [
     include_str!("operators/windows.tg"),
     include_str!("operators/resize.tg"),
     include_str!("operators/layers.tg"),
+    include_str!("operators/microsoft.tg"),
 ];
 
 /// What the command line may change about a model.
@@ -101,7 +102,7 @@ pub fn operators() -> Vec<String> {
             .names()
             .chain([importer::IF])
             .filter(|name| importer::is_operator(&library, name))
-            .map(Into::into)
+            .map(importer::operator_name)
             .collect()
     });
     names.sort();

@@ -210,3 +210,18 @@ fn a_damaged_file_never_panics_and_a_truncated_one_is_refused() {
         }
     }
 }
+
+#[test]
+fn onnx_runtimes_own_operators_give_its_results() {
+    let (folder, names) = generate("onnx/microsoft.py");
+    let mut faults = Vec::new();
+    for name in names.lines() {
+        let path = folder.path().join(format!("{name}.onnx"));
+        let fault = match import(&path, &ImportOptions::default()) {
+            Ok(imported) => difference(&imported, &path, [1e-4, 1e-5]),
+            Err(refusal) => Some(refusal.to_string()),
+        };
+        faults.extend(fault.map(|fault| format!("{name}: {fault}")));
+    }
+    assert!(names.lines().count() > 30 && faults.is_empty(), "{faults:#?}");
+}

@@ -232,6 +232,21 @@ def convolutions():
     check("max_pool(ties[None], size: [2])", ties.reshape(1, 3, 2, 2).max(-1))
 
 
+def transposed_convolutions():
+    """Each input adds its own multiple of the window to the result."""
+    cases = [([3], [2], [1]), ([4, 2], [2, 2], [1, 1]), ([3, 2], [2, 3], [3, 1]), ([2, 3, 1], [4, 1, 2], [2, 2, 1])]
+    for (size, stride, dilation), groups in itertools.product(cases, [1, 2]):
+        spatial = [4, 3, 2][: len(size)]
+        z, kernel = floats(2, 4, *spatial), floats(4, 3, *size)
+        full = np.zeros((2, groups, 3, *((np.array(spatial) - 1) * stride + (np.array(size) - 1) * dilation + 2)))
+        for at, tap in itertools.product(np.ndindex(*spatial), np.ndindex(*size)):
+            term = np.einsum("ngc,gco->ngo", z[..., *at].reshape(2, groups, -1), kernel[..., *tap].reshape(groups, -1, 3))
+            full[..., *(np.array(at) * stride + np.array(tap) * dilation)] += term
+        expected = full.reshape(2, -1, *full.shape[3:])[..., *[slice(1, -1)] * len(size)]
+        settings = f"stride: {stride}, dilation: {dilation}, groups: {groups}, pad: 1, output_padding: 1"
+        check(f"conv_transpose(z, k, {settings})", f32(expected), z=z, k=kernel)
+
+
 def split_mix(key, counter):
     state = (key + (counter + 1) * 0x9E3779B97F4A7C15) % 2**64
     state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
@@ -338,5 +353,5 @@ def grouped_matmuls():
 
 for group in [operators, subscripts, elementwise, casts, reductions, einsums, shapes, lookups, convolutions]:
     group()
-for group in [random_numbers, layers, attention, attention_settings, sorts, grouped_matmuls]:
+for group in [random_numbers, layers, attention, attention_settings, sorts, grouped_matmuls, transposed_convolutions]:
     group()

@@ -200,7 +200,7 @@ pub const RAGGED_STEP: u64 = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Store {
-    /// Only a scatter's has a lookup or a mask.
+    /// Only that of a scatter or of a `RaggedDot` has a lookup or a mask. The latter's lookups are all distinct.
     pub address: Address,
     /// It has the buffer's type.
     pub value: ExprId,

@@ -31,8 +31,9 @@ pub enum LocalOp {
 /// A step of a grouped matmul or of a sort, which has a kernel of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum LocalKernel {
-    /// Of `tiles: [T, R, K]`, `groups: i32[T]` and a matrix for each group, gives `[T, R, N]`. A tile whose group is the
-    /// count of groups gives zeros, and the `used` share are expected not to.
+    /// Of `tiles: [T, R, K]`, `groups: i32[T]` and a matrix for each group, gives `[rows, N]`. Unless `R` is 1, a
+    /// fourth operand has the row of each of the `T * R` results, or -1, and names each row once. A tile whose group is
+    /// past the last gives zeros, and the `used` share are expected not to.
     TileMatmul { is_transposed: bool, used: VisibleShare },
     /// Of `x: [rows, M]`, `y: [rows, N]`, and the start and the end of each group's rows, gives `xᵀ y` for each group. A
     /// group is expected to have the `used` share of the rows.

@@ -46,9 +46,9 @@ impl GroupTiling {
         Self { form, rows, groups, mean_rows, tile_rows }
     }
 
-    /// Enough for any routing: each group that has rows wastes less than one.
+    /// Enough for any routing: each group that has rows wastes less than one, and so do the rows that are in none.
     pub fn most_tiles(&self) -> u64 {
-        (self.rows + self.groups.min(self.rows) * (self.tile_rows - 1)) / self.tile_rows
+        (self.rows + (self.groups + 1).min(self.rows) * (self.tile_rows - 1)) / self.tile_rows
     }
 
     pub fn expected_tiles(&self) -> f64 {
@@ -81,7 +81,7 @@ impl GroupTiling {
         if self.tile_rows == 1 {
             return multiplying;
         }
-        // Rows are copied into their tiles. The results are read from theirs by whatever uses them.
+        // Rows are copied into their tiles, and the matmul writes each result where it belongs.
         let copied_length = if is_weights { x_length + columns } else { x_length };
         let copied_rows = (self.rows + self.most_tiles() * self.tile_rows) as f64;
         let sorting = memory_time(device, copied_rows * copied_length as f64 * element_bytes);

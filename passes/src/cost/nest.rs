@@ -214,7 +214,12 @@ impl MinimumWork {
         for store in &nest.stores {
             // A store that adds reads its element first.
             let transfers = if store.add { 2.0 } else { 1.0 };
-            stores[store.address.buffer] += accesses(nest, &dependence, &store.address) * transfers;
+            let mut count = accesses(nest, &dependence, &store.address);
+            if matmul_dtype.is_some() {
+                // The mask of a ragged matmul leaves out its padding.
+                count = count.min(nest.buffers[store.address.buffer].elements as f64);
+            }
+            stores[store.address.buffer] += count * transfers;
         }
 
         let mut buffer_traffic = Vec::with_capacity(nest.buffers.len());

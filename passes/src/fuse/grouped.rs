@@ -24,10 +24,23 @@ impl Fuser<'_> {
     pub(super) fn start_tile_matmul(&mut self, value: ValueId, is_transposed: bool, used: VisibleShare) {
         let graph = self.graph;
         let node = &graph[value];
-        let [tiles, groups, matrices] = node.operands[..] else { unreachable!("it has three operands") };
-        let [_, tile_rows, depth] = graph[tiles].ty.shape[..] else { unreachable!("tiles are matrices") };
+        let [tiles, groups, matrices, ref destinations @ ..] = node.operands[..] else {
+            unreachable!("it has operands")
+        };
+        let [tile_count, tile_rows, depth] = graph[tiles].ty.shape[..] else { unreachable!("tiles are matrices") };
         let shape = &graph[matrices].ty.shape;
-        let BatchedMatmul { kernel, batch, row, column, step } = self.start_batched_matmul(value, depth);
+        let columns = node.ty.shape[1];
+        let BatchedMatmul { kernel, batch, row, column, step } =
+            self.start_batched_matmul(value, [tile_count, tile_rows, columns, depth]);
+        if let &[destinations] = destinations {
+            let slot = linearize(ROLES.len(), &[batch.clone(), row.clone()], &[tile_count, tile_rows]);
+            let destination = self.element(kernel, destinations, vec![slot]);
+            let draft = &mut self.kernels[kernel];
+            let first = draft.constant(Scalar::Int(0), DType::I32);
+            draft.store.address.mask = Some(draft.map(Elementwise::Le, &[first, destination], DType::Bool));
+            draft.store.address.lookup = Some((destination, columns as i64));
+            draft.store.address.at = column.clone();
+        }
 
         let group = self.element(kernel, groups, vec![batch.clone()]);
         let draft = &mut self.kernels[kernel];
@@ -66,7 +79,9 @@ impl Fuser<'_> {
         let graph = self.graph;
         let node = &graph[value];
         let [x, y, starts, ends] = node.operands[..] else { unreachable!("it has four operands") };
-        let BatchedMatmul { kernel, batch, row, column, step } = self.start_batched_matmul(value, graph[x].ty.shape[0]);
+        let [groups, rows, columns] = node.ty.shape[..] else { unreachable!("it gives matrices") };
+        let BatchedMatmul { kernel, batch, row, column, step } =
+            self.start_batched_matmul(value, [groups, rows, columns, graph[x].ty.shape[0]]);
         let lhs = self.matmul_operand(kernel, x, vec![step.clone(), row]);
         let rhs = self.matmul_operand(kernel, y, vec![step, column]);
         let [start, end] = [starts, ends].map(|bounds| self.element(kernel, bounds, vec![batch.clone()]));
@@ -75,12 +90,11 @@ impl Fuser<'_> {
         draft.store.value = draft.expr(ExprKind::RaggedDot { lhs, rhs, start, end }, node.ty.dtype);
     }
 
-    fn start_batched_matmul(&mut self, value: ValueId, depth: u64) -> BatchedMatmul {
-        let shape = &self.graph[value].ty.shape;
-        let loops: Vec<Loop> =
-            shape.iter().chain([&depth]).zip(ROLES).map(|(&extent, role)| Loop { extent, role }).collect();
+    /// It stores its results in order.
+    fn start_batched_matmul(&mut self, value: ValueId, extents: [u64; 4]) -> BatchedMatmul {
+        let loops: Vec<Loop> = extents.into_iter().zip(ROLES).map(|(extent, role)| Loop { extent, role }).collect();
         let variables = loop_variables(&loops);
-        let kernel = self.new_kernel(value, loops, linearize(ROLES.len(), &variables[..shape.len()], shape));
+        let kernel = self.new_kernel(value, loops, linearize(ROLES.len(), &variables[..3], &extents[..3]));
         let [batch, row, column, step] = variables.try_into().expect("there is a loop of each role");
         BatchedMatmul { kernel, batch, row, column, step }
     }

@@ -10,7 +10,7 @@ use crate::cost::GroupTiling;
 use Elementwise::{Add, And, Eq, FloorDiv, Le, Lt, Mul, Sub};
 use tg_ir::ids::ValueId;
 use tg_ir::layout::IndexSet;
-use tg_ir::op::{Elementwise, GroupedMatmul, Op, Reduction, Stride, VisibleShare};
+use tg_ir::op::{Elementwise, GroupedMatmul, Op, Reduction, VisibleShare};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// The rows of a chunk are about the square root of all, within these bounds.
@@ -18,11 +18,9 @@ const CHUNK_ROWS: [u64; 2] = [16, 256];
 
 /// Where the rows go. All are i32.
 struct Routing {
-    /// For each row, or -1 if it is in no group.
-    slots: ValueId,
     /// For each slot its row, or -1.
     rows: ValueId,
-    /// For each tile, or the count of groups if it is not used.
+    /// For each tile. It is at least the count of groups if the tile has no matrix.
     groups: ValueId,
     /// For each group, the slots of its tiles.
     starts: ValueId,
@@ -54,7 +52,7 @@ impl FragmentBuilder<'_> {
             is_transposed: form == GroupedMatmul::TransposedRows,
             used: VisibleShare::new(used_share),
         });
-        let products_type = TensorType::new(ty.dtype, [tiles, tiling.tile_rows, columns]);
+        let products_type = TensorType::new(ty.dtype, [row_count, columns]);
 
         if tiling.tile_rows == 1 {
             let whole = TensorType::new(self.dtype(x), [&row_shape[..], &[depth]].concat());
@@ -64,7 +62,9 @@ impl FragmentBuilder<'_> {
             return self.builder.reshape(products, ty.shape);
         }
 
-        let routing = self.route(ids, held.len(), &tiling);
+        // The rows that are in no group have tiles too, through which they get their zeros.
+        let sorted_groups = held.len() + u64::from(form != GroupedMatmul::Weights);
+        let routing = self.route(ids, sorted_groups, &tiling);
         let x = self.rows_in_slots(x, &row_shape, routing.rows);
         if form == GroupedMatmul::Weights {
             let y = self.rows_in_slots(other, &row_shape, routing.rows);
@@ -73,10 +73,8 @@ impl FragmentBuilder<'_> {
             return self.builder.push(LocalOp::Kernel(LocalKernel::RaggedMatmul { used }), &operands, ty);
         }
         let x = self.builder.reshape(x, [tiles, tiling.tile_rows, depth]);
-        let products = self.builder.push(tile_matmul, &[x, routing.groups, other], products_type);
-        let products = self.builder.reshape(products, [tiles * tiling.tile_rows, columns]);
-        let rows = self.gather("zn,r->rn", products, routing.slots, &[row_count, columns]);
-        self.builder.reshape(rows, ty.shape)
+        let products = self.builder.push(tile_matmul, &[x, routing.groups, other, routing.rows], products_type);
+        self.builder.reshape(products, ty.shape)
     }
 
     /// The indices as an i32 vector that counts this rank's groups, with their count for a row that is in none of them.
@@ -159,13 +157,10 @@ impl FragmentBuilder<'_> {
         let groups = self.reduce_away(Reduction::Sum, has_ended, 1);
 
         let rows = self.rows_of_slots(slots, first_slots, groups, tiling.tile_rows);
-        let slots = self.builder.reshape(slots, [chunks * chunk]);
-        let unpadded = TensorType::new(DType::I32, [row_count]);
-        let slots = self.builder.add(Op::Slice(vec![Stride::WHOLE]), &[slots], unpadded);
-        Routing { slots, rows, groups, starts, ends }
+        Routing { rows, groups, starts, ends }
     }
 
-    /// The inverse of `slots`. Each slot finds the chunk that its row is in, and then the row.
+    /// The inverse of `slots`, which has the slot of each row or -1. Each slot finds the chunk that its row is in, and then the row.
     fn rows_of_slots(&mut self, slots: ValueId, first_slots: ValueId, groups: ValueId, tile_rows: u64) -> ValueId {
         let [chunks, chunk] = self.builder.ty(slots).shape[..] else { unreachable!("the rows are in chunks") };
         let tiles = self.builder.ty(groups).elements();

@@ -57,6 +57,12 @@ impl<'a> Cluster<'a> {
         }
     }
 
+    /// How many times slower than the mean the slowest pipeline rank is.
+    pub fn slowest_rank(&self, ranks: u64) -> f64 {
+        let speeds = self.by_rank(ranks, speed);
+        speeds.iter().sum::<f64>() / ranks as f64 / speeds.iter().copied().fold(f64::INFINITY, f64::min)
+    }
+
     /// The mean of a measure over the devices of each pipeline rank.
     fn by_rank(&self, ranks: u64, measure: impl Fn(&Device) -> f64) -> Vec<f64> {
         let of_ranks = self.fabrics.devices.chunks(self.fabrics.devices.len() / ranks as usize);

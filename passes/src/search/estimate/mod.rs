@@ -260,6 +260,7 @@ impl MeshEstimator<'_, '_> {
     }
 
     fn estimate(&self, variant: &Variant, passes: &[EntryPasses], pipeline: &PipelineCosts) -> Estimate {
+        let slowest_rank = self.cluster.slowest_rank(variant.shape.ranks);
         let mut estimate = Estimate { time: Seconds(0.0), work: Seconds(0.0), fullness: 0.0, imbalance: 0.0 };
         for (entry, passes) in passes.iter().enumerate() {
             let shape = PipelineShape { micro_batches: passes.micro_batches, ..variant.shape };
@@ -272,7 +273,8 @@ impl MeshEstimator<'_, '_> {
             };
             let calls = self.context.calls[entry];
             estimate.time += step_time(&work, &shape) * calls;
-            estimate.work += step_time(&work, &PipelineShape { ranks: 1, ..shape }) * calls;
+            // The solver knows no stages, so it prices every op on the slowest of them.
+            estimate.work += step_time(&work, &PipelineShape { ranks: 1, ..shape }) * (calls * slowest_rank);
             estimate.imbalance += passes.compute.imbalance;
             let weights = &passes.weight_bytes[variant.weights as usize];
             let activations = &passes.activation_bytes[variant.remat as usize];
