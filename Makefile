@@ -40,9 +40,11 @@ test-models: build
 	$(PYTHON) frontend/tests/onnx/node_cases.py target/onnx/nodes
 	$(PYTHON) tests/models/nodes.py target/release/tg target/onnx/nodes
 	$(PYTHON) tests/models/export.py target/onnx/models
+	$(PYTHON) tests/models/architectures.py target/onnx/models
 	$(PYTHON) tests/models/check.py target/release/tg target/onnx/models/*
-	cargo build --release --locked --example generate
-	$(PYTHON) tests/models/generate.py target/release/examples/generate
+	$(PYTHON) tests/models/generate.py target/release/tg
+	$(PYTHON) tests/cases/families/make.py target/families --more --seed 1
+	TG_FAMILIES=$(CURDIR)/target/families cargo test --workspace --locked --test suite families::
 
 lint:
 	@scripts/setup lint

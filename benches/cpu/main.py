@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import decoding
+import experts
 import footprint
 import jax
 import networks
@@ -19,7 +20,7 @@ import operations
 import training
 from contest import CORES, WORK, Contest
 
-CONTESTS = operations.CONTESTS | networks.CONTESTS | decoding.CONTESTS | training.CONTESTS
+CONTESTS = operations.CONTESTS | networks.CONTESTS | decoding.CONTESTS | training.CONTESTS | experts.CONTESTS
 
 
 def limits() -> dict[str, float]:

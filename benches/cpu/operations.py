@@ -1,4 +1,4 @@
-"""Single operations: matmuls beside OpenBLAS, and a softmax and a layer norm beside PyTorch and XLA."""
+"""Single operations: matmuls beside OpenBLAS, and others beside PyTorch, XLA and NumPy."""
 
 from collections.abc import Callable
 from functools import partial
@@ -72,6 +72,28 @@ def layer_norm() -> Contest:
     )
 
 
+def sort(name: str, *shape: int) -> Contest:
+    x = normal(*shape)
+    tensor = torch.from_numpy(x)
+    peers = [
+        peer("NumPy", lambda: np.argsort(x, kind="stable")),
+        peer("PyTorch", lambda: torch.argsort(tensor, stable=True)),
+    ]
+    return Contest(name, [*peers, of_inputs(name, "argsort(x)", {"x": x})], "bytes", 2 * x.nbytes)
+
+
+def transposed_convolution() -> Contest:
+    inputs = {"x": normal(2, 256, 32, 32), "w": normal(256, 128, 4, 4)}
+    x, w = map(torch.from_numpy, inputs.values())
+    contestants = [
+        peer("PyTorch", lambda: torch.nn.functional.conv_transpose2d(x, w, stride=2, padding=1)),
+        of_inputs("conv-transpose", "conv_transpose(x, w, stride: 2, pad: 1)", inputs),
+    ]
+    return Contest("conv-transpose", contestants, "flops", 2 * x.numel() * w[0].numel())
+
+
 NAMED = {f"matmul-{m}x{n}x{k}": (m, n, k) for m, n, k in MATMULS}
 CONTESTS: dict[str, Callable[[], Contest]] = {name: partial(matmul, name, *sizes) for name, sizes in NAMED.items()}
-CONTESTS |= {"softmax": softmax, "layer-norm": layer_norm}
+CONTESTS |= {"softmax": softmax, "layer-norm": layer_norm, "conv-transpose": transposed_convolution}
+SORTS = {"sort-long": (151936,), "sort-rows": (1024, 256)}
+CONTESTS |= {name: partial(sort, name, *shape) for name, shape in SORTS.items()}

@@ -14,6 +14,8 @@ const LLAMA: &str = "examples/llama.tg";
 const GPT2: &str = "examples/gpt2.tg";
 const MOE: &str = "examples/moe.tg";
 const MLP: &str = "examples/mlp.tg";
+const QWEN3_MOE: &str = "frontend/models/qwen3_moe.tg";
+const DEEPSEEK: &str = "frontend/models/deepseek_v3.tg";
 const RESNET: &str = "examples/resnet.tg";
 const CONVOLUTIONS: &str = "benches/regret/models/convolutions.tg";
 const ENCODER_DECODER: &str = "benches/regret/models/encoder_decoder.tg";
@@ -30,6 +32,7 @@ const ETHERNET: &str = "examples/topologies/two-nodes-ethernet.toml";
 const LLAMA_8B: &str = "LAYERS=8 D=4096 HEADS=32 KV_HEADS=8 FFN=14336 VOCAB=128256 TIED=false T=bf16";
 const LLAMA_70B: &str = "LAYERS=8 D=8192 HEADS=64 KV_HEADS=8 FFN=28672 VOCAB=128256 TIED=false T=bf16";
 const MIXTRAL: &str = "LAYERS=4 D=4096 HEADS=32 FFN=14336 VOCAB=32000 EXPERTS=8 S=2048 T=bf16";
+const QWEN3_235B: &str = "LAYERS=4 D=4096 HEADS=64 KV_HEADS=4 WIDTH=128 EXPERTS=128 EXPERT_FFN=1536 S=4096 T=bf16";
 const SMALL_EXPERTS: &str = "LAYERS=4 D=2048 HEADS=16 FFN=1024 VOCAB=32000 EXPERTS=64 TOP_K=4 S=1024 T=bf16";
 
 const fn workload(
@@ -60,6 +63,8 @@ pub const WORKLOADS: &[Workload] = &[
     workload("decoding a long cache", LLAMA, "decode", "dgx-h100:16", &[LLAMA_8B, "B=1 S=524288"]),
     workload("experts", MOE, "train", "dgx-h100:16", &[MIXTRAL, "B=32"]),
     workload("many experts", MOE, "train", "dgx-h100:64", &[SMALL_EXPERTS, "B=128"]),
+    workload("Qwen3-235B", QWEN3_MOE, "train", "dgx-h100:64", &[QWEN3_235B, "B=128"]),
+    workload("DeepSeek-V3", DEEPSEEK, "train", "dgx-h100:64", &["LAYERS=3 DENSE_LAYERS=1 S=4096 T=bf16 B=128"]),
     workload("experts, forward", MOE, "forward", "dgx-a100:8", &[MIXTRAL, "B=2 S=256"]),
     workload("time-major", TIME_MAJOR, "train", "dgx-h100:32", &[]),
     workload("time-major, 3 devices", TIME_MAJOR, "train", "dgx-a100-40gb:3", &["B=32"]),

@@ -1,7 +1,7 @@
-"""Compares the greedy continuations of examples/generate.rs with those of transformers, both computed in f32."""
+"""Compares the greedy tokens of `tg generate` with those of transformers, both computed in f32."""
 
 import argparse
-import re
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -10,42 +10,53 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
-FILES = ["config.json", "tokenizer.json", "model.safetensors"]
-PROMPT = "The history of the Roman Empire begins with"
+FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+# Each model, and whether its prompts are a chat.
+CASES = [
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", False),
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", True),
+    ("openai-community/gpt2", False),
+]
+PROMPTS = ["The history of the Roman Empire begins with", "What is the capital of France?", "Café"]
 TOKENS = 32
 TARGETS = ["cpu:1", "cpu:2", "cpu:3"]
 
 
-def continuation(name: str) -> str:
+def continuations(name: str, is_chat: bool) -> list[list[int]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    prompt = tokenizer(PROMPT, return_tensors="pt")
-    ids = model.generate(**prompt, max_new_tokens=TOKENS, do_sample=False)[0]
-    assert len(ids) == prompt.input_ids.shape[1] + TOKENS, "the text ended early"
-    return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-
-
-def check(program: Path, name: str) -> bool:
-    (folder,) = {Path(hf_hub_download(name, file)).parent for file in FILES}
-    expected, right = continuation(name), True
-    for target in TARGETS:
-        command = [str(program), str(folder), PROMPT, "-n", str(TOKENS), "-t", target, "--spread"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        speed = re.search(f"^{TOKENS} new tokens.*", done.stderr, re.MULTILINE)
-        if speed and done.stdout == expected + "\n":
-            print(f"{name} on {target}: the same {speed[0]}", flush=True)
+    found = []
+    for prompt in PROMPTS:
+        if is_chat:
+            messages = [{"role": "user", "content": prompt}]
+            encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         else:
-            print(f"{name} on {target}: WRONG\n{done.stdout!r} is not\n{expected!r}\n{done.stderr}", flush=True)
+            encoded = tokenizer(prompt, return_tensors="pt")
+        ids = model.generate(**encoded, max_new_tokens=TOKENS, do_sample=False)[0]
+        found.append(ids[encoded.input_ids.shape[1] :].tolist())
+    return found
+
+
+def check(tg: Path, name: str, is_chat: bool) -> bool:
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in FILES}
+    expected, right = continuations(name, is_chat), True
+    for target in TARGETS:
+        flags = ["-n", str(TOKENS), "-t", target, "--spread", "--json", *(["--chat"] if is_chat else [])]
+        report = json.loads(subprocess.check_output([str(tg), "generate", str(folder), *PROMPTS, *flags]))
+        case = f"{name}{' in a chat' if is_chat else ''} on {target}"
+        if report["tokens"] == expected:
+            print(f"{case}: the same tokens, at {report['tokens_per_s']:.0f} a second", flush=True)
+        else:
+            print(f"{case}: WRONG\n{report['tokens']} is not\n{expected}", flush=True)
             right = False
     return right
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("program", type=Path, help="the built example")
-    program = parser.parse_args().program
-    right = [check(program, name) for name in MODELS]
+    parser.add_argument("tg", type=Path)
+    tg = parser.parse_args().tg
+    right = [check(tg, name, is_chat) for name, is_chat in CASES]
     sys.exit(not all(right))
 
 
