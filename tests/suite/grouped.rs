@@ -56,7 +56,7 @@ fn any_routing_is_right_on_one_to_four_devices() {
 
 #[test]
 fn few_rows_and_deep_groups_are_right() {
-    for (dtype, sizes) in [("f32", [2, 16, 40]), ("f32", [700, 24, 8]), ("bf16", [40, 32, 24]), ("f32", [9, 600, 5])] {
+    for (dtype, sizes) in [("f32", [2, 16, 40]), ("f32", [700, 24, 8]), ("bf16", [40, 32, 24]), ("f32", [9, 900, 21])] {
         let model = experts(dtype, sizes, ROUTINGS[0], true);
         verify(&model, &plan(&model, "cpu:1", &spread()));
     }

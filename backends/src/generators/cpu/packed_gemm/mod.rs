@@ -80,7 +80,7 @@ pub fn generate(origin: &NestPoint, matmul: &MatmulLoops, config: &PackedGemm) {
 impl<'a, 'k> OutputBlock<'a, 'k> {
     fn compute(&self) {
         let k = self.operands.point.k;
-        let GemmBlocking { tile_m, tile_n, block_k, .. } = self.operands.blocking;
+        let GemmBlocking { tile_m, tile_n, block_m, block_k, .. } = self.operands.blocking;
         let depth_axis = &self.operands.matmul.depth;
         let [start, end] = self.depth_range;
         if self.is_ragged() {
@@ -96,12 +96,39 @@ impl<'a, 'k> OutputBlock<'a, 'k> {
             k.for_range(0, self.columns.count, tile_n, |column_offset| {
                 let panel = self.start_panel(depth, is_last_depth_block, column_offset);
                 k.for_range(0, self.rows.count, tile_m, |row_offset| self.compute_tile(&panel, row_offset));
+                if self.stores_whole_panels() {
+                    let sums = ScratchMatrix { start: self.accumulators.at(column_offset * block_m), pitch: tile_n };
+                    k.when(is_last_depth_block, || self.epilogue_by_columns(panel.columns, sums));
+                }
             });
         });
     }
 
     fn is_ragged(&self) -> bool {
         self.operands.matmul.depth_range.is_some()
+    }
+
+    /// Whether each column goes to a place of its own, and the sums of a whole panel are in scratch. A column is then stored
+    /// in one run, where tiles would write a few elements to each of many cache lines.
+    fn stores_whole_panels(&self) -> bool {
+        let PackedOperands { point, matmul, blocking, .. } = &self.operands;
+        let mut lookups = point.nest.stores.iter().filter_map(|store| store.address.lookup);
+        matmul.depth.extent() > blocking.block_k
+            && lookups
+                .any(|(index, _)| self.columns.axis.loops().any(|number| point.context.depends_on_loop(index, number)))
+    }
+
+    fn epilogue_by_columns(&self, columns: LoopRange<'_, 'k>, sums: ScratchMatrix<'k>) {
+        let point = &self.operands.point;
+        point.k.for_each(columns.count, |column| {
+            let column_point =
+                point.at(columns.axis, columns.start + column).hoist_invariants(&point.nest.stored_exprs());
+            point.k.for_each(self.rows.count, |row| {
+                let mut point = column_point.at(self.rows.axis, self.rows.start + row);
+                point.define(self.operands.matmul.dot, sums.start.at(row * sums.pitch + column).load(1));
+                point.store_results();
+            });
+        });
     }
 
     fn store_empty_sums(&self) {
@@ -163,7 +190,9 @@ impl<'a, 'k> OutputBlock<'a, 'k> {
             k.when(panel.depth.start.gt(self.depth_range[0]), || tile.add_matrix(partial_sums));
             tile.store(partial_sums);
         });
-        k.when(panel.is_last_depth_block, || self.epilogue(rows, panel.columns, partial_sums));
+        if !self.stores_whole_panels() {
+            k.when(panel.is_last_depth_block, || self.epilogue(rows, panel.columns, partial_sums));
+        }
     }
 
     /// Runs the micro-kernel over a block of K, in segments within which each row of A is contiguous.
