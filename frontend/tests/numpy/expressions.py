@@ -240,7 +240,9 @@ def transposed_convolutions():
         z, kernel = floats(2, 4, *spatial), floats(4, 3, *size)
         full = np.zeros((2, groups, 3, *((np.array(spatial) - 1) * stride + (np.array(size) - 1) * dilation + 2)))
         for at, tap in itertools.product(np.ndindex(*spatial), np.ndindex(*size)):
-            term = np.einsum("ngc,gco->ngo", z[..., *at].reshape(2, groups, -1), kernel[..., *tap].reshape(groups, -1, 3))
+            term = np.einsum(
+                "ngc,gco->ngo", z[..., *at].reshape(2, groups, -1), kernel[..., *tap].reshape(groups, -1, 3)
+            )
             full[..., *(np.array(at) * stride + np.array(tap) * dilation)] += term
         expected = full.reshape(2, -1, *full.shape[3:])[..., *[slice(1, -1)] * len(size)]
         settings = f"stride: {stride}, dilation: {dilation}, groups: {groups}, pad: 1, output_padding: 1"

@@ -30,7 +30,9 @@ def case(operator, inputs, outputs=("y",), domain="com.microsoft", **attributes)
     results = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in wanted]
     node = helper.make_node(operator, names, outputs, domain=domain, **attributes)
     opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(helper.make_graph([node], "g", ports, results, fixed), opset_imports=opsets, ir_version=10)
+    model = helper.make_model(
+        helper.make_graph([node], "g", ports, results, fixed), opset_imports=opsets, ir_version=10
+    )
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(wanted, given)
     path = Path(sys.argv[1]) / f"{operator}{next(numbers)}"
     path.with_suffix(".onnx").write_bytes(model.SerializeToString())
@@ -53,7 +55,13 @@ tables = [floats(12, 8), floats(12, 8)]
 for interleaved in [0, 1]:
     case("RotaryEmbedding", [x, np.array([4]), *tables], interleaved=interleaved)
     positions = np.array([[1, 5, 2], [0, 9, 9]])
-    case("RotaryEmbedding", [floats(2, 2, 3, 32), positions, *tables], interleaved=interleaved, rotary_embedding_dim=16, num_heads=2)
+    case(
+        "RotaryEmbedding",
+        [floats(2, 2, 3, 32), positions, *tables],
+        interleaved=interleaved,
+        rotary_embedding_dim=16,
+        num_heads=2,
+    )
 
 present = ["y", "keys", "values"]
 keys, values = floats(2, 5, 32), floats(2, 5, 8)

@@ -226,6 +226,11 @@ fn expert_count(context: &SearchContext<'_>) -> u64 {
 
 fn wrong_experts(context: &SearchContext<'_>, ep: u64) -> String {
     let experts = expert_count(context);
+    if experts == 1 && context.statistics.ops.iter().any(|op| matches!(op.rule.op, tg_ir::op::Op::Grouped(_))) {
+        return format!(
+            "ep is {ep}, but the rows of a grouped matmul do not travel to their experts; zero=3, tp and pp divide those"
+        );
+    }
     format!(
         "ep is {ep}, but must divide the devices of a stage, and be at most the number of experts, which is {experts}"
     )

@@ -35,8 +35,9 @@ const VALUES_FOR_EXTRA_STEPS: f64 = 27_000.0;
 const MAX_EXTRA_STEPS: f64 = 48.0;
 /// Training has more configs to try, so where its module is not large it has up to this many times those extra steps.
 const MAX_FACTOR_OF_TRAINING: f64 = 3.0;
-/// While no plan fits, the search goes on to this many times its budget.
+/// While no plan fits, the search goes on to this many times its budget, and until it has tried so many plans.
 const OVERRUN_WITHOUT_PLAN: u64 = 3;
+const MIN_PLANS_TO_REFUSE: usize = 3;
 /// While the only plan is slower than its solver said by this factor, it goes on to this many times its budget.
 const DISAPPOINTMENT: f64 = 1.05;
 const OVERRUN_AFTER_DISAPPOINTMENT: u64 = 2;
@@ -249,7 +250,7 @@ impl Search<'_, '_> {
             let is_promising =
                 matches!(&task, Task::Lower { expected, .. } if best.is_none_or(|best| *expected < best));
             if self.evaluator.steps >= allowed
-                && best.is_some()
+                && best.is_some_and(|best| best.overflow == 1.0 || self.plans.len() >= MIN_PLANS_TO_REFUSE)
                 && !(is_promising && self.evaluator.steps <= allowed + 1)
             {
                 return Ok(StopReason::Budget);

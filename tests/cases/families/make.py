@@ -30,21 +30,29 @@ DEEPSEEK |= {"moe_intermediate_size": 4, "first_k_dense_replace": 1}
 # A name has its family first. After that, "old" is spelt as in transformers 4, "shards" is saved in several files, "fused"
 # has one tensor for all experts, and "bf16" is stored so.
 CASES = {
-    "gpt2": GPT2 | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu", "tie_word_embeddings": False},
+    "gpt2": GPT2
+    | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu", "tie_word_embeddings": False},
     "llama-old-bf16": SMALL
     | {"attention_bias": True, "mlp_bias": True, "head_dim": 6, "tie_word_embeddings": True, "pad_token_id": 8}
     | {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16, "rope_theta": 20.0}},
     "mistral": SMALL
     | {"sliding_window": 3, "max_position_embeddings": 7, "hidden_act": "gelu"}
     | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 50.0}},
-    "qwen2-old": SMALL | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "rope_parameters": YARN},
+    "qwen2-old": SMALL
+    | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "rope_parameters": YARN},
     "qwen3": SMALL
     | {"head_dim": 6, "attention_bias": True, "rms_norm_eps": 0.01}
     | {"rope_parameters": LONG | {"original_max_position_embeddings": 8, "rope_theta": 10.0}},
     "mixtral-shards": SMALL | BALANCED | {"num_local_experts": 3, "sliding_window": 5},
     "qwen3_moe-fused": SMALL
     | BALANCED
-    | {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 4, "mlp_only_layers": [1], "num_hidden_layers": 3},
+    | {
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 4,
+        "mlp_only_layers": [1],
+        "num_hidden_layers": 3,
+    },
     "gemma3_text-old": SMALL
     | {"head_dim": 6, "sliding_window": 4, "query_pre_attn_scalar": 3, "final_logit_softcapping": 4.0}
     | {"layer_types": ["sliding_attention", "full_attention"], "pad_token_id": 0}

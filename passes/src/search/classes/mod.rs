@@ -26,7 +26,7 @@ use std::collections::BTreeSet;
 use tg_ir::ids::ValueId;
 use tg_ir::microbatch::Phase;
 use tg_ir::module::Module;
-use tg_ir::op::{DimMap, Factors};
+use tg_ir::op::{DimMap, Factors, Op};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ClassId(pub usize);
@@ -97,7 +97,7 @@ impl DimensionClasses {
         let mut appearances: Vec<BTreeSet<(usize, usize, usize)>> = vec![BTreeSet::new(); self.count];
         let mut companions: Vec<BTreeSet<ClassId>> = vec![BTreeSet::new(); self.count];
         for (number, entry) in module.entries.iter().enumerate() {
-            let is_compared = |op: &tg_ir::op::Op| op.is_matmul() || op.lookup_dim().is_some();
+            let is_compared = |op: &Op| op.is_matmul() || op.lookup_dim().is_some() || matches!(op, Op::TopK { .. });
             for (value, node) in
                 entry.graph.nodes().filter(|(_, node)| node.phase == Phase::Forward && is_compared(&node.op))
             {
