@@ -36,12 +36,18 @@ impl Origin {
         })
     }
 
-    /// `line LINE` or `node NODE`, where the file goes without saying.
+    /// `line LINE` or `node NODE`, where the file goes without saying; or else `FILE:LINE`.
     pub fn brief(self, files: &[String]) -> String {
         match self.node(files) {
             Some(node) => format!("node {}", crate::spelling::printable(node)),
+            None if self.is_imported(files) => self.locate(files),
             None => format!("line {}", self.line),
         }
+    }
+
+    /// Whether it is in a file that the program imports. Flags count as further files too.
+    fn is_imported(self, files: &[String]) -> bool {
+        self.file.index() > 0 && files.get(self.file.index()).is_some_and(|file| file.ends_with(".tg"))
     }
 }
 

@@ -40,6 +40,8 @@ def architectures() -> Iterator[tuple[str, Any, dict[str, Any]]]:
         yield folder.name.split("-")[0], model, {"input_ids": ids}
 
     t5 = transformers.T5Config(vocab_size=41, d_model=16, d_kv=4, d_ff=24, num_layers=2, num_heads=2, use_cache=False)
+    # PyTorch cannot export its fused attention in this model.
+    t5._attn_implementation = "eager"
     inputs = {"input_ids": ids, "attention_mask": ids % 5 > 0, "decoder_input_ids": ids[:, :4].clone()}
     yield "t5", transformers.T5ForConditionalGeneration(t5), inputs
 

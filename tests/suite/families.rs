@@ -103,6 +103,7 @@ fn what_is_not_supported_is_refused_by_name() {
         ("qwen3", json!({ "quantization_config": { "quant_method": "awq" } }), "quantization_config"),
         ("gemma3_text-old", json!({ "use_bidirectional_attention": true }), "use_bidirectional_attention"),
         ("deepseek_v3", json!({ "scoring_func": "softmax" }), "scoring_func"),
+        ("gpt2", json!({ "n_layer": "2" }), "n_layer is \"2\" in config.json"),
         ("gpt2", json!({ "add_cross_attention": true }), "add_cross_attention"),
     ];
     for (case, changes, cause) in cases {
