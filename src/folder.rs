@@ -4,8 +4,9 @@ use crate::Error;
 use crate::files::read_text;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
+use tg_frontend::Checkpoint;
 use tg_frontend::models::{BuiltInFile, FAMILIES};
-use tg_runtime::{Port, TensorFiles, TensorSource, TensorView};
+use tg_runtime::{Port, Role, TensorFiles, TensorSource, TensorView};
 
 const CONFIG: &str = "config.json";
 /// The files of weights, or their index, have this in their names.
@@ -68,6 +69,18 @@ impl TensorSource for FolderWeights {
             Some(files) => files.find(port),
             None => TensorFiles::open([&self.folder]).map(|_| None),
         }
+    }
+}
+
+impl Checkpoint for FolderWeights {
+    fn tensor_names(&self) -> Vec<&str> {
+        self.names()
+    }
+
+    /// A tensor that cannot be read counts as different, so that it is wanted and its fault is told.
+    fn are_equal(&self, first: &str, second: &str) -> bool {
+        let read = |name| self.files.as_ref()?.as_stored(Role::Weights, name).ok();
+        read(first).is_some_and(|first| Some(first) == read(second))
     }
 }
 

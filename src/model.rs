@@ -125,10 +125,11 @@ impl Model {
             Some(ModelFolder { config, config_path, weights }) => (config, Some(config_path), weights),
             None => Default::default(),
         };
-        let weight_names = weights.iter().flat_map(TensorSource::names).map(Into::into).collect();
+        let folder_weights = weights.map(Arc::new);
+        let checkpoint = folder_weights.clone().map(|weights| weights as _);
         let module =
-            tg_frontend::compile(name, text, &tg_frontend::SourceOptions { defines, entries, config, weight_names })?;
-        Self { config_path, folder_weights: weights.map(Arc::new), ..Self::from_module(module) }.pinned(options)
+            tg_frontend::compile(name, text, &tg_frontend::SourceOptions { defines, entries, config, checkpoint })?;
+        Self { config_path, folder_weights, ..Self::from_module(module) }.pinned(options)
     }
 
     /// A module that was read as text IR and verified.

@@ -28,8 +28,14 @@ pub struct SourceOptions {
     pub entries: Vec<String>,
     /// What the builtin `config` reads.
     pub config: serde_json::Value,
-    /// The names of a checkpoint's tensors, for the builtin `has_weight`.
-    pub weight_names: Vec<String>,
+    pub checkpoint: Option<std::sync::Arc<dyn Checkpoint>>,
+}
+
+/// What a program may ask about the weights of its folder.
+pub trait Checkpoint: std::fmt::Debug + Send + Sync {
+    fn tensor_names(&self) -> Vec<&str>;
+
+    fn are_equal(&self, first: &str, second: &str) -> bool;
 }
 
 /// Compiles the program `text`, which messages and origins call `name`.

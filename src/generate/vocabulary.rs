@@ -3,8 +3,12 @@
 use crate::Error;
 use crate::files::read_text;
 use crate::folder::read_settings;
+use minijinja::value::Kwargs;
 use minijinja::{Environment, ErrorKind};
+use serde::Serialize;
+use serde_json::ser::PrettyFormatter;
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::path::{Path, PathBuf};
 use tokenizers::Tokenizer;
@@ -56,23 +60,27 @@ impl Vocabulary {
     pub fn chat_prompt(&self, system: Option<&str>, message: &str) -> Result<String, Error> {
         let settings = self.settings("tokenizer_config.json")?;
         let (file, template) = self.chat_template(&settings)?;
-        let mut context = serde_json::Map::new();
-        for (name, token) in settings.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token")) {
-            context.insert(name.clone(), token.get("content").unwrap_or(token).clone());
+        // A config that lists its added tokens is the newer form, which has no need of the map.
+        let is_older = settings.get("added_tokens_decoder").is_none();
+        let map = if is_older { self.settings("special_tokens_map.json")? } else { Value::Null };
+        let mut context: BTreeMap<&str, minijinja::Value> = BTreeMap::new();
+        for (name, token) in [&settings, &map].into_iter().filter_map(Value::as_object).flatten() {
+            if let Some(text) = token.get("content").unwrap_or(token).as_str().filter(|_| name.ends_with("_token")) {
+                context.insert(name, text.into());
+            }
         }
-        context.retain(|_, token| token.is_string());
         let turns = system.map(|text| ("system", text)).into_iter().chain([("user", message)]);
-        context.insert(
-            "messages".into(),
-            turns.map(|(role, content)| json!({ "role": role, "content": content })).collect(),
-        );
-        context.insert("add_generation_prompt".into(), true.into());
-        for absent in ["tools", "documents"] {
-            context.insert(absent.into(), Value::Null);
-        }
-        template_environment()
-            .render_str(&template, context)
-            .map_err(|error| self.fault(file, format!("its chat template fails: {error}")))
+        let turns = turns.map(|(role, content)| minijinja::Value::from_iter([("role", role), ("content", content)]));
+        context.extend([("messages", turns.collect()), ("add_generation_prompt", true.into())]);
+        context.extend([("tools", ().into()), ("documents", ().into())]);
+
+        // transformers adds a block that only marks the answers, for training.
+        let marks = regex::Regex::new(r"(\{%[-+]?\s*)(end)?generation\b").expect("it is well formed");
+        let template = marks.replace_all(&template, |found: &regex::Captures<'_>| {
+            format!("{}{}", &found[1], if found.get(2).is_some() { "endwith" } else { "with" })
+        });
+        let rendered = template_environment().render_str(&template, context);
+        rendered.map_err(|error| self.fault(file, format!("its chat template fails: {error}")))
     }
 
     /// The template, and the file that it is in.
@@ -103,9 +111,38 @@ fn template_environment() -> Environment<'static> {
     environment.add_function("raise_exception", |message: String| {
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
+    environment.add_filter("tojson", python_json);
     environment.add_function("strftime_now", |format: &str| {
         let mut text = String::new();
         write!(text, "{}", jiff::Zoned::now().strftime(format)).map(|()| text).map_err(minijinja::Error::from)
     });
     environment
+}
+
+/// JSON as Python's `json.dumps` spaces it, with nothing escaped for HTML.
+fn python_json(value: minijinja::Value, settings: Kwargs) -> Result<String, minijinja::Error> {
+    let refuse = |cause: String| minijinja::Error::new(ErrorKind::InvalidOperation, cause);
+    if settings.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        return Err(refuse("tojson does not support ensure_ascii".into()));
+    }
+    let indent: Option<u8> = settings.get("indent")?;
+    settings.assert_all_used()?;
+    let spaces = vec![b' '; indent.unwrap_or(0).into()];
+    let mut writer = serde_json::Serializer::with_formatter(Vec::new(), PrettyFormatter::with_indent(&spaces));
+    value.serialize(&mut writer).map_err(|error| refuse(error.to_string()))?;
+    let lines = String::from_utf8_lossy(&writer.into_inner()).into_owned();
+    // A line break within a string is escaped, so these are all between items.
+    Ok(if indent.is_some() { lines } else { lines.replace(",\n", ", ").replace('\n', "") })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn templates_write_json_as_python_does() {
+        let template = "{{ {'z': ['<é>', 1], 'a': none} | tojson(ensure_ascii=false) }} {{ [1] | tojson(indent=2) }}";
+        let expected = "{\"z\": [\"<é>\", 1], \"a\": null} [\n  1\n]";
+        assert_eq!(template_environment().render_str(template, ()).unwrap(), expected);
+    }
 }

@@ -104,6 +104,7 @@ fn what_is_not_supported_is_refused_by_name() {
         ("gemma3_text-old", json!({ "use_bidirectional_attention": true }), "use_bidirectional_attention"),
         ("deepseek_v3", json!({ "scoring_func": "softmax" }), "scoring_func"),
         ("gpt2", json!({ "n_layer": "2" }), "n_layer is \"2\" in config.json"),
+        ("llama-old-bf16", json!({ "is_causal": false }), "is_causal"),
         ("gpt2", json!({ "add_cross_attention": true }), "add_cross_attention"),
     ];
     for (case, changes, cause) in cases {
@@ -120,6 +121,27 @@ fn what_is_missing_is_named_but_does_not_stop_planning() {
     folder.refuse("generate . t1", 1, shard.file_name().unwrap().to_str().unwrap());
     for model in [".", "config.json"] {
         folder.succeed(&format!("plan {model} --entry forward -D S=8"));
+    }
+}
+
+#[test]
+fn settings_that_transformers_reads_as_nothing_change_nothing() {
+    let cases = [
+        ("mistral", json!({ "rope_scaling": {}, "attention_dropout": null, "is_causal": null })),
+        ("deepseek_v3", json!({ "attention_bias": null })),
+        // The checkpoint has a head of its own.
+        ("gpt2", json!({ "tie_word_embeddings": true })),
+        ("qwen3", json!({ "tie_word_embeddings": true })),
+    ];
+    for (case, changes) in cases {
+        let expected = TensorFiles::open([file(&format!("tests/cases/families/{case}.safetensors"))]).unwrap();
+        let logits = session(copy_of(case, changes).path(), "forward", 1).call("forward", &expected).unwrap();
+        assert_close(
+            &numbers(&logits[0].1),
+            &numbers(&expected.as_stored(Role::Inputs, "logits").unwrap()),
+            2e-4,
+            case,
+        );
     }
 }
 
@@ -148,11 +170,12 @@ fn a_text_streams_and_ends_at_a_stop_token() {
 fn a_chat_is_its_template_filled_in() {
     let folder = copy_of("qwen3", json!({}));
     let template = "{{ bos_token }}{% for turn in messages %} {{ turn.content.strip() }}{% endfor %}\
-                    {% if add_generation_prompt %} t26{% endif %}";
+                    {% if add_generation_prompt %}{%- generation %} {{ sep_token }}{% endgeneration %}{% endif %}";
     folder.write(
         "tokenizer_config.json",
         json!({ "bos_token": { "content": "t3" }, "chat_template": template }).to_string(),
     );
+    folder.write("special_tokens_map.json", json!({ "sep_token": "t26" }).to_string());
     let tokens = |prompt, flags| json(generate(folder.path(), &[prompt], flags))["tokens"].clone();
     assert_eq!(tokens("t15 t9", "--json --chat --system t14"), tokens(PROMPTS[0], "--json"));
 }

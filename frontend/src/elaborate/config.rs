@@ -1,6 +1,7 @@
-//! The builtins by which a program reads a model's folder: its `config.json`, and the names of its tensors.
+//! The builtins by which a program reads a model's folder: its `config.json`, and which tensors it has.
 
 use super::Elaborator;
+use crate::Checkpoint;
 use crate::diagnostics::{EvalResult, refuse};
 use crate::lower::value::ExprValue;
 use serde_json::Value;
@@ -17,7 +18,8 @@ impl Elaborator<'_> {
                 return Ok(ExprValue::Int(number as i64));
             }
             (ExprValue::Int(_) | ExprValue::Float(_), _) if !setting.is_number() && !setting.is_null() => "a number",
-            (ExprValue::Bool(_), _) if !setting.is_boolean() && !setting.is_null() => "true or false",
+            (ExprValue::Bool(_), ExprValue::None) => return Ok(ExprValue::Bool(false)),
+            (ExprValue::Bool(_), _) if !setting.is_boolean() => "true or false",
             (ExprValue::Text(_), _) if !setting.is_string() && !setting.is_null() => "a string",
             (_, value) => return Ok(value),
         };
@@ -25,9 +27,24 @@ impl Elaborator<'_> {
     }
 
     pub(super) fn has_weight(&self, ending: &ExprValue) -> EvalResult<ExprValue> {
+        Ok(ExprValue::Bool(self.weight_ending_in(ending)?.is_some()))
+    }
+
+    pub(super) fn weights_differ(&self, first: &ExprValue, second: &ExprValue) -> EvalResult<ExprValue> {
+        let both = self.weight_ending_in(first)?.zip(self.weight_ending_in(second)?);
+        let differ = both
+            .zip(self.checkpoint())
+            .is_some_and(|((first, second), checkpoint)| !checkpoint.are_equal(first, second));
+        Ok(ExprValue::Bool(differ))
+    }
+
+    fn checkpoint(&self) -> Option<&dyn Checkpoint> {
+        self.options?.checkpoint.as_deref()
+    }
+
+    fn weight_ending_in(&self, ending: &ExprValue) -> EvalResult<Option<&str>> {
         let ending = self.text(ending)?;
-        let mut names = self.options.iter().flat_map(|options| &options.weight_names);
-        Ok(ExprValue::Bool(names.any(|name| name.ends_with(ending))))
+        Ok(self.checkpoint().into_iter().flat_map(Checkpoint::tensor_names).find(|name| name.ends_with(ending)))
     }
 }
 

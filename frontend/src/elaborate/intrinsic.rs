@@ -39,6 +39,7 @@ impl<'a> Elaborator<'a> {
             ("is_selected", []) => self.is_entry_selected(first),
             ("config", [default]) => self.config(first, default),
             ("has_weight", []) => self.has_weight(first),
+            ("weights_differ", [second]) => self.weights_differ(first, second),
             ("_leaves", []) => ExprValue::list(first.leaves().into_iter().cloned()),
             ("_is_tree", []) => Ok(ExprValue::Bool(first.as_tree().is_some())),
             ("_is_constant", []) => Ok(ExprValue::Bool(first.is_constant())),

@@ -87,3 +87,8 @@ for cache in past:
 lengths = [np.array([2, 6], np.int32), np.array(7, np.int32)]
 inputs = [floats(2, 1, 128), None, None, *past, *lengths, *tables, None, None, floats(4)]
 case("GroupQueryAttention", inputs, present, num_heads=4, kv_num_heads=2, do_rotary=1)
+
+# A first prompt that starts at a later position, and tables that are wider than the part that turns.
+new = [floats(1, 3, 64), floats(1, 3, 32), floats(1, 3, 32), None, None, np.array([2], np.int32), np.array(3, np.int32)]
+case("GroupQueryAttention", [*new, *tables, np.array([[4, 5, 6]])], present, num_heads=4, kv_num_heads=2, do_rotary=1)
+case("RotaryEmbedding", [x, np.array([1]), *tables], num_heads=2, rotary_embedding_dim=8)
