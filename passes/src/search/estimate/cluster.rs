@@ -36,6 +36,7 @@ pub struct Cluster<'a> {
     pub device: Rc<Device>,
     /// How many times longer work takes than if all were as fast, when each has its due share.
     pub slowdown: f64,
+    has_equal_speeds: bool,
     /// A time that no plan on these devices beats, under each policy of remat.
     pub least_time: ByPolicy<Seconds>,
     /// By the ranks and the stages of each.
@@ -51,6 +52,9 @@ impl<'a> Cluster<'a> {
             context,
             device: Rc::new(power_throttled(context.fastest_device, flops)),
             slowdown: speed(context.fastest_device) * count as f64 / total_speed,
+            has_equal_speeds: devices
+                .iter()
+                .all(|&device| speed(context.topology.device(device)) == speed(context.fastest_device)),
             least_time: least_time(context, count),
             fabrics: FabricCache::new(context.topology, devices),
             profiles: FxHashMap::default(),
@@ -59,6 +63,10 @@ impl<'a> Cluster<'a> {
 
     /// How many times slower than the mean the slowest pipeline rank is.
     pub fn slowest_rank(&self, ranks: u64) -> f64 {
+        // Each estimate asks, so thousands of equal devices are not gone through.
+        if ranks == 1 || self.has_equal_speeds {
+            return 1.0;
+        }
         let speeds = self.by_rank(ranks, speed);
         speeds.iter().sum::<f64>() / ranks as f64 / speeds.iter().copied().fold(f64::INFINITY, f64::min)
     }
