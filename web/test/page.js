@@ -65,13 +65,12 @@ try {
   const whole = await range();
   await page.getByRole("button", { name: "zoom in" }).click();
   assert.notEqual(await range(), whole);
-  // A measured lane has gaps, wherever the machine was busy with something else.
-  const status = () => page.getByRole("status").innerText();
-  for (let x = 190; x < 800 && !/ from /.test(await status()); x += 3) {
-    await page.locator("canvas").click({ position: { x, y: 36 } });
-  }
+  // A measured lane may outlast the prediction by any factor, so only the start of the critical path has a known place.
+  await page.getByRole("button", { name: "fit" }).click();
+  assert.equal(await range(), whole);
+  await page.locator("canvas").click({ position: { x: 185, y: 36 } });
   const timeline = await page.locator("main").innerText();
-  assert.match(await status(), / from /);
+  assert.match(await page.getByRole("status").innerText(), / from /);
 
   assert.deepEqual(faults, []);
   console.log(JSON.stringify({ seconds, source, timeline }));
