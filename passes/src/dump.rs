@@ -3,7 +3,7 @@
 
 use crate::allocate::allocate;
 use crate::communicate::{CommunicationOptions, LocalEntry, LocalOp};
-use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList, TaskTransfer};
+use crate::fuse::{BufferAddress, BufferKind, LOOP_CARRIED, Task, TaskKind, TaskList, TaskTransfer};
 use crate::lower::{DeviceGraphs, ProgramAssignment};
 use crate::schedule::{ScheduledOp, StreamOp, schedule};
 use crate::select::{select, select_kernel};
@@ -58,6 +58,9 @@ pub fn local_op_text(op: &LocalOp) -> String {
             let sends = comma_separated(sends);
             let receives = comma_separated(receives);
             format!("exchange {collective} send {{ {sends} }} receive {{ {receives} }}")
+        }
+        LocalOp::Loop(local_loop) => {
+            format!("further rounds {}, at most {}", local_loop.collective, local_loop.most_rounds)
         }
     }
 }
@@ -157,6 +160,10 @@ impl TaskPrinter<'_> {
                 let receives = self.transfers(receives);
                 format!("exchange {collective} send ({sends}) receive ({receives}){comment}\n")
             }
+            TaskKind::While { operands, most_rounds, .. } => {
+                format!("while {}, at most {most_rounds} times{comment}\n", self.region(&operands[LOOP_CARRIED - 1]))
+            }
+            TaskKind::EndWhile { .. } => "end\n".into(),
         }
     }
 

@@ -10,6 +10,7 @@
 //! | The driver of the passes below, which makes a plan of a partitioned module | [`lower`] |
 //! | Chunking a large intermediate in time | [`chunk`] |
 //! | Gradient compression | [`compress`] |
+//! | Expert parallelism | [`route`] |
 //! | SPMD lowering, and the algorithms of collectives | [`communicate`] |
 //! | Kernel fusion | [`fuse`] |
 //! | Horizontal fusion, split-K and weight prepacking | [`arrange`] |
@@ -36,6 +37,7 @@ pub mod lower;
 pub mod pipeline;
 mod precision;
 pub mod reserve;
+pub mod route;
 pub mod schedule;
 pub mod search;
 pub mod select;

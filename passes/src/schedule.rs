@@ -101,6 +101,10 @@ fn async_task_ranges(work: &TaskList) -> Vec<Range<usize>> {
                 open_collective = None;
                 continue;
             }
+            (TaskKind::While { .. }, _) => {
+                open_collective = None;
+                continue;
+            }
             // A later round of the same collective, which takes in the kernels between the two.
             (TaskKind::Exchange { collective, .. }, Some(range)) if open_collective == Some(collective) => {
                 range.end = number + 1;
@@ -206,7 +210,7 @@ impl<'a> StreamScheduler<'a> {
                 conflicting.values().flatten().copied().for_each(&mut add);
             }
             // NCCL runs the calls of one group in order, so the plan might as well say so.
-            if let TaskKind::Exchange { axes, .. } = &task.kind
+            if let TaskKind::Exchange { axes, .. } | TaskKind::While { axes, .. } = &task.kind
                 && let Some(&number) = self.last_in_group.get(axes.as_slice())
             {
                 add(number);

@@ -1,9 +1,10 @@
-//! What the runtime needs of a kind of device, and the loop that runs commands on one.
+//! What the runtime needs of a kind of device.
 //!
 //! Every device is driven by a host thread of its own. It touches only its own arena, and reaches the others through a
 //! [`Transport`].
 
-use crate::commands::{CommandKind, DeviceCommand, RankExchange};
+use crate::command_loop::ExchangeScratch;
+use crate::commands::RankExchange;
 use crate::error::{Error, Result};
 use crate::sync::{WaitPolicy, lock};
 use crate::thread_pool::ThreadPool;
@@ -65,9 +66,19 @@ pub trait Transport<D>: Send + Sync {
     /// Carries out one device's sends and receives, and counts the bytes that leave the device.
     fn exchange(&self, device: &mut D, stream: Stream, exchange: &RankExchange) -> Result<Bytes>;
 
+    /// Waits until `stream` has come here, and reads numbers from the arena that say what to queue next.
+    fn read_counts(&self, device: &mut D, stream: Stream, offset: u64, counts: &mut [i32]) -> Result<()>;
+
     /// Only a transport that has a library of collectives is given such commands.
     fn library_call(&self, _: &mut D, _: Stream, _: &LibraryCall) -> Result<Bytes> {
         unreachable!("library calls were replaced at load")
+    }
+}
+
+/// Fills `counts` from the bytes that an arena has them in.
+pub fn decode_counts(bytes: &[u8], counts: &mut [i32]) {
+    for (count, bytes) in counts.iter_mut().zip(bytes.as_chunks().0) {
+        *count = i32::from_le_bytes(*bytes);
     }
 }
 
@@ -91,6 +102,7 @@ pub struct CallLog {
     pub is_timed: bool,
     pub start: Option<Instant>,
     pub commands: Vec<TimedCommand>,
+    pub scratch: ExchangeScratch,
 }
 
 impl CallLog {
@@ -113,53 +125,6 @@ impl CallLog {
         }
         Ok(())
     }
-}
-
-/// Runs commands, or queues them if the device is asynchronous, and counts the bytes sent.
-pub fn run_commands<D: RuntimeDevice>(
-    commands: &[DeviceCommand],
-    device: &mut D,
-    transport: &dyn Transport<D>,
-    log: &mut CallLog,
-) -> Result<Bytes> {
-    let mut total_sent = Bytes(0);
-    for command @ &DeviceCommand { stream, position, .. } in commands {
-        let is_timed = log.is_timed && !matches!(command.kind, CommandKind::Record(_) | CommandKind::Wait(_));
-        if is_timed {
-            device.timestamp(stream)?;
-        }
-        let sent = match run_command(command, device, transport) {
-            Ok(sent) => sent,
-            Err(error) => {
-                // A device that gave up waiting for another is not where the fault is.
-                log.failed_at = if matches!(error, Error::Abandoned) { None } else { Some(position) };
-                return Err(error);
-            }
-        };
-        if is_timed {
-            device.timestamp(stream)?;
-            log.commands.push(TimedCommand { position, stream, sent, time: Range::default() });
-        }
-        total_sent += sent;
-    }
-    Ok(total_sent)
-}
-
-fn run_command<D: RuntimeDevice>(
-    command: &DeviceCommand,
-    device: &mut D,
-    transport: &dyn Transport<D>,
-) -> Result<Bytes> {
-    let stream = command.stream;
-    match &command.kind {
-        CommandKind::Exchange(exchange) => return transport.exchange(device, stream, exchange),
-        CommandKind::Library(call) => return transport.library_call(device, stream, call),
-        CommandKind::Launch { kernel, buffers } => device.launch(stream, *kernel, buffers)?,
-        CommandKind::Copy { from, to, bytes } => device.copy(stream, *from, *to, *bytes)?,
-        CommandKind::Record(event) => device.record(stream, *event)?,
-        CommandKind::Wait(event) => device.wait(stream, *event)?,
-    }
-    Ok(Bytes(0))
 }
 
 /// Something that the host does to the device of each rank.

@@ -23,6 +23,7 @@
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod command_loop;
 mod commands;
 mod cpu;
 mod cuda;

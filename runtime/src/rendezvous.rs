@@ -8,15 +8,20 @@ use crate::error::{Error, Result};
 use crate::sync::{CachePadded, Signal, WaitPolicy, lock};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use tg_ir::units::Bytes;
 
-const NO_OFFER: usize = usize::MAX;
+const NO_OFFER: u64 = u64::MAX;
+
+/// Tells an exchange from the rank's others, and from its earlier rounds, whose offer may still stand for a slower peer.
+fn offer(exchange: usize, round: u64) -> u64 {
+    round << u32::BITS | exchange as u64
+}
 
 /// What one rank shares with its peers.
 struct Mailbox {
-    /// The id of the exchange whose sends may be taken.
-    offered: AtomicUsize,
+    /// The [`offer`] whose sends may be taken.
+    offered: AtomicU64,
     /// How many of their bytes have been.
     taken_bytes: AtomicU64,
     /// The device waits on this, as a sender and as a receiver.
@@ -38,7 +43,7 @@ impl Rendezvous {
         let mut mailboxes = Vec::with_capacity(ranks);
         for _ in 0..ranks {
             mailboxes.push(CachePadded(Mailbox {
-                offered: AtomicUsize::new(NO_OFFER),
+                offered: AtomicU64::new(NO_OFFER),
                 taken_bytes: AtomicU64::new(0),
                 signal: Signal::default(),
                 pending_receives: Mutex::new(Vec::with_capacity(max_receives)),
@@ -55,7 +60,7 @@ impl Rendezvous {
         mut pull: impl FnMut(&PeerTransfer) -> Result<()>,
     ) -> Result<Bytes> {
         let mailbox = &self.mailboxes[exchange.rank];
-        mailbox.offered.store(exchange.id, Release);
+        mailbox.offered.store(offer(exchange.id, exchange.round), Release);
         for send in &exchange.sends {
             self.mailboxes[send.to.rank].signal.notify();
         }
@@ -63,7 +68,8 @@ impl Rendezvous {
         let mut pending = lock(&mailbox.pending_receives);
         pending.clone_from(&exchange.receives);
         while !pending.is_empty() {
-            let ready = self.wait(mailbox, || pending.iter().position(|receive| self.is_offered(receive)))?;
+            let ready =
+                self.wait(mailbox, || pending.iter().position(|receive| self.is_offered(receive, exchange.round)))?;
             let receive = pending.remove(ready);
             pull(&receive)?;
             let sender = &self.mailboxes[receive.from.rank];
@@ -78,8 +84,8 @@ impl Rendezvous {
         Ok(Bytes(mailbox.taken_bytes.swap(0, Relaxed)))
     }
 
-    fn is_offered(&self, receive: &PeerTransfer) -> bool {
-        self.mailboxes[receive.from.rank].offered.load(Acquire) == receive.from.exchange
+    fn is_offered(&self, receive: &PeerTransfer, round: u64) -> bool {
+        self.mailboxes[receive.from.rank].offered.load(Acquire) == offer(receive.from.exchange, round)
     }
 
     fn wait<T>(&self, mailbox: &Mailbox, mut poll: impl FnMut() -> Option<T>) -> Result<T> {

@@ -2,7 +2,7 @@
 
 use super::figures::{DeviceLoad, EntryFigures, PlanTotals};
 use super::phrases::{plan_kind, port_layout};
-use super::{HostTensor, collectives, host_tensors};
+use super::{HostTensor, collectives, host_tensors, routing};
 use crate::Planned;
 use serde_json::{Value, json};
 use tg_ir::ids::CollectiveId;
@@ -61,6 +61,7 @@ fn entry(plan: &Plan, index: usize) -> Value {
         "sent_bytes": sent,
         "launches": launches,
         "memory_traffic_bytes": memory_traffic,
+        "routing": routing::json(plan, index),
         "collectives": collectives::of_entry(plan, index).map(|id| collective(plan, id)).collect::<Value>(),
     })
 }

@@ -12,7 +12,7 @@ use std::ops::Range;
 use tg_ir::graph::Origin;
 use tg_ir::kernel::{ExprKind, Nest, NestKind};
 use tg_ir::module::{Module, StorageKind};
-use tg_ir::plan::{ArenaAddress, InstructionKind, Plan, Port, Transfer};
+use tg_ir::plan::{ArenaAddress, InstructionKind, Plan, Port, RaggedRows, Transfer};
 use tg_ir::spelling::stem;
 use tg_ir::units::{Bytes, Seconds};
 
@@ -68,7 +68,15 @@ impl MemoryAccesses {
             }
             InstructionKind::Library(call) => {
                 let [read, written] = call.extents(plan.mesh.group_size(&call.axes));
-                Self { reads: vec![(call.from, read.0)], writes: vec![(call.to, written.0)] }
+                let count_bytes = RaggedRows::count_bytes(plan.mesh.group_size(&call.axes));
+                let counts = call.ragged.map(|rows| (rows.counts, count_bytes.0));
+                Self {
+                    reads: [(call.from, read.0)].into_iter().chain(counts).collect(),
+                    writes: vec![(call.to, written.0)],
+                }
+            }
+            InstructionKind::While { condition, .. } => {
+                Self { reads: vec![(*condition, size_of::<i32>() as u64)], writes: Vec::new() }
             }
             InstructionKind::Record(_) | InstructionKind::Wait(_) | InstructionKind::Call { .. } => Self::default(),
         }

@@ -17,6 +17,7 @@ pub mod model_text;
 pub mod page;
 pub mod phrases;
 mod pins;
+mod routing;
 pub mod scaling;
 mod summary;
 pub mod terminal;

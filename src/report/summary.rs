@@ -3,7 +3,7 @@
 use super::figures::{EntryFigures, PlanTotals};
 use super::phrases::{abridged, device_list, plan_kind, port_layout, repeated_name, stop_reason, strategy};
 use super::terminal::{Left, ReportTable, Right, clipped};
-use super::{HostTensor, collectives, group_by, host_tensors};
+use super::{HostTensor, collectives, group_by, host_tensors, routing};
 use crate::Planned;
 use std::cmp::Reverse;
 use std::fmt;
@@ -40,6 +40,9 @@ impl Planned {
         }
         if let Some(chunks) = self.found.best.communication.time_chunks {
             text += &format!("\nto fit, {chunks}");
+        }
+        if let Some(routing) = routing::describe(plan) {
+            text += &format!("\n{routing}");
         }
         text
     }

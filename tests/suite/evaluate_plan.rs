@@ -75,15 +75,16 @@ impl<'a> Machine<'a> {
             self.scatter(&signature.inputs[number], tensor, |rank| Box::new(procedure(rank).inputs[number] as usize..));
         }
         let mut mail: HashMap<(usize, usize), VecDeque<Vec<u8>>> = HashMap::new();
-        // Each rank's next instruction, and whether it has made that exchange's sends.
-        let mut progress = vec![(0, false); self.arenas.len()];
+        let mut progress = vec![Progress::default(); self.arenas.len()];
         let lines: Vec<Vec<UnrolledInstruction>> =
             (0..progress.len()).map(|rank| procedure(rank).unrolled(None, |_| true)).collect();
-        while (0..progress.len()).any(|rank| progress[rank].0 < lines[rank].len()) {
+        while (0..progress.len()).any(|rank| progress[rank].next < lines[rank].len()) {
             let before = progress.clone();
-            for (rank, (next, has_sent)) in progress.iter_mut().enumerate() {
-                while lines[rank].get(*next).is_some_and(|line| self.step(rank, line, has_sent, &mut mail)) {
-                    (*next, *has_sent) = (*next + 1, false);
+            for (rank, progress) in progress.iter_mut().enumerate() {
+                while let Some(line) = lines[rank].get(progress.next)
+                    && self.step(rank, line, progress, &mut mail)
+                {
+                    progress.advance();
                 }
             }
             assert_ne!(before, progress, "deadlock");
@@ -106,7 +107,7 @@ impl<'a> Machine<'a> {
         &mut self,
         rank: usize,
         line: &UnrolledInstruction,
-        has_sent: &mut bool,
+        progress: &mut Progress,
         mail: &mut HashMap<(usize, usize), VecDeque<Vec<u8>>>,
     ) -> bool {
         let (plan, arena) = (self.plan, &mut self.arenas[rank]);
@@ -114,7 +115,43 @@ impl<'a> Machine<'a> {
             let start = place.resolve(&plan.ranks[rank].table, line.bases) as usize;
             start..start + bytes as usize
         };
+        let read_count = |arena: &[u8], place: &ArenaAddress, number: usize| {
+            i32::from_le_bytes(arena[range(place, 0).start + 4 * number..][..4].try_into().unwrap())
+        };
+        let has_sent = &mut progress.has_sent;
         match &*line.kind {
+            InstructionKind::While { condition, length, most_rounds } => {
+                if read_count(arena, condition, 0) == 0 {
+                    progress.next += length;
+                    progress.rounds = 0;
+                } else {
+                    progress.open_loop = Some(progress.next..progress.next + length + 1);
+                    progress.rounds += 1;
+                    assert!(progress.rounds <= *most_rounds, "the loop would be cut short");
+                }
+            }
+            InstructionKind::Library(call) if let Some(rows) = call.ragged => {
+                let group = plan.mesh.group(rank, &call.axes);
+                let shard = (call.elements * call.dtype.size()) as usize;
+                let row = (rows.row_elements * call.dtype.size()) as usize;
+                for (number, &peer) in group.iter().enumerate().filter(|_| !*has_sent) {
+                    let sent = &arena[range(&call.from, 0).start + number * shard..][..shard];
+                    let length = read_count(arena, &rows.counts, number) as usize * row;
+                    mail.entry((rank, peer)).or_default().push_back(sent[..length].into());
+                }
+                *has_sent = true;
+                if group.iter().any(|&peer| mail.get(&(peer, rank)).is_none_or(VecDeque::is_empty)) {
+                    return false;
+                }
+                for (number, &peer) in group.iter().enumerate() {
+                    let message = mail.get_mut(&(peer, rank)).unwrap().pop_front().unwrap();
+                    let length = read_count(arena, &rows.counts, group.len() + number) as usize * row;
+                    let received = &mut arena[range(&call.to, 0).start + number * shard..][..shard];
+                    // An empty slot may hold anything, so it gets NaN.
+                    received.fill(0xff);
+                    received[..length].copy_from_slice(&message);
+                }
+            }
             InstructionKind::Record(_) | InstructionKind::Wait(_) => {}
             InstructionKind::Call { .. } => unreachable!("every routine is inlined"),
             InstructionKind::Library(call) => {
@@ -175,6 +212,25 @@ impl<'a> Machine<'a> {
             }
         }
         true
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Progress {
+    next: usize,
+    /// Whether that exchange has made its sends.
+    has_sent: bool,
+    open_loop: Option<std::ops::Range<usize>>,
+    rounds: u64,
+}
+
+impl Progress {
+    fn advance(&mut self) {
+        self.next += 1;
+        self.has_sent = false;
+        if let Some(ended) = self.open_loop.take_if(|open| open.end == self.next) {
+            self.next = ended.start;
+        }
     }
 }
 

@@ -58,7 +58,10 @@ pub fn check(model: &Model, plan: &Plan, weights: Random, options: Options) -> O
             assert!(comparison.is_ok(), "call {call} over {}: {comparison}", session.transport());
         }
         let planned: Vec<_> = (0..plan.ranks.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
-        assert_eq!(session.sent_bytes(), planned);
+        // What is sent for experts depends on the routing.
+        if plan.collectives.iter().all(|collective| collective.routed_rows.is_none()) {
+            assert_eq!(session.sent_bytes(), planned);
+        }
         sent += planned.iter().map(|bytes| bytes.0).sum::<u64>();
     }
     (sent > 0).then(|| session.transport())

@@ -15,6 +15,7 @@ pub(super) fn evaluate(node: &Node, operands: &[ScalarArray<'_>]) -> Vec<Scalar>
     let ty = &node.ty;
     match &node.op {
         Op::Input(_) | Op::Read(_) | Op::Result(_) => unreachable!("the caller supplies these"),
+        Op::Routed(_) => unreachable!("no verified module has it"),
         Op::Constant(value) => vec![*value],
         Op::Iota => tabulate(&ty.shape, |index| Scalar::Int(index[0] as i64)),
         // Only the first micro-batch is run, so its index is zero and an accumulator has one term.

@@ -85,6 +85,7 @@ impl Factors {
         let mut factors = Self::elementwise(operands.len(), result);
         match op {
             Op::Input(_) | Op::Read(_) | Op::Constant(_) | Op::Iota | Op::Pin(_) | Op::Reshard | Op::Carry(_) => {}
+            Op::Routed(_) => unreachable!("it is made from a sharding, and is not sharded again"),
             Op::Map(_) => factors.broadcast(operands),
             Op::Reduce { reduction, axes } => factors.reduce(*reduction, axes, operands[0]),
             Op::Contract(subscripts) | Op::Gather(subscripts) | Op::Scatter { subscripts, add: true } => {

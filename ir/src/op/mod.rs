@@ -6,6 +6,7 @@ mod factors;
 mod grouped;
 mod multi_result;
 mod reshape;
+mod routed;
 mod sharding;
 mod typing;
 
@@ -15,6 +16,7 @@ pub use elementwise::{Elementwise, SPLIT_MIX, from_end, split_mix};
 pub use factors::{DimMap, Factor, FactorKind, Factors};
 pub use grouped::{GroupedFactors, GroupedMatmul};
 pub use multi_result::{MultiResultOp, OpResult};
+pub use routed::{RoutedOp, Routing, RoutingStep, TableSections};
 pub use sharding::{OpPlacements, OpStrategy, ShardingRule};
 pub use typing::{TypeError, broadcast_shapes};
 
@@ -93,6 +95,8 @@ pub enum Op {
     Pin(Pin),
     /// The operand, in the layout of this node. Partitioning inserts these.
     Reshard,
+    /// A step of expert parallelism. Lowering inserts these.
+    Routed(RoutedOp),
 }
 
 /// The op of a node in a graph that may have further ops of its own, as the graph of one device does.
@@ -171,6 +175,7 @@ impl Op {
             Self::Result(result) => result.op.name(),
             Self::Pin(_) => "pin",
             Self::Reshard => "reshard",
+            Self::Routed(routed) => routed.step.into(),
         };
         name.into()
     }
@@ -193,7 +198,10 @@ impl Op {
 
     /// Whether the op is a sum of products of two tensors.
     pub fn is_contraction(&self) -> bool {
-        matches!(self, Self::Contract(_) | Self::Grouped(_))
+        matches!(
+            self,
+            Self::Contract(_) | Self::Grouped(_) | Self::Routed(RoutedOp { step: RoutingStep::Matmul(_), .. })
+        )
     }
 
     /// If this is a result of attention or of its backward op, the op's attributes and which result it is.

@@ -10,7 +10,9 @@
 //! | split j | replicated, split by columns | split by columns | column parallel |
 //! | split k | split by columns, split by rows | a partial sum | row parallel |
 
-use super::{Attention, AttentionResult, DimMap, Elementwise, FactorKind, Factors, Op, Reduction};
+use super::{
+    Attention, AttentionResult, DimMap, Elementwise, FactorKind, Factors, GroupedFactors, GroupedMatmul, Op, Reduction,
+};
 use crate::layout::{IndexSet, Placement, ShardRanges};
 use crate::microbatch::Carry;
 use crate::types::{DType, TensorType};
@@ -25,6 +27,9 @@ pub enum OpStrategy {
     Split { factor: usize, ranges: ShardRanges },
     /// All of it, on their own partial results. The reduction commutes with the op, so the result is partial too.
     Linear(Reduction),
+    /// Of a grouped matmul: the rows of their own `groups`, wherever those begin and end, which is in the `ranges` of
+    /// `factor`. This is expert parallelism.
+    Routed { factor: usize, ranges: ShardRanges, groups: ShardRanges },
 }
 
 /// The placements along one axis that a strategy needs and gives.
@@ -76,6 +81,7 @@ impl ShardingRule {
             },
             OpStrategy::Split { factor, ranges } => self.split_placements(*factor, ranges)?,
             OpStrategy::Linear(reduction) => self.linear_placements(*reduction)?,
+            OpStrategy::Routed { factor, ranges, groups } => self.routed_placements(*factor, ranges, groups)?,
         };
         if self.requires_exact_partials && self.rounds_partial_sum(&placements.result) {
             return None;
@@ -114,6 +120,47 @@ impl ShardingRule {
             _ => self.tensor_placement(&self.factors.result, &self.result, factor, ranges),
         };
         Some(OpPlacements { operands, result })
+    }
+
+    /// The numbers of the factors of a grouped matmul.
+    pub fn grouped_factors(&self) -> Option<GroupedFactors> {
+        let Op::Grouped(form) = self.op else { return None };
+        Some(form.factor_numbers(self.operands[GroupedMatmul::IDS].rank()))
+    }
+
+    /// The tensor that has the groups is split by them, and the others by their rows.
+    fn routed_placements(&self, factor: usize, ranges: &ShardRanges, groups: &ShardRanges) -> Option<OpPlacements> {
+        let numbers = self.grouped_factors()?;
+        let is_shared_out = |ranges: &ShardRanges| ranges.size() > 1 && ranges.0.len() > 1 && ranges.is_partition();
+        if !numbers.rows.contains(&factor) || !is_shared_out(ranges) || !is_shared_out(groups) {
+            return None;
+        }
+        let mut placements = self.split_placements(factor, ranges)?;
+        let with_groups = match self.op {
+            Op::Grouped(GroupedMatmul::Weights) => &mut placements.result,
+            _ => &mut placements.operands[GroupedMatmul::OTHER],
+        };
+        *with_groups = Placement::split(0, groups.clone());
+        Some(placements)
+    }
+
+    /// The only routed strategy that could have these placements.
+    fn routed_strategy(&self, placements: &OpPlacements) -> Option<OpStrategy> {
+        let first_row_factor = self.grouped_factors()?.rows.start;
+        let with_groups = match self.op {
+            Op::Grouped(GroupedMatmul::Weights) => &placements.result,
+            _ => &placements.operands[GroupedMatmul::OTHER],
+        };
+        match (&placements.operands[GroupedMatmul::IDS], with_groups) {
+            (Placement::Split { dim, ranges }, Placement::Split { dim: 0, ranges: groups }) => {
+                Some(OpStrategy::Routed {
+                    factor: first_row_factor + dim,
+                    ranges: ranges.clone(),
+                    groups: groups.clone(),
+                })
+            }
+            _ => None,
+        }
     }
 
     fn can_split(&self, factor: usize, ranges: &ShardRanges) -> bool {
@@ -250,7 +297,7 @@ impl ShardingRule {
                 }
             }
         }
-        None
+        self.routed_strategy(placements).filter(|strategy| self.placements(strategy).as_ref() == Some(placements))
     }
 
     /// Whether a device must have consecutive values of this factor.

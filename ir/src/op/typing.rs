@@ -134,6 +134,7 @@ impl Op {
                 require(shape == result && pin.dims.len() == shape.len(), "a pin has one part per dimension")
             }
             Self::Carry(_) => require(shape == result, "it keeps the shape of its operand, or is a scalar"),
+            Self::Routed(_) => Err("only lowering has this op"),
             Self::Reshard => require(shape == result, "a reshard keeps the shape"),
         }
     }

@@ -150,8 +150,15 @@ impl Plan {
             InstructionKind::Exchange(Exchange { collective, sends, receives, .. }) => {
                 format!("exchange {collective} send ({}) receive ({})", commas(sends), commas(receives))
             }
-            InstructionKind::Library(LibraryCall { collective, operation, dtype, elements, from, to, .. }) => {
-                format!("library {operation} {collective} of {elements} {dtype} from {from} to {to}")
+            InstructionKind::Library(LibraryCall {
+                collective, operation, dtype, elements, from, to, ragged, ..
+            }) => {
+                let rows = ragged.map(|rows| format!(", in rows of {} counted at {}", rows.row_elements, rows.counts));
+                let rows = rows.unwrap_or_default();
+                format!("library {operation} {collective} of {elements} {dtype} from {from} to {to}{rows}")
+            }
+            InstructionKind::While { condition, length, most_rounds } => {
+                format!("while {condition}, at most {most_rounds} times, the next {length}")
             }
             InstructionKind::Call { routine, bases } => format!("call {routine} ({})", commas(bases)),
             InstructionKind::Record(event) => format!("record {event}"),

@@ -39,6 +39,26 @@ pub enum InstructionKind {
         routine: RoutineId,
         bases: Vec<u64>,
     },
+    /// Runs the `length` instructions that follow for as long as the i32 at `condition` is not zero, and at most
+    /// `most_rounds` times. They are launches, copies and library calls, on the compute stream as this is. All ranks of
+    /// their groups must find the same condition. Predicted times and traffic assume that it is zero.
+    While {
+        condition: ArenaAddress,
+        length: usize,
+        most_rounds: u64,
+    },
+}
+
+/// For each instruction of a list, whether it is in the body of a loop.
+pub fn in_loops<'a>(list: impl IntoIterator<Item = &'a InstructionKind>) -> impl Iterator<Item = bool> {
+    list.into_iter().scan(0, |left: &mut usize, kind| {
+        let is_in_loop = *left > 0;
+        *left = match kind {
+            InstructionKind::While { length, .. } => *length,
+            _ => left.saturating_sub(1),
+        };
+        Some(is_in_loop)
+    })
 }
 
 impl InstructionKind {

@@ -53,6 +53,27 @@ pub struct LibraryCall {
     /// For a reduction that runs where there is no library: a kernel that stores to its first buffer the sum of the rows
     /// of its second, which has a row for each rank. The runtime exchanges and adds a row's length at a time.
     pub adder: Option<KernelId>,
+    /// For an all-to-all that sends only the first rows of each shard.
+    #[serde(default)]
+    pub ragged: Option<RaggedRows>,
+}
+
+/// The rows of an all-to-all's shards that exist. The rest of what is received stays as it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RaggedRows {
+    /// An i32 for each rank of the group, with the rows that go to it, and then one with those that come from it. The
+    /// two ends of a transfer must agree.
+    pub counts: ArenaAddress,
+    pub row_elements: u64,
+    /// The count that predicted times and traffic assume.
+    pub expected_rows: u64,
+}
+
+impl RaggedRows {
+    /// The size of the counts in a group of `size`.
+    pub fn count_bytes(size: usize) -> Bytes {
+        Bytes(2 * size as u64 * DType::I32.size())
+    }
 }
 
 impl LibraryCall {
@@ -63,8 +84,13 @@ impl LibraryCall {
 
     /// The size as nccl-tests counts it: the larger of a rank's input and output.
     pub fn bytes(&self, size: usize) -> Bytes {
-        let [read, written] = self.extents(size);
+        let [read, written] = self.operation.extents(self.dtype, self.expected_elements(), size);
         read.max(written)
+    }
+
+    /// Those of `elements` that are expected to be sent.
+    pub fn expected_elements(&self) -> u64 {
+        self.ragged.map_or(self.elements, |rows| rows.expected_rows * rows.row_elements)
     }
 
     /// What a rank sends if each element goes straight to where it is needed. A ring sends as much.
@@ -76,7 +102,7 @@ impl LibraryCall {
             let chunk_elements = chunk.end - chunk.start;
             self.elements - chunk_elements + peers * chunk_elements
         } else {
-            peers * self.elements
+            peers * self.expected_elements()
         };
         Bytes(elements * self.dtype.size())
     }

@@ -19,8 +19,8 @@ pub use crate::kernel::Launch;
 pub use crate::layout::CollectiveKind;
 pub use address::ArenaAddress;
 pub use file::{FORMAT_VERSION, PlanFileError};
-pub use instruction::{Exchange, Instruction, InstructionKind, Peer, Transfer};
-pub use library::{LibraryCall, LibraryOp};
+pub use instruction::{Exchange, Instruction, InstructionKind, Peer, Transfer, in_loops};
+pub use library::{LibraryCall, LibraryOp, RaggedRows};
 pub use port::{Holders, Port, ValueDomain};
 pub use procedure::{InstructionPosition, Procedure, Reach, UnrolledInstruction, event_count};
 pub use stream::{PerStream, Stream};
@@ -138,6 +138,20 @@ pub struct Collective {
     pub algorithm: CollectiveAlgorithm,
     /// The collective whose instruction carries this small one too.
     pub bucket: Option<CollectiveId>,
+    /// Present if it takes rows to their experts or back. Its `bytes` are then those of an even routing.
+    #[serde(default)]
+    pub routed_rows: Option<RoutedRows>,
+}
+
+/// How many rows one device sends to one other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RoutedRows {
+    /// If all experts are picked equally often, as predicted times assume.
+    pub expected: u64,
+    /// What memory is planned for.
+    pub bound: u64,
+    /// What a routing could ask for. Those past the bound take further rounds.
+    pub most: u64,
 }
 
 /// How a collective is carried out. `docs/communication.md` describes each algorithm.

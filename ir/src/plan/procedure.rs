@@ -1,6 +1,6 @@
 //! What one device does for one call of an entry: a main list of instructions, and the routines that it calls.
 
-use super::{Instruction, InstructionKind, Plan, Stream};
+use super::{Instruction, InstructionKind, Plan, Stream, in_loops};
 use crate::ids::{EventId, RoutineId};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
@@ -65,7 +65,8 @@ impl Procedure {
         [None].into_iter().chain((0..self.routines.len()).map(|number| Some(RoutineId::new(number))))
     }
 
-    /// Each instruction of the main list and of the routines once, with how often it runs.
+    /// Each instruction of the main list and of the routines once, with how often it is expected to run. For the body of a
+    /// loop that is never.
     pub fn instruction_counts(&self) -> impl Iterator<Item = (&Instruction, u64)> {
         let mut calls = vec![0; self.routines.len()];
         for instruction in &self.instructions {
@@ -74,7 +75,12 @@ impl Procedure {
             }
         }
         let lists = [(&self.instructions, 1)].into_iter().chain(self.routines.iter().zip(calls));
-        lists.flat_map(|(list, count)| list.iter().map(move |instruction| (instruction, count)))
+        lists.flat_map(|(list, count)| {
+            let in_loops = in_loops(list.iter().map(|instruction| &instruction.kind));
+            list.iter()
+                .zip(in_loops)
+                .map(move |(instruction, is_in_loop)| (instruction, count * u64::from(!is_in_loop)))
+        })
     }
 
     /// The instructions of one list as they run, with the routines that `inline` chooses in the place of their calls.

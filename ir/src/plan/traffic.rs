@@ -73,7 +73,8 @@ impl<'a> GroupTraffic<'a> {
 
     fn add_call(&mut self, call: &'a LibraryCall, count: u64) {
         for (known, known_count) in &mut self.calls {
-            if known.operation == call.operation && known.dtype == call.dtype && known.elements == call.elements {
+            let has_same_size = known.dtype == call.dtype && known.expected_elements() == call.expected_elements();
+            if known.operation == call.operation && has_same_size {
                 *known_count += count;
                 return;
             }

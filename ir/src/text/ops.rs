@@ -31,7 +31,7 @@ fn slice_attributes(strides: &[Stride]) -> String {
 /// An op without its operands, such as `reduce sum [0, 2]`. A pin takes the names of the mesh's `axes`.
 pub fn op(op: &Op, axes: &[MeshAxis]) -> String {
     let attributes = match op {
-        Op::Iota | Op::Map(_) | Op::Reshape | Op::Reshard | Op::Carry(_) => return op.name(),
+        Op::Iota | Op::Map(_) | Op::Reshape | Op::Reshard | Op::Carry(_) | Op::Routed(_) => return op.name(),
         Op::Input(number) => number.to_string(),
         Op::Read(storage) => storage.0.to_string(),
         Op::Constant(value) => scalar(*value),

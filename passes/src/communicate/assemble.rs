@@ -154,6 +154,7 @@ impl<'a> GraphAssembler<'a> {
     fn next_node(&self, cursor: &FragmentCursor, stream: Stream) -> Option<Node<LocalOp>> {
         let template = self.fragment(cursor.value).nodes.get(cursor.appended.len())?;
         let first_slot = self.expansion(cursor.value).first_slot;
+        let own_collective = self.expanded.values[cursor.value.index()].collective;
         let mut op = template.op.clone();
         match &mut op {
             LocalOp::Compute(_) | LocalOp::Kernel(_) => {}
@@ -164,8 +165,12 @@ impl<'a> GraphAssembler<'a> {
                 }
             }
             LocalOp::Exchange { collective, mode, .. } => {
-                *collective = self.expanded.values[cursor.value.index()].collective;
+                *collective = own_collective;
                 mode.stream = stream;
+            }
+            LocalOp::Loop(local_loop) => {
+                local_loop.collective = own_collective;
+                local_loop.first_slot = first_slot;
             }
         }
         let operands: Vec<ValueId> = template.operands.iter().map(|operand| cursor.appended[operand.index()]).collect();
@@ -176,7 +181,7 @@ impl<'a> GraphAssembler<'a> {
         let partitioned = self.partitioned_node(cursor.value);
         while let Some(node) = self.next_node(&cursor, stream) {
             cursor.appended.push(match (&partitioned.op, &node.op) {
-                (Op::Grouped(_), LocalOp::Compute(op)) => {
+                (Op::Grouped(_) | Op::Routed(_), LocalOp::Compute(op)) => {
                     let key = (partitioned.phase, op.clone(), node.operands.to_vec(), node.ty.clone());
                     *self.routing_steps.entry(key).or_insert_with(|| self.graph.push(node))
                 }

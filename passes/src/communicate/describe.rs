@@ -8,8 +8,8 @@ use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::layout::{IndexSet, Mesh, Placement};
 use tg_ir::module::{Module, StorageKind};
-use tg_ir::op::{Elementwise, Op};
-use tg_ir::plan::{Collective, CollectiveAlgorithm, CollectiveKind};
+use tg_ir::op::{Elementwise, Op, RoutedOp, RoutingStep};
+use tg_ir::plan::{Collective, CollectiveAlgorithm, CollectiveKind, RoutedRows};
 use tg_ir::text;
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::Bytes;
@@ -30,6 +30,9 @@ impl CollectiveDescription {
     pub fn new(sharded: &ShardedOp<'_>, expansion: &OpExpansion, algorithm: CollectiveAlgorithm, mesh: &Mesh) -> Self {
         let operand = sharded.operands[0];
         let result = sharded.result;
+        if let Op::Routed(routed) = sharded.op {
+            return Self::of_routed(sharded, routed, mesh);
+        }
         let mut kind = CollectiveKind::AllGather;
         let mut axes = sharded.summary_axes();
         let shards = mesh.group_size(&axes) as u64;
@@ -69,6 +72,26 @@ impl CollectiveDescription {
         }
     }
 
+    fn of_routed(sharded: &ShardedOp<'_>, RoutedOp { step, routing }: &RoutedOp, mesh: &Mesh) -> Self {
+        let result = sharded.result;
+        let bytes_to_peer = match step {
+            RoutingStep::Assign => (routing.capacity + 1) * DType::I32.size(),
+            RoutingStep::Dispatch | RoutingStep::Combine => {
+                let row_length: u64 = result.shard(mesh, 0).shape()[routing.row_rank..].iter().product();
+                routing.expected_rows * row_length * result.ty.dtype.size()
+            }
+            RoutingStep::Ids | RoutingStep::Matmul(_) => 0,
+        };
+        Self {
+            kind: CollectiveKind::AllToAll,
+            axes: routing.axes(),
+            bytes: Bytes(bytes_to_peer * routing.peers() * routing.peers()),
+            algorithm: CollectiveAlgorithm::Library,
+            layout_before: String::new(),
+            layout_after: String::new(),
+        }
+    }
+
     /// The record for `value` of `graph`, which is that of entry number `entry`.
     pub fn record(&self, module: &Module, entry: usize, graph: &Graph, value: ValueId) -> Collective {
         Collective {
@@ -80,6 +103,12 @@ impl CollectiveDescription {
             reason: self.reason(module, graph, value),
             algorithm: self.algorithm,
             bucket: None,
+            routed_rows: match &graph[value].op {
+                Op::Routed(RoutedOp { routing, .. }) => {
+                    Some(RoutedRows { expected: routing.expected_rows, bound: routing.capacity, most: routing.rows })
+                }
+                _ => None,
+            },
         }
     }
 
@@ -93,6 +122,16 @@ impl CollectiveDescription {
         }
         let operand = &graph[node.operands[0]];
         let subject = subject(module, graph, operand);
+        if let Op::Routed(RoutedOp { step, .. }) = node.op {
+            return match step {
+                RoutingStep::Assign | RoutingStep::Ids => {
+                    format!("all-to-all of the indices of {subject}, for routing")
+                }
+                RoutingStep::Dispatch => format!("dispatch of {subject} to its experts"),
+                RoutingStep::Matmul(_) => "further rounds of a grouped matmul, if routing passes its bound".into(),
+                RoutingStep::Combine => format!("combine of {subject} from its experts"),
+            };
+        }
         if let Op::Scan { .. } | Op::TopK { .. } = node.op {
             let summary = if let Op::Scan { .. } = node.op { "total" } else { "candidates" };
             let op = op_in_prose(graph, node);
@@ -166,7 +205,7 @@ fn op_in_prose(graph: &Graph, node: &Node) -> String {
     match &node.op {
         Op::Contract(_) if node.operands.iter().any(is_window) => "convolution".into(),
         Op::Contract(_) => "matmul".into(),
-        Op::Grouped(_) => "grouped matmul".into(),
+        Op::Grouped(_) | Op::Routed(RoutedOp { step: RoutingStep::Matmul(_), .. }) => "grouped matmul".into(),
         Op::Reduce { .. } => "reduction".into(),
         Op::TopK { .. } => "top-k".into(),
         op => op.name(),
@@ -198,7 +237,7 @@ fn is_data_parallel(module: &Module, graph: &Graph, consumer: &Node, axes: &[Axi
         |node: &Node| axes.iter().all(|axis| matches!(layout_of(node).0[axis.index()], Placement::Split { .. }));
     let operands = consumer.operands.iter().map(|&operand| &graph[operand]);
     let has_split_data = operands.filter(|operand| underlying_weight(module, graph, operand).is_none()).any(is_split);
-    matches!(consumer.op, Op::Contract(_) | Op::Grouped(_) | Op::Gather(_)) && has_split_data && is_split(consumer)
+    (consumer.op.is_contraction() || matches!(consumer.op, Op::Gather(_))) && has_split_data && is_split(consumer)
 }
 
 /// Whether the node's shards overlap along one of `axes`.

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use tg_ir::graph::Node;
 use tg_ir::ids::{AxisId, ValueId};
 use tg_ir::layout::{Layout, Mesh, ShardRanges, held_by};
-use tg_ir::op::{Op, Stride};
+use tg_ir::op::{Op, RoutedOp, RoutingStep, Stride};
 use tg_ir::plan::CollectiveAlgorithm;
 
 /// The part of a rank's graph that one partitioned op becomes.
@@ -129,7 +129,7 @@ impl OpExpansion {
     }
 
     pub fn communicates(&self) -> bool {
-        self.sends().next().is_some()
+        self.fragments.iter().flat_map(|fragment| &fragment.nodes).any(|node| node.op.communicates())
     }
 }
 
@@ -187,6 +187,10 @@ fn position_dependent_axes(sharded: &ShardedOp<'_>, plan: Option<&ReshardPlan>) 
         Op::Input(_) | Op::Constant(_) | Op::Map(_) | Op::Reduce { .. } | Op::Contract(_) => {}
         Op::Reshape | Op::Transpose(_) | Op::Concat { .. } | Op::ArgSort { .. } => {}
         Op::Grouped(form) => axes = sharded.with_groups(*form).axes_sharding(0),
+        Op::Routed(RoutedOp { step: RoutingStep::Matmul(form), .. }) => {
+            axes = sharded.with_groups(*form).axes_sharding(0);
+        }
+        Op::Routed(_) => {}
         Op::Reshard if let Some(plan) = plan => {
             for step in &plan.steps {
                 axes.extend(axes_of_reshard(&step.from, &step.to, dims, step.choice.algorithm));

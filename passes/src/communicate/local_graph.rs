@@ -2,7 +2,8 @@
 
 use super::strided_copy::StridedCopy;
 use std::fmt;
-use tg_ir::graph::Graph;
+use std::sync::Arc;
+use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::{AxisId, CollectiveId, SlotId, StorageId, ValueId};
 use tg_ir::op::{AsOp, Op, VisibleShare};
 use tg_ir::plan::{LibraryOp, Peer, Stream};
@@ -26,6 +27,27 @@ pub enum LocalOp {
         receives: Vec<PeerRange>,
         mode: ExchangeMode,
     },
+    Loop(LocalLoop),
+}
+
+/// Runs its body for as long as the first element of its second operand, an i32, is not zero. Its result is what becomes
+/// of its first operand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct LocalLoop {
+    /// What the placeholders of the body stand for: the collective of its exchanges, and where its part of the table begins.
+    pub collective: CollectiveId,
+    pub first_slot: usize,
+    pub axes: Vec<AxisId>,
+    pub most_rounds: u64,
+    pub body: Arc<LoopBody>,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct LoopBody {
+    /// A graph in which the loop's operands are stored tensors.
+    pub nodes: Vec<Node<LocalOp>>,
+    /// The values there that replace the first two operands.
+    pub carried: [ValueId; 2],
 }
 
 /// A step of a grouped matmul or of a sort, which has a kernel of its own.
@@ -35,8 +57,8 @@ pub enum LocalKernel {
     /// fourth operand has the row of each of the `T * R` results, or -1, and names each row once. A tile whose group is
     /// past the last gives zeros, and the `used` share are expected not to.
     TileMatmul { is_transposed: bool, used: VisibleShare },
-    /// Of `x: [rows, M]`, `y: [rows, N]`, and the start and the end of each group's rows, gives `xᵀ y` for each group. A
-    /// group is expected to have the `used` share of the rows.
+    /// Of `x: [rows, M]`, `y: [rows, N]`, and the start and the end of each group's rows, gives `xᵀ y` for each group, plus
+    /// any fifth operand. A group is expected to have the `used` share of the rows.
     RaggedMatmul { used: VisibleShare },
     /// Of `[pairs, 2 * length]`, each row two sorted runs, gives the i32 position in its row of each element in order.
     MergeRuns,
@@ -62,12 +84,17 @@ impl LocalOp {
         receives: Vec<PeerRange>,
         library: Option<(LibraryOp, DType)>,
     ) -> Self {
-        let mode = ExchangeMode { stream: Stream::Compute, library };
+        let mode = ExchangeMode { stream: Stream::Compute, library, ragged: None };
         Self::Exchange { collective: CollectiveId(0), axes: axes.into(), sends, receives, mode }
     }
 
     pub(super) fn is_exchange(&self) -> bool {
         matches!(self, Self::Exchange { .. })
+    }
+
+    /// Whether other ranks count on it.
+    pub fn communicates(&self) -> bool {
+        matches!(self, Self::Exchange { .. } | Self::Loop(_))
     }
 }
 
@@ -90,6 +117,16 @@ pub struct ExchangeMode {
     /// The call, if NCCL does the exchange. There is then one send, of the whole operand, and one receive, of the whole
     /// result.
     pub library: Option<(LibraryOp, DType)>,
+    pub ragged: Option<RaggedMode>,
+}
+
+/// Makes an all-to-all [ragged](tg_ir::plan::RaggedRows). The exchange then has a second operand, with the counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RaggedMode {
+    /// The element of that operand at which they begin.
+    pub first_count: u64,
+    pub row_elements: u64,
+    pub expected_rows: u64,
 }
 
 /// Consecutive elements that go to, or come from, one peer.
@@ -123,7 +160,7 @@ impl LocalEntry {
     /// What must be computed: the results, and the exchanges, which other ranks count on.
     pub fn roots(&self) -> impl Iterator<Item = ValueId> + '_ {
         let written = self.writes.iter().map(|&(_, value)| value);
-        let exchanges = self.graph.nodes().filter(|(_, node)| node.op.is_exchange());
+        let exchanges = self.graph.nodes().filter(|(_, node)| node.op.communicates());
         self.outputs.iter().copied().chain(written).chain(exchanges.map(|(value, _)| value))
     }
 }

@@ -27,7 +27,7 @@ mod sharded_op;
 mod strided_copy;
 
 pub use describe::{reason_describes, reason_names};
-pub use local_graph::{ExchangeMode, LocalEntry, LocalKernel, LocalOp, PeerRange};
+pub use local_graph::{ExchangeMode, LocalEntry, LocalKernel, LocalLoop, LocalOp, LoopBody, PeerRange};
 pub(crate) use reshard::ReshardAxes;
 pub(crate) use reshard_plan::async_stream;
 pub use strided_copy::{RankOffset, StridedAccess, StridedCopy};

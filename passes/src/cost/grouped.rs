@@ -33,8 +33,7 @@ pub struct GroupTiling {
 }
 
 impl GroupTiling {
-    pub fn new(form: GroupedMatmul, is_cpu: bool, rows: u64, groups: u64, all_groups: u64) -> Self {
-        let mean_rows = rows as f64 / all_groups.max(1) as f64;
+    pub fn new(form: GroupedMatmul, is_cpu: bool, rows: u64, groups: u64, mean_rows: f64) -> Self {
         let ([least, most], wanted) =
             if is_cpu { (CPU_TILE_ROWS, mean_rows * CPU_SHARE_OF_GROUP) } else { (GPU_TILE_ROWS, mean_rows) };
         let tile_rows = (wanted.ceil() as u64).next_power_of_two().clamp(least, most);
@@ -76,7 +75,8 @@ impl GroupTiling {
         let element_bytes = dtype.size() as f64;
         let row_bytes = (x_length + columns) as f64 * element_bytes;
         let matrices = self.groups as f64 * if is_weights { 1.0 } else { self.share_of_used_groups() };
-        let matrix_bytes = x_length as f64 * columns as f64 * element_bytes;
+        let gradient_bytes = dtype.widened().size() as f64;
+        let matrix_bytes = x_length as f64 * columns as f64 * if is_weights { gradient_bytes } else { element_bytes };
         let multiplying = sizes.time(device, padded_rows * row_bytes + matrices * matrix_bytes);
         if self.tile_rows == 1 {
             return multiplying;

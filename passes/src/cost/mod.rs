@@ -12,6 +12,7 @@
 //! | `collective` | a collective under each of a library's algorithms |
 //! | `rounds` | one round of tg's own algorithms |
 //! | `op`, `reshard` | a shard of an op and a reshard, for the ranking of configs and the solver alike |
+//! | `grouped`, `routing` | a grouped matmul, and the travel of its rows under expert parallelism |
 //! | `step` | a whole call: what overlap hides, and what a pipeline's schedule adds |
 
 mod bottleneck;
@@ -24,6 +25,7 @@ mod op;
 mod reshard;
 mod roofline;
 mod rounds;
+mod routing;
 mod step;
 mod visibility;
 
@@ -42,6 +44,7 @@ pub(crate) use reshard::{
 };
 pub(crate) use roofline::{copy_time, memory_time, peak_matmul_rate, power_throttled};
 pub(crate) use rounds::RoundCostModel;
+pub(crate) use routing::{SlotCounts, host_read_time};
 pub(crate) use step::{
     MAX_RING_STEPS, MIN_SAVING_OF_CHUNKS, MIN_SAVING_OF_RING, PipelineShape, StepWork, background_time, chunked_time,
     exposed_time, ring_time, step_time,

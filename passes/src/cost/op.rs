@@ -3,7 +3,9 @@
 use super::grouped::{GroupTiling, is_cpu};
 use super::kernel::{KernelWork, kernel_time, parts_of_keys};
 use super::roofline::launch_time;
+use super::routing::{RowTraffic, RowTransfer, SlotCounts};
 use super::visibility::whole_visible_share;
+use crate::route::RowMoves;
 use tg_ir::microbatch::Carry;
 use tg_ir::op::{Attention, AttentionResult, GroupedMatmul, Op, ShardingRule};
 use tg_ir::types::DType;
@@ -44,6 +46,7 @@ enum OpModel {
         form: GroupedMatmul,
         row_rank: usize,
         all_groups: u64,
+        moves: RowMoves,
     },
     /// It passes over its keys and positions once for each doubling of its sorted runs.
     Sort {
@@ -76,6 +79,8 @@ pub struct OpShard<'a> {
     pub tensor_bytes: &'a [f64],
     /// The share of attention's scores that are not skipped.
     pub visible_share: f64,
+    /// Among how many devices the rows of a grouped matmul are routed. Its extents are of the rows that one begins with.
+    pub routed_ways: u64,
 }
 
 impl OpCost {
@@ -94,7 +99,13 @@ impl OpCost {
             &Op::Grouped(form) => {
                 let row_rank = rule.operands[GroupedMatmul::IDS].rank();
                 let all_groups = factors.factors[form.factor_numbers(row_rank).groups].size;
-                OpModel::Grouped { dtype: rule.operands[0].dtype, form, row_rank, all_groups }
+                OpModel::Grouped {
+                    dtype: rule.operands[0].dtype,
+                    form,
+                    row_rank,
+                    all_groups,
+                    moves: RowMoves::default(),
+                }
             }
             &Op::ArgSort { axis } => OpModel::Sort { axis },
             op if let Some((_, result)) = op.attention() => {
@@ -108,6 +119,31 @@ impl OpCost {
             model,
             counted_factors: (0..factors.factors.len()).filter(|&factor| !is_looked_up(factor)).collect(),
             flops_per_point: flops_per_point(&rule.op) / groups as f64,
+        }
+    }
+
+    /// Tells a grouped matmul what it must send if it is routed.
+    pub fn with_row_moves(mut self, row_moves: RowMoves) -> Self {
+        if let OpModel::Grouped { moves, .. } = &mut self.model {
+            *moves = row_moves;
+        }
+        self
+    }
+
+    /// What a device with these `extents` sends for a grouped matmul that is routed among so many `ways`.
+    pub fn row_traffic(&self, extents: &[u64], ways: u64) -> RowTraffic {
+        let OpModel::Grouped { dtype, form, row_rank, moves, .. } = self.model else { return RowTraffic::default() };
+        let numbers = form.factor_numbers(row_rank);
+        let rows = SlotCounts::new(extents[numbers.rows].iter().product(), 1.0 / ways as f64).expected_rows * ways;
+        let bytes_with = |factor: usize| (rows * extents[factor] * dtype.size()) as f64;
+        let [x_share, y_share] =
+            moves.dispatch_sharers.map(|count| if count == 0 { 0.0 } else { 1.0 / f64::from(count) });
+        let result_share = y_share + f64::from(u8::from(moves.is_combined));
+        RowTraffic {
+            transfers: [
+                RowTransfer { bytes: bytes_with(numbers.of_x), share: x_share },
+                RowTransfer { bytes: bytes_with(numbers.of_result), share: result_share },
+            ],
         }
     }
 
@@ -144,10 +180,14 @@ impl OpCost {
                 kernel_time(device, &work)
             }
             OpModel::Attention { dtype, result } => attention_time(device, *dtype, *result, shard),
-            &OpModel::Grouped { dtype, form, row_rank, all_groups } => {
+            &OpModel::Grouped { dtype, form, row_rank, all_groups, .. } => {
                 let numbers = form.factor_numbers(row_rank);
-                let rows = shard.extents[numbers.rows].iter().product();
-                let tiling = GroupTiling::new(form, is_cpu(device), rows, shard.extents[numbers.groups], all_groups);
+                let ways = shard.routed_ways;
+                let own_rows: u64 = shard.extents[numbers.rows].iter().product();
+                let rows =
+                    if ways > 1 { ways * SlotCounts::new(own_rows, 1.0 / ways as f64).capacity } else { own_rows };
+                let mean_rows = (own_rows * ways) as f64 / all_groups.max(1) as f64;
+                let tiling = GroupTiling::new(form, is_cpu(device), rows, shard.extents[numbers.groups], mean_rows);
                 tiling.time(device, dtype, shard.extents[numbers.of_x], shard.extents[numbers.of_result])
             }
             OpModel::Sort { axis } => {
@@ -170,7 +210,7 @@ impl OpCost {
         let tensors = rule.operands.iter().chain([&rule.result]);
         let tensor_bytes: Vec<f64> = tensors.map(|ty| ty.bytes().0 as f64).collect();
         let visible_share = whole_visible_share(rule);
-        self.time(device, OpShard { extents: &extents, tensor_bytes: &tensor_bytes, visible_share })
+        self.time(device, OpShard { extents: &extents, tensor_bytes: &tensor_bytes, visible_share, routed_ways: 1 })
     }
 }
 

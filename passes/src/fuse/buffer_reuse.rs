@@ -4,7 +4,7 @@
 //! Buffers that only have disjoint lifetimes are left to `allocate`, which overlaps them in the arena.
 
 use super::bufferize::StorageWrite;
-use super::tasks::{BufferAddress, BufferKind, Task, TaskBuffer, TaskKind, TaskList};
+use super::tasks::{BufferAddress, BufferKind, LOOP_CARRIED, Task, TaskBuffer, TaskKind, TaskList};
 use tg_ir::graph::Origin;
 use tg_ir::ids::ExprId;
 use tg_ir::kernel::{Address, ExprKind, LoopRole, Nest, NestKind};
@@ -68,6 +68,15 @@ impl BufferReuse {
         }
         for buffer in list.outputs.iter().copied().chain(list.zero_copy_buffers()) {
             reuse.live_until[buffer] = END_OF_CALL;
+        }
+        // What a loop starts from is best made where its result goes.
+        for (number, tasks) in list.tasks.windows(LOOP_CARRIED + 1).enumerate() {
+            if let (TaskKind::Copy { from, to, .. }, TaskKind::While { .. }) =
+                (&tasks[0].kind, &tasks[LOOP_CARRIED].kind)
+                && reuse.live_until[from.buffer] == number + 1
+            {
+                reuse.destination[from.buffer] = reuse.destination[to.buffer];
+            }
         }
         reuse
     }
@@ -143,7 +152,7 @@ fn can_run_in_place(task: &TaskKind, buffer: usize, (result, bytes): (usize, Byt
                 && !races_with_its_team(nest, store)
                 && reads_only_where_it_stores(nest, arguments, buffer, store)
         }
-        TaskKind::Exchange { .. } => false,
+        TaskKind::Exchange { .. } | TaskKind::While { .. } | TaskKind::EndWhile { .. } => false,
     }
 }
 

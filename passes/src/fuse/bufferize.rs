@@ -7,7 +7,7 @@ use super::finish::finish;
 use super::inline::TABLE_OPERAND;
 use super::tasks::{BufferAddress, BufferKind, Task, TaskKind, TaskList, TaskTransfer};
 use crate::Interner;
-use crate::communicate::{LocalEntry, LocalOp, PeerRange, StridedCopy};
+use crate::communicate::{LocalEntry, LocalLoop, LocalOp, PeerRange, StridedCopy};
 use std::cmp::Reverse;
 use tg_ir::graph::{Graph, Node, Origin};
 use tg_ir::ids::{StorageId, ValueId};
@@ -15,9 +15,6 @@ use tg_ir::kernel::KernelBuffer;
 use tg_ir::op::Op;
 use tg_ir::types::DType;
 use tg_ir::units::Bytes;
-
-/// The number of the buffer that is the device's table.
-const TABLE_BUFFER: usize = 0;
 
 /// The update of a param or state, which no task makes yet.
 pub struct StorageWrite {
@@ -107,12 +104,12 @@ impl<'a> Bufferizer<'a> {
     /// The address of an element of a value. An empty task may name an operand that is not stored. It touches no
     /// memory, so the table's address will do.
     fn element_address(&self, value: ValueId, element: u64) -> BufferAddress {
-        let buffer = self.value_buffers[value.index()].unwrap_or(TABLE_BUFFER);
+        let buffer = self.value_buffers[value.index()].unwrap_or(TaskList::TABLE_BUFFER);
         BufferAddress { buffer, offset: element * self.graph[value].ty.dtype.size(), shift: None }
     }
 
     /// The tasks of a value that are not kernels. They come before its kernels.
-    fn copies_and_exchanges(&self, value: ValueId) -> Vec<TaskKind> {
+    fn copies_and_exchanges(&mut self, value: ValueId) -> Vec<TaskKind> {
         let node = &self.graph[value];
         match &node.op {
             LocalOp::Compute(Op::Scatter { .. }) => {
@@ -129,9 +126,29 @@ impl<'a> Bufferizer<'a> {
                 sends: self.transfers(node.operands[0], sends),
                 receives: self.transfers(value, receives),
                 mode: *mode,
+                counts: mode.ragged.map(|ragged| self.element_address(node.operands[1], ragged.first_count)),
             }],
+            LocalOp::Loop(local_loop) => self.loop_tasks(value, local_loop),
             _ => Vec::new(),
         }
+    }
+
+    /// The loop changes copies of the operands that it carries. `buffer_reuse` drops a copy of what nothing else needs.
+    fn loop_tasks(&mut self, value: ValueId, local_loop: &LocalLoop) -> Vec<TaskKind> {
+        let values = &self.graph[value].operands;
+        let mut operands: Vec<BufferAddress> = values.iter().map(|&operand| self.element_address(operand, 0)).collect();
+        let state = self.list.add_buffer(self.graph[values[1]].ty.bytes(), BufferKind::Temporary);
+        let mut tasks = Vec::new();
+        for (operand, buffer) in operands.iter_mut().zip([self.buffer_of(value), state]) {
+            let to = BufferAddress::start_of(buffer);
+            tasks.push(TaskKind::Copy {
+                from: std::mem::replace(operand, to),
+                to,
+                bytes: self.list.buffers[buffer].bytes,
+            });
+        }
+        tasks.push(TaskKind::While { operands, axes: local_loop.axes.clone(), most_rounds: local_loop.most_rounds });
+        tasks
     }
 
     fn contiguous_copy(&self, value: ValueId, node: &Node<LocalOp>, copy: &StridedCopy) -> TaskKind {
@@ -193,7 +210,11 @@ impl<'a> Bufferizer<'a> {
             DraftArgument::Table(slot) => {
                 let slot_size = DType::I64.size();
                 BoundArgument {
-                    address: BufferAddress { buffer: TABLE_BUFFER, offset: u64::from(slot.0) * slot_size, shift: None },
+                    address: BufferAddress {
+                        buffer: TaskList::TABLE_BUFFER,
+                        offset: u64::from(slot.0) * slot_size,
+                        shift: None,
+                    },
                     declared: KernelBuffer { alignment: slot_size, ..KernelBuffer::whole(DType::I64, 1) },
                 }
             }

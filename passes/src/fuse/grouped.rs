@@ -78,16 +78,18 @@ impl Fuser<'_> {
     pub(super) fn start_ragged_matmul(&mut self, value: ValueId, used: VisibleShare) {
         let graph = self.graph;
         let node = &graph[value];
-        let [x, y, starts, ends] = node.operands[..] else { unreachable!("it has four operands") };
+        let [x, y, starts, ends, ref base @ ..] = node.operands[..] else { unreachable!("it has operands") };
         let [groups, rows, columns] = node.ty.shape[..] else { unreachable!("it gives matrices") };
         let BatchedMatmul { kernel, batch, row, column, step } =
             self.start_batched_matmul(value, [groups, rows, columns, graph[x].ty.shape[0]]);
-        let lhs = self.matmul_operand(kernel, x, vec![step.clone(), row]);
-        let rhs = self.matmul_operand(kernel, y, vec![step, column]);
+        let lhs = self.matmul_operand(kernel, x, vec![step.clone(), row.clone()]);
+        let rhs = self.matmul_operand(kernel, y, vec![step, column.clone()]);
         let [start, end] = [starts, ends].map(|bounds| self.element(kernel, bounds, vec![batch.clone()]));
+        let base = base.first().map(|&base| self.element(kernel, base, vec![batch, row, column]));
         let draft = &mut self.kernels[kernel];
         draft.shard_visibility = Some(used);
-        draft.store.value = draft.expr(ExprKind::RaggedDot { lhs, rhs, start, end }, node.ty.dtype);
+        let dot = draft.expr(ExprKind::RaggedDot { lhs, rhs, start, end }, node.ty.dtype);
+        draft.store.value = base.map_or(dot, |base| draft.map(Elementwise::Add, &[base, dot], node.ty.dtype));
     }
 
     /// It stores its results in order.

@@ -47,7 +47,7 @@ impl Fuser<'_> {
                 draft.load(DraftArgument::Table(*slot), constant_index(draft.loops.len(), 0), dtype)
             }
             LocalOp::Rearrange(moves) => self.load_move_source(kernel, node, &moves[0], operands.remove(0).flat),
-            LocalOp::Exchange { .. } | LocalOp::Kernel(_) => unreachable!("it is never inlined"),
+            LocalOp::Exchange { .. } | LocalOp::Loop(_) | LocalOp::Kernel(_) => unreachable!("it is never inlined"),
             LocalOp::Compute(Op::Constant(value)) => draft.constant(*value, dtype),
             LocalOp::Compute(Op::Iota) => draft.expr(ExprKind::Index(access.flat.clone()), dtype),
             LocalOp::Compute(Op::Pad { value, .. }) => self.select_operand(kernel, node, operands, Some(*value)),

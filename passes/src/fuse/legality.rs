@@ -46,7 +46,7 @@ pub fn plan_inlining(
         LocalOp::Compute(op) => return plan_by_factors(draft, access, op, &node.ty, operand_types),
         LocalOp::Rearrange(moves) => vec![move_source_access(draft, access, &moves[0])?],
         LocalOp::Kernel(_) => return Err(Illegal("it has a kernel of its own")),
-        LocalOp::Exchange { .. } => return Err(Illegal("it is an exchange")),
+        LocalOp::Exchange { .. } | LocalOp::Loop(_) => return Err(Illegal("it is an exchange")),
     };
     Ok(InliningPlan { loops: draft.loops.clone(), operands, row_operand: None })
 }

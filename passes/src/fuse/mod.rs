@@ -17,6 +17,7 @@
 //! | `bufferize` | Gives each stored value a buffer, and lists the `tasks` |
 //! | `multi_output`, `prune` | Merge kernels that run over the same elements |
 //! | `buffer_reuse` | Lets tasks run in place |
+//! | `loops` | Puts in the body of each loop |
 
 mod attention;
 mod buffer_reuse;
@@ -28,6 +29,7 @@ mod grouped;
 mod indexing;
 mod inline;
 mod legality;
+mod loops;
 mod merge_runs;
 mod multi_output;
 mod multi_result;
@@ -36,7 +38,8 @@ mod prune;
 mod roots;
 mod tasks;
 
-pub use tasks::{BufferAddress, BufferKind, Task, TaskBuffer, TaskKind, TaskList, TaskTransfer};
+pub use loops::FusedBodies;
+pub use tasks::{BufferAddress, BufferKind, LOOP_CARRIED, Task, TaskBuffer, TaskKind, TaskList, TaskTransfer};
 
 use crate::communicate::{LocalEntry, LocalOp};
 use draft::{DraftArgument, ElementAccess, ExprState, KernelDraft};
@@ -53,7 +56,7 @@ use tg_ir::types::Scalar;
 use tg_topology::Processor;
 
 /// The kernels, copies and exchanges of one entry on one device.
-pub fn fuse(entry: &LocalEntry, processor: &Processor) -> TaskList {
+pub fn fuse(entry: &LocalEntry, processor: &Processor, bodies: &mut FusedBodies) -> TaskList {
     let _span = tracing::info_span!("fuse").entered();
     let mut fuser = Fuser::new(&entry.graph);
     fuser.always_rounds = entry.always_rounds;
@@ -64,6 +67,7 @@ pub fn fuse(entry: &LocalEntry, processor: &Processor) -> TaskList {
     list.has_zero_copy_io = matches!(processor, Processor::Cpu { .. });
     multi_output::merge_kernels(&mut list, &writes, entry.always_rounds);
     buffer_reuse::reuse_buffers(&mut list, writes);
+    loops::insert_bodies(&mut list, entry, processor, bodies);
     list
 }
 
@@ -160,7 +164,7 @@ impl<'a> Fuser<'a> {
             self.kernels[pending.kernel].resolve_as_load(pending.expr, DraftArgument::Value(value));
         }
         // An exchange that receives nothing may still have something to send.
-        if node.ty.elements() > 0 || matches!(node.op, LocalOp::Exchange { .. }) {
+        if node.ty.elements() > 0 || node.op.communicates() {
             self.start_kernels(value, innermost_dim);
         }
     }

@@ -68,7 +68,7 @@ impl<'a> InliningHeuristics<'a> {
             LocalOp::Rearrange(moves) if moves.len() == 1 && moves[0].is_view() => return Inline("it is a view"),
             LocalOp::Rearrange(_) => return Store("it packs or unpacks a buffer"),
             LocalOp::Kernel(_) => return Store("the op needs a kernel of its own"),
-            LocalOp::Exchange { .. } => return Store("it is an exchange"),
+            LocalOp::Exchange { .. } | LocalOp::Loop(_) => return Store("it is an exchange"),
         };
         if uses.iter().any(|pending| kernels[pending.kernel].exprs.len() >= MAX_KERNEL_EXPRS) {
             return Store("a consumer's kernel is full");

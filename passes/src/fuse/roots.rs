@@ -26,9 +26,10 @@ impl Fuser<'_> {
             LocalOp::Compute(Op::Reshape) => self.require_stored(node.operands[0]),
             LocalOp::Exchange { sends, .. } => {
                 if !sends.is_empty() {
-                    self.require_stored(node.operands[0]);
+                    node.operands.iter().for_each(|&operand| self.require_stored(operand));
                 }
             }
+            LocalOp::Loop(_) => node.operands.iter().for_each(|&operand| self.require_stored(operand)),
             &LocalOp::Kernel(LocalKernel::TileMatmul { is_transposed, used }) => {
                 self.start_tile_matmul(value, is_transposed, used)
             }

@@ -8,6 +8,9 @@ use tg_ir::kernel::Nest;
 use tg_ir::plan::{Peer, ZERO_COPY_MIN_BYTES};
 use tg_ir::units::Bytes;
 
+/// How many of a loop's operands it writes. The last of those begins with its condition.
+pub const LOOP_CARRIED: usize = 2;
+
 /// The tasks of one entry on one device, in a valid order to run them in.
 #[derive(Clone, Debug, Default)]
 pub struct TaskList {
@@ -74,6 +77,19 @@ pub enum TaskKind {
         sends: Vec<TaskTransfer>,
         receives: Vec<TaskTransfer>,
         mode: ExchangeMode,
+        /// If it is ragged.
+        counts: Option<BufferAddress>,
+    },
+    /// Repeats the tasks up to the next `EndWhile`, as a [`LocalLoop`](crate::communicate::LocalLoop) says. Its `operands`
+    /// are all the buffers that those share with other tasks. They write the first two.
+    While {
+        operands: Vec<BufferAddress>,
+        axes: Vec<AxisId>,
+        most_rounds: u64,
+    },
+    /// It lists the operands again, which keeps them live throughout.
+    EndWhile {
+        operands: Vec<BufferAddress>,
     },
 }
 
@@ -101,11 +117,10 @@ impl TaskKind {
                 visit(to);
                 visit(from);
             }
-            Self::Exchange { sends, receives, .. } => {
-                for transfer in receives.iter_mut().chain(sends) {
-                    visit(&mut transfer.address);
-                }
+            Self::Exchange { sends, receives, counts, .. } => {
+                receives.iter_mut().chain(sends).map(|transfer| &mut transfer.address).chain(counts).for_each(visit);
             }
+            Self::While { operands, .. } | Self::EndWhile { operands } => operands.iter_mut().for_each(visit),
         }
     }
 
@@ -121,16 +136,22 @@ impl TaskKind {
                 buffers
             }
             Self::Copy { from, to, .. } => vec![(to.buffer, true), (from.buffer, false)],
-            Self::Exchange { sends, receives, .. } => {
+            Self::While { operands, .. } | Self::EndWhile { operands } => {
+                operands.iter().enumerate().map(|(number, operand)| (operand.buffer, number < LOOP_CARRIED)).collect()
+            }
+            Self::Exchange { sends, receives, counts, .. } => {
                 let written = receives.first().map(|transfer| (transfer.address.buffer, true));
                 let read = sends.first().map(|transfer| (transfer.address.buffer, false));
-                written.into_iter().chain(read).collect()
+                written.into_iter().chain(read).chain(counts.map(|counts| (counts.buffer, false))).collect()
             }
         }
     }
 }
 
 impl TaskList {
+    /// The number of the buffer that is the device's table.
+    pub(super) const TABLE_BUFFER: usize = 0;
+
     /// The inputs and outputs that may be the caller's own memory, and so hold nothing else for the whole call: see
     /// [`ZERO_COPY_MIN_BYTES`].
     pub fn zero_copy_buffers(&self) -> impl Iterator<Item = usize> {

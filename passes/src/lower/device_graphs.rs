@@ -6,10 +6,12 @@ use crate::arrange::arrange;
 use crate::chunk::chunk_in_time;
 use crate::communicate::{CommunicationOptions, LocalEntry, Overlap, RankPrograms, communicate};
 use crate::compress::compress;
-use crate::fuse::{TaskList, fuse};
+use crate::fuse::{FusedBodies, TaskList, fuse};
 use crate::pipeline::segmentation::{needs_segmentation, split_into_segments};
 use crate::pipeline::segments::SegmentedModule;
+use crate::route::route_rows;
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use tg_ir::ids::StorageId;
 use tg_ir::kernel::PrepackedLayout;
@@ -20,13 +22,15 @@ use tg_ir::units::Bytes;
 use tg_topology::{Processor, Topology};
 
 pub struct DeviceGraphs<'a> {
-    /// The partitioned module, with any chunks in time and any compression of gradients. Its entries are those of the plan.
+    /// The partitioned module, with any chunks in time, compression of gradients and routing of rows.
+    /// Its entries are those of the plan.
     pub(super) source: Cow<'a, Module>,
     /// Present if it has micro-batches or stages.
     pub(super) segmented: Option<SegmentedModule>,
     pub(super) communicated: RankPrograms,
     pub(super) topology: &'a Topology,
     pub(super) overlap: Overlap,
+    fused_bodies: RefCell<FusedBodies>,
 }
 
 pub struct DeviceGraph<'a> {
@@ -72,11 +76,14 @@ impl<'a> DeviceGraphs<'a> {
         if let Some(method) = communication.compression {
             source = Cow::Owned(compress(&source, method));
         }
+        if let Some(routed) = route_rows(&source) {
+            source = Cow::Owned(routed);
+        }
         let overlap = communication.overlap_on(topology);
         let segmented = needs_segmentation(&source).then(|| split_into_segments(&source, overlap));
         let expanded = segmented.as_ref().map_or(&*source, |segmented| &segmented.module);
         let communicated = communicate(expanded, topology, communication, max_ops)?;
-        Some(Self { source, segmented, communicated, topology, overlap })
+        Some(Self { source, segmented, communicated, topology, overlap, fused_bodies: RefCell::default() })
     }
 
     /// The module whose entries and stored tensors the graphs refer to.
@@ -120,7 +127,9 @@ impl<'a> DeviceGraphs<'a> {
 
     /// Runs the fuse and arrange passes on the graphs of `rank`.
     pub fn tasks(&self, rank: usize, processor: &Processor) -> RankTasks {
-        let mut graphs: Vec<TaskList> = self.graphs_of_rank(rank).map(|graph| fuse(graph.local, processor)).collect();
+        let bodies = &mut self.fused_bodies.borrow_mut();
+        let mut graphs: Vec<TaskList> =
+            self.graphs_of_rank(rank).map(|graph| fuse(graph.local, processor, bodies)).collect();
         let prepacked = arrange(&mut graphs, self.source.storage.len(), processor);
         RankTasks { graphs, prepacked }
     }

@@ -7,7 +7,7 @@
 //! | `routine` | turns one of them into instructions |
 //! | `arena` | places the stored tensors in a device's arena |
 //! | `pipeline_procedure` | makes a procedure out of the segments of an entry with micro-batches or stages |
-//! | `pairing` | interleaves two routines, so that each hides the collectives of the other |
+//! | `pairing`, `rough_times` | interleaves two routines, so that each hides the collectives of the other |
 //! | `program` | makes a device's program: its arena, and a procedure for each entry |
 //! | `ports` | describes the tensors that the host sees |
 
@@ -17,6 +17,7 @@ mod pairing;
 mod pipeline_procedure;
 mod ports;
 mod program;
+mod rough_times;
 mod routine;
 
 pub use device_graphs::{DeviceGraph, DeviceGraphs, ProgramAssignment, RankTasks};

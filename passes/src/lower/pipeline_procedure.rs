@@ -8,16 +8,17 @@
 use super::arena::ArenaLayout;
 use super::device_graphs::DeviceGraphs;
 use super::pairing::{PairedPass, interleave, started_on, turns_of_collectives};
+use super::rough_times::{GroupFabrics, rough_time};
 use super::routine::{DeviceRoutine, InstructionEmitter, RoutineAddresses, SizedProcedure};
 use crate::allocate::{BufferRequest, pack};
 use crate::communicate::{Overlap, async_stream};
-use crate::cost::Fabric;
 use crate::pipeline::phases::PipelinePhase;
 use crate::pipeline::rank_actions::{
     ActivationBuffer, BufferTransfer, EntryActions, RankAction, RankActions, RankWork, SegmentCall, SendReceive,
 };
 use crate::pipeline::segments::SegmentedModule;
 use rustc_hash::FxHashMap;
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::discriminant;
 use tg_ir::graph::Origin;
@@ -73,6 +74,8 @@ pub struct PipelinedEntry<'a> {
     actions: EntryActions,
     /// One for each period in which anything is sent.
     collectives: BTreeMap<SendPeriod, SendCollective>,
+    /// For each pair of segments that some program has, the order of their turns.
+    turn_orders: RefCell<FxHashMap<[usize; 2], Vec<usize>>>,
 }
 
 /// Where a boundary slot is within an activation buffer of its group.
@@ -123,7 +126,8 @@ impl<'a> PipelinedEntry<'a> {
         plan_collectives: &mut Vec<Collective>,
     ) -> Self {
         let actions = EntryActions::new(segmented, entry, &graphs.source.entries[entry], graphs.overlap);
-        let mut pipelined = Self { graphs, segmented, entry, actions, collectives: BTreeMap::new() };
+        let mut pipelined =
+            Self { graphs, segmented, entry, actions, collectives: BTreeMap::new(), turn_orders: RefCell::default() };
         for (period, groups) in pipelined.sent_groups() {
             let collective = pipelined.describe_sends(period, &groups);
             let id = CollectiveId::new(plan_collectives.len());
@@ -162,6 +166,7 @@ impl<'a> PipelinedEntry<'a> {
             reason: format!("pipeline stages send and receive values such as {:?}{}", example.name, period.suffix()),
             algorithm: CollectiveAlgorithm::Direct,
             bucket: None,
+            routed_rows: None,
         }
     }
 
@@ -412,17 +417,17 @@ impl ProcedureBuilder<'_, '_> {
         let graphs = self.pipelined.graphs;
         let starts =
             [(first, temporaries, 0), (second, temporaries.saturating_add(room_for(&routines[first])), bases_of_first)];
+        let mut fabrics = GroupFabrics::new(graphs.topology, graphs.mesh());
         let passes = starts.map(|(number, temporaries, first_base)| {
             let in_programs =
                 graphs.communicated.programs.iter().map(|program| &program[routines[number].graph_number]);
             let instructions = self.instructions(&routines[number], temporaries, first_base);
-            PairedPass { instructions, turns: turns_of_collectives(in_programs) }
+            let times = instructions.iter().map(|each| rough_time(&each.kind, self.emitter, &mut fabrics)).collect();
+            PairedPass { instructions, times, turns: turns_of_collectives(in_programs) }
         });
-        let mut streams = FxHashMap::default();
-        let interleaved = interleave(passes, |axes| {
-            let stream = || async_stream(&Fabric::along(graphs.topology, graphs.mesh(), axes));
-            *streams.entry(axes.to_vec()).or_insert_with(stream)
-        });
+        let mut turn_orders = self.pipelined.turn_orders.borrow_mut();
+        let order = turn_orders.entry(segments).or_default();
+        let interleaved = interleave(passes, order, |axes| async_stream(fabrics.along(axes)));
 
         let Procedure { routines, purposes, .. } = &mut self.procedure;
         let routine = RoutineId::new(routines.len());

@@ -4,7 +4,7 @@ use super::arena::TABLE_OFFSET;
 use crate::Interner;
 use crate::allocate::{Allocation, allocate};
 use crate::communicate::LocalEntry;
-use crate::fuse::{BufferAddress, BufferKind, Task, TaskKind, TaskList, TaskTransfer, fuse};
+use crate::fuse::{BufferAddress, BufferKind, FusedBodies, LOOP_CARRIED, Task, TaskKind, TaskList, TaskTransfer, fuse};
 use crate::schedule::{ScheduledOp, StreamOp, StreamSchedule, schedule};
 use crate::select::select_kernel;
 use tg_ir::graph::{Graph, Node, Origin};
@@ -13,7 +13,8 @@ use tg_ir::kernel::Nest;
 use tg_ir::layout::Mesh;
 use tg_ir::op::{Op, Reduction};
 use tg_ir::plan::{
-    ArenaAddress, Exchange, Instruction, InstructionKind, Kernel, LibraryCall, LibraryOp, Procedure, Transfer,
+    ArenaAddress, Exchange, Instruction, InstructionKind, Kernel, LibraryCall, LibraryOp, Procedure, RaggedRows,
+    Transfer,
 };
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::Bytes;
@@ -109,13 +110,25 @@ impl InstructionEmitter<'_> {
         // Nearly all of the time here goes to configuring the kernels that are new.
         let _span = tracing::info_span!("select").entered();
         let mut instructions = Vec::with_capacity(routine.schedule.ops.len());
+        let mut open_loop = 0;
         for &ScheduledOp { stream, op, task } in &routine.schedule.ops {
             let task = &routine.tasks.tasks[task];
-            let kind = match op {
-                StreamOp::Record(event) => InstructionKind::Record(event),
-                StreamOp::Wait(event) => InstructionKind::Wait(event),
-                StreamOp::Run => self.run_task(task, routine, addresses),
+            let kind = match (op, &task.kind) {
+                (StreamOp::Record(event), _) => InstructionKind::Record(event),
+                (StreamOp::Wait(event), _) => InstructionKind::Wait(event),
+                (StreamOp::Run, TaskKind::EndWhile { .. }) => {
+                    if let [Instruction { kind: InstructionKind::While { length, .. }, .. }, body @ ..] =
+                        &mut instructions[open_loop..]
+                    {
+                        *length = body.len();
+                    }
+                    continue;
+                }
+                (StreamOp::Run, _) => self.run_task(task, routine, addresses),
             };
+            if let InstructionKind::While { .. } = kind {
+                open_loop = instructions.len();
+            }
             instructions.push(Instruction { stream, kind, origin: task.origin });
         }
         instructions
@@ -132,7 +145,14 @@ impl InstructionEmitter<'_> {
                 to: routine.address(to, addresses),
                 bytes: *bytes,
             },
-            TaskKind::Exchange { collective, axes, sends, receives, mode } => {
+            // Its length is known once its body has been emitted.
+            TaskKind::While { operands, most_rounds, .. } => InstructionKind::While {
+                condition: routine.address(&operands[LOOP_CARRIED - 1], addresses),
+                length: 0,
+                most_rounds: *most_rounds,
+            },
+            TaskKind::EndWhile { .. } => unreachable!("it is no instruction"),
+            TaskKind::Exchange { collective, axes, sends, receives, mode, counts } => {
                 let Some((operation, dtype)) = mode.library else {
                     return InstructionKind::Exchange(Exchange {
                         collective: *collective,
@@ -156,6 +176,11 @@ impl InstructionEmitter<'_> {
                     from: routine.address(input, addresses),
                     to: routine.address(output, addresses),
                     adder: self.fallback_adder(operation, dtype, elements, group_size as u64, task.origin),
+                    ragged: mode.ragged.zip(*counts).map(|(ragged, counts)| RaggedRows {
+                        counts: routine.address(&counts, addresses),
+                        row_elements: ragged.row_elements,
+                        expected_rows: ragged.expected_rows,
+                    }),
                 })
             }
         }
@@ -190,7 +215,7 @@ fn sum_of_rows(dtype: DType, rows: u64, row_length: u64, origin: Origin, process
     let reduce = Op::Reduce { reduction: Reduction::Merge, axes: vec![0] };
     let sum = graph.push(Node::new(reduce.into(), [matrix], TensorType::new(dtype, [1, row_length]), origin));
     let entry = LocalEntry { graph, inputs: 1, outputs: vec![sum], writes: Vec::new(), always_rounds: false };
-    let task = fuse(&entry, processor).tasks.remove(0);
+    let task = fuse(&entry, processor, &mut FusedBodies::default()).tasks.remove(0);
     let TaskKind::Launch { nest, .. } = task.kind else { unreachable!("a reduction is a kernel") };
     nest
 }

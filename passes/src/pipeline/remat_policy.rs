@@ -9,7 +9,7 @@ use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::microbatch::{Carry, Phase};
 use tg_ir::module::Entry;
-use tg_ir::op::{Elementwise, Op};
+use tg_ir::op::{Elementwise, GroupedMatmul, Op};
 
 /// A value is saved if more ops than this in a row would be recomputed for it. That bounds the depth of remat's
 /// recursion.
@@ -130,6 +130,9 @@ impl<'a> RematAnalysis<'a> {
         if self.layer_boundaries.binary_search(&value).is_ok() {
             return Save("it is a boundary between layers");
         }
+        if graph.users(value).any(|user| picks_groups(&graph[user], value)) {
+            return Save("both passes must route alike");
+        }
         if node.op.is_view() || is_cheap_to_recompute(graph, node) {
             return Recompute("it costs nothing once fused");
         }
@@ -220,6 +223,10 @@ fn forward_matmul_operands(graph: &Graph) -> Vec<bool> {
         }
     }
     is_operand
+}
+
+fn picks_groups(user: &Node, value: ValueId) -> bool {
+    matches!(user.op, Op::Grouped(_)) && user.operands[GroupedMatmul::IDS] == value
 }
 
 fn is_widened_matmul(graph: &Graph, value: ValueId) -> bool {

@@ -15,7 +15,7 @@ use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::layout::{Layout, Mesh};
 use tg_ir::microbatch::{Carry, StagePlacement};
 use tg_ir::module::{Entry, Module, Storage, StorageKind};
-use tg_ir::op::{Elementwise, Op};
+use tg_ir::op::{Elementwise, GroupedMatmul, Op, RoutingStep};
 use tg_ir::types::{DType, Scalar, TensorType};
 
 /// Whether a module has micro-batches or stages.
@@ -157,7 +157,7 @@ impl EntrySegmenter<'_> {
             let Some(producer) = self.producers[value.index()] else { continue };
             if node.op == Op::Carry(Carry::Accumulator) {
                 self.add_accumulator(value, producer);
-            } else if !matches!(node.op, Op::Read(_)) && !self.scatters_into_accumulator(value) {
+            } else if !matches!(node.op, Op::Read(_)) && !self.adds_to_accumulator(value) {
                 self.value_in(producer, value);
             }
         }
@@ -328,22 +328,24 @@ impl EntrySegmenter<'_> {
         self.source[value].op == Op::Carry(Carry::Accumulator)
     }
 
-    /// Whether a value is a scatter into zeros that only an accumulator uses, so that it can scatter into the
-    /// accumulator instead. An embedding's gradient then touches only the rows that the micro-batch looked up.
-    fn scatters_into_accumulator(&self, value: ValueId) -> bool {
+    /// Whether only an accumulator uses a value, whose op can add to that instead. An embedding's gradient then touches only
+    /// the rows that the micro-batch looked up, and that of the experts is never in memory by itself.
+    fn adds_to_accumulator(&self, value: ValueId) -> bool {
         let source = self.source;
         let node = &source[value];
-        if !matches!(node.op, Op::Scatter { .. }) {
-            return false;
-        }
-        let base = node.operands[0];
         let mut users = source.users(value);
         let Some(user) = users.next() else { return false };
-        users.next().is_none()
+        let can_add = match &node.op {
+            Op::Scatter { .. } => is_zeros(source, node.operands[0]) && source[node.operands[0]].layout == node.layout,
+            Op::Routed(routed) => {
+                routed.step == RoutingStep::Matmul(GroupedMatmul::Weights) && source[user].ty == node.ty
+            }
+            _ => false,
+        };
+        can_add
+            && users.next().is_none()
             && self.is_accumulator(user)
             && self.producers[user.index()] == self.producers[value.index()]
-            && is_zeros(source, base)
-            && source[base].layout == node.layout
             && source[user].layout == node.layout
     }
 
@@ -351,7 +353,8 @@ impl EntrySegmenter<'_> {
         let source = self.source;
         let node = &source[value];
         let term = node.operands[0];
-        let scatters_in_place = self.scatters_into_accumulator(term);
+        let adds_in_place = self.adds_to_accumulator(term);
+        let scatters_in_place = adds_in_place && matches!(source[term].op, Op::Scatter { .. });
         // A sum from -0.0 copies the bits of a lone term. A scatter in place leaves some rows as they start.
         let initial = Scalar::Float(if scatters_in_place { 0.0 } else { -0.0 });
         let accumulator = self.add_loop_carried(segment, initial, node);
@@ -361,6 +364,11 @@ impl EntrySegmenter<'_> {
             let indices = self.value_in(segment, scatter.operands[1]);
             let updates = self.widened_value_in(segment, scatter.operands[2], node.ty.dtype);
             self.add_node(segment, scatter.op.clone(), &[accumulator.old_value, indices, updates], node)
+        } else if adds_in_place {
+            let matmul = &source[term];
+            let mut operands: Vec<_> = matmul.operands.iter().map(|&operand| self.value_in(segment, operand)).collect();
+            operands.push(accumulator.old_value);
+            self.add_node(segment, matmul.op.clone(), &operands, matmul)
         } else {
             let combiner = if node.ty.dtype == DType::Bool { Elementwise::Or } else { Elementwise::Add };
             let term = self.widened_value_in(segment, term, node.ty.dtype);

@@ -5,12 +5,12 @@
 //! the batch for the ops that have none.
 
 use super::classes::{ClassId, ClassKind, ClassKinds};
-use super::statistics::{GraphStatistics, OpKind, OperandUse, UseKind};
+use super::statistics::{FactorDigit, GraphStatistics, OpKind, OperandUse, UseKind};
 use super::words::{AxisWords, TalliedOps, WorkTally};
 use crate::cost::whole_flops;
 use crate::pipeline::ValueRole;
 use tg_ir::microbatch::Phase;
-use tg_ir::op::{AttentionResult, FactorKind};
+use tg_ir::op::{AttentionResult, DimMap, FactorKind};
 
 /// Assignments are compared by what they would send along an axis of this size.
 const PROBE_SIZE: f64 = 8.0;
@@ -54,6 +54,8 @@ pub struct Assignment {
     /// For each kind of op and of tensor, the index of its digit that is split.
     pub op_splits: Vec<Option<usize>>,
     pub tensor_splits: Vec<Option<usize>>,
+    /// For each grouped matmul that splits its experts and has a class of the data too, the digit that its rows are routed from.
+    pub routed_rows: Vec<Option<usize>>,
     pub uses: Vec<UsePlacements>,
     /// The bytes of activations that it sends, for comparison with other assignments.
     pub traffic: f64,
@@ -74,6 +76,7 @@ impl Assignment {
             splits_data: classes.iter().any(|&class| kinds.kind(class).is_data()),
             op_splits: statistics.ops.iter().map(|op| first_split(op, &classes, attention_factor)).collect(),
             tensor_splits: statistics.tensors.iter().map(|tensor| first_digit(&tensor.digits)).collect(),
+            routed_rows: statistics.ops.iter().map(|op| routed_rows(op, &classes, kinds)).collect(),
             classes,
             attention_factor,
             uses: Vec::new(),
@@ -108,7 +111,7 @@ impl Assignment {
             statistics.ops.iter().enumerate().filter(|(_, op)| weight_bytes(op) <= MIN_BOUND_WEIGHT * largest_weight)
         {
             let by_data = first_split(op, &data_classes, None);
-            if by_data.is_some() && by_data != self.op_splits[number] {
+            if self.routed_rows[number].is_none() && by_data.is_some() && by_data != self.op_splits[number] {
                 free_ops.push((number, [self.op_splits[number], by_data]));
             }
         }
@@ -140,9 +143,16 @@ impl Assignment {
             && terms.iter().all(|&term| self.made(statistics, term) == ClassPlacement::Partial)
     }
 
+    /// The digit of an op by which the tensor that has `maps` is placed.
+    fn split_reaching(&self, number: usize, op: &OpKind, maps: &[DimMap]) -> Option<FactorDigit> {
+        let split = op.digits[self.op_splits[number]?];
+        let has_split = maps.iter().any(|map| map.uses(split.factor));
+        Some(self.routed_rows[number].filter(|_| !has_split).map_or(split, |digit| op.digits[digit]))
+    }
+
     fn made(&self, statistics: &GraphStatistics, number: usize) -> ClassPlacement {
         let op = &statistics.ops[number];
-        let Some(split) = self.op_splits[number].map(|digit| op.digits[digit]) else {
+        let Some(split) = self.split_reaching(number, op, &op.rule.factors.result) else {
             return match self.placement_without_class(statistics, op) {
                 _ if self.adds_partial_sums(statistics, number) => ClassPlacement::Partial,
                 // The gradient of a weight that the axis leaves to the solver.
@@ -164,7 +174,7 @@ impl Assignment {
     fn wanted(&self, statistics: &GraphStatistics, used: &UseKind, by: &OperandUse) -> ClassPlacement {
         let op = &statistics.ops[by.op];
         let value = statistics.result_of(&statistics.ops[used.producer]);
-        let Some(split) = self.op_splits[by.op].map(|digit| op.digits[digit]) else {
+        let Some(split) = self.split_reaching(by.op, op, &op.rule.factors.operands[by.operand]) else {
             return match self.placement_without_class(statistics, op) {
                 _ if self.adds_partial_sums(statistics, by.op) => ClassPlacement::Partial,
                 ClassPlacement::OtherActivation if value.role == ValueRole::Parameter => ClassPlacement::Anywhere,
@@ -225,6 +235,13 @@ impl Assignment {
         }
         tally
     }
+}
+
+fn routed_rows(op: &OpKind, classes: &[ClassId], kinds: &ClassKinds) -> Option<usize> {
+    let numbers = op.rule.grouped_factors()?;
+    (op.digits[first_split(op, classes, None)?].factor == numbers.groups).then_some(())?;
+    let data_classes: Vec<ClassId> = classes.iter().copied().filter(|&class| kinds.kind(class).is_data()).collect();
+    first_split(op, &data_classes, None).filter(|&digit| numbers.rows.contains(&op.digits[digit].factor))
 }
 
 /// The digit that an op splits under these classes. Of two factors with one class, attention splits its queries, and any

@@ -166,7 +166,8 @@ impl AssignmentLister<'_> {
         let is_same =
             |known: &Assignment| self.heavy_ops.iter().all(|&op| known.op_splits[op] == assignment.op_splits[op]);
         let is_known = |known: &Assignment| {
-            known.op_splits == assignment.op_splits || !self.heavy_ops.is_empty() && is_same(known)
+            known.routed_rows == assignment.routed_rows
+                && (known.op_splits == assignment.op_splits || !self.heavy_ops.is_empty() && is_same(known))
         };
         if !self.assignments[1..].iter().any(is_known) {
             self.assignments.push(assignment);

@@ -163,11 +163,15 @@ fn layout_of(node: &Node) -> &Layout {
 /// The digit of an op that an axis splits. `digits` are those of each factor.
 fn split_digit(graph: &Graph, node: &Node, rule: &ShardingRule, digits: &[&[Digit]], axis: AxisId) -> Option<Digit> {
     let operands = node.operands.iter().map(|&operand| &graph[operand]).zip(&rule.factors.operands);
-    operands.chain([(node, &rule.factors.result)]).find_map(|(tensor, maps)| {
+    let splits = operands.chain([(node, &rule.factors.result)]).filter_map(|(tensor, maps)| {
         let Placement::Split { dim, ranges } = &layout_of(tensor).0[axis.index()] else { return None };
         let DimMap::Product(factors) = &maps[*dim] else { return None };
-        digit_cut_by(digits[*factors.first()?], ranges)
-    })
+        let factor = *factors.first()?;
+        Some((factor, digit_cut_by(digits[factor], ranges)?))
+    });
+    // A routed matmul has its rows split too, but only until they travel.
+    let groups = rule.grouped_factors().map(|numbers| numbers.groups);
+    splits.min_by_key(|&(factor, _)| Some(factor) != groups).map(|(_, digit)| digit)
 }
 
 /// The outermost digit that some coordinate does not have all of, with the digits inside it.

@@ -245,11 +245,17 @@ impl<'a, 'p> Evaluator<'a, 'p> {
                 }
                 (Some(_), Freedom::Open | Freedom::Freed) => (AxisFreedom::Open, None),
             };
+            let routes_rows = match (self.context.assignment(axis), &freedom) {
+                _ if options.scramble.is_some() => None,
+                (_, AxisFreedom::Locked) => mesh.axes[number].name.starts_with("expert").then_some(true),
+                (assignment, _) => assignment.map(|assignment| assignment.routed_rows.iter().any(Option::is_some)),
+            };
             axes.push(AxisConstraints {
                 declared: axis.declared.clone(),
                 shares: shares[number].clone(),
                 freedom,
                 weights,
+                routes_rows,
             });
         }
         Ok(Constraints {

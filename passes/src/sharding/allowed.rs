@@ -87,6 +87,9 @@ impl<'a> AxisFilter<'a> {
         }
 
         let mut candidates = Candidates { egraph: self.egraph, variable, numbers };
+        if let Some(routes_rows) = self.constraints.routes_rows {
+            candidates.narrow(|strategy| strategy.routed_groups.is_some() == routes_rows);
+        }
         let splits_class = match &self.constraints.freedom {
             AxisFreedom::Assigned(splits) => {
                 self.narrow_to_classes(&mut candidates, splits, form)

@@ -35,6 +35,9 @@ pub struct AxisConstraints {
     pub freedom: AxisFreedom,
     /// If present, how the weights are sharded that the axis has no other reason to split.
     pub weights: Option<WeightSharding>,
+    /// If present, whether grouped matmuls are routed along it. Each is charged its share of what they send together, which
+    /// is too little if only some of them are routed.
+    pub routes_rows: Option<bool>,
 }
 
 /// Which strategies an axis offers.

@@ -3,12 +3,13 @@
 use super::allowed::AxisFilter;
 use super::dedup::{VariableForm, VariableGraph};
 use super::egraph::{AxisEGraph, AxisStrategy, StrategySource};
-use super::layouts::{DimId, LayoutId, LayoutTable};
+use super::layouts::{Cuts, DimId, LayoutId, LayoutTable};
 use super::placements::PlacementId;
 use super::reshards::ReshardCosts;
 use crate::cost::{
     AxisSet, MeshLinks, OpShard, is_causal, launch_time, visible_share_of_shard, whole_extents, window_of,
 };
+use tg_ir::ids::AxisId;
 use tg_ir::op::{Attention, FactorKind, Op, ShardingRule};
 use tg_ir::units::{Bytes, Seconds};
 
@@ -100,8 +101,21 @@ impl<'a> StrategyCombiner<'a> {
         if placements[last.result].is_partial() && strategies.iter().any(owes_other_reduction) {
             return false;
         }
-        let Some((factor, _)) = last.split.and_then(|split| placements[split].split()) else { return true };
-        let cuts = self.layouts.cuts_of(splits_of(strategies), factor);
+        let splits = last.split.into_iter().chain(last.routed_groups);
+        let factors: Vec<usize> = splits.filter_map(|split| Some(placements[split].split()?.0)).collect();
+        factors.into_iter().all(|factor| self.last_cut_suits_others(rule, strategies, factor))
+    }
+
+    /// The axes that split a factor, and how.
+    fn cuts_of(&self, strategies: &[&AxisStrategy], factor: usize) -> Cuts {
+        let splits = strategies.iter().map(|strategy| strategy.split_of(factor, &self.layouts.placements));
+        self.layouts.cuts_of(splits.map(|split| split.unwrap_or(PlacementId::REPLICATED)), factor)
+    }
+
+    fn last_cut_suits_others(&mut self, rule: &ShardingRule, strategies: &[&AxisStrategy], factor: usize) -> bool {
+        let placements = &self.layouts.placements;
+        let last = strategies[strategies.len() - 1];
+        let cuts = self.cuts_of(strategies, factor);
         if let StrategySource::Nested(outer) = last.source
             && !outer.is_subset(cuts.iter().map(|&(axis, _)| axis).collect())
         {
@@ -125,7 +139,7 @@ impl<'a> StrategyCombiner<'a> {
         let mut factors = Vec::with_capacity(rule.factors.factors.len());
         let mut summary_axes = AxisSet::default();
         for (number, factor) in rule.factors.factors.iter().enumerate() {
-            let cuts = self.layouts.cuts_of(splits_of(&strategies), number);
+            let cuts = self.cuts_of(&strategies, number);
             let dim = self.layouts.dim(factor.size, &cuts);
             if rule.needs_interval(number) && !self.layouts.gives_intervals(dim, &cuts) {
                 return None;
@@ -143,7 +157,16 @@ impl<'a> StrategyCombiner<'a> {
         }
 
         let mut strategy = MeshStrategy { form, along_axes: numbers, operands, result, time: Seconds(0.0), share: 0.0 };
-        self.time_on_slowest_sample(variable_form, &factors, &mut strategy);
+        let along_axes = (0..).map(AxisId).zip(&strategies);
+        let routed_axes: AxisSet =
+            along_axes.filter(|(_, own)| own.routed_groups.is_some()).map(|(axis, _)| axis).collect();
+        let routed_ways = routed_axes.iter().map(|axis| self.layouts.mesh.size(axis) as u64).product();
+        self.time_on_slowest_sample(variable_form, &factors, routed_ways, &mut strategy);
+        if routed_ways > 1 {
+            let extents: Vec<u64> = factors.iter().map(|&factor| self.layouts[factor].lengths[0]).collect();
+            let traffic = variable_form.cost.row_traffic(&extents, routed_ways);
+            strategy.time += traffic.time(&self.layouts.devices[0], self.reshards.links.fabric(routed_axes));
+        }
         if !summary_axes.is_empty() {
             strategy.time += self.summary_time(rule, &factors, result, summary_axes);
         }
@@ -151,7 +174,13 @@ impl<'a> StrategyCombiner<'a> {
     }
 
     /// Sets the strategy's time and share.
-    fn time_on_slowest_sample(&self, form: &VariableForm, factors: &[DimId], strategy: &mut MeshStrategy) {
+    fn time_on_slowest_sample(
+        &self,
+        form: &VariableForm,
+        factors: &[DimId],
+        routed_ways: u64,
+        strategy: &mut MeshStrategy,
+    ) {
         let layouts = &*self.layouts;
         let whole_flops = form.cost.flops(&whole_extents(&form.rule)).max(1.0);
         let mut extents = Vec::with_capacity(factors.len());
@@ -171,9 +200,9 @@ impl<'a> StrategyCombiner<'a> {
                 ),
                 false => 1.0,
             };
-            let shard = OpShard { extents: &extents, tensor_bytes: &tensor_bytes, visible_share };
+            let shard = OpShard { extents: &extents, tensor_bytes: &tensor_bytes, visible_share, routed_ways };
             strategy.time = strategy.time.max(form.cost.time(device, shard));
-            strategy.share = strategy.share.max(form.cost.flops(&extents) / whole_flops);
+            strategy.share = strategy.share.max(form.cost.flops(&extents) * routed_ways as f64 / whole_flops);
         }
     }
 
@@ -194,8 +223,4 @@ impl<'a> StrategyCombiner<'a> {
             self.reshards.links.fabric(axes).exchange_time(Bytes((summary_bytes * peers as f64) as u64), peers);
         (exchange + launch_time(&layouts.devices[0]) * KERNELS_PER_SUMMARY) * exchanges
     }
-}
-
-fn splits_of(strategies: &[&AxisStrategy]) -> impl Iterator<Item = PlacementId> {
-    strategies.iter().map(|strategy| strategy.split.unwrap_or(PlacementId::REPLICATED))
 }

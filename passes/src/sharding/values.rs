@@ -6,6 +6,7 @@ use crate::cost::OpCost;
 use crate::fuse::stored_values;
 use crate::pipeline::{ValueRole, is_pass_through, value_roles, weight_values};
 use crate::precision::needs_exact_partials;
+use crate::route::{RowMoves, row_moves};
 use std::sync::Arc;
 use tg_ir::graph::Origin;
 use tg_ir::ids::StorageId;
@@ -48,6 +49,7 @@ pub struct Value {
     pub is_required: bool,
     /// Whether no partial sum of it may be rounded to its 16 bits.
     pub needs_exact_partials: bool,
+    pub row_moves: RowMoves,
 }
 
 impl Value {
@@ -83,6 +85,7 @@ impl ValueGraph {
         let is_weight = weight_values(&entry.graph);
         let roles = value_roles(&entry.graph);
         let needs_exact_partials = needs_exact_partials(entry, options.exact_math);
+        let row_moves = row_moves(entry);
         let first = self.values.len();
         let (classes, class_of) = equivalents(entry, options);
         let is_new_stored = stored_new_values(&classes);
@@ -116,6 +119,7 @@ impl ValueGraph {
                 is_chunkable: is_original && is_chunkable[source.index()],
                 is_required: matches!(op, Op::Input(_)),
                 needs_exact_partials: needs_exact_partials[source.index()],
+                row_moves: row_moves[source.index()],
                 forms,
             });
         }
@@ -172,6 +176,7 @@ impl ValueGraph {
         let is_stored = value.is_stored && (form == 0 || !rule.op.is_view());
         let operands = &value.forms[form].operands;
         OpCost::new(rule, is_stored, |operand| self.behind_views(operands[operand]).is_stored)
+            .with_row_moves(value.row_moves)
     }
 
     /// The stored tensor that `value` is a view or cast of, if it is a weight.

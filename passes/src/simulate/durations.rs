@@ -1,6 +1,6 @@
 //! How long each device spends on the instructions whose time does not depend on what others are doing.
 
-use crate::cost::{Fabric, KernelCost, copy_time, launch_time, power_throttled};
+use crate::cost::{Fabric, KernelCost, copy_time, host_read_time, launch_time, power_throttled};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 use tg_ir::ids::AxisId;
@@ -65,6 +65,10 @@ impl<'a> InstructionDurations<'a> {
                 cost.time(|buffer| buffers[buffer].base.is_none() && cold_offsets.contains(&buffers[buffer].offset))
             }
             InstructionKind::Copy { bytes, .. } => launch_time(device) + copy_time(device, bytes.0 as f64),
+            InstructionKind::Library(call) if call.ragged.is_some() => {
+                host_read_time(device) + self.library_call_time(call)
+            }
+            InstructionKind::While { .. } => host_read_time(device),
             InstructionKind::Library(call) => self.library_call_time(call),
             InstructionKind::Exchange(_)
             | InstructionKind::Record(_)

@@ -32,7 +32,7 @@ use patterns::ListPatterns;
 use std::collections::BTreeMap;
 use symmetry::Symmetry;
 use tg_ir::ids::RoutineId;
-use tg_ir::plan::{Plan, Reach};
+use tg_ir::plan::{Plan, Reach, in_loops};
 use tg_ir::units::{Bytes, Seconds};
 use tg_topology::{DeviceLocation, LinkChannel, Topology};
 
@@ -146,6 +146,13 @@ fn simulate_with(
         });
     }
     unrolled_lists.push(plan.unrolled_programs(entry, None, &reaches));
+
+    // Times assume that no loop runs.
+    for list in unrolled_lists.iter_mut().flatten() {
+        let is_in_loop: Vec<bool> = in_loops(list.iter().map(|instruction| &*instruction.kind)).collect();
+        let mut is_in_loop = is_in_loop.into_iter();
+        list.retain(|_| is_in_loop.next() == Some(false));
+    }
 
     let stage_axes = plan.mesh.stage_axes();
     let lists: Vec<ListPatterns> =

@@ -85,6 +85,7 @@ fn all_reduce(axis: u32, bytes: u64) -> Instruction {
         from: NOWHERE,
         to: NOWHERE,
         adder: None,
+        ragged: None,
     };
     on(Stream::Compute, InstructionKind::Library(call))
 }

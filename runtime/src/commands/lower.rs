@@ -4,7 +4,7 @@ use super::builder::{CommandBuilder, PeerArenaRange};
 use super::fallback::{emulate_library_call, fallback_scratch};
 use super::{CollectiveLibrary, CommandKind, CommandLists, DeviceCommand, PeerTransfer, RankExchange, TransferEnd};
 use std::collections::{HashMap, VecDeque};
-use tg_ir::plan::{ArenaAddress, InstructionKind, LibraryCall, Plan, Transfer};
+use tg_ir::plan::{ArenaAddress, InstructionKind, LibraryCall, Plan, RaggedRows, Transfer};
 
 /// The commands of the `local_ranks`.
 pub fn lower_plan(plan: &Plan, library: CollectiveLibrary, local_ranks: &[usize]) -> CommandLists {
@@ -23,7 +23,9 @@ pub fn lower_plan(plan: &Plan, library: CollectiveLibrary, local_ranks: &[usize]
 fn lower_procedure(plan: &Plan, entry: usize, rank: usize, library: CollectiveLibrary) -> Vec<DeviceCommand> {
     let scratch = fallback_scratch(plan, rank, library);
     let mut commands = Vec::new();
-    for instruction in &plan.program(rank).procedures[entry].unrolled(None, |_| true) {
+    // The number of the latest loop's command, and that of the last instruction of its body.
+    let mut open_loop = None;
+    for (index, instruction) in plan.program(rank).procedures[entry].unrolled(None, |_| true).iter().enumerate() {
         let mut builder = CommandBuilder {
             plan,
             rank,
@@ -54,6 +56,10 @@ fn lower_procedure(plan: &Plan, entry: usize, rank: usize, library: CollectiveLi
                 let to = ArenaAddress::at(resolve(&call.to));
                 let call = LibraryCall { from, to, ..call.clone() };
                 match library {
+                    _ if let Some(rows) = call.ragged => {
+                        let counts = ArenaAddress::at(resolve(&rows.counts));
+                        builder.ragged_all_to_all(&call, &RaggedRows { counts, ..rows });
+                    }
                     CollectiveLibrary::Present => builder.push(CommandKind::Library(call)),
                     CollectiveLibrary::Absent => emulate_library_call(&mut builder, &call, &scratch),
                 }
@@ -61,6 +67,16 @@ fn lower_procedure(plan: &Plan, entry: usize, rank: usize, library: CollectiveLi
             InstructionKind::Record(event) => builder.push(CommandKind::Record(*event)),
             InstructionKind::Wait(event) => builder.push(CommandKind::Wait(*event)),
             InstructionKind::Call { .. } => unreachable!("every routine is inlined"),
+            &InstructionKind::While { ref condition, length, most_rounds } => {
+                open_loop = Some((builder.commands.len(), index + length));
+                builder.push(CommandKind::While { condition: resolve(condition), length: 0, most_rounds });
+            }
+        }
+        // An instruction may become any number of commands.
+        if let Some((start, _)) = open_loop.take_if(|&mut (_, last)| last == index)
+            && let [DeviceCommand { kind: CommandKind::While { length, .. }, .. }, body @ ..] = &mut commands[start..]
+        {
+            *length = body.len();
         }
     }
     commands

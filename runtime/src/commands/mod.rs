@@ -4,10 +4,12 @@
 mod builder;
 mod fallback;
 mod lower;
+mod ragged;
 
 pub use fallback::{device_memory, fallback_scratch};
 pub use lower::lower_plan;
 
+use ragged::RaggedExchange;
 use tg_ir::ids::{AxisId, EventId, KernelId};
 use tg_ir::plan::{InstructionPosition, LibraryCall, Stream};
 
@@ -39,10 +41,23 @@ pub enum CommandKind {
     Library(LibraryCall),
     Record(EventId),
     Wait(EventId),
+    /// Its body is the next `length` commands.
+    While {
+        condition: u64,
+        length: usize,
+        most_rounds: u64,
+    },
+}
+
+impl CommandKind {
+    /// Whether the host must read the device's memory to know what to queue.
+    pub fn depends_on_data(&self) -> bool {
+        matches!(self, Self::While { .. } | Self::Exchange(RankExchange { ragged: Some(_), .. }))
+    }
 }
 
 /// One rank's sends and receives in an exchange. Transfers to itself have become copies.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct RankExchange {
     pub rank: usize,
     /// The number of its command, which tells this exchange from the rank's others in the entry.
@@ -50,6 +65,9 @@ pub struct RankExchange {
     pub axes: Vec<AxisId>,
     pub sends: Vec<PeerTransfer>,
     pub receives: Vec<PeerTransfer>,
+    pub ragged: Option<RaggedExchange>,
+    /// In a loop, how often it has run before.
+    pub round: u64,
 }
 
 /// A transfer between two devices.

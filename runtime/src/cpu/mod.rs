@@ -11,8 +11,9 @@ mod relocate;
 mod transports;
 mod zero_copy;
 
+use crate::command_loop::run_commands;
 use crate::commands::{CollectiveLibrary, CommandLists, device_memory, lower_plan};
-use crate::device::{CallLog, DeviceThreads, DeviceVisitor, Executor, run_commands};
+use crate::device::{CallLog, DeviceThreads, DeviceVisitor, Executor};
 use crate::error::{Error, Result};
 use crate::hosts::RankOwnership;
 use crate::options::{Options, TransportKind};

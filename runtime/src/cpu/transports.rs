@@ -3,7 +3,7 @@
 use super::arena::Arena;
 use super::device::CpuDevice;
 use crate::commands::{PeerTransfer, RankExchange};
-use crate::device::Transport;
+use crate::device::{Transport, decode_counts};
 use crate::error::Result;
 use crate::hosts::{MessageDirection, RankOwnership, World};
 use crate::rendezvous::Rendezvous;
@@ -48,6 +48,13 @@ impl Transport<CpuDevice> for CpuTransport {
             }),
             Self::Mpi { world, ownership } => exchange_over_mpi(world, ownership, device, exchange),
         }
+    }
+
+    fn read_counts(&self, device: &mut CpuDevice, _: Stream, offset: u64, counts: &mut [i32]) -> Result<()> {
+        // SAFETY: only this device writes to its arena, and it is borrowed.
+        let bytes = unsafe { &*device.arena.bytes(offset, &(0..size_of_val(counts) as u64)) };
+        decode_counts(bytes, counts);
+        Ok(())
     }
 }
 

@@ -3,9 +3,9 @@
 //! That changes nothing if the range belongs to one tensor alone, no access crosses its ends, no peer reads it, and it is
 //! not written if it is an input. The compiler sees to that where it can, and this checks it at load.
 
-use crate::commands::{CommandKind, CommandLists, DeviceCommand};
+use crate::commands::{CommandKind, CommandLists, DeviceCommand, PeerTransfer};
 use std::ops::Range;
-use tg_ir::plan::{Plan, Port, ZERO_COPY_MIN_BYTES};
+use tg_ir::plan::{Plan, Port, RaggedRows, ZERO_COPY_MIN_BYTES};
 
 /// For each entry and each rank, the ranges of the inputs and outputs that the caller may supply.
 pub fn eligible_ranges(plan: &Plan, lists: &CommandLists) -> Vec<Vec<Vec<Range<u64>>>> {
@@ -82,8 +82,15 @@ impl ZeroCopyCandidate<'_> {
                 let is_sent = exchange.sends.iter().any(|send| self.overlaps(send.from.offset, send.bytes));
                 let is_received =
                     exchange.receives.iter().any(|receive| self.overlaps(receive.to.offset, receive.bytes));
-                !is_sent && !is_received
+                let is_ragged_here = exchange.ragged.is_some_and(|ragged| {
+                    let PeerTransfer { from, to, bytes } = ragged.own;
+                    self.overlaps(from.offset, bytes)
+                        || self.overlaps(to.offset, bytes)
+                        || self.overlaps(ragged.counts, RaggedRows::count_bytes(ragged.group_size).0)
+                });
+                !is_sent && !is_received && !is_ragged_here
             }
+            CommandKind::While { condition, .. } => !self.overlaps(*condition, size_of::<i32>() as u64),
             CommandKind::Library(_) => false,
             CommandKind::Record(_) | CommandKind::Wait(_) => true,
         }

@@ -138,6 +138,10 @@ impl Transport<CudaDevice> for CopyTransport {
         }
         Ok(sent)
     }
+
+    fn read_counts(&self, device: &mut CudaDevice, stream: Stream, offset: u64, counts: &mut [i32]) -> Result<()> {
+        device.read_counts(stream, offset, counts, |device| self.synchronize(device, stream))
+    }
 }
 
 impl GpuTransport for CopyTransport {
@@ -158,8 +162,8 @@ impl GpuTransport for CopyTransport {
     }
 
     /// Nothing is ever queued that waits for work which is not queued yet, so this ends even if a peer has failed.
-    fn synchronize(&self, device: &CudaDevice) -> Result<()> {
-        Ok(device.streams[Stream::Compute].synchronize()?)
+    fn synchronize(&self, device: &CudaDevice, stream: Stream) -> Result<()> {
+        Ok(device.streams[stream].synchronize()?)
     }
 
     fn abandon(&self) {

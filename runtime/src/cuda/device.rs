@@ -4,7 +4,7 @@ use super::assignment::LoadedGpu;
 use super::cublas::Cublas;
 use super::driver::{CudaEvent, CudaStream, DeviceMemory, PinnedMemory};
 use super::tma::{EncodedTensorMap, encode_tensor_map};
-use crate::device::{ChunkConsumer, ChunkProducer, RuntimeDevice};
+use crate::device::{ChunkConsumer, ChunkProducer, RuntimeDevice, decode_counts};
 use crate::error::Result;
 use std::sync::Arc;
 use tg_ir::ids::{EventId, KernelId};
@@ -100,6 +100,23 @@ impl CudaDevice {
 
     pub fn address(&self, offset: u64) -> u64 {
         self.arena.handle + offset
+    }
+
+    /// Reads `counts` once `stream` has come here. `wait` waits for that stream.
+    pub fn read_counts(
+        &mut self,
+        stream: Stream,
+        offset: u64,
+        counts: &mut [i32],
+        wait: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let bytes = (size_of_val(counts) as u64).min(self.staging_bytes);
+        let staging = self.staging[0].wait_for_bytes(bytes)?.as_mut_ptr();
+        // SAFETY: the buffer's last copy has ended, and it is not touched again before the stream has passed this one.
+        unsafe { self.streams[stream].download(self.address(offset), staging, bytes) }?;
+        wait(self)?;
+        decode_counts(self.staging[0].wait_for_bytes(bytes)?, counts);
+        Ok(())
     }
 
     fn chunks(&self, bytes: u64) -> impl Iterator<Item = StagedChunk> + use<> {

@@ -1,13 +1,15 @@
 //! Replaces the commands of an entry by CUDA graphs, so that a repeated call costs the host little.
 //!
-//! No graph spans two GPUs. Where the transport can be captured, a device's whole call is one graph. Otherwise each
-//! stretch of kernels and copies on one stream is a graph, and the events and exchanges between them are queued anew.
+//! No graph spans two GPUs. Where the transport can be captured, and no command depends on data, a device's whole call is
+//! one graph. Otherwise each stretch of kernels and copies on one stream is a graph, and the events, exchanges and loops
+//! between them are queued anew.
 
 use super::device::CudaDevice;
 use super::driver::GraphExec;
 use super::transport::GpuTransport;
+use crate::command_loop::run_commands;
 use crate::commands::{CommandKind, DeviceCommand};
-use crate::device::{CallLog, run_commands};
+use crate::device::CallLog;
 use crate::error::Result;
 use std::ops::Range;
 use std::sync::Arc;
@@ -34,21 +36,30 @@ fn is_kernel_or_copy(command: &DeviceCommand) -> bool {
     matches!(command.kind, CommandKind::Launch { .. } | CommandKind::Copy { .. })
 }
 
+/// How many of the first commands go together: a loop with its body, or the kernels and copies of one stream.
+fn stretch_length(commands: &[DeviceCommand]) -> usize {
+    let first = &commands[0];
+    if let CommandKind::While { length, .. } = first.kind {
+        return 1 + length;
+    }
+    commands.iter().take_while(|command| command.stream == first.stream && is_kernel_or_copy(command)).count().max(1)
+}
+
 impl CapturedEntry {
     /// The commands must begin and end on the compute stream, with the others forked from it and joined to it.
     pub fn capture(commands: &[DeviceCommand], device: &mut CudaDevice, transport: &dyn GpuTransport) -> Result<Self> {
         let has_exchanges = commands.iter().any(|command| matches!(command.kind, CommandKind::Exchange(_)));
-        let is_one_graph = transport.is_capturable() || !has_exchanges;
-        let stretches = commands
-            .chunk_by(|a, b| is_one_graph || (a.stream == b.stream && is_kernel_or_copy(a) && is_kernel_or_copy(b)));
+        let depends_on_data = commands.iter().any(|command| command.kind.depends_on_data());
+        let is_one_graph = !depends_on_data && (transport.is_capturable() || !has_exchanges);
 
         let streams = Arc::clone(&device.streams);
         let mut segments = Vec::new();
         let mut start = 0;
-        for stretch in stretches {
-            let end = start + stretch.len();
+        while start < commands.len() {
+            let end = if is_one_graph { commands.len() } else { start + stretch_length(&commands[start..]) };
+            let stretch = &commands[start..end];
             // Launching a graph costs about as much as launching one kernel.
-            if stretch.len() == 1 {
+            if stretch.len() == 1 || stretch[0].kind.depends_on_data() {
                 segments.push(CapturedSegment::Eager(start..end));
             } else {
                 let stream = stretch[0].stream;

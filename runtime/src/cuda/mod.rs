@@ -17,8 +17,9 @@ mod transport;
 
 pub use cublas::has_cublas;
 
+use crate::command_loop::run_commands;
 use crate::commands::{CollectiveLibrary, CommandKind, CommandLists, DeviceCommand, fallback_scratch, lower_plan};
-use crate::device::{CallLog, DeviceThreads, DeviceVisitor, Executor, RuntimeDevice, run_commands};
+use crate::device::{CallLog, DeviceThreads, DeviceVisitor, Executor, RuntimeDevice};
 use crate::error::{CudaError, Error, Result};
 use crate::hosts::RankOwnership;
 use crate::options::{Options, TransportKind};
@@ -194,7 +195,7 @@ impl Executor for CudaExecutor {
     fn visit(&mut self, visitor: &DeviceVisitor) -> Result<()> {
         self.run_on_all(|rank, RankState { device, .. }, transport, _| {
             visitor(rank, device)?;
-            transport.synchronize(device)
+            transport.synchronize(device, Stream::Compute)
         })
     }
 
@@ -224,7 +225,7 @@ impl Executor for CudaExecutor {
                 Some(captured) if !is_timed => captured.replay(commands, device, transport, log)?,
                 _ => run_commands(commands, device, transport, log)?,
             };
-            transport.synchronize(device)?;
+            transport.synchronize(device, Stream::Compute)?;
             log.end(device)?;
             download_outputs(rank, device)
         })

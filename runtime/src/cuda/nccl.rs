@@ -292,6 +292,10 @@ impl Transport<CudaDevice> for NcclTransport {
         Ok(sent)
     }
 
+    fn read_counts(&self, device: &mut CudaDevice, stream: Stream, offset: u64, counts: &mut [i32]) -> Result<()> {
+        device.read_counts(stream, offset, counts, |device| self.synchronize(device, stream))
+    }
+
     /// NCCL does not say what it sent, so the count is the call's own.
     fn library_call(&self, device: &mut CudaDevice, stream: Stream, call: &LibraryCall) -> Result<Bytes> {
         let communicator = self.communicator(device.rank, &call.axes, stream);
@@ -313,9 +317,9 @@ impl GpuTransport for NcclTransport {
     }
 
     /// NCCL's kernels spin until their peers arrive, so a blocking wait would never end if a peer had failed.
-    fn synchronize(&self, device: &CudaDevice) -> Result<()> {
+    fn synchronize(&self, device: &CudaDevice, stream: Stream) -> Result<()> {
         let start = Instant::now();
-        while !device.streams[Stream::Compute].is_idle()? {
+        while !device.streams[stream].is_idle()? {
             if let Some(timeout) = self.timeout.filter(|&timeout| start.elapsed() > timeout) {
                 return Err(Error::Timeout { whom: format!("a peer of {}", self.mesh.devices[device.rank]), timeout });
             }

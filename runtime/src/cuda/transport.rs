@@ -3,6 +3,7 @@
 use super::device::CudaDevice;
 use crate::device::Transport;
 use crate::error::Result;
+use tg_ir::plan::Stream;
 
 pub trait GpuTransport: Transport<CudaDevice> {
     fn name(&self) -> &'static str;
@@ -10,8 +11,8 @@ pub trait GpuTransport: Transport<CudaDevice> {
     /// Whether an exchange can be part of a CUDA graph of one device.
     fn is_capturable(&self) -> bool;
 
-    /// Waits for the device's compute stream.
-    fn synchronize(&self, device: &CudaDevice) -> Result<()>;
+    /// Waits for one of the device's streams.
+    fn synchronize(&self, device: &CudaDevice, stream: Stream) -> Result<()>;
 
     /// Lets the other threads stop waiting for a device that has failed.
     fn abandon(&self);

@@ -42,7 +42,7 @@ fn pipeline(inside: bool) -> Plan {
     plan.ranks.iter_mut().enumerate().for_each(|(rank, member)| member.program = rank / 2);
     let (collective, axes, operation) = (CollectiveId(0), vec![AxisId(1)], LibraryOp::AllGather);
     let (dtype, from, to) = (DType::U8, based(0, 0), at(OWN));
-    let gather = LibraryCall { collective, axes, operation, dtype, elements: ROW, from, to, adder: None };
+    let gather = LibraryCall { collective, axes, operation, dtype, elements: ROW, from, to, adder: None, ragged: None };
     for (stage, program) in plan.programs.iter_mut().enumerate() {
         let work = vec![
             on(Stream::Communication, InstructionKind::Library(gather.clone())),

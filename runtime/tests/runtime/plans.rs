@@ -98,6 +98,7 @@ pub fn identity(devices: usize, ports: &[Port]) -> Plan {
             reason: String::new(),
             algorithm: CollectiveAlgorithm::Direct,
             bucket: None,
+            routed_rows: None,
         }],
         ranks: vec![Rank { program: 0, table: vec![] }; devices],
         programs: vec![program],

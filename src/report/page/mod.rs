@@ -101,6 +101,7 @@ impl PageBuilder<'_> {
             InstructionKind::Call { routine, .. } => {
                 plan.program(timed.rank).procedures[entry].purposes[routine.index()].clone()
             }
+            InstructionKind::While { .. } => "check for further rounds".into(),
             _ => "copy".into(),
         }
     }

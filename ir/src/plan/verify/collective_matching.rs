@@ -13,7 +13,16 @@ use std::collections::BTreeMap;
 /// What all ranks of a group must agree on.
 #[derive(Clone, Copy, PartialEq)]
 enum CallSignature {
-    Library { collective: CollectiveId, operation: LibraryOp, dtype: DType, elements: u64 },
+    Library {
+        collective: CollectiveId,
+        operation: LibraryOp,
+        dtype: DType,
+        elements: u64,
+        /// If it is ragged.
+        row_elements: Option<u64>,
+        /// If it is in a loop.
+        most_rounds: Option<u64>,
+    },
     Routine(RoutineId),
 }
 
@@ -47,10 +56,30 @@ pub fn match_collectives(
 fn calls_by_axes<'a>(list: &'a UnrolledList, stage_axes: &'a [AxisId]) -> BTreeMap<&'a [AxisId], CallsByProgram> {
     let mut by_axes: BTreeMap<&[AxisId], CallsByProgram> = BTreeMap::new();
     for (program, instructions) in list.by_program.iter().enumerate() {
+        let mut loop_end = 0;
+        let mut rounds_of_loop = 0;
         for (index, instruction) in instructions.iter().enumerate() {
             let (axes, signature) = match *instruction.kind {
-                InstructionKind::Library(LibraryCall { ref axes, collective, operation, dtype, elements, .. }) => {
-                    (&axes[..], CallSignature::Library { collective, operation, dtype, elements })
+                InstructionKind::Library(LibraryCall {
+                    ref axes,
+                    collective,
+                    operation,
+                    dtype,
+                    elements,
+                    ragged,
+                    ..
+                }) => {
+                    let row_elements = ragged.map(|rows| rows.row_elements);
+                    let most_rounds = (index < loop_end).then_some(rounds_of_loop);
+                    (
+                        &axes[..],
+                        CallSignature::Library { collective, operation, dtype, elements, row_elements, most_rounds },
+                    )
+                }
+                InstructionKind::While { length, most_rounds, .. } => {
+                    loop_end = index + 1 + length;
+                    rounds_of_loop = most_rounds;
+                    continue;
                 }
                 InstructionKind::Call { routine, .. } if list.reaches[routine.index()] == Reach::Stage => {
                     (stage_axes, CallSignature::Routine(routine))

@@ -1,6 +1,7 @@
 //! The bytes that an instruction touches, and whether two instructions conflict.
 
-use crate::plan::{ArenaAddress, InstructionKind, Plan};
+use crate::plan::{ArenaAddress, InstructionKind, Plan, RaggedRows};
+use crate::types::DType;
 use std::ops::Range;
 
 /// A read or a write of consecutive bytes of the arena.
@@ -55,6 +56,13 @@ pub fn accesses(plan: &Plan, kind: &InstructionKind) -> Vec<ArenaAccess> {
             let [read, written] = call.extents(plan.mesh.group_size(&call.axes));
             accesses.push(ArenaAccess::read(call.from, read.0).aligned_to(call.dtype.size()));
             accesses.push(ArenaAccess::write(call.to, written.0).aligned_to(call.dtype.size()));
+            if let Some(rows) = call.ragged {
+                let bytes = RaggedRows::count_bytes(plan.mesh.group_size(&call.axes));
+                accesses.push(ArenaAccess::read(rows.counts, bytes.0).aligned_to(DType::I32.size()));
+            }
+        }
+        InstructionKind::While { condition, .. } => {
+            accesses.push(ArenaAccess::read(*condition, DType::I32.size()).aligned_to(DType::I32.size()));
         }
         InstructionKind::Record(_) | InstructionKind::Wait(_) | InstructionKind::Call { .. } => {}
     }

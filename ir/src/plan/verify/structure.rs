@@ -7,7 +7,7 @@ use crate::kernel::{KernelBuffer, TmaDescriptor};
 use crate::layout::{Layout, Mesh, Placement};
 use crate::plan::{
     ArenaAddress, CodeImage, Collective, Exchange, Holders, Instruction, InstructionKind, InstructionPosition, Kernel,
-    Launch, LibraryCall, Peer, Plan, Port, Program, ProgramTarget, Signature, Stream,
+    Launch, LibraryCall, LibraryOp, Peer, Plan, Port, Program, ProgramTarget, Signature, Stream,
 };
 use crate::tensor::Tensor;
 use crate::types::TensorType;
@@ -245,7 +245,7 @@ impl ListVerifier<'_> {
         let mut recorded = FxHashSet::default();
         for (index, instruction) in self.program.procedures[self.entry].list(self.routine).iter().enumerate() {
             let position = InstructionPosition { routine: self.routine, instruction: index };
-            let result = self.check_instruction(instruction, &mut recorded);
+            let result = self.check_instruction(instruction, &mut recorded).and_then(|()| self.check_loop(index));
             blame(|| self.plan.locate(self.entry, self.rank, position), result)?;
         }
         Ok(())
@@ -264,6 +264,7 @@ impl ListVerifier<'_> {
             InstructionKind::Copy { from, to, .. } => self.check_addresses([from, to])?,
             InstructionKind::Exchange(exchange) => self.check_exchange(exchange)?,
             InstructionKind::Library(call) => self.check_library_call(call)?,
+            InstructionKind::While { condition, .. } => self.check_addresses([condition])?,
             InstructionKind::Call { routine, .. } => {
                 require!(self.routine.is_none(), "a routine cannot make a call");
                 require!(routine.index() < procedure.routines.len(), "the procedure has no {routine}");
@@ -278,6 +279,22 @@ impl ListVerifier<'_> {
                 require!(recorded.contains(event), "it waits for {event}, which is not recorded");
             }
         }
+        Ok(())
+    }
+
+    /// A body may run any number of times, so nothing outside it may count on its events or its transfers.
+    fn check_loop(&self, index: usize) -> CheckResult {
+        let list = &self.program.procedures[self.entry].list(self.routine)[index..];
+        let InstructionKind::While { length, .. } = list[0].kind else { return Ok(()) };
+        let whole = list.get(..=length).ok_or("its body runs past the end of the list")?;
+        require!(whole.iter().all(|each| each.stream == Stream::Compute), "a loop is on the compute stream");
+        let may_repeat = |each: &Instruction| {
+            matches!(
+                each.kind,
+                InstructionKind::Launch { .. } | InstructionKind::Copy { .. } | InstructionKind::Library(_)
+            )
+        };
+        require!(whole[1..].iter().all(may_repeat), "a loop has only launches, copies and library calls");
         Ok(())
     }
 
@@ -328,6 +345,12 @@ impl ListVerifier<'_> {
                 adder.name,
                 call.dtype
             );
+        }
+        if let Some(rows) = &call.ragged {
+            require!(call.operation == LibraryOp::AllToAll, "only an all-to-all can be ragged");
+            let has_rows = call.elements.is_multiple_of(rows.row_elements);
+            require!(has_rows && rows.expected_rows <= call.elements / rows.row_elements, "its shards lack its rows");
+            self.check_addresses([&rows.counts])?;
         }
         self.check_addresses([&call.from, &call.to])
     }

@@ -81,7 +81,7 @@ impl LocalCostModel<'_> {
         let keys = &graph[node.operands[Attention::K]];
         let extents = [&self.local_shape(queries)[..Attention::KEYS], &self.local_shape(keys)[2..]].concat();
         let visible_share = whole_visible_share(&rule);
-        let shard = OpShard { extents: &extents, tensor_bytes: &[], visible_share };
+        let shard = OpShard { extents: &extents, tensor_bytes: &[], visible_share, routed_ways: 1 };
         OpCost::new(&rule, true, |_| true).time(self.device, shard)
     }
 

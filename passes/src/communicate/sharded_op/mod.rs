@@ -2,11 +2,14 @@
 //!
 //! Most ops are just themselves with smaller shapes. Those here depend on where the shard lies: an iota, slice, pad,
 //! window, gather or scatter turns global indices into local ones, and a scan, top-k or attention over a sharded
-//! dimension all-gathers a small summary of each shard. A sort and a grouped matmul are spelt out as several steps.
+//! dimension all-gathers a small summary of each shard. A sort, a grouped matmul and the routing of its rows are spelt
+//! out as several steps.
 
 mod attention;
+mod counting_sort;
 mod gather;
 mod grouped;
+mod routed;
 mod sort;
 mod summaries;
 
@@ -112,6 +115,7 @@ impl FragmentBuilder<'_> {
                 let ShardedValue { ty, layout } = sharded.result;
                 self.reshard_directly(operands[0], &ty.shape, sharded.operands[0].layout, layout)
             }
+            Op::Routed(routed) => self.routed_op(sharded, routed, &operands, ty),
             Op::Scan { axis } if gathers_summaries => self.sharded_scan(sharded, *axis, operands[0]),
             Op::TopK { axis } if gathers_summaries => self.sharded_top_k(sharded, *axis, operands[0]),
             _ if gathers_summaries && let Some((attention, result)) = op.attention() => {
@@ -121,7 +125,9 @@ impl FragmentBuilder<'_> {
             _ if ty.elements() == 0 => self.builder.splat(Scalar::Int(0), ty),
             Op::Grouped(form) => {
                 let groups = sharded.with_groups(*form).shard(self.mesh, self.rank);
-                self.grouped_matmul(*form, &operands, &groups.0[0], ty)
+                let rows = self.builder.ty(operands[GroupedMatmul::IDS]).elements();
+                let mean_rows = rows as f64 / groups.0[0].size().max(1) as f64;
+                self.grouped_matmul(*form, &operands, &groups.0[0], mean_rows, ty)
             }
             Op::ArgSort { axis } => self.argsort(operands[0], *axis),
             Op::Iota => self.global_indices(&result_shard.0[0], ty.dtype),

@@ -3,10 +3,11 @@
 use crate::Interner;
 use crate::pipeline::values_with_data;
 use petgraph::unionfind::UnionFind;
+use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use tg_ir::ids::ValueId;
 use tg_ir::module::{Entry, Module};
-use tg_ir::op::{DimMap, Factors, Op};
+use tg_ir::op::{DimMap, Factors, GroupedMatmul, Op};
 
 /// A dimension that is the row-major product of others.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -98,6 +99,8 @@ impl SlotJoiner {
     fn add_entry(&mut self, entry: &Entry, has_data: &[bool], storage_slots: &[usize]) -> Vec<usize> {
         let graph = &entry.graph;
         let mut first_slots: Vec<usize> = Vec::with_capacity(graph.len());
+        // The grouped matmuls that have the same indices have the same experts.
+        let mut slots_of_groups = FxHashMap::default();
         for (value, node) in graph.nodes() {
             let with_data = node.operands.iter().enumerate().filter(|(_, operand)| has_data[operand.index()]);
             let keeps_shape = matches!(node.op, Op::Map(_) | Op::Reshard | Op::Pin(_) | Op::Carry(_))
@@ -122,6 +125,14 @@ impl SlotJoiner {
                 }
             };
             first_slots.push(first);
+            if let Op::Grouped(form) = node.op {
+                let with_groups =
+                    if form == GroupedMatmul::Weights { value } else { node.operands[GroupedMatmul::OTHER] };
+                let slot = first_slots[with_groups.index()];
+                let known =
+                    *slots_of_groups.entry((node.operands[GroupedMatmul::IDS], self.sizes[slot])).or_insert(slot);
+                self.slots.union(known, slot);
+            }
         }
         for &(storage, value) in entry.writes.iter().filter(|(_, value)| has_data[value.index()]) {
             self.join_dims(storage_slots[storage.index()], first_slots[value.index()], graph[value].ty.rank());

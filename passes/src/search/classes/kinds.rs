@@ -159,9 +159,11 @@ fn class_uses(module: &Module, classes: &DimensionClasses) -> Vec<ClassUse> {
 
 fn note_op(uses: &mut [ClassUse], node: &Node, factors: &Factors, digits: &[&[Digit]], is_weight: &[bool]) {
     let mut points: f64 = factors.factors.iter().map(|factor| factor.size as f64).product();
-    if let Op::Grouped(form) = node.op {
-        points /= factors.factors[form.factor_numbers(factors.operands[GroupedMatmul::IDS].len()).groups].size as f64;
-    }
+    let groups = match node.op {
+        Op::Grouped(form) => Some(form.factor_numbers(factors.operands[GroupedMatmul::IDS].len()).groups),
+        _ => None,
+    };
+    points /= groups.map_or(1.0, |groups| factors.factors[groups].size as f64);
     let is_contraction = node.op.is_contraction();
     let is_attention = node.op.attention().is_some();
     // One index, such as that of a micro-batch, only takes a slice.
@@ -174,6 +176,7 @@ fn note_op(uses: &mut [ClassUse], node: &Node, factors: &Factors, digits: &[&[Di
         for digit in *of_factor {
             let used = &mut uses[digit.class.0];
             used.is_sequential |= matches!(kind, FactorKind::Windowed | FactorKind::Combined);
+            used.is_expert |= groups == Some(factor);
             used.is_head |=
                 is_attention && [Attention::KEY_HEADS, Attention::REPEATS, Attention::HEAD_DIM].contains(&factor);
             // A lookup's table is a weight, but for a dimension that its indices have too.

@@ -230,7 +230,8 @@ impl MeshEstimator<'_, '_> {
                 best = whole;
             }
         }
-        let (shards_activations, compute, activation_traffic) = best;
+        let (shards_activations, compute, mut activation_traffic) = best;
+        traffic.add_routed_rows(entry, time, &mut activation_traffic);
         let memory = MemoryEstimator {
             statistics,
             entry: &statistics.entries[entry],

@@ -1,6 +1,6 @@
 //! What one device has of each kind of tensor and op, under a mesh's assignments and a count of micro-batches.
 
-use crate::cost::{OpShard, is_causal, window_of};
+use crate::cost::{AxisSet, OpShard, is_causal, window_of};
 use crate::pipeline::ValueRole;
 use crate::search::assignment::Assignment;
 use crate::search::classes::{ClassId, Digit};
@@ -93,9 +93,12 @@ pub struct MatmulShard {
     /// The share of the op's arithmetic that the device does, over all micro-batches.
     pub share: f64,
     pub is_per_micro_batch: bool,
+    /// Those along which the rows of a grouped matmul travel, and their product.
+    pub routed_axes: AxisSet,
+    pub routed_ways: u64,
 }
 
-/// `extents` is room to work in.
+/// It leaves the extent of each factor in `extents`.
 pub fn matmul_shard(
     statistics: &GraphStatistics,
     number: usize,
@@ -112,7 +115,9 @@ pub fn matmul_shard(
     let mut share = if in_time.is_some() { time.count as f64 } else { 1.0 };
     let mut query_ways = 1;
     for (place, each) in op.digits.iter().enumerate() {
-        let splitting = axes.iter().filter(|axis| axis.assignment.op_splits[number] == Some(place));
+        let splitting = axes.iter().filter(|axis| {
+            axis.assignment.op_splits[number] == Some(place) || axis.assignment.routed_rows[number] == Some(place)
+        });
         let ways =
             splitting.map(|axis| axis.size).product::<u64>() * if in_time == Some(place) { time.count } else { 1 };
         if ways > 1 {
@@ -122,6 +127,10 @@ pub fn matmul_shard(
             query_ways *= if each.factor == Attention::QUERIES { ways } else { 1 };
         }
     }
+
+    let routing = || axes.iter().filter(|axis| axis.assignment.routed_rows[number].is_some());
+    let routed_ways: u64 = routing().map(|axis| axis.size).product();
+    share *= routed_ways as f64;
 
     let mut visible_share = 1.0;
     if is_causal(&op.rule) {
@@ -135,6 +144,7 @@ pub fn matmul_shard(
     for (bytes, &tensor) in tensor_bytes.iter_mut().zip(&op.tensors) {
         *bytes = statistics.tensors[tensor].bytes as f64 * share;
     }
-    let time = op.cost.time(device, OpShard { extents, tensor_bytes: &tensor_bytes, visible_share });
-    MatmulShard { time, share, is_per_micro_batch: in_time.is_some() }
+    let time = op.cost.time(device, OpShard { extents, tensor_bytes: &tensor_bytes, visible_share, routed_ways });
+    let routed_axes = routing().map(|axis| axis.id).collect();
+    MatmulShard { time, share, is_per_micro_batch: in_time.is_some(), routed_axes, routed_ways }
 }

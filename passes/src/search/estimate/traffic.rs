@@ -1,7 +1,7 @@
 //! The time of an entry's reshards on one device, pass by pass.
 
 use super::links::StridedLinks;
-use super::shards::{AssignedAxis, TimeSplit};
+use super::shards::{AssignedAxis, TimeSplit, matmul_shard};
 use crate::cost::{
     AxisSet, MeshLinks, TextbookReshard, chunked_time, exposed_time, launch_time, packing_time, ring_time,
 };
@@ -15,6 +15,9 @@ use tg_topology::{Device, Processor};
 
 /// A halo comes from the neighbour on each side.
 const HALO_PEERS: usize = 2;
+
+/// Rows that have been dispatched are there as they arrived, and sorted by expert, beside those of another tensor.
+const BUFFERS_IN_SLOTS: f64 = 3.0;
 
 /// What the reshards of activations add to the critical path.
 #[derive(Clone, Copy, Default)]
@@ -132,6 +135,33 @@ impl TrafficEstimator<'_, '_, '_> {
             }
         }
         traffic
+    }
+
+    /// Adds the dispatches and combines of an entry's routed matmuls.
+    pub fn add_routed_rows(&mut self, entry: usize, time: TimeSplit, traffic: &mut ActivationTraffic) {
+        let mut extents = Vec::new();
+        for &number in &self.statistics.grouped_ops {
+            let op = &self.statistics.ops[number];
+            if op.entry != entry || self.axes.iter().all(|axis| axis.assignment.routed_rows[number].is_none()) {
+                continue;
+            }
+            let shard = matmul_shard(self.statistics, number, self.axes, time, self.device, &mut extents);
+            let rows = op.cost.row_traffic(&extents, shard.routed_ways);
+            let total = rows.time(self.device, self.links.fabric(shard.routed_axes)) * op.count;
+            traffic.largest = traffic.largest.max(BUFFERS_IN_SLOTS * rows.largest_buffer());
+            if !shard.is_per_micro_batch && time.count > 1 {
+                traffic.once += total;
+                continue;
+            }
+            if op.phase != Phase::Backward {
+                traffic.forward += total;
+            }
+            for (backward, is_recomputed) in traffic.backward.iter_mut().zip(op.is_recomputed) {
+                if op.phase == Phase::Backward || is_recomputed {
+                    *backward += total;
+                }
+            }
+        }
     }
 
     pub fn weights(&mut self, moved: &[usize], are_sharded: bool) -> WeightTraffic {

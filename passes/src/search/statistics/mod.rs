@@ -15,6 +15,7 @@ use crate::cost::{OpCost, whole_flops};
 use crate::fuse::stored_values;
 use crate::pipeline::remat_policy::{needed_by_backward, saved_values};
 use crate::pipeline::{RematPolicy, ValueRole, value_roles, weight_values};
+use crate::route::{RowMoves, row_moves};
 use rustc_hash::FxHashMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
@@ -91,6 +92,8 @@ pub struct OperandUse {
 pub struct GraphStatistics {
     pub tensors: Interner<TensorKind>,
     pub ops: Vec<OpKind>,
+    /// The numbers of those that are grouped matmuls.
+    pub grouped_ops: Vec<usize>,
     pub uses: Vec<UseKind>,
     /// The params and state.
     pub stored: TensorCounts,
@@ -110,6 +113,7 @@ impl GraphStatistics {
         let mut statistics = Self {
             tensors: Interner::default(),
             ops: Vec::new(),
+            grouped_ops: Vec::new(),
             uses: Vec::new(),
             stored: TensorCounts::default(),
             entries: Vec::new(),
@@ -130,6 +134,8 @@ impl GraphStatistics {
                 }
             }
         }
+        let is_grouped = |&number: &usize| matches!(statistics.ops[number].rule.op, Op::Grouped(_));
+        statistics.grouped_ops = (0..statistics.ops.len()).filter(is_grouped).collect();
         tracing::debug!(
             tensors = statistics.tensors.len(),
             ops = statistics.ops.len(),
@@ -192,11 +198,12 @@ impl GraphStatistics {
             };
             let summed_terms = self.summed_terms(graph, node, &kinds, facts);
             let is_rewritable = facts.is_rewritable[at];
-            let flags = (facts.is_stored[at], facts.is_recomputed[at], is_rewritable);
+            let flags = (facts.is_stored[at], facts.is_recomputed[at], is_rewritable, facts.row_moves[at]);
             let key = (op, tensors, node.phase, loaded, flags, summed_terms);
             let kind = *known.entry(key).or_insert_with_key(|(_, tensors, _, _, _, summed_terms)| {
                 let rule = graph.sharding_rule(node);
-                let cost = OpCost::new(&rule, facts.is_stored[at] && !node.operands.is_empty(), is_loaded);
+                let cost = OpCost::new(&rule, facts.is_stored[at] && !node.operands.is_empty(), is_loaded)
+                    .with_row_moves(facts.row_moves[at]);
                 let by_factor =
                     view.classes.factor_digits(view.module, view.number, value, &rule.factors).into_iter().enumerate();
                 let digits = by_factor
@@ -289,6 +296,7 @@ pub struct ValueFacts {
     /// Whether the backward pass uses it as the forward pass left it.
     is_saved: Vec<ByPolicy<bool>>,
     is_recomputed: Vec<ByPolicy<bool>>,
+    row_moves: Vec<RowMoves>,
 }
 
 impl ValueFacts {
@@ -319,6 +327,7 @@ impl ValueFacts {
             is_in_memory,
             is_saved,
             is_recomputed,
+            row_moves: row_moves(entry),
         }
     }
 }

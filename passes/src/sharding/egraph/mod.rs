@@ -85,9 +85,18 @@ pub struct AxisStrategy {
     pub strategy: OpStrategy,
     /// The factor that is split and its ranges, as the dimension and ranges of a placement.
     pub split: Option<PlacementId>,
+    /// If it is routed, the same for the groups.
+    pub routed_groups: Option<PlacementId>,
     pub operands: Vec<PlacementId>,
     pub result: PlacementId,
     pub source: StrategySource,
+}
+
+impl AxisStrategy {
+    /// Its split of a factor, if it has one.
+    pub fn split_of(&self, factor: usize, placements: &PlacementTable) -> Option<PlacementId> {
+        self.split.into_iter().chain(self.routed_groups).find(|&split| placements[split].splits(factor))
+    }
 }
 
 /// The seeds from which a strategy was first reached.
@@ -157,13 +166,22 @@ impl AxisEGraph {
         source: StrategySource,
     ) {
         let split = match strategy {
-            OpStrategy::Split { factor, ranges } => {
+            OpStrategy::Split { factor, ranges } | OpStrategy::Routed { factor, ranges, .. } => {
                 Some(context.placements.id(Placement::split(*factor, ranges.clone())))
             }
             _ => None,
         };
+        let routed_groups = match (strategy, context.graph.rule(variable, form).grouped_factors()) {
+            (OpStrategy::Routed { groups, .. }, Some(numbers)) => {
+                Some(context.placements.id(Placement::split(numbers.groups, groups.clone())))
+            }
+            _ => None,
+        };
         let is_same = |known: &AxisStrategy| {
-            known.form == form && known.split == split && (split.is_some() || known.strategy == *strategy)
+            known.form == form
+                && known.split == split
+                && known.routed_groups == routed_groups
+                && (split.is_some() || known.strategy == *strategy)
         };
         if split == Some(PlacementId::REPLICATED) || self.strategies[variable].iter().any(is_same) {
             return;
@@ -188,6 +206,7 @@ impl AxisEGraph {
             form,
             strategy: strategy.clone(),
             split,
+            routed_groups,
             operands,
             result,
             source,

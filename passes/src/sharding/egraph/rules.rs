@@ -1,6 +1,6 @@
-//! The three rules that spread placements from op to op: produce, consume and complete.
+//! The three rules that spread placements from op to op: produce, consume and complete. A fourth, route, runs last.
 //!
-//! Each matches a class. A class never changes its value or its placement, so each is matched once, in the round after
+//! Each of the three matches a class. A class never changes its value or its placement, so each is matched once, in the round after
 //! the one that made it.
 
 use super::{AxisEGraph, EGraphContext, StrategySource};
@@ -9,11 +9,13 @@ use crate::sharding::dedup::VariableGraph;
 use crate::sharding::placements::{PlacementId, PlacementInfo};
 use std::ops::Range;
 use tg_ir::layout::{IndexSet, Placement, ShardRanges};
-use tg_ir::op::{DimMap, Op};
+use tg_ir::op::{DimMap, Op, OpStrategy};
 
 /// A form takes no more strategies from its neighbours in one saturation once that has given it this many. This is what
 /// bounds the e-graph.
 const MAX_STRATEGIES: usize = 14;
+/// A split of the groups is routed from this many splits of the rows.
+const MAX_ROUTED_ROW_SPLITS: usize = 3;
 /// A placement that gives one device this many times its fair share is good for one op, but is not spread further.
 const LOPSIDED: f64 = 2.0;
 /// Rounding may add this factor to that.
@@ -56,6 +58,36 @@ impl AxisEGraph {
             }
             for &(variable, placement) in &classes {
                 self.complete(context, variable, placement);
+            }
+        }
+    }
+
+    /// A grouped matmul that can be split by its rows, and also by its groups, can send the one to the other. That needs no
+    /// placement that is not there already.
+    pub(super) fn route(&mut self, context: &mut EGraphContext<'_>) {
+        let graph = context.graph;
+        for (variable, form) in graph.forms() {
+            let Some(numbers) = graph.rule(variable, form).grouped_factors() else { continue };
+            let mut by_rows = Vec::new();
+            let mut by_groups = Vec::new();
+            for known in self.form_strategies((variable, form)) {
+                match known.strategy.clone() {
+                    OpStrategy::Split { factor, ranges } if factor == numbers.groups => {
+                        by_groups.push((ranges, known.source))
+                    }
+                    OpStrategy::Split { factor, ranges } if numbers.rows.contains(&factor) => {
+                        by_rows.push((factor, ranges, known.source));
+                    }
+                    _ => {}
+                }
+            }
+            let nesting = |source| if let StrategySource::Nested(outer) = source { Some(outer) } else { None };
+            for (groups, source) in by_groups {
+                let alike = by_rows.iter().filter(|(_, _, of_rows)| nesting(*of_rows) == nesting(source));
+                for (factor, ranges, _) in alike.take(MAX_ROUTED_ROW_SPLITS).cloned() {
+                    let routed = OpStrategy::Routed { factor, ranges, groups: groups.clone() };
+                    self.add_strategy(context, (variable, form), &routed, source);
+                }
             }
         }
     }

@@ -58,6 +58,7 @@ pub fn saturate_axes(
         }
     }
     for egraph in &mut seeder.egraphs {
+        egraph.route(&mut seeder.context);
         egraph.terms.rebuild();
     }
     seeder.egraphs
@@ -331,8 +332,7 @@ impl Seeder<'_> {
         let placements = &*self.context.placements;
         let mut outer = Vec::new();
         for (_, egraph) in self.egraphs.iter().enumerate().filter(|&(other, _)| other != axis) {
-            let mut splits = egraph.form_strategies((variable, form)).filter_map(|strategy| strategy.split);
-            outer.extend(splits.find(|&split| placements[split].splits(factor)));
+            outer.extend(egraph.form_strategies((variable, form)).find_map(|known| known.split_of(factor, placements)));
         }
         let size = self.context.graph.rule(variable, form).factors.factors[factor].size;
         let cuts = self.nested_cuts.entry((axis, size, outer)).or_insert_with_key(|(_, _, outer)| {
