@@ -10,6 +10,8 @@ pub struct Accumulator<'b, 'g> {
     sum: Option<Tracer<'b, 'g>>,
     /// These wait so that neighbours can be concatenated, which is less work than padding and adding each.
     slices: Vec<SliceGradient<'b, 'g>>,
+    /// The terms of grouped matmuls, with a row for each pick of an expert.
+    picked_rows: Option<Tracer<'b, 'g>>,
 }
 
 /// The gradient of a slice that takes consecutive positions of one axis, and all of the others.
@@ -21,7 +23,7 @@ struct SliceGradient<'b, 'g> {
 
 impl<'b, 'g> Accumulator<'b, 'g> {
     pub fn new(primal: Tracer<'b, 'g>) -> Self {
-        Self { primal, sum: None, slices: Vec::new() }
+        Self { primal, sum: None, slices: Vec::new(), picked_rows: None }
     }
 
     /// Adds `term`, summed over the dimensions along which the value was broadcast.
@@ -42,6 +44,16 @@ impl<'b, 'g> Accumulator<'b, 'g> {
         });
     }
 
+    /// Like [`Self::add`], but such terms are added up before they are summed over the picks of a row. Under expert
+    /// parallelism only their total then comes back from the experts.
+    pub fn add_picked_rows(&mut self, term: Tracer<'b, 'g>) {
+        match self.picked_rows {
+            None => self.picked_rows = Some(term),
+            Some(earlier) if earlier.shape() == term.shape() => self.picked_rows = Some(earlier + term),
+            Some(_) => self.add(term),
+        }
+    }
+
     pub fn add_slice(&mut self, axis: usize, start: u64, gradient: Tracer<'b, 'g>) {
         self.slices.push(SliceGradient { axis, start, gradient });
     }
@@ -54,6 +66,9 @@ impl<'b, 'g> Accumulator<'b, 'g> {
     /// The gradient, once all uses have been met.
     pub fn finish(mut self) -> Tracer<'b, 'g> {
         let builder = self.primal.builder;
+        if let Some(term) = self.picked_rows {
+            self.add(term);
+        }
         let mut slices = std::mem::take(&mut self.slices);
         slices.sort_unstable_by_key(|slice| (slice.axis, slice.start, slice.gradient.id));
         let mut slices = slices.into_iter().peekable();

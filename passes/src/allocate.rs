@@ -10,6 +10,9 @@ use std::ops::Range;
 use tg_ir::plan::ALIGNMENT;
 use tg_ir::units::Bytes;
 
+/// Time is cut into so many periods, so that a short-lived buffer is compared with few others.
+const PERIODS: usize = 32;
+
 pub struct Allocation {
     /// For each buffer that lives within the call, its offset from the start of the call's workspace.
     pub offsets: Vec<u64>,
@@ -23,6 +26,7 @@ pub struct BufferRequest {
     pub lifetime: Range<usize>,
 }
 
+#[derive(Clone)]
 struct PlacedBuffer {
     addresses: Range<u64>,
     lifetime: Range<usize>,
@@ -83,24 +87,34 @@ pub fn pack(requests: &[BufferRequest]) -> Allocation {
     order.sort_by_key(|&number| (Reverse(requests[number].bytes), requests[number].lifetime.start));
 
     let mut allocation = Allocation { offsets: vec![0; requests.len()], size: Bytes(0) };
-    // Sorted by offset.
-    let mut placed: Vec<PlacedBuffer> = Vec::with_capacity(order.len());
+    // For each period of time, the buffers that are live in some of it, sorted by offset.
+    let end_of_time = order.iter().map(|&number| requests[number].lifetime.end).max().unwrap_or(0);
+    let period = end_of_time.div_ceil(PERIODS).max(1);
+    let mut placed: Vec<Vec<PlacedBuffer>> = vec![Vec::new(); PERIODS];
     for number in order {
         let BufferRequest { bytes, lifetime } = requests[number].clone();
         let size = bytes.0.next_multiple_of(ALIGNMENT);
-        let offset = lowest_gap(&placed, size, &lifetime);
+        let periods = &mut placed[lifetime.start / period..=(lifetime.end - 1) / period];
+        let mut offset = 0;
+        loop {
+            let past_all = periods.iter().fold(offset, |offset, placed| lowest_gap(placed, offset, size, &lifetime));
+            if std::mem::replace(&mut offset, past_all) == past_all || periods.len() == 1 {
+                break;
+            }
+        }
         tracing::trace!(buffer = number, offset, size, ?lifetime, "placed");
-        let position = placed.partition_point(|other| other.addresses.start < offset);
-        placed.insert(position, PlacedBuffer { addresses: offset..offset + size, lifetime });
+        for placed in periods {
+            let position = placed.partition_point(|other| other.addresses.start < offset);
+            placed.insert(position, PlacedBuffer { addresses: offset..offset + size, lifetime: lifetime.clone() });
+        }
         allocation.offsets[number] = offset;
         allocation.size = allocation.size.max(Bytes(offset + size));
     }
     allocation
 }
 
-/// The lowest offset at which `size` bytes are free for all of `lifetime`. `placed` is sorted by offset.
-fn lowest_gap(placed: &[PlacedBuffer], size: u64, lifetime: &Range<usize>) -> u64 {
-    let mut offset = 0;
+/// The lowest offset from `offset` on at which `size` bytes are free for all of `lifetime`. `placed` is sorted by offset.
+fn lowest_gap(placed: &[PlacedBuffer], mut offset: u64, size: u64, lifetime: &Range<usize>) -> u64 {
     for other in placed {
         let is_live_meanwhile = other.lifetime.start < lifetime.end && lifetime.start < other.lifetime.end;
         if !is_live_meanwhile {

@@ -174,6 +174,7 @@ struct StreamScheduler<'a> {
     /// By buffer.
     accesses: Vec<AsyncAccesses>,
     last_in_group: FxHashMap<&'a [AxisId], usize>,
+    is_in_loop: bool,
     schedule: StreamSchedule,
 }
 
@@ -188,6 +189,7 @@ impl<'a> StreamScheduler<'a> {
             in_flight: PerStream::default(),
             accesses: vec![AsyncAccesses::default(); work.buffers.len()],
             last_in_group: FxHashMap::default(),
+            is_in_loop: false,
             schedule: StreamSchedule { ops: vec![], running_during },
         }
     }
@@ -209,8 +211,9 @@ impl<'a> StreamScheduler<'a> {
                 let conflicting = if is_write { &accesses.last_read_or_write } else { &accesses.last_write };
                 conflicting.values().flatten().copied().for_each(&mut add);
             }
-            // NCCL runs the calls of one group in order, so the plan might as well say so.
-            if let TaskKind::Exchange { axes, .. } | TaskKind::While { axes, .. } = &task.kind
+            // NCCL runs the calls of one group in order, so the plan might as well say so. A loop seldom makes its calls.
+            if let TaskKind::Exchange { axes, .. } = &task.kind
+                && !self.is_in_loop
                 && let Some(&number) = self.last_in_group.get(axes.as_slice())
             {
                 add(number);
@@ -225,6 +228,11 @@ impl<'a> StreamScheduler<'a> {
     fn run_on_compute_stream(&mut self, task: usize) {
         for awaited in self.conflicts(task..task + 1) {
             self.wait_for(awaited, task, "they share a buffer or a group");
+        }
+        match self.work.tasks[task].kind {
+            TaskKind::While { .. } => self.is_in_loop = true,
+            TaskKind::EndWhile { .. } => self.is_in_loop = false,
+            _ => {}
         }
         self.queue(Stream::Compute, StreamOp::Run, task);
     }

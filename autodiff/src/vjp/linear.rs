@@ -28,7 +28,10 @@ pub fn transpose<'b, 'g>(
             std::mem::swap(&mut transposed.operands[number], &mut transposed.result);
             builder.add(Op::Contract(transposed), &factors, ty)
         }
-        Op::Grouped(form) => grouped_matmul(*form, operands, number, g),
+        Op::Grouped(form) => {
+            accumulator.add_picked_rows(grouped_matmul(*form, operands, number, g));
+            return Ok(());
+        }
         Op::Reshape => g.reshape(&ty.shape),
         Op::Transpose(order) => {
             let mut inverse = order.clone();

@@ -37,7 +37,6 @@ pub struct LocalLoop {
     /// What the placeholders of the body stand for: the collective of its exchanges, and where its part of the table begins.
     pub collective: CollectiveId,
     pub first_slot: usize,
-    pub axes: Vec<AxisId>,
     pub most_rounds: u64,
     pub body: Arc<LoopBody>,
 }

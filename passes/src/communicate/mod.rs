@@ -183,7 +183,8 @@ impl<'a> ModuleExpander<'a> {
         let graph = &ordered.entry.graph;
         let mut values = Vec::with_capacity(graph.len());
         for ((value, node), plan) in graph.nodes().zip(&ordered.plans) {
-            let expansion = self.expand_op(&sharded_op(graph, node), plan.as_deref());
+            let expansion =
+                self.expand_op(&sharded_op(graph, node), plan.as_deref().filter(|_| node.op == Op::Reshard));
             let id = CollectiveId::new(self.collectives.len());
             if let Some(description) = &self.descriptions[expansion] {
                 let collective = description.record(self.module, entry_number, graph, value);

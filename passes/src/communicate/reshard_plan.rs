@@ -1,13 +1,16 @@
 //! Plans each distinct reshard once: its steps, their algorithms, and whether it is small enough to share a bucket.
 
 use super::algorithm_selection::AlgorithmSelector;
+use super::layout_of;
 use super::reshard::{ReshardAxes, ReshardStep, decompose, is_most_of, library_can_reduce};
 use crate::cost::{Fabric, is_two_shot_reduction};
 use rustc_hash::FxHashMap;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
+use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::AxisId;
 use tg_ir::layout::{Layout, Mesh, Shard};
+use tg_ir::op::{Op, RoutedOp, RoutingStep};
 use tg_ir::plan::{CollectiveAlgorithm, LibraryOp, Stream};
 use tg_ir::types::{DType, TensorType};
 use tg_ir::units::{Bytes, Seconds};
@@ -24,7 +27,10 @@ const MAX_BUCKET_BYTES: Bytes = Bytes(32 << 20);
 /// How a reshard that communicates is carried out.
 #[derive(Clone, Debug)]
 pub struct ReshardPlan {
+    /// A dispatch or a combine is ordered as a reshard is, and has none.
     pub steps: Vec<ReshardStep>,
+    /// Those of each step in turn.
+    pub axes: Vec<AxisId>,
     /// The one that reports name: that of the slowest step or, if that is direct, of the first that is not.
     pub algorithm: CollectiveAlgorithm,
     pub time: Seconds,
@@ -69,6 +75,33 @@ pub struct ReshardPlanner<'a> {
 impl<'a> ReshardPlanner<'a> {
     pub fn new(topology: &'a Topology, mesh: &'a Mesh, forced: Option<CollectiveAlgorithm>) -> Self {
         Self { mesh, selector: AlgorithmSelector::new(topology, mesh, forced), plans: FxHashMap::default() }
+    }
+
+    /// None unless the node is a collective that could run beside the computation.
+    pub fn plan_of(&mut self, graph: &Graph, node: &Node) -> Option<Rc<ReshardPlan>> {
+        match &node.op {
+            Op::Reshard => self.plan(&node.ty, layout_of(&graph[node.operands[0]]), layout_of(node)),
+            Op::Routed(RoutedOp { step: step @ (RoutingStep::Dispatch | RoutingStep::Combine), routing }) => {
+                let shard = layout_of(node).shard(&node.ty.shape, self.mesh, 0).shape();
+                let row_bytes = Bytes(shard[routing.row_rank..].iter().product::<u64>() * node.ty.dtype.size());
+                let axes = routing.axes();
+                let fabric = self.selector.fabric(&axes);
+                let sent = row_bytes * (routing.expected_rows * routing.peers());
+                Some(Rc::new(ReshardPlan {
+                    steps: Vec::new(),
+                    algorithm: CollectiveAlgorithm::Library,
+                    time: fabric.library_choice(LibraryOp::AllToAll, sent).time,
+                    bytes: row_bytes * routing.slots(),
+                    grows: *step == RoutingStep::Dispatch,
+                    only_moves: true,
+                    is_halo_exchange: false,
+                    async_stream: async_stream(&fabric),
+                    bucket_key: None,
+                    axes,
+                }))
+            }
+            _ => None,
+        }
     }
 
     /// None if the reshard leaves all data where it is.
@@ -119,6 +152,7 @@ impl<'a> ReshardPlanner<'a> {
         let bucket_key = single_exchange.and_then(|exchange| self.bucket_key(exchange, axes.group, ty.dtype, bytes));
         let time = times.into_iter().sum();
         Some(ReshardPlan {
+            axes: steps.iter().flat_map(|step| &step.axes).copied().collect(),
             steps,
             algorithm,
             time,

@@ -140,6 +140,7 @@ impl OpCost {
             moves.dispatch_sharers.map(|count| if count == 0 { 0.0 } else { 1.0 / f64::from(count) });
         let result_share = y_share + f64::from(u8::from(moves.is_combined));
         RowTraffic {
+            can_wait: form == GroupedMatmul::Weights,
             transfers: [
                 RowTransfer { bytes: bytes_with(numbers.of_x), share: x_share },
                 RowTransfer { bytes: bytes_with(numbers.of_result), share: result_share },

@@ -3,8 +3,10 @@
 //! Routing is data. Times assume that all experts are picked equally often, so that no further round is needed.
 
 use super::fabric::Fabric;
+use super::grouped::is_cpu;
 use super::reshard::packing_time;
 use super::roofline::launch_time;
+use super::step::exposed_time;
 use tg_ir::plan::LibraryOp;
 use tg_ir::units::{Bytes, Seconds};
 use tg_topology::{Device, Processor};
@@ -19,6 +21,8 @@ const HOST_ROUND_TRIP: Seconds = Seconds(20e-6);
 /// The kernels that make a routing table. Each matmul is charged its share, as one of so many.
 const TABLE_LAUNCHES: f64 = 30.0;
 const MATMULS_PER_TABLE: f64 = 6.0;
+/// Rows can travel under the gradient of a weight, and under that of its input.
+const MATMULS_OF_BACKWARD_PASS: f64 = 2.0;
 
 /// For one sender and one receiver.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +50,8 @@ pub fn host_read_time(device: &Device) -> Seconds {
 pub struct RowTraffic {
     /// Of the rows of `x`, and of those of the result or of `y`.
     pub transfers: [RowTransfer; 2],
+    /// Whether it is the gradient of the weights, for which no other matmul waits.
+    pub can_wait: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,20 +62,26 @@ pub struct RowTransfer {
 }
 
 impl RowTraffic {
+    pub fn charged_bytes(&self) -> f64 {
+        self.transfers.iter().map(|transfer| transfer.bytes * transfer.share).sum()
+    }
+
     /// The largest tensor in slots that is sent or received.
     pub fn largest_buffer(&self) -> f64 {
         let sent = self.transfers.iter().filter(|transfer| transfer.share > 0.0);
         sent.map(|transfer| transfer.bytes * CAPACITY_FACTOR).fold(0.0, f64::max)
     }
 
-    /// `fabric` is that of the axes along which the rows travel.
-    pub fn time(&self, device: &Device, fabric: &Fabric) -> Seconds {
+    /// What it adds to the time of the `matmul`. `fabric` is that of the axes along which the rows travel.
+    pub fn time(&self, device: &Device, fabric: &Fabric, matmul: Seconds) -> Seconds {
         // The matmul asks whether it needs further rounds.
         let mut time = host_read_time(device) + launch_time(device) * (TABLE_LAUNCHES / MATMULS_PER_TABLE);
+        let mut travelling = Seconds(0.0);
         for &RowTransfer { bytes, share } in self.transfers.iter().filter(|transfer| transfer.share > 0.0) {
-            let transfer = fabric.library_choice(LibraryOp::AllToAll, Bytes(bytes as u64)).time;
-            time += (host_read_time(device) + transfer + packing_time(device, bytes)) * share;
+            travelling += fabric.library_choice(LibraryOp::AllToAll, Bytes(bytes as u64)).time * share;
+            time += (host_read_time(device) + packing_time(device, bytes)) * share;
         }
-        time
+        let overlaps = self.can_wait && !is_cpu(device);
+        time + exposed_time(travelling, if overlaps { matmul * MATMULS_OF_BACKWARD_PASS } else { Seconds(0.0) })
     }
 }

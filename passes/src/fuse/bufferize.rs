@@ -147,7 +147,7 @@ impl<'a> Bufferizer<'a> {
                 bytes: self.list.buffers[buffer].bytes,
             });
         }
-        tasks.push(TaskKind::While { operands, axes: local_loop.axes.clone(), most_rounds: local_loop.most_rounds });
+        tasks.push(TaskKind::While { operands, most_rounds: local_loop.most_rounds });
         tasks
     }
 

@@ -84,7 +84,6 @@ pub enum TaskKind {
     /// are all the buffers that those share with other tasks. They write the first two.
     While {
         operands: Vec<BufferAddress>,
-        axes: Vec<AxisId>,
         most_rounds: u64,
     },
     /// It lists the operands again, which keeps them live throughout.

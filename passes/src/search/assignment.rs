@@ -7,7 +7,7 @@
 use super::classes::{ClassId, ClassKind, ClassKinds};
 use super::statistics::{FactorDigit, GraphStatistics, OpKind, OperandUse, UseKind};
 use super::words::{AxisWords, TalliedOps, WorkTally};
-use crate::cost::whole_flops;
+use crate::cost::{whole_extents, whole_flops};
 use crate::pipeline::ValueRole;
 use tg_ir::microbatch::Phase;
 use tg_ir::op::{AttentionResult, DimMap, FactorKind};
@@ -88,6 +88,7 @@ impl Assignment {
         }
         assignment.uses = statistics.uses.iter().map(|used| assignment.placements(statistics, used)).collect();
         assignment.traffic = statistics.uses.iter().map(|used| assignment.probe_traffic(statistics, used)).sum();
+        assignment.traffic += assignment.probe_routed_traffic(statistics);
         assignment.words = assignment.tally(statistics, kinds).words();
         assignment
     }
@@ -222,6 +223,12 @@ impl Assignment {
             *pass = pass.max(sent);
         }
         used.count * by_pass.iter().sum::<f64>()
+    }
+
+    fn probe_routed_traffic(&self, statistics: &GraphStatistics) -> f64 {
+        let routed = statistics.ops.iter().zip(&self.routed_rows).filter(|(_, rows)| rows.is_some());
+        let sent_by = |op: &OpKind| op.cost.row_traffic(&whole_extents(&op.rule), 1).charged_bytes() / PROBE_SIZE;
+        routed.map(|(op, _)| op.count * sent_by(op)).sum()
     }
 
     fn tally(&self, statistics: &GraphStatistics, kinds: &ClassKinds) -> WorkTally {

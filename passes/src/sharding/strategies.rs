@@ -165,7 +165,8 @@ impl<'a> StrategyCombiner<'a> {
         if routed_ways > 1 {
             let extents: Vec<u64> = factors.iter().map(|&factor| self.layouts[factor].lengths[0]).collect();
             let traffic = variable_form.cost.row_traffic(&extents, routed_ways);
-            strategy.time += traffic.time(&self.layouts.devices[0], self.reshards.links.fabric(routed_axes));
+            strategy.time +=
+                traffic.time(&self.layouts.devices[0], self.reshards.links.fabric(routed_axes), strategy.time);
         }
         if !summary_axes.is_empty() {
             strategy.time += self.summary_time(rule, &factors, result, summary_axes);

@@ -47,6 +47,7 @@ pub fn chunk_matmuls(
     for start in &order.starts {
         if start.is_exposed
             && let [collective] = start.values[..]
+            && entry.graph[collective].op == Op::Reshard
             && let Some(pair) = best_chunking(entry, collective, planner, cost)
         {
             pairs_by_matmul.insert(pair.matmul, pair);

@@ -4,7 +4,7 @@ use crate::communicate::layout_of;
 use crate::cost::{KernelWork, OpCost, OpShard, kernel_time, launch_time, memory_time, whole_visible_share};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::layout::Mesh;
-use tg_ir::op::{Attention, Op, Subscripts};
+use tg_ir::op::{Attention, Op, RoutedOp, RoutingStep, Subscripts};
 use tg_ir::units::{Bytes, Seconds};
 use tg_topology::Device;
 
@@ -44,6 +44,12 @@ impl LocalCostModel<'_> {
 
     /// The time of a matmul, or of one chunk of it. None for another op.
     pub fn matmul_time(self, graph: &Graph, node: &Node, chunking: Option<MatmulChunking>) -> Option<Seconds> {
+        if let Op::Routed(RoutedOp { step: RoutingStep::Matmul(_), routing }) = &node.op {
+            let x = &graph[node.operands[0]];
+            let [k, n] = [x, node].map(|tensor| self.local_shape(tensor)[tensor.ty.rank() - 1]);
+            let m = routing.expected_rows * routing.peers();
+            return Some(kernel_time(self.device, &KernelWork::Matmul { dtype: x.ty.dtype, batch: 1, m, n, k }));
+        }
         let Op::Contract(Subscripts { operands: labels, result }) = &node.op else { return None };
         let left = &graph[node.operands[0]];
         let right = &graph[node.operands[1]];

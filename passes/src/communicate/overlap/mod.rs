@@ -21,20 +21,19 @@ mod windows;
 pub use order::{CollectiveOrder, CollectiveStart};
 
 use super::reshard_plan::{ReshardPlan, ReshardPlanner};
-use super::{CommunicationOptions, Overlap, layout_of};
+use super::{CommunicationOptions, Overlap};
 use local_cost::LocalCostModel;
 use std::borrow::Cow;
 use std::rc::Rc;
 use tg_ir::layout::Mesh;
 use tg_ir::module::Entry;
-use tg_ir::op::Op;
 use tg_topology::Device;
 
 /// An entry whose collectives have been planned and ordered.
 pub struct OrderedEntry<'a> {
     /// Owned if its computation was rearranged.
     pub entry: Cow<'a, Entry>,
-    /// For each value, its plan if it is a reshard that communicates.
+    /// For each value, its plan if it is a reshard that communicates, a dispatch or a combine.
     pub plans: Vec<Option<Rc<ReshardPlan>>>,
     pub order: CollectiveOrder,
     pub has_rings: bool,
@@ -84,10 +83,7 @@ impl<'a> OrderedEntry<'a> {
         overlap: Overlap,
     ) -> Self {
         let graph = &entry.graph;
-        let mut plans = vec![None; graph.len()];
-        for (value, node) in graph.nodes().filter(|(_, node)| node.op == Op::Reshard) {
-            plans[value.index()] = planner.plan(&node.ty, layout_of(&graph[node.operands[0]]), layout_of(node));
-        }
+        let plans: Vec<_> = graph.nodes().map(|(_, node)| planner.plan_of(graph, node)).collect();
         let order = order::order_collectives(&entry, &plans, cost, overlap);
         Self { entry, plans, order, has_rings: false }
     }

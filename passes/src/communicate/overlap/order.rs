@@ -22,6 +22,9 @@ use tg_ir::units::{Bytes, Seconds};
 /// What is prefetched and not yet needed on one stream is at most this many times the largest such tensor.
 const PREFETCH_DEPTH: u64 = 2;
 
+/// A dispatch or a combine leaves the compute stream only if this share of it is hidden.
+const MIN_HIDDEN_ROUTING: f64 = 0.25;
+
 /// The start of one collective, or of a bucket of them.
 #[derive(Clone, Debug)]
 pub struct CollectiveStart {
@@ -238,7 +241,7 @@ fn assign_streams(graph: &Graph, starts: &mut [CollectiveStart], cost: LocalCost
     // How far collectives on the compute stream have delayed the computation.
     let mut exposed_time = Seconds(0.0);
     for start in starts {
-        let axes: Vec<AxisId> = start.plan.steps.iter().flat_map(|step| &step.axes).copied().collect();
+        let axes = start.plan.axes.clone();
         let now = start_times[start.position] + exposed_time;
         let mut slack = start_times[start.needed_at] - start_times[start.position];
         if start.plan.is_halo_exchange && start.bytes >= MIN_BYTES_TO_PEEL {
@@ -248,8 +251,10 @@ fn assign_streams(graph: &Graph, starts: &mut [CollectiveStart], cost: LocalCost
         let backlog = busy_until[stream] - now;
         // The calls of one group run in order whatever their streams, so there is then no queue to jump.
         let can_wait_for_stream = slack > backlog || axes == last_axes[stream];
+        // Routed rows that are mostly waited for stay where the pairs of a pipeline's passes can hide them.
+        let least_slack = if start.plan.steps.is_empty() { start.plan.time * MIN_HIDDEN_ROUTING } else { event_time };
 
-        let reason = if slack > event_time && can_wait_for_stream {
+        let reason = if slack > least_slack && can_wait_for_stream {
             start.stream = stream;
             start.is_exposed = slack * 2.0 < start.plan.time;
             busy_until[stream] = busy_until[stream].max(now) + start.plan.time;
@@ -257,7 +262,7 @@ fn assign_streams(graph: &Graph, starts: &mut [CollectiveStart], cost: LocalCost
             "there is computation to hide it behind"
         } else {
             exposed_time += start.plan.time;
-            if slack > event_time { "it is needed before the other stream is free" } else { "it is needed at once" }
+            if slack > least_slack { "it is needed before the other stream is free" } else { "it is needed at once" }
         };
         tracing::debug!(
             value = %start.values[0],

@@ -4,14 +4,12 @@
 //! collective on the critical path has started, and runs before that collective's first user.
 
 use super::local_cost::LocalCostModel;
-use crate::communicate::layout_of;
 use crate::communicate::reshard_plan::ReshardPlanner;
 use std::collections::VecDeque;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::microbatch::Phase;
 use tg_ir::module::Entry;
-use tg_ir::op::Op;
 use tg_ir::units::Seconds;
 
 /// Each matmul that is held keeps its operands live.
@@ -92,8 +90,8 @@ fn critical_collective_times(
     for (value, node) in graph.nodes() {
         follows_matmul[value.index()] =
             is_backward_matmul(node) || node.operands.iter().any(|operand| follows_matmul[operand.index()]);
-        if node.op == Op::Reshard && follows_matmul[value.index()] && is_critical[value.index()] {
-            let plan = planner.plan(&node.ty, layout_of(&graph[node.operands[0]]), layout_of(node));
+        if follows_matmul[value.index()] && is_critical[value.index()] {
+            let plan = planner.plan_of(graph, node);
             times[value.index()] =
                 plan.map(|plan| plan.time).filter(|&time| time > cost.launch_time() * MIN_LAUNCHES_HIDDEN);
         }

@@ -73,6 +73,8 @@ fn ready_positions(entry: &Entry, plans: &[Option<Rc<ReshardPlan>>], is_deferred
     let mut follows_collective = vec![false; graph.len()];
     // A weight may be resharded twice on its way to a matmul. Both collectives are then prefetched.
     let is_weight = weight_values(graph);
+    // Routed rows keep their order. Otherwise those that only a weight's gradient needs would hold up the critical path.
+    let mut after_routed_rows = 0;
     for (value, node) in graph.nodes() {
         let position = value.index();
         let operands = node.operands.iter().map(|operand| operand.index());
@@ -84,6 +86,10 @@ fn ready_positions(entry: &Entry, plans: &[Option<Rc<ReshardPlan>>], is_deferred
         let can_hoist = node.operands.is_empty() || (is_movable && !follows_collective[position]);
         ready_at[position] =
             if can_hoist { operands.map(|operand| ready_at[operand]).max().unwrap_or(0) } else { position + 1 };
+        if plans[position].is_some() && matches!(node.op, Op::Routed(_)) {
+            ready_at[position] = ready_at[position].max(after_routed_rows);
+            after_routed_rows = position + 1;
+        }
     }
     ready_at
 }

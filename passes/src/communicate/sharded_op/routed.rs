@@ -299,7 +299,6 @@ impl FragmentBuilder<'_> {
         let rounds = LocalLoop {
             collective: CollectiveId(0),
             first_slot: 0,
-            axes: routing.axes(),
             most_rounds: routing.slots().div_ceil(capacity),
             body: Arc::new(LoopBody { nodes, carried }),
         };

@@ -16,8 +16,9 @@ use tg_topology::{Device, Processor};
 /// A halo comes from the neighbour on each side.
 const HALO_PEERS: usize = 2;
 
-/// Rows that have been dispatched are there as they arrived, and sorted by expert, beside those of another tensor.
-const BUFFERS_IN_SLOTS: f64 = 3.0;
+/// The backward pass has the experts' input, the gradient of their output and that of their input at once, each as it
+/// travels and sorted by expert.
+const BUFFERS_IN_SLOTS: f64 = 6.0;
 
 /// What the reshards of activations add to the critical path.
 #[derive(Clone, Copy, Default)]
@@ -147,7 +148,7 @@ impl TrafficEstimator<'_, '_, '_> {
             }
             let shard = matmul_shard(self.statistics, number, self.axes, time, self.device, &mut extents);
             let rows = op.cost.row_traffic(&extents, shard.routed_ways);
-            let total = rows.time(self.device, self.links.fabric(shard.routed_axes)) * op.count;
+            let total = rows.time(self.device, self.links.fabric(shard.routed_axes), shard.time) * op.count;
             traffic.largest = traffic.largest.max(BUFFERS_IN_SLOTS * rows.largest_buffer());
             if !shard.is_per_micro_batch && time.count > 1 {
                 traffic.once += total;

@@ -18,7 +18,8 @@ use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use tg_ir::ids::AxisId;
 use tg_ir::layout::{IndexSet, Mesh, Placement, ShardRanges, even_chunk};
-use tg_ir::op::{FactorKind, Op, OpStrategy};
+use tg_ir::microbatch::Carry;
+use tg_ir::op::{Elementwise, FactorKind, Op, OpStrategy};
 
 /// An open axis may cut within any subset of this many axes just before it, and within all earlier ones.
 const NEAREST_AXES: usize = 2;
@@ -303,7 +304,8 @@ impl Seeder<'_> {
         }
     }
 
-    /// The factors of a variable that leave something for every device, those that divide evenly first.
+    /// The factors of a variable that leave something for every device, those that divide evenly first. A stored
+    /// tensor's shards would be uneven in any slice of it, which gives each device a program of its own.
     fn leftover_factors(&mut self, axis: usize, variable: usize) -> Vec<usize> {
         let mut factors = Vec::new();
         for (factor, _) in splittable_factors(self.context.graph, variable, 0) {
@@ -314,7 +316,10 @@ impl Seeder<'_> {
             let last = &ranges.0[ranges.0.len() - 1];
             // Where a piece is too short, the last coordinate gets nothing of it, and has fewer runs than the first.
             if !last.is_empty() && last.run_count() >= first.run_count() {
-                factors.push((ranges.0.iter().map(IndexSet::len).any(|length| length != first.len()), factor));
+                let graph = self.context.graph;
+                let is_uneven = ranges.0.iter().map(IndexSet::len).any(|length| length != first.len())
+                    || graph.value(variable).storage.is_some() && is_sliced(graph, variable, factor);
+                factors.push((is_uneven, factor));
             }
         }
         factors.sort_unstable();
@@ -342,6 +347,18 @@ impl Seeder<'_> {
         });
         cuts.clone()
     }
+}
+
+/// Whether some slice of a value, or of a cast or a copy of it, takes only part of dimension `dim`.
+fn is_sliced(graph: &VariableGraph, variable: usize, dim: usize) -> bool {
+    graph.variables[variable].uses.iter().any(|user| {
+        let rule = graph.rule(user.variable, user.form);
+        match rule.op {
+            Op::Slice(_) => rule.result.shape[dim] != rule.operands[0].shape[dim],
+            Op::Map(Elementwise::Cast) | Op::Carry(Carry::SavedForBackward) => is_sliced(graph, user.variable, dim),
+            _ => false,
+        }
+    })
 }
 
 /// The number and the size of each.
