@@ -68,7 +68,7 @@ pub fn check(model: &Model, plan: &Plan, weights: Random, options: Options) -> O
 }
 
 /// Checks a plan over each transport, or once if it sends nothing, and says whether it sends anything.
-fn check_each_transport(model: &Model, plan: &Plan, weights: Random) -> bool {
+pub fn check_each_transport(model: &Model, plan: &Plan, weights: Random) -> bool {
     TRANSPORTS.into_iter().all(|(transport, name)| {
         let used = check(model, plan, weights, Options { transport, ..Options::default() });
         used.inspect(|&used| assert_eq!(used, name)).is_some()

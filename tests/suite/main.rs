@@ -14,6 +14,7 @@ mod detect;
 mod differential;
 mod evaluate_plan;
 mod examples;
+mod experts;
 mod extremes;
 mod families;
 mod folder;

@@ -15,6 +15,8 @@ const ZERO_BUBBLE_REMAINDER: f64 = 0.4;
 /// The share of their computation under which two paired passes hide each other's collectives. The gradients of the weights
 /// are no part of a pair, and the simulator finds that about half of the rest comes when no collective is ready.
 const COVER_OF_PAIRS: f64 = 0.35;
+/// However much they compute, both wait at once for the rest of their collectives' time.
+const MOST_HIDDEN_BY_PAIRS: f64 = 0.6;
 
 /// What a transfer adds to the critical path, if `cover` of computation does not wait for it.
 pub fn exposed_time(transfer: Seconds, cover: Seconds) -> Seconds {
@@ -125,7 +127,7 @@ pub fn step_time(work: &StepWork, shape: &PipelineShape) -> Seconds {
     let mut passes = work.forward + work.backward;
     if work.overlaps {
         let hidden = work.waiting - exposed_time(work.waiting, (passes - work.waiting) * COVER_OF_PAIRS);
-        passes = passes - hidden * shape.paired_share();
+        passes = passes - Seconds(hidden.0.min(work.waiting.0 * MOST_HIDDEN_BY_PAIRS)) * shape.paired_share();
     }
     let micro_batches = shape.micro_batches as f64;
     if shape.ranks == 1 {

@@ -179,6 +179,8 @@ pub struct RowMoves {
     pub dispatch_sharers: [u8; 2],
     /// Whether its result is combined, or a later value for which it is the last matmul.
     pub is_combined: bool,
+    /// Of any value that is made at the experts, how many dimensions its rows have. Otherwise zero.
+    pub row_rank_at_experts: u8,
 }
 
 /// Before a module is sharded, a routing is known by its indices alone.
@@ -202,7 +204,7 @@ impl Routings for RoutingsByIds<'_> {
     }
 }
 
-/// For each value of an entry that is not yet sharded. Only those of grouped matmuls say anything.
+/// For each value of an entry that is not yet sharded.
 pub fn row_moves(entry: &Entry) -> Vec<RowMoves> {
     let graph = &entry.graph;
     let mut moves = vec![RowMoves::default(); graph.len()];
@@ -226,6 +228,9 @@ pub fn row_moves(entry: &Entry) -> Vec<RowMoves> {
             }
         }
         last_matmuls[value.index()] = last_matmul;
+        if has_rows(&node.op) {
+            moves[value.index()].row_rank_at_experts = graph[ValueId::new(routing)].ty.rank() as u8;
+        }
         if let Some(matmul) = last_matmul.filter(|_| regions.is_combined[value.index()]) {
             moves[matmul.index()].is_combined = true;
         }

@@ -54,7 +54,7 @@ pub struct Assignment {
     /// For each kind of op and of tensor, the index of its digit that is split.
     pub op_splits: Vec<Option<usize>>,
     pub tensor_splits: Vec<Option<usize>>,
-    /// For each grouped matmul that splits its experts and has a class of the data too, the digit that its rows are routed from.
+    /// For each grouped matmul that splits its experts, the digit that its rows are routed from.
     pub routed_rows: Vec<Option<usize>>,
     pub uses: Vec<UsePlacements>,
     /// The bytes of activations that it sends, for comparison with other assignments.
@@ -151,6 +151,20 @@ impl Assignment {
         Some(self.routed_rows[number].filter(|_| !has_split).map_or(split, |digit| op.digits[digit]))
     }
 
+    pub fn routes_rows(&self) -> bool {
+        self.routed_rows.iter().any(Option::is_some)
+    }
+
+    /// That of a tensor which has a digit of an op that is split.
+    fn placement_by(&self, split: FactorDigit) -> ClassPlacement {
+        let class = split.digit.class;
+        if self.classes.contains(&class) || self.attention_factor.is_some() {
+            ClassPlacement::Split(class)
+        } else {
+            ClassPlacement::OtherActivation
+        }
+    }
+
     fn made(&self, statistics: &GraphStatistics, number: usize) -> ClassPlacement {
         let op = &statistics.ops[number];
         let Some(split) = self.split_reaching(number, op, &op.rule.factors.result) else {
@@ -167,7 +181,7 @@ impl Assignment {
         match op.rule.factors.factors[split.factor].kind {
             FactorKind::Reduced(_) => ClassPlacement::Partial,
             FactorKind::Combined if is_output => ClassPlacement::Partial,
-            _ if statistics.result_of(op).has(split.digit.class) => ClassPlacement::Split(split.digit.class),
+            _ if statistics.result_of(op).has(split.digit.class) => self.placement_by(split),
             _ => ClassPlacement::Replicated,
         }
     }
@@ -183,11 +197,7 @@ impl Assignment {
             };
         };
         let has_factor = op.rule.factors.operands[by.operand].iter().any(|map| map.uses(split.factor));
-        if has_factor && value.has(split.digit.class) {
-            ClassPlacement::Split(split.digit.class)
-        } else {
-            ClassPlacement::Replicated
-        }
+        if has_factor && value.has(split.digit.class) { self.placement_by(split) } else { ClassPlacement::Replicated }
     }
 
     fn placements(&self, statistics: &GraphStatistics, used: &UseKind) -> UsePlacements {
@@ -248,7 +258,12 @@ fn routed_rows(op: &OpKind, classes: &[ClassId], kinds: &ClassKinds) -> Option<u
     let numbers = op.rule.grouped_factors()?;
     (op.digits[first_split(op, classes, None)?].factor == numbers.groups).then_some(())?;
     let data_classes: Vec<ClassId> = classes.iter().copied().filter(|&class| kinds.kind(class).is_data()).collect();
-    first_split(op, &data_classes, None).filter(|&digit| numbers.rows.contains(&op.digits[digit].factor))
+    let is_of_rows = |&digit: &usize| numbers.rows.contains(&op.digits[digit].factor);
+    if data_classes.is_empty() {
+        // Between its matmuls, tensor parallelism shards the activations anyway.
+        return (0..op.digits.len()).filter(is_of_rows).max_by_key(|&digit| op.digits[digit].digit.size);
+    }
+    first_split(op, &data_classes, None).filter(is_of_rows)
 }
 
 /// The digit that an op splits under these classes. Of two factors with one class, attention splits its queries, and any

@@ -1,6 +1,7 @@
 //! Works a config out: the solver shards its variant of the module, and the solution is lowered to a real plan, whose
 //! arena says whether it fits and whose simulation says how long it takes.
 
+use super::assignment::Assignment;
 use super::config::{Config, Variant};
 use super::context::SearchContext;
 use super::describe::Description;
@@ -18,7 +19,8 @@ use crate::communicate::CommunicationOptions;
 use crate::lower::{LoweredPlan, lower_within};
 use crate::reserve::arena_capacities;
 use crate::sharding::{
-    AxisConstraints, AxisFreedom, Constraints, PreparedModule, ShardingProblem, ShardingSolution, WeightSharding,
+    AxisConstraints, AxisFreedom, AxisRouting, Constraints, PreparedModule, ShardingProblem, ShardingSolution,
+    WeightSharding,
 };
 use crate::solve::Effort;
 use std::collections::VecDeque;
@@ -230,6 +232,8 @@ impl<'a, 'p> Evaluator<'a, 'p> {
         if is_chosen_mesh && !follows_weights(topology, mesh, &shares) {
             return Err(PartitionError::Strategy(format!("the mesh {mesh} cannot follow the weights of the devices")));
         }
+        let splitting = config.mesh.axes.iter().filter(|axis| axis.size > 1);
+        let routes_rows = splitting.filter_map(|axis| self.context.assignment(axis)).any(Assignment::routes_rows);
         let mut axes = Vec::with_capacity(mesh.axes.len());
         for (number, axis) in config.mesh.axes.iter().enumerate() {
             let (freedom, weights) = match (self.context.assignment(axis), freedom) {
@@ -245,17 +249,20 @@ impl<'a, 'p> Evaluator<'a, 'p> {
                 }
                 (Some(_), Freedom::Open | Freedom::Freed) => (AxisFreedom::Open, None),
             };
-            let routes_rows = match (self.context.assignment(axis), &freedom) {
-                _ if options.scramble.is_some() => None,
-                (_, AxisFreedom::Locked) => mesh.axes[number].name.starts_with("expert").then_some(true),
-                (assignment, _) => assignment.map(|assignment| assignment.routed_rows.iter().any(Option::is_some)),
+            let routing = match (self.context.assignment(axis), &freedom) {
+                _ if options.scramble.is_some() => AxisRouting::Any,
+                (_, AxisFreedom::Locked) if mesh.axes[number].name.starts_with("expert") => AxisRouting::Routes,
+                (None, _) | (_, AxisFreedom::Locked) => AxisRouting::Any,
+                (Some(assignment), _) if assignment.routes_rows() => AxisRouting::Routes,
+                (Some(assignment), _) if routes_rows && !assignment.splits_data => AxisRouting::KeepsRowsWhole,
+                (Some(_), _) => AxisRouting::DoesNotRoute,
             };
             axes.push(AxisConstraints {
                 declared: axis.declared.clone(),
                 shares: shares[number].clone(),
                 freedom,
                 weights,
-                routes_rows,
+                routing,
             });
         }
         Ok(Constraints {

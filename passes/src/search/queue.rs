@@ -40,6 +40,8 @@ const OVERRUN_WITHOUT_PLAN: u64 = 3;
 const MIN_PLANS_TO_REFUSE: usize = 3;
 /// While the only plan is slower than its solver said by this factor, it goes on to this many times its budget.
 const DISAPPOINTMENT: f64 = 1.05;
+/// So it does while it has at most two, and each is slower than its estimate by this factor.
+const MISLEADING_ESTIMATE: f64 = 1.15;
 const OVERRUN_AFTER_DISAPPOINTMENT: u64 = 2;
 /// With at most so many variables, the solver chooses everything on one, two and three axes together.
 const MAX_OPEN_VARIABLES: [usize; 3] = [usize::MAX, 24, 8];
@@ -270,6 +272,7 @@ impl Search<'_, '_> {
         match &self.plans[..] {
             _ if self.best().is_none_or(|best| best.score.overflow > 1.0) => OVERRUN_WITHOUT_PLAN,
             [only] if only.score.time > (only.solver_time * DISAPPOINTMENT).0 => OVERRUN_AFTER_DISAPPOINTMENT,
+            [_] | [_, _] if self.plans.iter().all(is_far_from_estimate) => OVERRUN_AFTER_DISAPPOINTMENT,
             _ => 1,
         }
     }
@@ -532,6 +535,10 @@ impl Search<'_, '_> {
             }
         }
     }
+}
+
+fn is_far_from_estimate(plan: &Evaluated) -> bool {
+    plan.score.time > (plan.ranked.estimate.time * MISLEADING_ESTIMATE).0
 }
 
 /// Whether a config fits even if the estimate of its memory is far out.

@@ -2,7 +2,7 @@
 //!
 //! Pins always hold. Any other constraint is dropped for a form that it would leave with no strategy.
 
-use super::constraints::{AxisConstraints, AxisFreedom, ClassSplits, HostTensor, WeightSharding};
+use super::constraints::{AxisConstraints, AxisFreedom, AxisRouting, ClassSplits, HostTensor, WeightSharding};
 use super::dedup::VariableGraph;
 use super::egraph::{AxisEGraph, AxisStrategy, StrategySource};
 use super::locked::{LockedLayouts, departures};
@@ -87,8 +87,13 @@ impl<'a> AxisFilter<'a> {
         }
 
         let mut candidates = Candidates { egraph: self.egraph, variable, numbers };
-        if let Some(routes_rows) = self.constraints.routes_rows {
-            candidates.narrow(|strategy| strategy.routed_groups.is_some() == routes_rows);
+        let routing = self.constraints.routing;
+        if routing != AxisRouting::Any {
+            candidates.narrow(|strategy| strategy.routed_groups.is_some() == (routing == AxisRouting::Routes));
+        }
+        if routing == AxisRouting::KeepsRowsWhole {
+            let row_rank = usize::from(value.row_moves.row_rank_at_experts);
+            candidates.narrow(|strategy| placements[strategy.result].split().is_none_or(|(dim, _)| dim >= row_rank));
         }
         let splits_class = match &self.constraints.freedom {
             AxisFreedom::Assigned(splits) => {

@@ -35,9 +35,18 @@ pub struct AxisConstraints {
     pub freedom: AxisFreedom,
     /// If present, how the weights are sharded that the axis has no other reason to split.
     pub weights: Option<WeightSharding>,
-    /// If present, whether grouped matmuls are routed along it. Each is charged its share of what they send together, which
-    /// is too little if only some of them are routed.
-    pub routes_rows: Option<bool>,
+    pub routing: AxisRouting,
+}
+
+/// The part of an axis in expert parallelism. Each matmul is charged its share of what is sent if all of them are routed,
+/// and if their rows stay at the experts between them. The solver would otherwise undo that where it seems to gain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AxisRouting {
+    Any,
+    Routes,
+    DoesNotRoute,
+    /// Another axis routes, and this one splits weights. It must not split the rows of what is at the experts.
+    KeepsRowsWhole,
 }
 
 /// Which strategies an axis offers.

@@ -40,7 +40,7 @@ pub use alternatives::{Alternative, Neighbourhood};
 pub use avoided::AvoidedCollective;
 
 pub(crate) use constraints::{
-    AxisConstraints, AxisFreedom, ClassSplits, Constraints, HostTensor, SeedSplit, WeightSharding,
+    AxisConstraints, AxisFreedom, AxisRouting, ClassSplits, Constraints, HostTensor, SeedSplit, WeightSharding,
 };
 pub(crate) use cuts::{AxisShares, cut_within, is_too_small_to_shard};
 pub(crate) use pins::DeclaredAxis;

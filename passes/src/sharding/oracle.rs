@@ -87,7 +87,7 @@ fn check(source: &str, topology: &str) -> usize {
         shares: vec![AxisShares::Even(size)],
         freedom: AxisFreedom::Open,
         weights: None,
-        routes_rows: None,
+        routing: super::AxisRouting::Any,
     };
     let constraints = Constraints { axes: vec![axis], overlap: Overlap::None, ..Constraints::default() };
     let device = topology.device(mesh.devices[0]);

@@ -74,7 +74,11 @@ impl CudaExecutor {
             let scratch = fallback_scratch(plan, rank, library);
             let _entered = gpu.context.enter()?;
             let mut device = CudaDevice::new(Arc::clone(gpu), rank, scratch.end, event_count)?;
-            device.clear(scratch.start, scratch.end - scratch.start)?;
+            // Kernels pass over the rows that a ragged exchange leaves out, which must then have been written once.
+            let depends_on_data =
+                commands.iter().flat_map(|ranks| &ranks[rank]).any(|each| each.kind.depends_on_data());
+            let start = if depends_on_data { 0 } else { scratch.start };
+            device.clear(start, scratch.end - start)?;
             devices.push(device);
             gpu_ordinals.insert(rank, gpu.context.gpu.ordinal);
         }

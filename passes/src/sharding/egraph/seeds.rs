@@ -4,11 +4,11 @@
 //! reached, cut within what the other axes do to the same factor, so that two axes never cross.
 
 use super::rules::Saturation;
-use super::{AxisEGraph, EGraphContext, StrategySource};
+use super::{AxisEGraph, AxisStrategy, EGraphContext, StrategySource};
 use crate::cost::AxisSet;
 use crate::pipeline::ValueRole;
 use crate::sharding::constraints::{
-    AxisConstraints, AxisFreedom, AxisSolution, ClassSplits, Constraints, HostTensor, WeightSharding,
+    AxisConstraints, AxisFreedom, AxisRouting, AxisSolution, ClassSplits, Constraints, HostTensor, WeightSharding,
 };
 use crate::sharding::cuts::{AxisShares, cut_within, is_too_small_to_shard};
 use crate::sharding::dedup::VariableGraph;
@@ -250,6 +250,9 @@ impl Seeder<'_> {
         if shards_stored {
             self.seed_tables(axis);
         }
+        if self.axes[axis].routing == AxisRouting::Routes {
+            self.seed_routed_rows(axis);
+        }
         self.seed_pins(axis);
         self.saturate(axis, StrategySource::Other, &is_closed);
 
@@ -278,6 +281,21 @@ impl Seeder<'_> {
                 self.add_nested_split(axis, (variable, 0), factor, StrategySource::Other);
             }
             self.saturate(axis, StrategySource::Other, &is_closed);
+        }
+    }
+
+    /// Gives the grouped matmuls whose rows no class reaches a split of their longest dimension, to be routed from.
+    fn seed_routed_rows(&mut self, axis: usize) {
+        let graph = self.context.graph;
+        for (variable, form) in graph.forms() {
+            let rule = graph.rule(variable, form);
+            let Some(numbers) = rule.grouped_factors() else { continue };
+            let splits_rows = |known: &AxisStrategy| matches!(known.strategy, OpStrategy::Split { factor, .. } if numbers.rows.contains(&factor));
+            if !self.egraphs[axis].form_strategies((variable, form)).any(splits_rows)
+                && let Some(longest) = numbers.rows.max_by_key(|&factor| rule.factors.factors[factor].size)
+            {
+                self.add_nested_split(axis, (variable, form), longest, StrategySource::Other);
+            }
         }
     }
 
