@@ -4,7 +4,7 @@ use crate::check::CheckedTensor;
 use crate::graph::{Node, Origin};
 use crate::ids::{AxisId, StorageId};
 use crate::layout::{Layout, Mesh, Pin, ShardRanges, gives_intervals};
-use crate::microbatch::{Carry, Phase};
+use crate::microbatch::{Carry, Phase, PipelineSchedule};
 use crate::module::{Entry, Module, ModuleMesh, Storage};
 use crate::op::{Op, OpPlacements, OpStrategy};
 use crate::types::TensorType;
@@ -163,15 +163,19 @@ fn verify_phase(entry: &Entry, node: &Node) -> CheckResult {
         let needs_micro_batches = matches!(node.op, Op::Carry(Carry::MicroBatchIndex | Carry::Accumulator));
         return require(!needs_micro_batches, "the entry has no micro-batches");
     };
-    let is_reachable = node.operands.iter().all(|&operand| can_flow(&entry.graph[operand], node));
+    let is_reachable =
+        node.operands.iter().all(|&operand| can_flow(&entry.graph[operand], node, micro_batching.schedule));
     require(micro_batching.count > 1 && is_reachable, "an operand is of a phase or stage that cannot reach it")
 }
 
 /// Whether the phases and stages of two nodes let `user` take `operand`.
-fn can_flow(operand: &Node, user: &Node) -> bool {
+fn can_flow(operand: &Node, user: &Node, schedule: PipelineSchedule) -> bool {
     match operand.op {
         Op::Constant(_) => true,
-        // An accumulator is complete only after the last micro-batch.
+        // An accumulator is complete only after the last micro-batch, which under GPipe has its forward pass early.
+        Op::Carry(Carry::Accumulator) if operand.phase == Phase::Forward && user.phase == Phase::Backward => {
+            schedule == PipelineSchedule::GPipe && operand.stage == user.stage
+        }
         Op::Carry(Carry::Accumulator) => operand.phase.is_per_micro_batch() && user.phase == Phase::Update,
         _ => match (operand.phase, user.phase) {
             (Phase::Forward, Phase::Forward) => operand.stage <= user.stage,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use tg::runtime::{Note, Options, Role, Session, TensorFiles};
-use tg::{Model, ModelOptions};
+use tg::{Model, ModelOptions, SearchOptions, Topology};
 
 /// Those of `make.py`.
 const SIZES: &str = "B=3 S=12 LR=0.05";
@@ -74,6 +74,32 @@ macro_rules! families {
 }
 
 families!(gpt2, llama, mistral, qwen2, qwen3, mixtral, qwen3_moe, gemma3_text, gpt_oss, deepseek_v3);
+
+#[test]
+fn the_balance_loss_of_the_whole_batch_holds_under_micro_batches() {
+    let cases = [
+        ("mixtral-shards", 1, "micro_batch=1"),
+        ("qwen3_moe-fused", 3, "pp=3,micro_batch=1,recompute=full"),
+        ("qwen3_moe-fused", 2, "pp=2,interleave=2,micro_batch=1"),
+        ("gpt_oss", 4, "cp=2,ep=2,pp=2,micro_batch=1"),
+    ];
+    for (case, devices, strategy) in cases {
+        let folder = file(&format!("tests/cases/families/{case}"));
+        let expected = TensorFiles::open([folder.with_extension("safetensors")]).unwrap();
+        let model = Model::open(&folder, &ModelOptions { entries: vec!["train".into()], ..defined(SIZES) }).unwrap();
+        let options = SearchOptions { strategy: strategy.parse().unwrap(), ..Default::default() };
+        let planned = plan(&model, &format!("cpu:{devices}"), &options);
+        assert!(planned.strategy().to_string().contains("micro_batch=1,schedule=gpipe"), "{planned}");
+        let mut training =
+            Session::load(planned.compile().unwrap(), &model.weights().unwrap(), &Options::default()).unwrap();
+        let losses: Vec<f64> = (0..5).map(|_| numbers(&training.call("train", &expected).unwrap()[0].1)[0]).collect();
+        assert_close(&losses, &numbers(&expected.as_stored(Role::Inputs, "losses").unwrap()), 2e-4, strategy);
+
+        let options = SearchOptions { strategy: format!("{strategy},schedule=1f1b").parse().unwrap(), ..options };
+        let topology = Topology::preset(&format!("cpu:{devices}")).unwrap();
+        assert!(model.plan(&topology, &options).err().unwrap().to_string().contains("gpipe does"));
+    }
+}
 
 /// A copy of a fixture, with these changes to its config.
 fn copy_of(case: &str, changes: Value) -> Folder {

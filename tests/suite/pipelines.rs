@@ -18,8 +18,13 @@ fn has_routines(plan: &Plan) -> bool {
 
 /// A random program need not have a batch to cut, ops enough for its stages, or a gradient that is not zero.
 fn is_expected(refusal: &PartitionError) -> bool {
-    const CAUSES: [&str; 4] =
-        ["has no `grad`", "is not a whole number of micro-batches", "has too few ops for", "can be cut into at most"];
+    const CAUSES: [&str; 5] = [
+        "gpipe does",
+        "has no `grad`",
+        "is not a whole number of micro-batches",
+        "has too few ops for",
+        "can be cut into at most",
+    ];
     match refusal {
         PartitionError::Strategy(cause) => CAUSES.iter().any(|expected| cause.contains(expected)),
         other => matches!(other, PartitionError::MixesBatch { .. }),

@@ -2,11 +2,14 @@
 //!
 //! There is one loop. So once an op needs all of the batch, as batch normalisation does, no matmul on the batch may
 //! follow it: the entry is refused, since that matmul would run on the whole batch and micro-batching would save
-//! nothing.
+//! nothing. But GPipe ends all forward passes before any backward pass begins. Under it the backward pass may use totals
+//! of the forward pass, as it must for a loss that is no sum over the rows, such as one that balances experts.
 
 use super::batch_dim::{BatchDigit, BatchSplit, trace_batch};
 use super::dataflow::descendants;
 use tg_ir::graph::{Graph, Node, Origin};
+use tg_ir::ids::ValueId;
+use tg_ir::microbatch::{Phase, PipelineSchedule};
 use tg_ir::module::Entry;
 use tg_ir::op::Op;
 
@@ -16,12 +19,29 @@ pub struct MixesBatch {
     pub origin: Origin,
 }
 
+/// The order of passes that an entry needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PassOrder {
+    Any,
+    ForwardPassesFirst,
+}
+
+impl PassOrder {
+    pub fn allows(self, schedule: PipelineSchedule) -> bool {
+        self == Self::Any || schedule == PipelineSchedule::GPipe
+    }
+}
+
 /// When a value of the entry can be computed.
 #[derive(Clone, Debug)]
 pub enum Availability {
     /// Whole before the loop, or a slice at a time in it, whichever its users ask for.
     Anytime,
     PerMicroBatch(BatchSplit),
+    /// As `Anytime`, but not before the backward pass, since it comes of totals of the forward pass.
+    FromTotals {
+        cause: Origin,
+    },
     /// After the last micro-batch, because of the op at `cause`.
     AfterLoop {
         cause: Origin,
@@ -47,6 +67,7 @@ struct BatchedOperand {
 struct AvailabilityAnalysis<'a> {
     graph: &'a Graph,
     count: u64,
+    order: PassOrder,
     batch_digits: Vec<Option<BatchDigit>>,
     /// For each value so far.
     availability: Vec<Availability>,
@@ -57,6 +78,16 @@ pub fn analyse_availability(
     entry: &Entry,
     count: u64,
     inputs: &[Option<BatchDigit>],
+) -> Result<(Vec<Availability>, PassOrder), MixesBatch> {
+    let under = |order| analyse_under(entry, count, inputs, order).map(|availability| (availability, order));
+    under(PassOrder::Any).or_else(|_| under(PassOrder::ForwardPassesFirst))
+}
+
+fn analyse_under(
+    entry: &Entry,
+    count: u64,
+    inputs: &[Option<BatchDigit>],
+    order: PassOrder,
 ) -> Result<Vec<Availability>, MixesBatch> {
     let graph = &entry.graph;
     // What comes of the inputs alone, such as a mask or a count of labels, is cheap and may stay outside the loop.
@@ -64,6 +95,7 @@ pub fn analyse_availability(
     let mut analysis = AvailabilityAnalysis {
         graph,
         count,
+        order,
         batch_digits: trace_batch(graph, count, inputs),
         availability: Vec::with_capacity(graph.len()),
     };
@@ -73,8 +105,14 @@ pub fn analyse_availability(
         let batched = analysis.batched_operands(node);
         let has_operand_in_loop = batched.iter().any(|operand| operand.is_in_loop);
         let split = analysis.split_along(node, &batched);
+        let total = node.operands.iter().find_map(|&operand| analysis.forward_total_in(operand));
         let availability = match (analysis.reason_to_wait(node, split.as_ref()), split) {
             (Some(cause), _) => Availability::AfterLoop { cause },
+            (None, split) if let Some(cause) = total => match split {
+                Some(split) if node.phase == Phase::Backward => Availability::PerMicroBatch(split),
+                None if !has_operand_in_loop => Availability::FromTotals { cause },
+                _ => Availability::AfterLoop { cause },
+            },
             (None, Some(split)) if depends_on_model[value.index()] => Availability::PerMicroBatch(split),
             _ if has_operand_in_loop => {
                 let line = node.origin.line;
@@ -108,7 +146,7 @@ impl AvailabilityAnalysis<'_> {
             let digit = match availability {
                 Availability::PerMicroBatch(split) => split.result,
                 Availability::Anytime => self.batch_digits[operand.index()],
-                Availability::AfterLoop { .. } => None,
+                Availability::FromTotals { .. } | Availability::AfterLoop { .. } => None,
             };
             if let Some(digit) = digit {
                 let is_in_loop = matches!(availability, Availability::PerMicroBatch(_));
@@ -131,6 +169,22 @@ impl AvailabilityAnalysis<'_> {
         Some(split)
     }
 
+    /// The origin of a total that a value is or comes of, if the backward pass can have it.
+    fn forward_total_in(&self, value: ValueId) -> Option<Origin> {
+        let node = &self.graph[value];
+        match &self.availability[value.index()] {
+            Availability::FromTotals { cause } => Some(*cause),
+            // The total of a scatter lacks its base until the loop has ended.
+            _ if self.order == PassOrder::Any
+                || node.phase != Phase::Forward
+                || matches!(node.op, Op::Scatter { .. }) =>
+            {
+                None
+            }
+            availability => availability.is_accumulated().then_some(node.origin),
+        }
+    }
+
     /// The origin of the op that makes `node` wait for the end of the loop, if any does.
     fn reason_to_wait(&self, node: &Node, split: Option<&BatchSplit>) -> Option<Origin> {
         // A scatter that sums over the batch, as an embedding's gradient does, adds to its base only after the loop.
@@ -140,6 +194,7 @@ impl AvailabilityAnalysis<'_> {
         for &operand in awaited {
             match &self.availability[operand.index()] {
                 Availability::AfterLoop { cause } => return Some(*cause),
+                _ if self.forward_total_in(operand).is_some() => {}
                 availability if availability.is_accumulated() => return Some(self.graph[operand].origin),
                 _ => {}
             }

@@ -62,6 +62,11 @@ pub(super) fn is_cheap_to_recompute(graph: &Graph, node: &Node) -> bool {
     }
 }
 
+/// Whether a node of the backward pass takes a total of all forward passes.
+pub(super) fn reads_total_in_loop(graph: &Graph, node: &Node) -> bool {
+    node.phase == Phase::Backward && node.operands.iter().any(|&each| graph[each].op == Op::Carry(Carry::Accumulator))
+}
+
 /// Whether a value is the constant zero, perhaps broadcast or resharded.
 pub(super) fn is_zeros(graph: &Graph, value: ValueId) -> bool {
     let node = &graph[value];

@@ -7,7 +7,7 @@
 //! The new entry gives the results of the old one, to rounding. Random numbers stay bit-identical, since each slice is
 //! generated from its positions in the whole batch.
 
-pub use super::availability::MixesBatch;
+pub use super::availability::{MixesBatch, PassOrder};
 
 use super::availability::{Availability, analyse_availability};
 use super::batch_dim::{BatchDigit, BatchSplit, micro_batch_type};
@@ -21,9 +21,9 @@ use tg_ir::module::Entry;
 use tg_ir::op::{Elementwise, Op, Reduction, Subscripts};
 use tg_ir::types::{DType, Scalar, TensorType};
 
-/// Fails if [`split_into_micro_batches`] would.
-pub fn check_micro_batches(entry: &Entry, count: u64, inputs: &[Option<BatchDigit>]) -> Result<(), MixesBatch> {
-    analyse_availability(entry, count, inputs).map(drop)
+/// What [`split_into_micro_batches`] needs of the schedule.
+pub fn check_micro_batches(entry: &Entry, count: u64, inputs: &[Option<BatchDigit>]) -> Result<PassOrder, MixesBatch> {
+    analyse_availability(entry, count, inputs).map(|(_, order)| order)
 }
 
 /// The entry with the graph of one micro-batch, whose nodes are sorted by phase. `inputs` says where each input has the
@@ -37,10 +37,17 @@ pub fn split_into_micro_batches(
     let _span = tracing::info_span!("micro_batching", entry = entry.name, count).entered();
     let source = &entry.graph;
     let Some((_, first)) = source.nodes().next() else { return Ok(entry.clone()) };
+    let (availability, order) = analyse_availability(entry, count, inputs)?;
+    if !order.allows(micro_batching.schedule) {
+        let cause = availability
+            .iter()
+            .find_map(|each| if let Availability::FromTotals { cause } = each { Some(*cause) } else { None });
+        return Err(MixesBatch { origin: cause.unwrap_or(first.origin) });
+    }
     let mut batcher = MicroBatcher {
         source,
         count,
-        availability: analyse_availability(entry, count, inputs)?,
+        availability,
         graph: Graph::default(),
         origin: first.origin,
         phase: Phase::Setup,
@@ -255,6 +262,7 @@ impl MicroBatcher<'_> {
             return self.slice_of_iota(ty, digit);
         }
         if !node.operands.is_empty()
+            && !self.availability[value.index()].is_accumulated()
             && let Some(split) = BatchSplit::from_result(self.source, node, digit, self.count)
         {
             let mut operands = Vec::with_capacity(node.operands.len());
@@ -277,12 +285,31 @@ impl MicroBatcher<'_> {
         self.add(Op::Gather(subscripts), &[table, index], shape.slice_type)
     }
 
-    /// Computes a value before the loop, and marks it so that the partitioner chooses the layout in which it waits.
+    /// Computes a value before the loop if it can, and marks it so that the partitioner chooses the layout in which it waits.
     fn save_for_loop(&mut self, value: ValueId) -> ValueId {
         let node = &self.source[value];
+        if !matches!(self.availability[value.index()], Availability::Anytime) {
+            return self.compute_from_totals(value);
+        }
         tracing::debug!(%value, op = node.op.name(), line = node.origin.line, "hoisted out of the loop");
         let whole = self.whole(value);
         self.in_phase(Phase::Setup, |this| this.add(Op::Carry(Carry::SavedForBackward), &[whole], node.ty.clone()))
+    }
+
+    /// A total of the forward pass, or what comes of one, as each backward pass computes it.
+    fn compute_from_totals(&mut self, value: ValueId) -> ValueId {
+        let node = &self.source[value];
+        if !self.availability[value.index()].is_accumulated() {
+            let operands: Vec<ValueId> = node.operands.iter().map(|&operand| self.slice(operand, None)).collect();
+            return self.add(node.op.clone(), &operands, node.ty.clone());
+        }
+        let mut accumulator = self.whole(value);
+        if self.graph[accumulator].op != Op::Carry(Carry::Accumulator) {
+            accumulator = self.graph[accumulator].operands[0];
+        }
+        // This copy is all that reads the accumulator in the loop, so that it can be on the same stage.
+        let copy = Node::new(Op::Map(Elementwise::Cast), [accumulator], node.ty.clone(), self.origin);
+        self.graph.push(Node { phase: Phase::Backward, ..copy })
     }
 
     /// The positions that one micro-batch has in a whole dimension. It has runs of `stride` positions, with those of

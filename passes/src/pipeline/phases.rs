@@ -6,7 +6,7 @@
 //! micro-batches is all prologue.
 
 use super::background::move_to_background;
-use super::dataflow::{descendants, is_cheap_to_recompute};
+use super::dataflow::{descendants, is_cheap_to_recompute, reads_total_in_loop};
 use super::schedule_1f1b::PipelinePass;
 use crate::communicate::Overlap;
 use std::fmt;
@@ -166,6 +166,7 @@ fn floating_values(entry: &Entry, homes: &[Option<usize>]) -> Vec<bool> {
             entry.micro_batching.is_some() && node.phase.is_per_micro_batch() && !has_data[value.index()];
         is_floating.push(match node.op {
             Op::Input(_) | Op::Read(_) => home_of(node, homes).is_none(),
+            _ if reads_total_in_loop(graph, node) => false,
             _ => is_generated || is_cheap_to_recompute(graph, node),
         });
     }

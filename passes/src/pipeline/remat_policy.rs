@@ -122,8 +122,10 @@ impl<'a> RematAnalysis<'a> {
         let is_cast = node.op == Op::Map(Elementwise::Cast);
 
         // Under every policy.
-        let is_source =
-            matches!(node.op, Op::Input(_) | Op::Read(_) | Op::Constant(_) | Op::Carry(Carry::SavedForBackward));
+        let is_source = matches!(
+            node.op,
+            Op::Input(_) | Op::Read(_) | Op::Constant(_) | Op::Carry(Carry::SavedForBackward | Carry::Accumulator)
+        );
         if is_source || node.phase != Phase::Forward {
             return Save("the forward pass does not compute it");
         }

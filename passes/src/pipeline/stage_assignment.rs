@@ -4,7 +4,7 @@
 //! uses it, its **home**, and its optimizer update goes there too. Whatever is used on another stage, such as a tied
 //! weight or a skip connection, is sent to it. So a poor assignment costs time but never gives a wrong result.
 
-use super::dataflow::{is_pass_through, weight_values};
+use super::dataflow::{is_pass_through, reads_total_in_loop, weight_values};
 use super::forward_chain::ForwardChain;
 use std::cmp::Reverse;
 use tg_ir::graph::{Graph, Node};
@@ -83,6 +83,12 @@ pub fn assign_stages(
     let _span = tracing::info_span!("stage_assignment", entry = entry.name).entered();
     let graph = &entry.graph;
     place_backward_ops(graph, chain, &mut stages);
+    // A total reaches no other stage during the loop, and the backward pass can take it to any from the last.
+    let last_stage = stages.iter().copied().max().flatten();
+    for (value, node) in graph.nodes().filter(|(_, node)| reads_total_in_loop(graph, node)) {
+        stages[value.index()] = last_stage;
+        stages[node.operands[0].index()] = last_stage;
+    }
     // Weights, inputs and masks go to their first user. The optimizer then follows the gradients and weights, and its
     // state and scalars follow the optimizer.
     propagate_from_users(graph, &mut stages, None);

@@ -111,7 +111,9 @@ impl<'a> SearchContext<'a> {
         }
         let source = &self.module.entries[entry];
         let may_be_cut = self.statistics.entries[entry].trains || source.writes.is_empty();
-        classes.first().filter(|class| may_be_cut && class.size.is_multiple_of(count) && class.check(source).is_ok())
+        let suits =
+            |class: &MicroBatchClass| class.check(source).is_ok_and(|order| order.allows(variant.shape.schedule));
+        classes.first().filter(|class| may_be_cut && class.size.is_multiple_of(count) && suits(class))
     }
 
     pub fn assignment(&self, axis: &ConfigAxis) -> Option<&Assignment> {

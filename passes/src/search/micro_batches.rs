@@ -2,7 +2,7 @@
 
 use super::classes::{ClassId, ClassKind, ClassKinds, Digit, DimensionClasses};
 use crate::pipeline::batch_dim::BatchDigit;
-use crate::pipeline::micro_batch::{MixesBatch, check_micro_batches};
+use crate::pipeline::micro_batch::{MixesBatch, PassOrder, check_micro_batches};
 use std::cell::OnceCell;
 use tg_ir::module::{Entry, Module};
 use tg_ir::op::Op;
@@ -17,12 +17,12 @@ pub struct MicroBatchClass {
     pub is_batch: bool,
     /// For each input, where it has the class.
     pub inputs: Vec<Option<BatchDigit>>,
-    verdict: OnceCell<Result<(), MixesBatch>>,
+    verdict: OnceCell<Result<PassOrder, MixesBatch>>,
 }
 
 impl MicroBatchClass {
     /// Fails if a matmul would have to wait for all micro-batches of `entry`, whose class this is.
-    pub fn check(&self, entry: &Entry) -> Result<(), MixesBatch> {
+    pub fn check(&self, entry: &Entry) -> Result<PassOrder, MixesBatch> {
         let fewest = (2..=self.size).find(|&count| self.size.is_multiple_of(count)).unwrap_or(1);
         *self.verdict.get_or_init(|| check_micro_batches(entry, fewest, &self.inputs))
     }

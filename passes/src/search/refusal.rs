@@ -121,7 +121,8 @@ pub fn why_no_config(context: &SearchContext<'_>) -> PartitionError {
     let strategy = &context.strategy;
     let batch = context.batch_size();
     let classes = context.main_micro_batch_classes();
-    let mixed = classes.iter().find_map(|class| class.check(&context.module.entries[context.main_entry]).err());
+    let entry = &context.module.entries[context.main_entry];
+    let mixed = classes.iter().find_map(|class| class.check(entry).err());
     let ways = strategy.dp.unwrap_or(1);
     let has_rows = |rows: u64| divisors(batch).into_iter().any(|count| (batch / count).div_ceil(ways) == rows);
     let most_cuts = classes.first().filter(|class| class.is_batch).map_or(1, |class| class.size);
@@ -136,6 +137,13 @@ pub fn why_no_config(context: &SearchContext<'_>) -> PartitionError {
         }
         (rows, count) if let Some(mixes) = mixed.filter(|_| rows.or(count).is_some()) => {
             return PartitionError::MixesBatch { at: context.module.locate(mixes.origin) };
+        }
+        _ if let Some(schedule) = strategy.schedule
+            && classes.iter().any(|class| class.check(entry).is_ok_and(|order| !order.allows(schedule))) =>
+        {
+            format!(
+                "the gradient needs a total over the whole batch, which schedule={schedule} does not have in time; gpipe does"
+            )
         }
         (Some(rows), None) if batch.div_ceil(ways) > rows * most_cuts => {
             format!(

@@ -4,6 +4,7 @@
 use super::{Estimate, MeshEstimator};
 use crate::communicate::Overlap;
 use crate::cost::PipelineShape;
+use crate::pipeline::micro_batch::PassOrder;
 use crate::search::config::{Variant, divisors};
 use crate::search::micro_batches::MicroBatchClass;
 use crate::sharding::WeightSharding;
@@ -51,7 +52,7 @@ impl MeshEstimator<'_, '_> {
         let mut found = Vec::new();
         let mut most_micro_batches = 1;
         if self.keeps_strategy(None, 1) {
-            self.add_variants(base, &whole_batch, &mut found);
+            self.add_variants(base, PassOrder::Any, &whole_batch, &mut found);
         }
         for (number, class) in context.main_micro_batch_classes().iter().enumerate() {
             let fits = found.iter().any(|(_, estimate): &Estimated| estimate.fullness <= SURELY_FITS);
@@ -64,16 +65,14 @@ impl MeshEstimator<'_, '_> {
                 if ranks == 1 && fastest.is_some_and(|(_, estimate)| estimate.fullness <= SURELY_FITS) {
                     break;
                 }
-                if class.check(&context.module.entries[context.main_entry]).is_err() {
-                    break;
-                }
+                let Ok(order) = class.check(&context.module.entries[context.main_entry]) else { break };
                 let variant = Variant {
                     micro_batch_class: number,
                     shape: PipelineShape { micro_batches: count, ..base.shape },
                     ..base
                 };
                 let passes = self.passes(&variant);
-                self.add_variants(variant, &passes, &mut found);
+                self.add_variants(variant, order, &passes, &mut found);
                 most_micro_batches = most_micro_batches.max(count);
             }
         }
@@ -127,8 +126,13 @@ impl MeshEstimator<'_, '_> {
     }
 
     /// The schedules and counts of virtual stages to try with a shape's ranks and micro-batches.
-    fn shapes(&self, base: PipelineShape) -> Vec<PipelineShape> {
-        let strategy = &self.context.strategy;
+    fn shapes(&self, base: PipelineShape, order: PassOrder) -> Vec<PipelineShape> {
+        let mut strategy = self.context.strategy;
+        if order == PassOrder::ForwardPassesFirst
+            && !order.allows(*strategy.schedule.get_or_insert(PipelineSchedule::GPipe))
+        {
+            return Vec::new();
+        }
         let in_v = PipelineShape { schedule: PipelineSchedule::DualPipeV, virtual_stages: base.ranks.min(2), ..base };
         let allows_v = strategy.interleave.is_none_or(|given| given == in_v.virtual_stages);
         if strategy.schedule == Some(in_v.schedule) {
@@ -159,9 +163,15 @@ impl MeshEstimator<'_, '_> {
         shapes
     }
 
-    fn add_variants(&mut self, base: Variant, passes: &[super::EntryPasses], found: &mut Vec<Estimated>) {
+    fn add_variants(
+        &mut self,
+        base: Variant,
+        order: PassOrder,
+        passes: &[super::EntryPasses],
+        found: &mut Vec<Estimated>,
+    ) {
         let levels = self.levels(base.shape.micro_batches);
-        for shape in self.shapes(base.shape) {
+        for shape in self.shapes(base.shape, order) {
             let Some(pipeline) = self.pipeline(&shape) else { break };
             for &remat in &self.context.policies {
                 let mut all_fit = true;
