@@ -187,7 +187,9 @@ impl Search<'_, '_> {
         let is_time_to_free = 2 * self.evaluator.steps >= budget && self.freeing_delay == 1.0;
         let is_urgent = |queued: &QueuedTask| match &queued.task {
             Task::Lower { expected, .. } => best.is_none_or(|best| *expected < best),
-            Task::Free { plan, .. } => is_time_to_free && best == Some(self.plans[*plan].score),
+            Task::Free { plan, expected } => {
+                is_time_to_free && best == Some(self.plans[*plan].score) && expected.overflow == 1.0
+            }
             Task::Rank { .. } | Task::Solve(_) => false,
         };
         if let Some(position) = self.queue.iter().position(is_urgent) {
@@ -412,9 +414,10 @@ impl Search<'_, '_> {
         // To save memory by other means than a strategy's would keep its name and not its traffic.
         let may_free = score.overflow == 1.0 || !self.context.strategy.names_axes();
         if *freedom == Freedom::Assigned && has_free_axis && may_free {
-            // Freedom may also bring a plan within its memory.
-            let expected =
-                Score { overflow: (score.overflow / ESTIMATED_MEMORY_ERROR).max(1.0), departures: 0, ..*score };
+            // Freedom may also bring a plan within its memory. For a large module that takes as long as several configs, so
+            // all that may fit come first.
+            let saving = if self.value_count > LARGE_MODULE { 1.0 } else { ESTIMATED_MEMORY_ERROR };
+            let expected = Score { overflow: (score.overflow / saving).max(1.0), departures: 0, ..*score };
             let risk = if score.overflow > 1.0 { score.overflow * IN_THE_RUNNING } else { EXPECTED_OF_FREEING };
             self.push(bound, Task::Free { plan, expected: expected.slower_by(risk) });
         }
