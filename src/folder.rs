@@ -6,7 +6,7 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 use tg_frontend::Checkpoint;
 use tg_frontend::models::{BuiltInFile, FAMILIES};
-use tg_runtime::{Port, Role, TensorFiles, TensorSource, TensorView};
+use tg_runtime::{DType, Port, Role, TensorFiles, TensorSource, TensorType, TensorView};
 
 const CONFIG: &str = "config.json";
 /// The files of weights, or their index, have this in their names.
@@ -81,6 +81,12 @@ impl Checkpoint for FolderWeights {
     fn are_equal(&self, first: &str, second: &str) -> bool {
         let read = |name| self.files.as_ref()?.as_stored(Role::Weights, name).ok();
         read(first).is_some_and(|first| Some(first) == read(second))
+    }
+
+    fn main_dtype(&self) -> Option<DType> {
+        let files = self.files.as_ref()?;
+        let types = files.names().into_iter().map(|name| files.stored_type(name));
+        types.max_by_key(TensorType::elements).map(|ty| ty.dtype)
     }
 }
 

@@ -36,6 +36,9 @@ pub trait Checkpoint: std::fmt::Debug + Send + Sync {
     fn tensor_names(&self) -> Vec<&str>;
 
     fn are_equal(&self, first: &str, second: &str) -> bool;
+
+    /// The element type of its largest tensor.
+    fn main_dtype(&self) -> Option<tg_ir::types::DType>;
 }
 
 /// Compiles the program `text`, which messages and origins call `name`.

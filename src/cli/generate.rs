@@ -61,10 +61,11 @@ impl GenerateCommand {
         let sampling = self.sampling()?;
         let vocabulary = Vocabulary::open(&self.folder)?;
         let prompts = self.encoded_prompts(&vocabulary)?;
-        let end_tokens = self.end_tokens(&vocabulary)?;
+        let mut rules = vocabulary.token_rules()?;
+        rules.end_tokens.extend(self.stop_tokens(&vocabulary)?);
         let mut session = self.load(&prompts)?;
 
-        let mut generation = Generation::new(&mut session, &prompts, sampling, self.seed, &end_tokens);
+        let mut generation = Generation::new(&mut session, &prompts, sampling, self.seed, &rules);
         let mut printer = TextPrinter {
             vocabulary: &vocabulary,
             prompts: &prompts,
@@ -135,8 +136,8 @@ impl GenerateCommand {
         Ok(prompts)
     }
 
-    fn end_tokens(&self, vocabulary: &Vocabulary) -> CommandResult<Vec<u32>> {
-        let mut ends = vocabulary.end_tokens()?;
+    fn stop_tokens(&self, vocabulary: &Vocabulary) -> CommandResult<Vec<u32>> {
+        let mut ends = Vec::new();
         for stop in &self.stop {
             match vocabulary.encode(stop, false)?[..] {
                 [token] => ends.push(token),

@@ -1,8 +1,10 @@
 //! Continues a batch of prompts with a family's entries `prefill` and `decode`.
 
+mod rules;
 mod sampling;
 mod vocabulary;
 
+pub use rules::TokenRules;
 pub use sampling::Sampling;
 pub use vocabulary::Vocabulary;
 
@@ -17,7 +19,7 @@ pub struct Generation<'a> {
     prompts: &'a [Vec<u32>],
     sampling: Sampling,
     random: fastrand::Rng,
-    end_tokens: &'a [u32],
+    rules: &'a TokenRules,
     /// The new tokens of each prompt, with the one that ended it.
     pub tokens: Vec<Vec<u32>>,
 }
@@ -44,14 +46,14 @@ impl<'a> Generation<'a> {
         prompts: &'a [Vec<u32>],
         sampling: Sampling,
         seed: u64,
-        end_tokens: &'a [u32],
+        rules: &'a TokenRules,
     ) -> Self {
         let tokens = vec![Vec::new(); prompts.len()];
-        Self { session, prompts, sampling, random: fastrand::Rng::with_seed(seed), end_tokens, tokens }
+        Self { session, prompts, sampling, random: fastrand::Rng::with_seed(seed), rules, tokens }
     }
 
     fn has_ended(&self, row: usize) -> bool {
-        self.tokens[row].last().is_some_and(|token| self.end_tokens.contains(token))
+        self.tokens[row].last().is_some_and(|token| self.rules.end_tokens.contains(token))
     }
 
     pub fn is_finished(&self) -> bool {
@@ -83,7 +85,7 @@ impl<'a> Generation<'a> {
 
     fn extend(&mut self, entry: &str, inputs: BTreeMap<String, Tensor>) -> Result<(), Error> {
         let outputs = self.session.call(entry, &inputs)?;
-        let scores: Vec<f64> = outputs
+        let mut scores: Vec<f64> = outputs
             .iter()
             .filter(|(name, _)| name == "logits")
             .flat_map(|(_, logits)| logits.scalars())
@@ -92,7 +94,9 @@ impl<'a> Generation<'a> {
         let vocabulary = scores.len() / self.prompts.len();
         for row in 0..self.prompts.len() {
             if !self.has_ended(row) {
-                let token = self.sampling.pick(&scores[row * vocabulary..][..vocabulary], &mut self.random);
+                let scores = &mut scores[row * vocabulary..][..vocabulary];
+                self.rules.apply(&self.prompts[row], &self.tokens[row], scores);
+                let token = self.sampling.pick(scores, &mut self.random);
                 self.tokens[row].push(
                     token
                         .ok_or_else(|| Error::Unknown(format!("the logits of `{entry}` are missing or not finite")))?,

@@ -1,5 +1,6 @@
-//! What a Hugging Face folder says about text: its tokenizer, its chat template and the tokens that end an answer.
+//! What a Hugging Face folder says about text: its tokenizer, its chat template and the rules for its tokens.
 
+use super::TokenRules;
 use crate::Error;
 use crate::files::read_text;
 use crate::folder::read_settings;
@@ -47,13 +48,10 @@ impl Vocabulary {
         Ok(encoding.map_err(|error| self.fault("tokenizer.json", error))?.get_ids().into())
     }
 
-    pub fn end_tokens(&self) -> Result<Vec<u32>, Error> {
-        let mut ends = self.settings("generation_config.json")?["eos_token_id"].clone();
-        if ends.is_null() {
-            ends = self.settings("config.json")?["eos_token_id"].clone();
-        }
-        let ends = ends.as_array().map_or(std::slice::from_ref(&ends), Vec::as_slice);
-        Ok(ends.iter().filter_map(|end| u32::try_from(end.as_u64()?).ok()).collect())
+    pub fn token_rules(&self) -> Result<TokenRules, Error> {
+        let own_file = "generation_config.json";
+        let file = if self.folder.join(own_file).exists() { own_file } else { "config.json" };
+        TokenRules::read(&self.settings(file)?).map_err(|cause| self.fault(file, cause))
     }
 
     /// The text that asks for the answer to one message of the user.

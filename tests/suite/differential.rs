@@ -97,8 +97,11 @@ fn compiled_plans_give_what_the_interpreter_does() {
             Session::load(plan.clone(), &data, &Options { check_replicas: true, ..Default::default() }).unwrap();
         for entry in calls(&plan) {
             reference.check(&mut session, entry, &data).unwrap().iter().for_each(assert_right);
-            let planned: Vec<_> = (0..plan.ranks.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
-            assert_eq!(session.sent_bytes(), planned);
+            // What routed rows send depends on their ids, and `experts.rs` counts that.
+            if plan.collectives.iter().all(|collective| collective.routed_rows.is_none()) {
+                let planned: Vec<_> = (0..plan.ranks.len()).map(|rank| plan.sent_bytes(entry, rank)).collect();
+                assert_eq!(session.sent_bytes(), planned);
+            }
         }
     });
 }

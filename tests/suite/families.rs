@@ -131,6 +131,9 @@ fn what_is_not_supported_is_refused_by_name() {
         ("deepseek_v3", json!({ "scoring_func": "softmax" }), "scoring_func"),
         ("gpt2", json!({ "n_layer": "2" }), "n_layer is \"2\" in config.json"),
         ("llama-old-bf16", json!({ "is_causal": false }), "is_causal"),
+        ("llama-old-bf16", json!({ "layer_types": ["linear_attention"] }), "\"linear_attention\" in layer_types"),
+        ("mixtral-shards", json!({ "num_experts_per_tok": 9 }), "num_experts_per_tok is 9"),
+        ("deepseek_v3", json!({ "n_group": 7 }), "n_group is 7"),
         ("gpt2", json!({ "add_cross_attention": true }), "add_cross_attention"),
     ];
     for (case, changes, cause) in cases {
@@ -155,6 +158,9 @@ fn settings_that_transformers_reads_as_nothing_change_nothing() {
     let cases = [
         ("mistral", json!({ "rope_scaling": {}, "attention_dropout": null, "is_causal": null })),
         ("deepseek_v3", json!({ "attention_bias": null })),
+        ("gemma3_text-old", json!({ "original_max_position_embeddings": 3 })),
+        // Its weights are f32.
+        ("mistral", json!({ "dtype": "bfloat16" })),
         // The checkpoint has a head of its own.
         ("gpt2", json!({ "tie_word_embeddings": true })),
         ("qwen3", json!({ "tie_word_embeddings": true })),
@@ -190,6 +196,24 @@ fn a_text_streams_and_ends_at_a_stop_token() {
     assert_eq!(printed(&format!("--stop {}", words[until])), expected);
     folder.write("generation_config.json", json!({ "eos_token_id": [whole["tokens"][0][until]] }).to_string());
     assert_eq!(printed(""), expected);
+}
+
+#[test]
+fn the_rules_of_a_generation_config_give_the_tokens_of_transformers() {
+    let folder = copy_of("qwen3", json!({}));
+    let cases = [
+        (json!({ "repetition_penalty": 1.8 }), json!([7, 36, 26, 19, 11, 36, 39, 26])),
+        (json!({ "no_repeat_ngram_size": 1 }), json!([7, 36, 25, 34, 27, 13, 11, 19])),
+        (json!({ "no_repeat_ngram_size": 2 }), json!([26, 9, 7, 9, 36, 26, 7, 36])),
+        (json!({ "suppress_tokens": [26], "begin_suppress_tokens": [26] }), json!([9, 7, 9, 7, 7, 7, 9, 7])),
+        (json!({ "eos_token_id": 26, "min_new_tokens": 3 }), json!([9, 7, 9, 26])),
+    ];
+    for (settings, expected) in cases {
+        folder.write("generation_config.json", settings.to_string());
+        assert_eq!(json(generate(folder.path(), &PROMPTS[..1], "-n 8 --json"))["tokens"][0], expected, "{settings}");
+    }
+    folder.write("generation_config.json", json!({ "num_beams": 4 }).to_string());
+    folder.refuse("generate . t1", 1, "num_beams is 4");
 }
 
 #[test]

@@ -144,3 +144,17 @@ fn sorts() -> impl Iterator<Item = Model> {
         ))
     })
 }
+
+#[test]
+fn some_groups_of_a_gradient_are_those_of_the_whole() {
+    for part in ["g[3:5]", "take(g * 2, [9, 4], axis: 0)", "sum(g, axis: 0)"] {
+        let model = source(&format!(
+            "param w: f32[16, 64, 64];
+             entry main(x: f32[32, 64], ids: i32[32]) {{
+                 let g = grad(sum(tanh(gather_matmul(x, w, ids))), w);
+                 output part = {part};
+             }}"
+        ));
+        verify(&model, &plan(&model, "cpu:1", &spread()));
+    }
+}

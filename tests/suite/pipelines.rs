@@ -62,6 +62,16 @@ fn random_programs_mean_the_same_in_turns_and_stages() {
 }
 
 #[test]
+fn the_matrices_of_a_grouped_matmul_are_not_cut_into_micro_batches() {
+    let model = source(
+        "param x: f32[1, 4];
+         entry main(w: f32[8, 4, 9], ids: i32[1]) { output y = gather_matmul(x, w, ids % 7 + 1, mode: \"clip\"); }",
+    );
+    let refusal = model.plan(&Topology::preset("cpu:1").unwrap(), &following("micro_batches=8")).err();
+    assert!(matches!(refusal, Some(tg::Error::Partition(_))), "{refusal:?}");
+}
+
+#[test]
 fn inference_goes_through_stages_with_a_cache_and_a_tied_embedding() {
     let model = example_with("llama", &format!("{SMALL_LLAMA} B=4 LAYERS=3"), &["forward", "prefill", "decode"]);
     for (devices, strategy) in

@@ -239,7 +239,7 @@ impl Writer {
     fn reduction(&mut self, value: &Value, axis: usize) -> Option<(String, Vec<u64>)> {
         let (x, mut shape, size) = (&value.text, value.shape.clone(), value.shape[axis]);
         let is_filled = !shape.contains(&0);
-        let text = match self.rng.u8(0..9) {
+        let text = match self.rng.u8(0..10) {
             0 if is_filled => format!("{}({x}, axis: {axis})", self.pick(&["softmax", "log_softmax"])),
             1 if is_filled => {
                 let [weight, bias] = [(); 2].map(|()| self.like(&shape[shape.len() - 1..]).text);
@@ -259,6 +259,10 @@ impl Writer {
                 self.body += &format!("    let ({name}v, {name}i) = topk({x}, k: {}, axis: {axis});\n", shape[axis]);
                 format!("{name}v + cast({name}i, T) * 0.125")
             }
+            5 if is_filled && value.is_exact => {
+                let arguments = format!("{x}, axis: {axis}, descending: {}", self.rng.bool());
+                format!("sort({arguments}) + cast(argsort({arguments}), T) * 0.125")
+            }
             _ => {
                 let axes: Vec<usize> = (0..shape.len()).filter(|&dim| dim == axis || self.rng.u8(0..4) == 0).collect();
                 let (function, keeps) =
@@ -276,17 +280,11 @@ impl Writer {
     fn contraction(&mut self, value: &Value, axis: usize) -> Option<(String, Vec<u64>)> {
         let (x, mut shape, rank, width) = (&value.text, value.shape.clone(), value.shape.len(), self.size());
         let is_filled = !shape.contains(&0);
-        let text = match self.rng.u8(0..8) {
+        let text = match self.rng.u8(0..10) {
+            8 | 9 if rank >= 2 && is_filled => return Some(self.grouped_contraction(value)),
             0 | 1 if rank >= 3 && is_filled => return self.window(value),
             2 if rank == 4 && is_filled => {
-                let heads =
-                    self.rng.choice((1..=shape[1]).filter(|heads| shape[1] % heads == 0).collect::<Vec<_>>())?;
-                let [k, v] = [(); 2].map(|()| self.like(&[shape[0], heads, width.max(1), shape[3]]).text);
-                format!(
-                    "attention(tanh({x}), tanh({k}), {v}, causal: {}, offset: {})",
-                    self.rng.bool(),
-                    self.rng.u8(0..3)
-                )
+                return self.attention(value, width.max(1));
             }
             3 | 4 => {
                 let labels: String = "abcdefgh"[..rank.min(8)].into();
@@ -326,7 +324,52 @@ impl Writer {
         Some((text, shape))
     }
 
-    /// A convolution or a pool.
+    fn attention(&mut self, queries: &Value, keys: u64) -> Option<(String, Vec<u64>)> {
+        let [batch, heads, positions, width] = queries.shape[..] else { return None };
+        let key_heads = self.rng.choice((1..=heads).filter(|count| heads % count == 0).collect::<Vec<_>>())?;
+        let value_width = if self.rng.u8(0..3) == 0 { self.size().max(1) } else { width };
+        let [k, v] = [width, value_width].map(|width| self.like(&[batch, key_heads, keys, width]).text);
+        let is_causal = self.rng.bool();
+        let mut settings = format!("causal: {is_causal}, offset: {}", self.rng.u8(0..3));
+        // Each query must be left a key.
+        if is_causal && keys >= positions + 2 && self.rng.bool() {
+            settings += &format!(", window: {}", self.rng.u64(1..=keys));
+        }
+        if self.rng.u8(0..3) == 0 {
+            settings += ", softcap: 0.75";
+        }
+        if self.rng.u8(0..3) == 0 {
+            settings += &format!(", sinks: {}", self.like(&[heads]).text);
+        }
+        let text = format!("attention(tanh({}), tanh({k}), {v}, {settings})", queries.text);
+        Some((text, vec![batch, heads, positions, value_width]))
+    }
+
+    /// Each row times one of several matrices, in each of the spellings.
+    fn grouped_contraction(&mut self, value: &Value) -> (String, Vec<u64>) {
+        let (x, mut shape) = (&value.text, value.shape.clone());
+        let (groups, width) = (self.rng.u64(1..=8), self.size().clamp(1, 9));
+        let inner = shape.pop().expect("it has rows");
+        let w = self.like(&[groups, inner, width]).text;
+        let product = match self.rng.u8(0..4) {
+            0 if shape.len() == 1 => {
+                let sizes = self.input("i32", &[groups]);
+                format!("grouped_matmul({x}, {w}, abs({sizes}) % {})", shape[0] / groups + 1)
+            }
+            1 if shape.len() == 1 => {
+                let (ids, mode) = self.indices(&shape, groups, &["clip"]);
+                format!("einsum(\"rk,rkn->rn\", {x}, take({w}, {ids}, axis: 0{mode}))")
+            }
+            _ => {
+                let (ids, mode) = self.indices(&shape, groups, &["clip"]);
+                format!("gather_matmul({x}, {w}, {ids}{mode})")
+            }
+        };
+        shape.push(width);
+        (format!("{product} * 0.25"), shape)
+    }
+
+    /// A convolution, a transposed one or a pool.
     fn window(&mut self, value: &Value) -> Option<(String, Vec<u64>)> {
         let (x, mut shape, pools) = (&value.text, value.shape.clone(), self.rng.u8(0..3) == 0);
         (shape.len() <= 5).then_some(())?;
@@ -335,21 +378,26 @@ impl Writer {
         };
         let (taps, stride, dilation) = (list(1..=4), list(1..=3), list(1..=if pools { 1 } else { 2 }));
         let pad: Vec<u64> = taps.iter().map(|taps| self.rng.u64(0..=taps / 2)).collect();
+        let is_transposed = !pools && self.rng.u8(0..3) == 0;
         for (dim, size) in shape[2..].iter_mut().enumerate() {
-            *size = (*size + 2 * pad[dim]).checked_sub((taps[dim] - 1) * dilation[dim] + 1)? / stride[dim] + 1;
+            let reach = (taps[dim] - 1) * dilation[dim] + 1;
+            *size = match is_transposed {
+                true => ((*size - 1) * stride[dim] + reach).checked_sub(2 * pad[dim] + 1)? + 1,
+                false => (*size + 2 * pad[dim]).checked_sub(reach)? / stride[dim] + 1,
+            };
         }
         if pools {
             return Some((format!("max_pool({x}, size: {taps:?}, stride: {stride:?}, pad: {pad:?})"), shape));
         }
         let groups = if shape[1] % 2 == 0 && self.rng.bool() { 2 } else { 1 };
         let channels = std::mem::replace(&mut shape[1], groups * self.rng.u64(1..4));
-        let w = self.like(&[&[shape[1], channels / groups], &taps[..]].concat()).text;
-        Some((
-            format!(
-                "conv({x}, {w}, stride: {stride:?}, pad: {pad:?}, dilation: {dilation:?}, groups: {groups}) * 0.125"
-            ),
-            shape,
-        ))
+        let (function, of_channels) = match is_transposed {
+            true => ("conv_transpose", [channels, shape[1] / groups]),
+            false => ("conv", [shape[1], channels / groups]),
+        };
+        let w = self.like(&[&of_channels, &taps[..]].concat()).text;
+        let settings = format!("stride: {stride:?}, pad: {pad:?}, dilation: {dilation:?}, groups: {groups}");
+        Some((format!("{function}({x}, {w}, {settings}) * 0.125"), shape))
     }
 
     fn view(&mut self, value: &Value, axis: usize) -> Option<(String, Vec<u64>, bool)> {

@@ -38,6 +38,10 @@ impl Elaborator<'_> {
         Ok(ExprValue::Bool(differ))
     }
 
+    pub(super) fn weights_dtype(&self, default: &ExprValue) -> ExprValue {
+        self.checkpoint().and_then(Checkpoint::main_dtype).map_or_else(|| default.clone(), ExprValue::DType)
+    }
+
     fn checkpoint(&self) -> Option<&dyn Checkpoint> {
         self.options?.checkpoint.as_deref()
     }

@@ -40,6 +40,7 @@ impl<'a> Elaborator<'a> {
             ("config", [default]) => self.config(first, default),
             ("has_weight", []) => self.has_weight(first),
             ("weights_differ", [second]) => self.weights_differ(first, second),
+            ("weights_dtype", []) => Ok(self.weights_dtype(first)),
             ("_leaves", []) => ExprValue::list(first.leaves().into_iter().cloned()),
             ("_is_tree", []) => Ok(ExprValue::Bool(first.as_tree().is_some())),
             ("_is_constant", []) => Ok(ExprValue::Bool(first.is_constant())),

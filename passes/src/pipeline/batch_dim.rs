@@ -96,6 +96,12 @@ impl BatchSplit {
         {
             return None;
         }
+        // So do the ids of a grouped matmul.
+        if let Op::Grouped(kind) = op
+            && digit.factor == kind.factor_numbers(factors.operands[1].len()).groups
+        {
+            return None;
+        }
         let result = digit.in_tensor(factors, &factors.result).ok()?;
         Some(Self { operands, result })
     }

@@ -38,10 +38,10 @@ const MAX_FACTOR_OF_TRAINING: f64 = 3.0;
 /// While no plan fits, the search goes on to this many times its budget, and until it has tried so many plans.
 const OVERRUN_WITHOUT_PLAN: u64 = 3;
 const MIN_PLANS_TO_REFUSE: usize = 3;
+/// It goes as far while it has at most two plans, and each is slower than its estimate by this factor.
+const MISLEADING_ESTIMATE: f64 = 1.15;
 /// While the only plan is slower than its solver said by this factor, it goes on to this many times its budget.
 const DISAPPOINTMENT: f64 = 1.05;
-/// So it does while it has at most two, and each is slower than its estimate by this factor.
-const MISLEADING_ESTIMATE: f64 = 1.15;
 const OVERRUN_AFTER_DISAPPOINTMENT: u64 = 2;
 /// With at most so many variables, the solver chooses everything on one, two and three axes together.
 const MAX_OPEN_VARIABLES: [usize; 3] = [usize::MAX, 24, 8];
@@ -273,8 +273,8 @@ impl Search<'_, '_> {
     fn overrun(&self) -> u64 {
         match &self.plans[..] {
             _ if self.best().is_none_or(|best| best.score.overflow > 1.0) => OVERRUN_WITHOUT_PLAN,
+            [_] | [_, _] if self.plans.iter().all(is_far_from_estimate) => OVERRUN_WITHOUT_PLAN,
             [only] if only.score.time > (only.solver_time * DISAPPOINTMENT).0 => OVERRUN_AFTER_DISAPPOINTMENT,
-            [_] | [_, _] if self.plans.iter().all(is_far_from_estimate) => OVERRUN_AFTER_DISAPPOINTMENT,
             _ => 1,
         }
     }

@@ -83,7 +83,8 @@ impl TensorFiles {
     }
 
     /// A tensor that is missing or unusable gets some type, so that reading it reports the real fault.
-    pub(crate) fn stored_type(&self, name: &str) -> TensorType {
+    #[doc(hidden)]
+    pub fn stored_type(&self, name: &str) -> TensorType {
         let format = self.tensors.get(name).and_then(|tensor| tensor.format.as_ref().ok());
         let dtype = format.and_then(|format| format.element.dtype()).unwrap_or(DType::I64);
         TensorType::new(dtype, format.map_or(&[][..], |format| &format.shape))

@@ -11,7 +11,7 @@ use egg::Id;
 use std::collections::BTreeMap;
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
-use tg_ir::op::{DimMap, Elementwise, FactorKind, Factors, Op, Stride};
+use tg_ir::op::{DimMap, Elementwise, FactorKind, Factors, GroupedMatmul, Op, Stride};
 use tg_ir::types::{TensorType, strides};
 
 /// The fuel of one selection.
@@ -183,6 +183,8 @@ impl Selection {
             Op::Pin(_) | Op::Carry(_) | Op::Reshard => return None,
             _ if node.operands.is_empty() => return None,
             Op::Scatter { .. } if node.op.lookup_dim() == Some(rows.dim) => return None,
+            // Its ids count the groups of the whole result.
+            Op::Grouped(GroupedMatmul::Weights) if rows.dim == 0 => return None,
             Op::Reshape => return Some(vec![Some(self.before_reshape(&types[0].shape, &node.ty.shape, rows)?)]),
             _ => {}
         }
