@@ -1,7 +1,7 @@
 PYTHON := .tools/python/bin/python
 TG := cargo run --quiet --locked --bin tg --
 
-.PHONY: build dist demo fuzz test test-models lint bench bench-sass gpu-check
+.PHONY: build dist wheel install-wheel demo fuzz test test-models lint bench bench-sass gpu-check
 
 # target/release/tg and target/release/tg-run.
 build:
@@ -12,6 +12,16 @@ build:
 dist:
 	@scripts/setup dist
 	scripts/dist
+
+# target/wheels/tg-*.whl, for any Python from 3.10 on.
+wheel:
+	@scripts/setup wheel
+	rm -rf target/wheels
+	PATH=$(CURDIR)/.tools/python/bin:$$PATH maturin build --release --locked --strip
+
+# For the checks and benchmarks that import it.
+install-wheel: wheel
+	$(PYTHON) -m pip install --quiet --force-reinstall --no-deps target/wheels/tg-*.whl
 
 # Plans one model for a GPU server and for CPU devices, then runs the CPU plan and checks it.
 demo:
@@ -26,15 +36,16 @@ demo:
 test:
 	@scripts/setup test
 	cargo test --workspace --locked --no-fail-fast
+	scripts/test-wheel
 
 # Ten minutes of libFuzzer for each reader.
 fuzz:
 	@scripts/setup fuzz
 	scripts/fuzz 600
 
-# ONNX's node tests, and real models beside ONNX Runtime and transformers. It downloads the models, and keeps their
+# ONNX's node tests, PyTorch's samples of its operators, and real models beside ONNX Runtime and transformers. It downloads the models, and keeps their
 # exports (4 GB).
-test-models: build
+test-models: build install-wheel
 	@scripts/setup peers
 	@mkdir -p target/onnx/nodes
 	$(PYTHON) frontend/tests/onnx/node_cases.py target/onnx/nodes
@@ -43,6 +54,8 @@ test-models: build
 	$(PYTHON) tests/models/architectures.py target/onnx/models
 	$(PYTHON) tests/models/check.py target/release/tg target/onnx/models/*
 	$(PYTHON) tests/models/generate.py target/release/tg
+	$(PYTHON) tests/models/opinfo.py
+	$(PYTHON) tests/models/fine_tune.py
 	$(PYTHON) tests/cases/families/make.py target/families --more --seed 1
 	TG_FAMILIES=$(CURDIR)/target/families cargo test --workspace --locked --test suite families::
 
@@ -56,9 +69,10 @@ lint:
 	cd web && npm run --silent lint
 
 # The CPU beside ONNX Runtime, PyTorch, XLA, OpenBLAS and llama.cpp. It downloads four models.
-bench: build
+bench: build install-wheel
 	@scripts/setup bench
 	$(PYTHON) benches/cpu/main.py
+	$(PYTHON) benches/pytorch.py
 
 # The machine code of GPU kernels beside Triton's. It needs no GPU.
 bench-sass: build

@@ -14,6 +14,8 @@ pub enum Error {
     Source(#[from] tg_frontend::Diagnostics),
     #[error("cannot import {path:?}: {cause}")]
     Onnx { path: PathBuf, cause: Box<tg_frontend::onnx::OnnxError> },
+    #[error("cannot import {name:?}: {cause}")]
+    Pytorch { name: String, cause: Box<tg_frontend::pytorch::PytorchError> },
     #[error("cannot use {path:?}: {cause}")]
     Folder { path: PathBuf, cause: String },
     #[error("--const {0:?}: only the inputs of an ONNX model can be fixed; in a .tg file, use a `const` and -D")]

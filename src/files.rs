@@ -1,6 +1,6 @@
 //! Reads files of text. No more is read than a limit allows, since a wrong path may name a checkpoint or a device.
 
-use crate::{Error, onnx};
+use crate::{Error, onnx, pytorch};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -32,6 +32,9 @@ fn read(path: &Path, max_bytes: u64, wanted: &'static str) -> Result<String, Err
     }
     if onnx::is_onnx(path) {
         return Err(wrong_file(path, "an ONNX model", wanted));
+    }
+    if pytorch::is_archive(path) {
+        return Err(wrong_file(path, "a program of torch.export", wanted));
     }
     if bytes.len() as u64 > max_bytes {
         let cause = format!("it is larger than the limit of {} for {wanted}", Bytes(max_bytes));

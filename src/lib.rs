@@ -32,6 +32,7 @@ mod measurements;
 mod model;
 mod onnx;
 mod profiled;
+mod pytorch;
 #[doc(hidden)]
 pub mod rebalance;
 mod report;

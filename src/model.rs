@@ -2,11 +2,12 @@
 
 use crate::files::read_source;
 use crate::folder::{FolderWeights, ModelFolder, is_model_folder};
-use crate::{Error, SearchOptions, Topology, onnx};
+use crate::{Error, SearchOptions, Topology, onnx, pytorch};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use tg_frontend::pytorch::PytorchError;
 use tg_ir::layout::MeshAxis;
 use tg_ir::module::Module;
 use tg_ir::plan::Plan;
@@ -50,6 +51,7 @@ pub struct Model {
     weights: Option<Arc<onnx::OnnxWeights>>,
     config_path: Option<PathBuf>,
     folder_weights: Option<Arc<FolderWeights>>,
+    archive_weights: Option<Arc<pytorch::ArchiveWeights>>,
 }
 
 /// A model that has been partitioned for a topology. It displays as the report of `tg plan`.
@@ -65,7 +67,7 @@ fn after<E: fmt::Display>(pass: &'static str, verdict: Result<(), E>) -> Result<
 }
 
 impl Model {
-    /// Reads a `.tg` file, a Hugging Face folder or its `config.json`, or imports a file whose name ends in `.onnx`.
+    /// Reads a `.tg` file, a Hugging Face folder or its `config.json`, or imports a file whose name ends in `.onnx` or `.pt2`.
     pub fn open(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Self, Error> {
         let path = path.as_ref();
         if is_model_folder(path) {
@@ -74,8 +76,14 @@ impl Model {
             let family = folder.family()?;
             return Self::parse_in(Some(folder), &format!("{}.tg", family.name), family.text, options);
         }
+        if pytorch::is_archive(path) {
+            let pytorch::Archive { program, ties, weights } = pytorch::Archive::open(path)?;
+            let import_options = pytorch::ImportOptions { ties, ..Default::default() };
+            let model = Self::import_program(&path.to_string_lossy(), &program, &import_options, options)?;
+            return Ok(Self { archive_weights: weights.map(Arc::new), ..model });
+        }
         if !onnx::is_onnx(path) {
-            return Self::parse(&path.to_string_lossy(), &read_source(path, "a .tg or .onnx model")?, options);
+            return Self::parse(&path.to_string_lossy(), &read_source(path, "a .tg, .onnx or .pt2 model")?, options);
         }
         Self::import(path, options, BTreeMap::new())
     }
@@ -85,6 +93,31 @@ impl Model {
         let ModelOptions { defines, entries, constants, .. } = options.clone();
         let (module, weights) = onnx::open(path, &onnx::ImportOptions { defines, entries, constants, initializers })?;
         Self { weights: Some(weights.into()), ..Self::from_module(module) }.pinned(options)
+    }
+
+    /// Imports the JSON of a program of `torch.export`.
+    pub(crate) fn import_program(
+        name: &str,
+        program: &[u8],
+        import_options: &pytorch::ImportOptions,
+        options: &ModelOptions,
+    ) -> Result<Self, Error> {
+        options.refuse_folder(Path::new(name))?;
+        let refuse = |cause| Error::Pytorch { name: name.into(), cause: Box::new(cause) };
+        if let Some(input) = options.constants.keys().next() {
+            return Err(Error::ConstantInput(input.clone()));
+        }
+        if let Some((constant, _)) = options.defines.first() {
+            return Err(refuse(PytorchError::Invalid(format!(
+                "-D {constant}: its sizes are those of its example inputs"
+            ))));
+        }
+        let module = tg_frontend::pytorch::import(name, program, import_options).map_err(refuse)?;
+        let own = &module.entries[0].name;
+        if let Some(entry) = options.entries.iter().find(|&entry| entry != own) {
+            return Err(refuse(PytorchError::Invalid(format!("it has no entry {entry:?}, but only {own:?}"))));
+        }
+        Self::from_module(module).pinned(options)
     }
 
     /// Imports an ONNX model with the values that `weights` and `inputs` have for the initializers that are folded into it.
@@ -134,7 +167,7 @@ impl Model {
 
     /// A module that was read as text IR and verified.
     pub(crate) fn from_module(module: Module) -> Self {
-        Self { module, weights: None, config_path: None, folder_weights: None }
+        Self { module, weights: None, config_path: None, folder_weights: None, archive_weights: None }
     }
 
     fn pinned(mut self, options: &ModelOptions) -> Result<Self, Error> {
@@ -143,9 +176,11 @@ impl Model {
         Ok(self)
     }
 
-    /// The weights of an ONNX model or a folder, for [`Session::load`](tg_runtime::Session::load). A `.tg` file holds none.
+    /// The weights of an imported model or a folder, for [`Session::load`](tg_runtime::Session::load). A `.tg` file holds none.
     pub fn weights(&self) -> Option<Arc<dyn TensorSource>> {
-        self.weights.clone().map(|weights| weights as _).or(self.folder_weights.clone().map(|weights| weights as _))
+        let of_onnx = self.weights.clone().map(|weights| weights as _);
+        let of_folder = self.folder_weights.clone().map(|weights| weights as _);
+        of_onnx.or(of_folder).or(self.archive_weights.clone().map(|weights| weights as _))
     }
 
     pub(crate) fn config_path(&self) -> Option<&Path> {
@@ -162,7 +197,9 @@ impl Model {
 
     /// Whether its plan needs a file of weights beside it.
     pub(crate) fn has_weights_to_copy(&self) -> bool {
-        self.folder_weights.is_some() || self.weights.as_ref().is_some_and(|weights| weights.has_unembedded())
+        self.folder_weights.is_some()
+            || self.archive_weights.is_some()
+            || self.weights.as_ref().is_some_and(|weights| weights.has_unembedded())
     }
 
     /// Searches for the best partitioning. It needs no weights and none of the devices.

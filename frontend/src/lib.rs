@@ -2,7 +2,7 @@
 //!
 //! `syntax` turns text into a tree. `elaborate` runs that tree at compile time: constants are computed, loops unrolled
 //! and calls inlined, so that only operations on tensors remain, and `lower` appends those to the graph. Most builtins
-//! are written in `.tg`, in `library/`. [`onnx`] imports models through the same library.
+//! are written in `.tg`, in `library/`. [`onnx`] and [`pytorch`] import models through the same library.
 
 mod diagnostics;
 mod elaborate;
@@ -11,6 +11,7 @@ mod lower;
 pub mod models;
 pub mod onnx;
 mod pins;
+pub mod pytorch;
 mod source;
 mod syntax;
 

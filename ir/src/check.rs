@@ -107,13 +107,19 @@ impl RangeRule {
 
     /// The first element of a tensor of integers that is out of range.
     pub fn first_violation(&self, tensor: &Tensor) -> Option<i64> {
+        self.first_violation_in(tensor.ty.dtype, &tensor.bytes)
+    }
+
+    pub fn first_violation_in(&self, dtype: DType, bytes: &[u8]) -> Option<i64> {
         // A batch may have millions of ids, so the usual types get loops of their own.
-        match tensor.ty.dtype {
-            DType::I32 if self.allows_every_i32(&tensor.bytes) => None,
-            DType::I32 => self.first_out_of_range(i32_elements(&tensor.bytes).map(i64::from)),
-            DType::I64 if self.allows_every_i64(&tensor.bytes) => None,
-            DType::I64 => self.first_out_of_range(i64_elements(&tensor.bytes)),
-            _ => self.first_out_of_range(tensor.scalars().map(Scalar::as_i64)),
+        match dtype {
+            DType::I32 if self.allows_every_i32(bytes) => None,
+            DType::I32 => self.first_out_of_range(i32_elements(bytes).map(i64::from)),
+            DType::I64 if self.allows_every_i64(bytes) => None,
+            DType::I64 => self.first_out_of_range(i64_elements(bytes)),
+            _ => self.first_out_of_range(
+                bytes.chunks_exact(dtype.size() as usize).map(|each| Scalar::read(dtype, each).as_i64()),
+            ),
         }
     }
 

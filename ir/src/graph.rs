@@ -45,9 +45,10 @@ impl Origin {
         }
     }
 
-    /// Whether it is in a file that the program imports. Flags count as further files too.
+    /// Whether it is in a file that the program imports, or in Python. Flags count as further files too.
     fn is_imported(self, files: &[String]) -> bool {
-        self.file.index() > 0 && files.get(self.file.index()).is_some_and(|file| file.ends_with(".tg"))
+        self.file.index() > 0
+            && files.get(self.file.index()).is_some_and(|file| file.ends_with(".tg") || file.ends_with(".py"))
     }
 }
 

@@ -1,11 +1,13 @@
 //! The host's part in range checks: see [`tg_ir::check`].
 
 use crate::error::{Error, Result};
+use crate::session::InputBytes;
 use crate::tensors::zeros;
 use std::collections::BTreeMap;
 use tg_ir::check::{CheckedTensor, RangeCheck};
 use tg_ir::plan::{Plan, Port};
 use tg_ir::tensor::Tensor;
+use tg_ir::types::DType;
 
 /// A copy on the host of each stored tensor that some entry checks, by its number. They are small, and are fetched with the
 /// outputs of every call, so that checking them before the next takes no trip to a device.
@@ -26,14 +28,14 @@ pub fn allocate_mirrors(plan: &Plan) -> Result<HostMirrors> {
 pub fn check_before_call(
     plan: &Plan,
     entry: usize,
-    inputs: &[(String, Tensor)],
+    inputs: InputBytes<'_, '_>,
     mirrors: Option<&HostMirrors>,
 ) -> Result<()> {
     for check in &plan.entries[entry].checks {
         match (&check.tensor, mirrors) {
             (CheckedTensor::Input(number), _) => {
-                let (_, input) = &inputs[*number];
-                check_tensor(plan, check, input)?;
+                let dtype = plan.entries[entry].inputs[*number].ty.dtype;
+                check_elements(plan, check, dtype, inputs(*number))?;
             }
             (CheckedTensor::Stored(storage), Some(mirrors)) => check_tensor(plan, check, &mirrors[&storage.index()])?,
             _ => {}
@@ -52,7 +54,11 @@ pub fn check_after_call(plan: &Plan, entry: usize, computed: &[(String, Tensor)]
 }
 
 fn check_tensor(plan: &Plan, check: &RangeCheck<Port>, tensor: &Tensor) -> Result<()> {
-    match check.rule.first_violation(tensor) {
+    check_elements(plan, check, tensor.ty.dtype, &tensor.bytes)
+}
+
+fn check_elements(plan: &Plan, check: &RangeCheck<Port>, dtype: DType, bytes: &[u8]) -> Result<()> {
+    match check.rule.first_violation_in(dtype, bytes) {
         Some(value) => Err(Error::OutOfRange(check.rule.broken_by(value, &plan.files))),
         None => Ok(()),
     }

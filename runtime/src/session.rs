@@ -50,6 +50,9 @@ impl Call {
     }
 }
 
+/// The elements of the input of each number.
+pub(crate) type InputBytes<'f, 'a> = &'f (dyn Fn(usize) -> &'a [u8] + Sync);
+
 /// Whether `tensors` have the names and types of `ports`.
 fn match_ports<'a>(ports: impl Iterator<Item = &'a Port>, tensors: &[(String, Tensor)]) -> bool {
     ports.map(|port| (&port.name, &port.ty)).eq(tensors.iter().map(|(name, tensor)| (name, &tensor.ty)))
@@ -92,14 +95,15 @@ impl EntryTensors {
         &self,
         rank: usize,
         device: &mut dyn RuntimeDevice,
-        inputs: &[(String, Tensor)],
+        ports: &[Port],
+        inputs: InputBytes<'_, '_>,
     ) -> Result<()> {
-        for (sharded, (name, tensor)) in self.inputs.iter().zip(inputs) {
+        for (number, (sharded, port)) in self.inputs.iter().zip(ports).enumerate() {
+            let bytes = inputs(number);
             // SAFETY: the caller vouches for the inputs, and a device never writes one that it takes.
-            let is_bound =
-                unsafe { sharded.bind_zero_copy(rank, device, &HostBuffer::for_input(&tensor.bytes), false) };
+            let is_bound = unsafe { sharded.bind_zero_copy(rank, device, &HostBuffer::for_input(bytes), false) };
             if !is_bound {
-                sharded.upload(rank, device, &TensorReader::of_tensor(name, tensor))?;
+                sharded.upload(rank, device, &TensorReader::of_bytes(port, bytes))?;
             }
         }
         Ok(())
@@ -248,47 +252,74 @@ impl Session {
     /// An index out of range fails with [`Error::OutOfRange`]. If it was an input or a stored value, nothing has run. If it
     /// was computed, by an entry that writes params or state, those are wrong and all later use fails with [`Error::Spoilt`].
     pub fn run(&mut self, call: &mut Call) -> Result<()> {
-        if self.is_spoilt {
-            return Err(Error::Spoilt);
-        }
         // The devices write into the call's tensors through raw pointers, so these must be the entry's.
         if !call.suits(&self.plan) {
             return Err(Error::ForeignCall);
         }
+        let inputs = &call.inputs;
+        self.run_on(call.entry, &|number| &inputs[number].1.bytes, &mut call.fetched)
+    }
+
+    /// Calls an entry on the bytes of its inputs where they lie, in the order that it declares them.
+    #[doc(hidden)]
+    pub fn call_in_place(&mut self, entry: &str, inputs: &[&[u8]]) -> Result<Vec<(String, Tensor)>> {
+        let entry = entry_number(&self.plan, entry)?;
+        let signature = &self.plan.entries[entry];
+        if !signature.inputs.iter().map(|port| port.ty.bytes().0).eq(inputs.iter().map(|bytes| bytes.len() as u64)) {
+            return Err(Error::ForeignCall);
+        }
+        let output_count = signature.outputs.len();
+        let mut fetched =
+            signature.fetched().map(|port| Ok((port.name.clone(), zeros(port)?))).collect::<Result<Vec<_>>>()?;
+        self.run_on(entry, &|number| inputs[number], &mut fetched)?;
+        fetched.truncate(output_count);
+        Ok(fetched)
+    }
+
+    fn run_on(&mut self, entry: usize, inputs: InputBytes<'_, '_>, fetched: &mut [(String, Tensor)]) -> Result<()> {
+        if self.is_spoilt {
+            return Err(Error::Spoilt);
+        }
         let is_leader = self.world.as_ref().is_none_or(|world| world.is_leader());
-        check_before_call(&self.plan, call.entry, &call.inputs, is_leader.then_some(&self.mirrors))?;
-        self.execute(call, is_leader)?;
-        self.gather_results(call)?;
-        if is_leader && let Err(error) = check_after_call(&self.plan, call.entry, &call.fetched[call.output_count..]) {
-            self.is_spoilt = self.plan.changes_storage(call.entry);
+        check_before_call(&self.plan, entry, inputs, is_leader.then_some(&self.mirrors))?;
+        self.execute(entry, inputs, fetched, is_leader)?;
+        self.gather_results(entry, fetched)?;
+        let ports = &self.plan.entries[entry].outputs;
+        if is_leader && let Err(error) = check_after_call(&self.plan, entry, &fetched[ports.len()..]) {
+            self.is_spoilt = self.plan.changes_storage(entry);
             return Err(error);
         }
         if self.check_replicas {
-            let outputs = self.entries[call.entry].fetched.iter().zip(&self.plan.entries[call.entry].outputs);
-            for ((sharded, port), (_, tensor)) in outputs.zip(call.outputs()) {
+            for ((sharded, port), (_, tensor)) in self.entries[entry].fetched.iter().zip(ports).zip(fetched) {
                 sharded.check_replicas(&mut *self.executor, &self.plan, port, &tensor.bytes)?;
             }
         }
         Ok(())
     }
 
-    /// Runs the call on this process's devices. Only the leader's hand their results to the host here.
-    fn execute(&mut self, call: &mut Call, is_leader: bool) -> Result<()> {
-        let tensors = &self.entries[call.entry];
+    /// Runs a call on this process's devices. Only the leader's hand their results to the host here.
+    fn execute(
+        &mut self,
+        entry: usize,
+        inputs: InputBytes<'_, '_>,
+        fetched: &mut [(String, Tensor)],
+        is_leader: bool,
+    ) -> Result<()> {
+        let tensors = &self.entries[entry];
         self.host_buffers.clear();
         if is_leader {
-            let results = call.fetched.iter_mut().map(|(_, tensor)| tensor).chain(self.mirrors.values_mut());
+            let results = fetched.iter_mut().map(|(_, tensor)| tensor).chain(self.mirrors.values_mut());
             self.host_buffers.extend(results.map(|tensor| HostBuffer::for_output(&mut tensor.bytes)));
         }
         let result = self.executor.call(
-            call.entry,
+            entry,
             &|rank, device| {
                 for (sharded, whole) in tensors.fetched.iter().zip(&self.host_buffers) {
                     // SAFETY: these are the call's outputs, which nothing else touches before the executor is done.
                     unsafe { sharded.bind_zero_copy(rank, device, whole, true) };
                 }
                 // SAFETY: the call is borrowed until the executor is done.
-                unsafe { tensors.upload_inputs(rank, device, &call.inputs) }
+                unsafe { tensors.upload_inputs(rank, device, &self.plan.entries[entry].inputs, inputs) }
             },
             &|rank, device| {
                 let mirrored = self.mirrors.keys().map(|&number| &self.storage[number]);
@@ -300,7 +331,7 @@ impl Session {
             },
             &self.logs,
         );
-        result.map_err(|cause| self.locate_error(call.entry, cause))
+        result.map_err(|cause| self.locate_error(entry, cause))
     }
 
     /// Adds the instruction at which a device failed, if one did.
@@ -314,9 +345,9 @@ impl Session {
     }
 
     /// Brings the leader what the other processes hold of the call's fetched tensors and of the mirrors.
-    fn gather_results(&mut self, call: &mut Call) -> Result<()> {
+    fn gather_results(&mut self, entry: usize, fetched: &mut [(String, Tensor)]) -> Result<()> {
         let Some(world) = &self.world else { return Ok(()) };
-        for (sharded, (_, tensor)) in self.entries[call.entry].fetched.iter().zip(&mut call.fetched) {
+        for (sharded, (_, tensor)) in self.entries[entry].fetched.iter().zip(fetched) {
             sharded.gather_to_leader(&mut *self.executor, world, &self.ownership, &mut tensor.bytes)?;
         }
         for (&number, mirror) in &mut self.mirrors {
@@ -413,8 +444,19 @@ impl Session {
 
     /// Gives each state of the compiler's own for which `source` has a tensor that value.
     pub(crate) fn restore_compiler_state(&mut self, source: &dyn TensorSource) -> Result<()> {
-        for (StoredTensor { kind, port }, sharded) in self.plan.storage.iter().zip(&self.storage) {
-            if *kind == StorageKind::State && is_compiler_state(&port.name) && source.find(port)?.is_some() {
+        self.store_some(source, |stored| stored.kind == StorageKind::State && is_compiler_state(&stored.port.name))
+    }
+
+    /// Gives each param and state for which `source` has a tensor that value.
+    #[doc(hidden)]
+    pub fn store(&mut self, source: &dyn TensorSource) -> Result<()> {
+        self.store_some(source, |_| true)
+    }
+
+    fn store_some(&mut self, source: &dyn TensorSource, is_wanted: impl Fn(&StoredTensor) -> bool) -> Result<()> {
+        for (stored, sharded) in self.plan.storage.iter().zip(&self.storage) {
+            let port = &stored.port;
+            if is_wanted(stored) && source.find(port)?.is_some() {
                 let reader = find_all(source, Role::Weights, [port], &mut self.notes)?[0].open(port)?;
                 self.executor.visit(&|rank, device| sharded.upload(rank, device, &reader))?;
             }

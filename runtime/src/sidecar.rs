@@ -6,7 +6,7 @@
 use crate::error::{Error, Result, Role};
 use crate::file::{StagedFile, destination, is_stream};
 use crate::tensors::{TensorDigest, TensorFiles, TensorSource, find_all, stage_safetensors};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use tg_ir::module::StorageKind;
 use tg_ir::plan::{Plan, Port, Sidecar};
@@ -27,9 +27,12 @@ pub fn is_possible(plan: &Path) -> bool {
     !is_stream(plan)
 }
 
-fn params(plan: &Plan) -> BTreeMap<&String, &Port> {
-    let params = plan.storage.iter().filter(|stored| stored.kind == StorageKind::Param);
-    params.map(|param| (&param.port.name, &param.port)).collect()
+/// What the file holds: the params, and the state to which `weights` give a value.
+pub fn ports<'a>(plan: &'a Plan, weights: &dyn TensorSource) -> BTreeMap<&'a String, &'a Port> {
+    let given: BTreeSet<&str> = weights.names().into_iter().collect();
+    let copied =
+        plan.storage.iter().filter(|stored| stored.kind == StorageKind::Param || given.contains(&*stored.port.name));
+    copied.map(|stored| (&stored.port.name, &stored.port)).collect()
 }
 
 /// `ports` are in the order of their names.
@@ -57,7 +60,7 @@ fn recorded_digest(files: &TensorFiles) -> Option<&str> {
 /// Copies the params of the plan that is to be written at `path`, one at a time, and ties the plan to them. The caller
 /// commits both files together.
 pub fn stage(path: &Path, plan: &mut Plan, weights: &dyn TensorSource) -> Result<StagedFile> {
-    let ports = params(plan);
+    let ports = ports(plan, weights);
     let digest = digest(&Vec::from_iter(ports.values().copied()), weights)?;
     let types = ports.values().map(|port| (port.name.clone(), port.ty.clone())).collect();
     let metadata = Some(format!("{DIGEST_PREFIX}{digest}"));

@@ -8,6 +8,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use tg_ir::layout::MeshAxis;
 use tg_ir::plan::CollectiveAlgorithm;
 use tg_ir::spelling::printable;
 use tg_ir::units::Bytes;
@@ -55,7 +56,7 @@ pub struct ConstantInputs {
 }
 
 impl ModelFlags {
-    fn options(&self, entries: &[String], inputs: &[PathBuf]) -> Result<ModelOptions, Error> {
+    pub fn options(&self, entries: &[String], inputs: &[PathBuf]) -> Result<ModelOptions, Error> {
         let mut constants = BTreeMap::new();
         if !self.constants.is_empty() {
             let files = TensorFiles::open(inputs)?;
@@ -228,14 +229,22 @@ impl SearchFlags {
     }
 
     pub fn plan(&self, model: &Model) -> Result<Planned, Error> {
+        with_progress("searching", |progress| self.plan_with_progress(model, progress))
+    }
+
+    pub fn plan_with_progress(&self, model: &Model, progress: &mut dyn FnMut(&[MeshAxis])) -> Result<Planned, Error> {
         let topology = self.topology()?;
         let options = self.options();
-        let Some(path) = &self.locked else {
-            return with_progress("searching", |progress| model.plan_with_progress(&topology, &options, progress));
-        };
+        let Some(path) = &self.locked else { return model.plan_with_progress(&topology, &options, progress) };
         let file = printable(&path.to_string_lossy());
         let lock = tg_ir::text::lock::parse(&file, &crate::files::read_text(path, "a lock")?)?;
-        with_progress("searching", |progress| model.plan_locked(lock, &file, &topology, &options, progress))
+        model.plan_locked(lock, &file, &topology, &options, progress)
+    }
+
+    /// All that these flags decide of a plan, with the files that they name read.
+    pub fn fingerprint(&self) -> Result<String, Error> {
+        let lock = self.locked.as_ref().map(|path| crate::files::read_text(path, "a lock")).transpose()?;
+        Ok(format!("{:?}\n{:?}\n{lock:?}", self.topology()?, self.options()))
     }
 }
 

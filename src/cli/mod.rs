@@ -1,5 +1,6 @@
 //! The command line: the commands, and how their failures become messages and exit statuses.
 
+pub mod bindings;
 mod check;
 mod doctor;
 mod explain;
@@ -25,6 +26,7 @@ use crate::Error;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use output::{print, remark};
 use run::RunCommandArgs;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use tg_runtime::cli::{CliError, FileGuard};
@@ -122,7 +124,7 @@ enum Command {
 // The model that a command works on. Clap would take a doc comment here for the help of those commands.
 #[derive(Args)]
 struct ModelArgs {
-    /// A .tg or .onnx file, a Hugging Face folder, or its config.json
+    /// A .tg, .onnx or .pt2 file, a Hugging Face folder, or its config.json
     #[arg(id = "model", value_name = "MODEL")]
     path: PathBuf,
     /// Keep only this entry; may be repeated [default: all]
@@ -192,7 +194,12 @@ fn run(command: Command) -> CommandResult {
 
 /// The whole of `tg`.
 pub fn main() -> ExitCode {
-    let Err(error) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
+    ExitCode::from(main_with(std::env::args_os().collect()))
+}
+
+/// Gives the exit status. The first of `arguments` is the program's name.
+pub fn main_with(arguments: Vec<OsString>) -> u8 {
+    let Err(error) = run(Cli::parse_from(arguments).command) else { return 0 };
     let status = if let CommandError::Runtime(error) = &error { error.exit_status() } else { 1 };
     match error {
         CommandError::Compiler(Error::Source(diagnostics)) => remark(diagnostics.render().trim_end()),
@@ -203,5 +210,5 @@ pub fn main() -> ExitCode {
         }
         _ => remark(format_args!("error: {error}")),
     }
-    ExitCode::from(status)
+    status
 }

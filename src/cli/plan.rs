@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 use tg_ir::plan::{CollectiveKind, Plan};
 use tg_ir::text;
 use tg_ir::units::{Bytes, Seconds};
-use tg_runtime::cli::{FileGuard, params_to_read};
-use tg_runtime::{StagedFile, sidecar, weights_beside};
+use tg_runtime::cli::FileGuard;
+use tg_runtime::{StagedFile, TensorSource, sidecar, weights_beside};
 
 #[derive(Args)]
 struct PlanningArgs {
@@ -72,7 +72,7 @@ pub struct PlanCommand {
 
 #[derive(Args)]
 pub struct CompileCommand {
-    /// The plan to write; the weights of an ONNX model go into FILE.tgp.weights
+    /// The plan to write; the weights of an imported model go into FILE.tgp.weights
     #[arg(short, long, value_name = "FILE.tgp")]
     output: PathBuf,
     #[command(flatten)]
@@ -80,11 +80,16 @@ pub struct CompileCommand {
 }
 
 /// Tells `guard` of a plan and its weights, and refuses to put those in the place of a file that tg did not write.
-fn guard_plan_output(guard: &mut FileGuard, path: &Path, model: &Model) -> CommandResult {
+pub fn guard_plan_output(
+    guard: &mut FileGuard,
+    path: &Path,
+    weights: Option<&dyn TensorSource>,
+    has_weights_to_copy: bool,
+) -> CommandResult {
     guard.writes("-o", path)?;
     let weights_path = weights_beside(path);
-    let is_replaceable = sidecar::is_replaceable(path, model.weights().as_deref());
-    if !sidecar::is_possible(path) || !(is_replaceable || model.has_weights_to_copy()) {
+    let is_replaceable = sidecar::is_replaceable(path, weights);
+    if !sidecar::is_possible(path) || !(is_replaceable || has_weights_to_copy) {
         return Ok(());
     }
     guard.writes("-o", &weights_path)?;
@@ -97,9 +102,14 @@ fn guard_plan_output(guard: &mut FileGuard, path: &Path, model: &Model) -> Comma
     Ok(())
 }
 
+/// The smallest tensors of an ONNX model are in the plan itself.
+fn needs_sidecar(plan: &Plan, weights: &dyn TensorSource) -> bool {
+    sidecar::ports(plan, weights).keys().any(|&name| plan.embedded.iter().all(|embedded| embedded.name != *name))
+}
+
 /// The changes to files that a command has prepared. No file is replaced before all are ready.
 #[derive(Default)]
-struct PendingFiles {
+pub struct PendingFiles {
     writes: Vec<StagedFile>,
     /// Weights that an earlier plan left beside the new one, which has none.
     stale_weights: Option<PathBuf>,
@@ -112,11 +122,11 @@ impl PendingFiles {
     }
 
     /// Adds a plan and, beside it, the weights that came with its model.
-    fn add_plan(&mut self, path: &Path, mut plan: Plan, model: &Model) -> CommandResult {
-        let weights = model.weights().filter(|_| sidecar::is_possible(path) && !params_to_read(&plan).is_empty());
+    pub fn add_plan(&mut self, path: &Path, mut plan: Plan, weights: Option<&dyn TensorSource>) -> CommandResult {
+        let weights = weights.filter(|&weights| sidecar::is_possible(path) && needs_sidecar(&plan, weights));
         // The weights come first, since writing them records in the plan which file they are.
-        if let Some(weights) = &weights {
-            self.writes.push(sidecar::stage(path, &mut plan, &**weights)?);
+        if let Some(weights) = weights {
+            self.writes.push(sidecar::stage(path, &mut plan, weights)?);
         }
         self.add(path, &plan.to_bytes())?;
         if weights.is_none() && sidecar::is_replaceable(path, None) {
@@ -125,7 +135,7 @@ impl PendingFiles {
         Ok(())
     }
 
-    fn commit(self) -> CommandResult {
+    pub fn commit(self) -> CommandResult {
         for write in self.writes {
             write.commit()?;
         }
@@ -154,7 +164,7 @@ impl PlanningArgs {
     fn guard(&self, model: &Model, plan_path: Option<&Path>) -> CommandResult {
         let mut guard = self.flags.guard(&self.model.path, model, &self.constants.inputs)?;
         if let Some(path) = plan_path {
-            guard_plan_output(&mut guard, path, model)?;
+            guard_plan_output(&mut guard, path, model.weights().as_deref(), model.has_weights_to_copy())?;
         }
         if let Some(path) = &self.html {
             guard.writes("--html", path)?;
@@ -186,7 +196,7 @@ impl PlanningArgs {
                 files.add(path, text::lock::print(&planned.lock()).as_bytes())?;
             }
             if let Some(path) = plan_path {
-                files.add_plan(path, planned.compile()?, &model)?;
+                files.add_plan(path, planned.compile()?, model.weights().as_deref())?;
             }
         }
         files.commit()?;

@@ -6,7 +6,7 @@ use crate::diagnostics::{EvalResult, refuse};
 use crate::lower::value::ExprValue;
 use crate::syntax::ast::{FunctionDecl, Parameter, Passing};
 use tg_autodiff::original;
-use tg_ir::graph::{Graph, Node};
+use tg_ir::graph::Graph;
 use tg_ir::ids::{StorageId, ValueId};
 use tg_ir::module::{Entry, Input};
 use tg_ir::op::Op;
@@ -80,17 +80,9 @@ impl<'a> Elaborator<'a> {
     }
 
     fn finish_entry(&mut self, name: &str, inputs: Vec<Input>) -> Entry {
-        let pending_checks = std::mem::take(&mut self.builder.checks);
-        let graph = self.builder.finish();
-        let writes = self.storage_writes(&graph);
+        let writes = self.storage_writes(&self.builder.graph);
         let outputs = std::mem::take(&mut self.effects.outputs);
-        let mut entry = Entry { name: name.into(), inputs, graph, outputs, writes, ..Entry::default() };
-
-        // A check that always counts needs its value, which may itself come of a lookup whose check then counts too.
-        let always_checked = pending_checks.iter().filter(|check| check.guarded.is_none()).map(|check| check.value);
-        let needed = entry.graph.needed_by(entry.results().chain(always_checked));
-        entry.checks = pending_checks.iter().filter_map(|check| check.if_live(&needed)).collect();
-        without_dead_nodes(&entry)
+        self.builder.finish_entry(Entry { name: name.into(), inputs, outputs, writes, ..Entry::default() })
     }
 
     /// The stored tensors that no longer hold what was read from them, with their new values.
@@ -109,28 +101,4 @@ impl<'a> Elaborator<'a> {
         }
         writes
     }
-}
-
-/// Drops copies, and what no result needs, so that a param is read only if it matters.
-fn without_dead_nodes(entry: &Entry) -> Entry {
-    let needed = entry.graph.needed_by(entry.results());
-    let mut graph = Graph::default();
-    let mut new_ids = vec![ValueId(0); needed.len()];
-    for (value, node) in entry.graph.nodes() {
-        if !needed[value.index()] {
-            continue;
-        }
-        let copied = original(&entry.graph, value);
-        if copied == value {
-            let operands = node.operands.iter().map(|operand| new_ids[operand.index()]).collect();
-            new_ids[value.index()] = graph.push(Node { operands, ..node.clone() });
-        } else {
-            // A copy hands its uses and its name to the original.
-            new_ids[value.index()] = new_ids[copied.index()];
-            if let Some(name) = &node.name {
-                graph.name(new_ids[copied.index()], name.clone());
-            }
-        }
-    }
-    entry.with_graph(graph, |value| new_ids[value.index()])
 }

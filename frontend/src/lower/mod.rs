@@ -3,6 +3,7 @@
 mod contract;
 mod copy;
 mod elementwise;
+mod entry;
 mod gradient;
 mod lookup;
 mod shape;

@@ -21,14 +21,14 @@ use tg_ir::types::{DType, Scalar, TensorType};
 
 /// A constant that needs no storage.
 #[derive(Clone, Copy)]
-enum ConstantPattern {
+pub enum ConstantPattern {
     Splat(Scalar),
     /// 0, 1, 2, … in row-major order.
     Iota,
 }
 
 impl ConstantPattern {
-    fn of(tensor: &Tensor) -> Option<Self> {
+    pub fn of(tensor: &Tensor) -> Option<Self> {
         // An empty tensor is a splat of zero.
         let first = tensor.scalars().next().unwrap_or(Scalar::Int(0).cast(tensor.ty.dtype));
         if tensor.scalars().all(|element| element == first) {
@@ -41,7 +41,7 @@ impl ConstantPattern {
     }
 
     /// Appends a scalar or an iota, and the broadcast or reshape that gives it the type `ty`.
-    fn emit(self, graph: &mut Graph, ty: &TensorType, origin: Origin) -> ValueId {
+    pub fn emit(self, graph: &mut Graph, ty: &TensorType, origin: Origin) -> ValueId {
         let (source, view) = match self {
             Self::Splat(element) => {
                 let scalar = Node::new(Op::Constant(element), [], TensorType::new(ty.dtype, []), origin);

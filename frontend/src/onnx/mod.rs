@@ -16,6 +16,7 @@ mod signature;
 mod tensors;
 
 pub use error::OnnxError;
+pub(crate) use finish::ConstantPattern;
 pub use prost::bytes::Bytes;
 pub use tensors::{Weight, WeightData};
 
@@ -33,7 +34,7 @@ pub const LATEST_OPSET: i64 = 29;
 /// The name of an imported model's one entry.
 const ENTRY: &str = "main";
 
-const OPERATORS: [&str; 8] = [
+pub(crate) const OPERATORS: [&str; 8] = [
     include_str!("operators/elementwise.tg"),
     include_str!("operators/reduce.tg"),
     include_str!("operators/shape.tg"),

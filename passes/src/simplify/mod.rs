@@ -73,7 +73,11 @@ fn rebuild(entry: &Entry, form: AttentionForm, matches: &FxHashMap<ValueId, Atte
         let new_value = match matches.get(&old_value) {
             Some(found) => attention::build_fused(&mut builder, found, &new_values),
             None => {
-                let operands: Vec<ValueId> = node.operands.iter().map(|operand| new_values[operand.index()]).collect();
+                let mut operands: Vec<ValueId> =
+                    node.operands.iter().map(|operand| new_values[operand.index()]).collect();
+                if node.op.attention().is_some_and(|(attention, _)| attention.window.is_none()) {
+                    attention::read_causality(&mut builder, &mut operands);
+                }
                 add_node(&mut builder, node, &operands, form)
             }
         };

@@ -73,7 +73,11 @@ impl DataArgs {
         }
         Ok(match bundled {
             BundledWeights::OfModel(weights) => weights.map(|weights| Rc::new(weights) as SharedSource),
-            BundledWeights::BesidePlan(_) if ports.is_empty() => None,
+            BundledWeights::BesidePlan(_)
+                if ports.is_empty() && !matches!(plan.sidecar, tg_ir::plan::Sidecar::Digest(_)) =>
+            {
+                None
+            }
             BundledWeights::BesidePlan(path) => sidecar::open(&path, plan)?.map(|files| Rc::new(files) as SharedSource),
         })
     }

@@ -49,6 +49,12 @@ impl<'a> TensorView<'a> {
         Self { format: ty.into(), data }
     }
 
+    /// Row-major, little-endian `bytes`.
+    #[doc(hidden)]
+    pub fn of_bytes(ty: &TensorType, bytes: &'a [u8]) -> Self {
+        Self { format: ty.into(), data: ViewData::Memory(bytes) }
+    }
+
     pub(crate) fn shape(&self) -> &[u64] {
         &self.format.shape
     }
@@ -127,10 +133,10 @@ pub struct TensorReader<'a> {
 
 impl<'a> TensorReader<'a> {
     /// It allocates nothing.
-    pub fn of_tensor(name: &'a str, tensor: &'a Tensor) -> Self {
-        let element = tensor.ty.dtype.into();
-        let data = ReaderData::Memory(Cow::Borrowed(&tensor.bytes));
-        Self { name: name.into(), from: element, to: element, column_major_shape: None, data }
+    pub fn of_bytes(port: &'a Port, bytes: &'a [u8]) -> Self {
+        let element = port.ty.dtype.into();
+        let data = ReaderData::Memory(Cow::Borrowed(bytes));
+        Self { name: port.name.as_str().into(), from: element, to: element, column_major_shape: None, data }
     }
 
     /// Fills `out` with the elements from the row-major position `first` on.

@@ -4,23 +4,43 @@
 use crate::simplify::builder::SimplifyingBuilder;
 use tg_ir::ids::ValueId;
 use tg_ir::op::{Attention, Elementwise, Op};
-use tg_ir::types::Scalar;
+use tg_ir::types::{DType, Scalar, TensorType};
+
+/// Gives the `operands` of an attention op that has no positions those that its mask implies, if that is causal.
+pub fn read_causality(builder: &mut SimplifyingBuilder<Op>, operands: &mut [ValueId]) {
+    if [Attention::LAST, Attention::POSITIONS].iter().any(|&own| !builder.is_filled_with(operands[own], Scalar::Int(0)))
+    {
+        return;
+    }
+    let queries = builder.ty(operands[Attention::Q]).shape[3];
+    let keys = builder.ty(operands[Attention::K]).shape[2];
+    let reader = MaskReader { builder, queries, keys };
+    let Some(causality) = reader.causality(operands[Attention::MASK]) else { return };
+    let [own, positions] =
+        [queries, keys].map(|count| builder.add(Op::Iota, &[], TensorType::new(DType::I32, [count])));
+    let lead = builder.constant(Scalar::Int((keys - queries) as i64), DType::I32);
+    operands[Attention::LAST] = builder.map(Elementwise::Add, &[own, lead]);
+    operands[Attention::POSITIONS] = positions;
+    if let Causality::Alone = causality {
+        operands[Attention::MASK] = builder.constant(Scalar::Int(1), DType::Bool);
+    }
+}
 
 /// A mask that lets the last query see all keys, and each before it one fewer.
-pub enum Causality {
+enum Causality {
     /// It does nothing else.
     Alone,
     WithOtherTests,
 }
 
-pub struct MaskReader<'a> {
-    pub builder: &'a SimplifyingBuilder<Op>,
-    pub queries: u64,
-    pub keys: u64,
+struct MaskReader<'a> {
+    builder: &'a SimplifyingBuilder<Op>,
+    queries: u64,
+    keys: u64,
 }
 
 impl MaskReader<'_> {
-    pub fn causality(&self, mask: ValueId) -> Option<Causality> {
+    fn causality(&self, mask: ValueId) -> Option<Causality> {
         if self.queries < 2 || self.keys < self.queries {
             return None;
         }

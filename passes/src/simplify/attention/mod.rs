@@ -14,6 +14,7 @@ mod pattern;
 mod rewrite;
 mod unfuse;
 
+pub use causality::read_causality;
 pub use pattern::{AttentionMatch, find_all};
 pub use rewrite::build_fused;
 pub use unfuse::build_unfused;

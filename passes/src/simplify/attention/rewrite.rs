@@ -1,7 +1,7 @@
 //! Builds the fused op for attention that `pattern` has matched, with the views that bring its operands into the op's
 //! shapes and its output back.
 
-use super::causality::{Causality, MaskReader};
+use super::causality::read_causality;
 use super::dimensions::{LabelledTensor, MatmulDimensions};
 use super::pattern::{AttentionMatch, ScoreMask, ScoreMaskKind, SoftmaxGuard};
 use crate::simplify::builder::SimplifyingBuilder;
@@ -22,20 +22,12 @@ pub fn build_fused(
     let queries = fused_operand(builder, new_values, first.per_query, &first.per_query_order, sizes.per_query_shape());
     let keys = fused_operand(builder, new_values, first.per_key, &first.per_key_order, sizes.per_key_shape());
     let values = fused_operand(builder, new_values, second.per_key, &second.per_key_order, sizes.per_key_shape());
-    let mut mask = combined_mask(builder, new_values, &found.masks, &sizes.per_score_shape());
-    let [.., query_count, key_count] = sizes.per_score_shape()[..] else { unreachable!("scores are matrices") };
-    let causality = MaskReader { builder, queries: query_count, keys: key_count }.causality(mask);
+    let mask = combined_mask(builder, new_values, &found.masks, &sizes.per_score_shape());
     // With every key at position 0, every query sees them all.
-    let [mut last, mut positions] = [builder.constant(Scalar::Int(0), DType::I32); 2];
-    if let Some(causality) = causality {
-        [last, positions] =
-            [query_count, key_count].map(|count| builder.add(Op::Iota, &[], TensorType::new(DType::I32, [count])));
-        let lead = builder.constant(Scalar::Int((key_count - query_count) as i64), DType::I32);
-        last = builder.map(Elementwise::Add, &[last, lead]);
-        if let Causality::Alone = causality {
-            mask = builder.constant(Scalar::Int(1), DType::Bool);
-        }
-    }
+    let zero = builder.constant(Scalar::Int(0), DType::I32);
+    let mut operands = [queries, keys, values, mask, zero, zero];
+    read_causality(builder, &mut operands);
+    let mask = operands[Attention::MASK];
 
     let replaces_scores = found.masks.iter().any(|mask| mask.kind != ScoreMaskKind::Bias);
     let attention = Attention {
@@ -43,7 +35,7 @@ pub fn build_fused(
         mask_replaces: replaces_scores && builder.ty(mask).dtype != DType::Bool,
         ..Attention::plain(found.scale)
     };
-    let results = builder.add_all(MultiResultOp::Attention(attention), &[queries, keys, values, mask, last, positions]);
+    let results = builder.add_all(MultiResultOp::Attention(attention), &operands);
     let [mut output, log_sum_exp] = results[..] else { unreachable!("attention has two results") };
     if found.guard == SoftmaxGuard::AnyNan {
         output = zero_nan_rows(builder, output, log_sum_exp);
