@@ -118,6 +118,7 @@ ARCHITECTURES = {
     "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, tie_word_embeddings=True)), padded_text),
     "gemma2": (lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(**DECODER, head_dim=8, sliding_window=5)), text),
     "gpt_neox": (lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**TEXT)), text),
+    "mamba": (lambda: hf.MambaModel(hf.MambaConfig(**TEXT, state_size=4)), lambda: {"input_ids": ids(8)}),
     "mixtral": (lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=4)), text),
     "qwen3_moe": (qwen3_moe, text),
     "t5": (t5, translation),

@@ -25,6 +25,8 @@ def reductions(x):
 def lookups(x):
     written = [x.scatter_add(1, IDS, x.sin()), x.scatter_reduce(1, IDS, x * 2, "amax"), x.index_add(1, IDS[0], x)]
     read = [x.gather(1, IDS), x[IDS[0, :3], IDS[1, :3]], functional.embedding(IDS % 3, x, padding_idx=1)]
+    read.append(functional.embedding_bag(IDS % 3, x, padding_idx=-1))
+    written.append(x.scatter(1, IDS[:, :1], 2.0, reduce="add").detach())
     return [*written, *read, x.masked_scatter(IDS > 1, x.T), x.unfold(1, 2, 1), x.roll(1, 1), x.tril()]
 
 

@@ -200,3 +200,14 @@ fn code_for_another_cpu_is_made_and_refused() {
         }
     }
 }
+
+#[test]
+fn joined_products_are_read_in_the_order_that_they_are_written_in() {
+    let model = source(
+        "param w: f32[32, 48];
+         entry main(a: f32[2, 48, 4], b: f32[2, 48, 4], c: f32[2, 4, 3]) {
+             output y = einsum(\"bcs,nc->bsn\", concat([a @ c, b @ c], axis: 2), w);
+         }",
+    );
+    verify(&model, &plan(&model, "cpu:1", &Default::default()));
+}

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::module::Entry;
-use tg_ir::op::Op;
+use tg_ir::op::{Elementwise, Op};
 use tg_ir::tensor::Tensor;
 
 const MAX_ELEMENTS: u64 = 1 << 20;
@@ -40,18 +40,36 @@ fn evaluate(graph: &Graph, value: ValueId) -> Option<Tensor> {
     tg_ir::interpret::call(&entry, &[], &mut BTreeMap::new()).outputs.pop()
 }
 
+/// The first row, if all rows of the batch are the same.
+fn without_repeated_rows(mut tensor: Tensor) -> Tensor {
+    if let Some(&rows) = tensor.ty.shape.first().filter(|_| !tensor.bytes.is_empty()) {
+        let length = tensor.bytes.len() / rows as usize;
+        if tensor.bytes.chunks(length).all(|row| *row == tensor.bytes[..length]) {
+            tensor.bytes.truncate(length);
+            tensor.ty.shape[0] = 1;
+        }
+    }
+    tensor
+}
+
 /// `value`, or a simpler one that equals it. The range checks from `first_check` on are those of its operator.
 pub fn folded(builder: &mut EntryBuilder, value: ValueId, first_check: usize) -> ValueId {
     let graph = &builder.graph;
     if !matches!(graph[value].op, Op::Gather(_) | Op::Scan { .. }) {
         return value;
     }
-    let Some(pattern) = evaluate(graph, value).as_ref().and_then(ConstantPattern::of) else { return value };
+    let Some(row) = evaluate(graph, value).map(without_repeated_rows) else { return value };
+    let Some(pattern) = ConstantPattern::of(&row) else { return value };
     for check in &builder.checks[first_check..] {
         if evaluate(graph, check.value).is_none_or(|indices| check.rule.first_violation(&indices).is_some()) {
             return value;
         }
     }
     let ty = graph[value].ty.clone();
-    pattern.emit(&mut builder.graph, &ty, builder.origin)
+    let simple = pattern.emit(&mut builder.graph, &row.ty, builder.origin);
+    if row.ty == ty {
+        simple
+    } else {
+        builder.graph.push(Node::new(Op::Map(Elementwise::Broadcast), [simple], ty, builder.origin))
+    }
 }

@@ -5,7 +5,7 @@
 
 use super::draft::{ElementAccess, KernelDraft};
 use super::indexing::{FusionObstacle, linearize};
-use super::profitability::MAX_FUSED_CONCAT_OPERANDS;
+use super::roots::has_kernel_per_operand;
 use super::{Fuser, PendingUse};
 use crate::communicate::LocalOp;
 use tg_ir::graph::Node;
@@ -65,7 +65,7 @@ impl Fuser<'_> {
     fn can_store_in_any_order(&self, value: ValueId) -> bool {
         let node = &self.graph[value];
         let has_loop_per_dim = match &node.op {
-            LocalOp::Compute(Op::Concat { .. }) => node.operands.len() <= MAX_FUSED_CONCAT_OPERANDS,
+            LocalOp::Compute(Op::Concat { .. }) => !has_kernel_per_operand(self.graph, node),
             LocalOp::Compute(Op::Map(_) | Op::Reduce { .. } | Op::Contract(_) | Op::Gather(_) | Op::Pad { .. }) => true,
             _ => false,
         };

@@ -6,9 +6,15 @@ use super::inline::{CheckedLookup, INDICES_OPERAND, TABLE_OPERAND, UPDATES_OPERA
 use super::profitability::{MAX_FUSED_CONCAT_OPERANDS, joins_products, lone_product};
 use super::{Fuser, PendingUse};
 use crate::communicate::{LocalKernel, LocalOp, StridedAccess, StridedCopy};
+use tg_ir::graph::{Graph, Node};
 use tg_ir::ids::ValueId;
 use tg_ir::kernel::{Affine, ExprKind, Loop, LoopRole};
 use tg_ir::op::{FactorKind, Factors, Op};
+
+/// Whether each operand of a stored concatenation is written by a kernel of its own.
+pub(super) fn has_kernel_per_operand(graph: &Graph<LocalOp>, concat: &Node<LocalOp>) -> bool {
+    concat.operands.len() > MAX_FUSED_CONCAT_OPERANDS || joins_products(graph, concat)
+}
 
 impl Fuser<'_> {
     /// Adds a kernel that stores into `value` at the flat index `at`, and gives its number.
@@ -50,13 +56,12 @@ impl Fuser<'_> {
             LocalOp::Compute(op) if let Some((attention, result)) = op.attention() => {
                 self.start_attention_kernel(value, attention, result)
             }
-            LocalOp::Compute(Op::Concat { axis })
-                if node.operands.len() > MAX_FUSED_CONCAT_OPERANDS || joins_products(self.graph, node) =>
-            {
+            LocalOp::Compute(Op::Concat { axis }) if has_kernel_per_operand(self.graph, node) => {
                 self.start_kernel_per_operand(value, *axis)
             }
-            _ => self.start_loop_kernel(value, innermost_dim),
+            _ => return self.start_loop_kernel(value, innermost_dim),
         }
+        assert!(innermost_dim.is_none(), "only a loop kernel can store in another order");
     }
 
     /// The usual case: a parallel loop for each dimension, in the order of memory, into which the value itself is

@@ -98,6 +98,7 @@ impl MaskReader<'_> {
 
     /// The first of a row or a column of consecutive integers.
     fn first_position(&self, value: ValueId, sizes: [u64; 2]) -> Option<f64> {
+        let value = self.behind_views(value);
         let is_vector = self.last_two_sizes(value) == sizes && self.builder.ty(value).elements() == sizes[0] * sizes[1];
         is_vector.then(|| self.start_of_range(value))?
     }
