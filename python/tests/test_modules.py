@@ -82,9 +82,11 @@ def test_buffers_are_written_back_and_changes_to_the_module_are_followed():
         lambda each: each.load_state_dict(state),
         lambda each: each.eval(),
         lambda each: setattr(each[0], "bias", nn.Parameter(torch.ones(3))),
+        lambda each: setattr(each[0].weight, "data", torch.ones(3, 4)),
+        lambda each: setattr(each, "1", nn.Tanh()),
         lambda each: each.train(),
     ]
-    for rows, change in zip([6, 6, 6, 6, 5], changes, strict=True):
+    for rows, change in zip([6, 6, 6, 6, 6, 6, 5], changes, strict=True):
         change(module)
         change(eager)
         x = torch.randn(rows, 4)

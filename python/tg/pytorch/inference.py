@@ -9,7 +9,7 @@ import torch
 from .._model import Plan
 from .._native import Error
 from .program import Program, modes
-from .trace import Arguments, Trace
+from .trace import Arguments, Trace, require_module
 
 # Each holds its own copy of the weights.
 MAX_LOADED_PLANS = 4
@@ -21,10 +21,11 @@ class CompiledModule:
     def __init__(
         self, module: torch.nn.Module, options: Mapping[str, Any], function: Callable[..., Any] | None = None
     ) -> None:
+        require_module(module)
         self.module = module
         self._function = function
         self._options = options
-        self._submodules = list(module.modules()) if isinstance(module, torch.nn.Module) else []
+        self._list_submodules()
         self._programs: dict[Hashable, Program] = {}
         # The one that was used last is last.
         self._loaded: list[Program] = []
@@ -55,8 +56,16 @@ class CompiledModule:
                 self._write_buffers(program)
         return program.trace.rebuild(program.deliver(arguments.tensors, outputs))
 
+    def _list_submodules(self) -> None:
+        self._submodules = list(self.module.modules())
+        self._children = [module._modules for module in self._submodules if module._modules]
+        self._known_children = [dict(children) for children in self._children]
+
     def _program(self, arguments: Arguments) -> Program:
         """The one for this call, loaded with the module's present weights."""
+        if self._children != self._known_children:
+            self._list_submodules()
+            self._programs.clear()
         key = arguments.skeleton, modes(self._submodules)
         program = self._programs.get(key)
         changed = program.tensors.changed() if program else {}
@@ -87,7 +96,7 @@ class CompiledModule:
 
 def can_store(changed: Mapping[str, torch.Tensor | None], program: Program) -> bool:
     """Whether the tensors still have their types and their ties."""
-    known = dict(zip(program.tensors.names, program.tensors.known, strict=True))
+    known = dict(zip(program.tensors.names, program.tensors.aliases, strict=True))
     now = program.tensors.by_name()
     return all(now.get(name) is now.get(first) for name, first in program.trace.ties.items()) and all(
         tensor is not None and (tensor.dtype, tensor.shape) == (known[name].dtype, known[name].shape)

@@ -42,6 +42,11 @@ class Arguments:
         return [name for name, _ in tensor_paths({**dict(zip(labels, args, strict=False)), **kwargs}, "")]
 
 
+def require_module(module: object) -> None:
+    if not isinstance(module, torch.nn.Module):
+        raise Error(f"a torch.nn.Module is needed, and not a {type(module).__name__}")
+
+
 def as_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch records lines only in functions that are called `forward`."""
     if not isinstance(function, types.FunctionType):
@@ -87,8 +92,7 @@ class Trace:
         arguments: Arguments,
         is_differentiated: bool,
     ) -> None:
-        if not isinstance(module, torch.nn.Module):
-            raise Error(f"a torch.nn.Module is needed, and not a {type(module).__name__}")
+        require_module(module)
         self.module = module
         self.input_names = arguments.names(function or module.forward, 1 if function else 0)
 

@@ -168,7 +168,8 @@ class TrainingStep:
             )
         self._follow_loads()
         groups = param_groups(self.optimizer, self._param_names())
-        key = arguments.skeleton, modes(list(self.module.modules())), groups
+        submodules = tuple(self.module.modules())
+        key = arguments.skeleton, submodules, modes(submodules), groups
         step = self._programs.get(key)
         if step is None or any(len(self._counts(group)) > 1 for group in step.groups):
             step = self._compile(arguments, split_by_steps(groups, self._steps))

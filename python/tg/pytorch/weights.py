@@ -9,10 +9,11 @@ import torch
 from .trace import Trace
 
 version_of = operator.attrgetter("_version")
+address_of = torch.Tensor.data_ptr
 
 
 class ModuleTensors:
-    """Devices hold copies, so this notices a tensor that was written or replaced. It cannot see a write through `.data`."""
+    """Devices hold copies, so this notices a tensor that was written or replaced. PyTorch hides a write into `.data`."""
 
     def __init__(self, trace: Trace, stored_names: Iterable[str]) -> None:
         homes: dict[str, tuple[dict[str, Any], str]] = {name: (trace.constants, name) for name in trace.constants}
@@ -33,17 +34,25 @@ class ModuleTensors:
     def accept(self) -> None:
         """Takes the tensors to be what the devices have."""
         self.known = self.current()
+        # They keep the memory, so that no other tensor gets its address.
+        self.aliases = [tensor.detach() for tensor in self.known]
+        self.addresses = list(map(address_of, self.known))
         # Those that were made in inference mode have no version.
         self.versioned = [tensor for tensor in self.known if not tensor.is_inference()]
         self.versions = list(map(version_of, self.versioned))
 
     def changed(self) -> dict[str, torch.Tensor]:
         """Those that are not as they were when last accepted."""
-        are_the_same = all(map(operator.is_, map(dict.get, self.tables, self.keys), self.known))
-        if are_the_same and list(map(version_of, self.versioned)) == self.versions:
+        if (
+            all(map(operator.is_, map(dict.get, self.tables, self.keys), self.known))
+            and list(map(version_of, self.versioned)) == self.versions
+            and list(map(address_of, self.known)) == self.addresses
+        ):
             return {}
-        written = {
-            id(each) for each, version in zip(self.versioned, self.versions, strict=True) if each._version != version
+        versions = zip(self.versioned, self.versions, strict=True)
+        written = {id(tensor) for tensor, version in versions if tensor._version != version}
+        return {
+            name: now
+            for name, now, known, address in zip(self.names, self.current(), self.known, self.addresses, strict=True)
+            if now is not known or id(now) in written or now.data_ptr() != address
         }
-        rows = zip(self.names, self.current(), self.known, strict=True)
-        return {name: now for name, now, known in rows if now is not known or id(now) in written}
